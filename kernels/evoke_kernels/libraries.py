@@ -1,0 +1,45 @@
+"""Finds and loads the builds of kernels/native that this processor can run."""
+
+import ctypes
+import functools
+import importlib.util
+
+_BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "portable")
+_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double, "s": ctypes.c_char_p}
+_ARGUMENTS = {
+    "evoke_cpu_runs": "s",
+    "evoke_use_threads": "i",
+    "evoke_panel_columns": "",
+    "evoke_linear": "piipiiippp",
+    "evoke_rms_norm": "piipdp",
+    "evoke_swiglu": "piip",
+    "evoke_rope": "piiiippip",
+    "evoke_write": "pipiiiippii",
+    "evoke_attend": "ppiiiipiipipiipiipip",
+}
+
+
+def runnable_builds() -> list[str]:
+    """The installed builds that this processor can run, fastest first."""
+    if _path("portable") is None:
+        return []
+    runs = load("portable").evoke_cpu_runs
+    return [build for build in _BEST_FIRST if _path(build) and runs(build.encode())]
+
+
+@functools.cache
+def load(build: str) -> ctypes.CDLL:
+    path = _path(build)
+    if path is None:
+        raise OSError(f"the {build} kernels were not built")
+    library = ctypes.CDLL(path)
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(library, name)
+        function.argtypes = [_TYPES[letter] for letter in arguments]
+        function.restype = ctypes.c_int64
+    return library
+
+
+def _path(build: str) -> str | None:
+    found = importlib.util.find_spec(f"evoke_kernels._{build}")
+    return found.origin if found else None

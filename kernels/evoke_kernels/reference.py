@@ -1,0 +1,72 @@
+"""The kernels in plain torch: the oracle for the others, and what runs where they cannot."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from evoke_kernels.interface import Linear, PageTable
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "torch reference") -> None:
+        self.name = name
+        self.device = device
+        # Most CPUs emulate 16-bit arithmetic, many times slower than they do float32.
+        self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+        self._dtype = dtype
+
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return self.activation_dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        matrix = weight.to(self._dtype).to(self.device, self.activation_dtype)
+        offset = None if bias is None else bias.to(self.device, self.activation_dtype)
+
+        def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            product = functional.linear(x, matrix, offset)
+            return product if residual is None else product.add_(residual)
+
+        return multiply
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, epsilon)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rope(self, x: Tensor, positions: Tensor, turns: Tensor) -> Tensor:
+        return _rotate(x, turns[positions][:, None]).to(x.dtype)
+
+    def write(self, pool: Tensor, pages: Tensor, keys: Tensor, values: Tensor) -> None:
+        pool[pages.T] = torch.stack((keys, values), dim=2).to(pool.dtype)
+
+    def attend(
+        self,
+        queries: Tensor,
+        positions: Tensor,
+        pool: Tensor,
+        table: PageTable,
+        turns: Tensor,
+        window: int | None = None,
+        mass: Tensor | None = None,
+    ) -> Tensor:
+        tokens, _, dim = queries.shape
+        kv_heads, slots = table.pages.shape
+        keys, values = pool[table.pages].unbind(2)  # each [kv_heads, slots, dim]
+        keys = _rotate(keys, turns[table.positions])
+        grouped = queries.transpose(0, 1).reshape(kv_heads, -1, dim).float() * dim**-0.5
+        scores = (grouped @ keys.mT).view(kv_heads, -1, tokens, slots)
+        age = positions[:, None] - table.positions[:, None, None, :]
+        hidden = age < 0 if window is None else (age < 0) | (age >= window)
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(kv_heads, -1, slots)
+        if mass is not None:
+            mass += weights.sum(dim=1)
+        mixed = weights.to(queries.dtype) @ values.to(queries.dtype)
+        return mixed.view(-1, tokens, dim).transpose(0, 1).reshape(tokens, -1)
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, dim=-1)
+    cos, sin = turns.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)

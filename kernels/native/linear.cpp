@@ -1,0 +1,123 @@
+// Matrix products against weights that stay in their stored width; sums are float32.
+//
+// Weights come in panels of PANEL output columns: [panels][depth][PANEL], or for bfloat16
+// [panels][depth / 2][PANEL][2], where one shift or mask widens a whole vector. Each output is summed in the
+// same order whatever the number of rows, so a row's result does not depend on its batch.
+#include <algorithm>
+
+#include "threads.h"
+#include "tile.h"
+
+namespace {
+
+constexpr int64_t TASK_ROWS = 128;
+constexpr int64_t PREFETCH_BYTES = 2048;
+
+struct Product {
+  int64_t rows, depth, columns;
+  const float *bias, *residual;
+  float* out;
+};
+
+INLINE void prefetch_row(const void* row) {
+  for (int line = 0; line < PANEL * 4; line += 64)
+    __builtin_prefetch(static_cast<const char*>(row) + PREFETCH_BYTES + line);
+}
+
+template <int ROWS, class T> INLINE void accumulate(Tile<ROWS>& tile, const float* x, const T* panel, int64_t depth) {
+  tile.multiply(x, depth, 1, panel, depth);
+}
+
+template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const float* x, const BFloat16* panel, int64_t depth) {
+  for (int64_t k = 0; k < depth; k += 2) {
+    const BFloat16* pairs = panel + k * PANEL;
+    if (ROWS < TILE_ROWS) prefetch_row(pairs);
+    Floats columns[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = (Floats)(read<Words>(pairs + 2 * v * LANES) << 16);
+    tile.add(x + k, depth, columns);
+    UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = (Floats)(read<Words>(pairs + 2 * v * LANES) & 0xffff0000);
+    tile.add(x + k + 1, depth, columns);
+  }
+}
+
+#if defined(__AVX512BF16__)
+template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, const BFloat16* panel, int64_t depth) {
+  for (int64_t k = 0; k < depth; k += 2) {
+    const BFloat16* pairs = panel + k * PANEL;
+    prefetch_row(pairs);
+    __m512i columns[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = _mm512_loadu_si512(pairs + 2 * v * LANES);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      __m512i pair = _mm512_set1_epi32(read<int32_t>(x + r * depth + k));
+      UNROLL for (int v = 0; v < VECTORS; v++)
+        tile.sums[r][v] = _mm512_dpbf16_ps(tile.sums[r][v], (__m512bh)pair, (__m512bh)columns[v]);
+    }
+  }
+}
+#endif
+
+void finish_row(const Product& p, const float* sums, int64_t row, int64_t column) {
+  int64_t width = std::min<int64_t>(PANEL, p.columns - column), at = row * p.columns + column;
+  for (int64_t c = 0; c < width; c++)
+    p.out[at + c] = sums[c] + (p.bias ? p.bias[column + c] : 0.0f) + (p.residual ? p.residual[at + c] : 0.0f);
+}
+
+template <class X, class T>
+void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column, int64_t first, int64_t end) {
+  for_tiles(first, end, [&](int64_t row, auto height) {
+    Tile<height> tile;
+    accumulate(tile, x + row * p.depth, panel, p.depth);
+    float sums[height * PANEL];
+    tile.write_to(sums);
+    for (int r = 0; r < height; r++) finish_row(p, sums + r * PANEL, row + r, column);
+  });
+}
+
+const float* widened(const BFloat16* panel, int64_t depth) {
+  static thread_local std::vector<float> buffer;
+  float* wide = scratch(buffer, depth * PANEL);
+  for (int64_t at = 0; at < depth * PANEL; at += 2 * PANEL) {
+    prefetch_row(panel + at);
+    for (int lane = 0; lane < PANEL; lane += LANES) {
+      Words pairs = read<Words>(panel + at + 2 * lane);
+      store(wide + at + lane, (Floats)(pairs << 16));
+      store(wide + at + PANEL + lane, (Floats)(pairs & 0xffff0000));
+    }
+  }
+  return wide;
+}
+
+template <class X, class T> void multiply(const Product& p, const X* x, const T* weights) {
+  int64_t panels = (p.columns + PANEL - 1) / PANEL, bands = (p.rows + TASK_ROWS - 1) / TASK_ROWS;
+  parallel_for(panels * bands, [&](int64_t task) {
+    int64_t column = task % panels * PANEL, first = task / panels * TASK_ROWS, end = std::min(p.rows, first + TASK_ROWS);
+    const T* panel = weights + column * p.depth;
+    // With 16 registers, widening inside a full tile spills its sums: for many rows, widen the panel once.
+    if constexpr (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>)
+      if (end - first > 2 * TILE_ROWS) return multiply_panel(p, x, widened(panel, p.depth), column, first, end);
+    multiply_panel(p, x, panel, column, first, end);
+  });
+}
+
+}  // namespace
+
+EXPORT int64_t evoke_panel_columns() { return PANEL; }
+
+// out[rows][columns] = x[rows][depth] * weights + bias + residual. With `may_round`, x may be rounded to bfloat16.
+EXPORT void evoke_linear(const float* x, int64_t rows, int64_t depth, void* weights, int64_t dtype,
+                         int64_t columns, [[maybe_unused]] int64_t may_round, const float* bias,
+                         const float* residual, float* out) {
+  Product product{rows, depth, columns, bias, residual, out};
+#if defined(__AVX512BF16__)
+  if (may_round && dtype == BFLOAT16) {
+    static thread_local std::vector<BFloat16> buffer;
+    BFloat16* rounded = scratch(buffer, rows * depth);
+    parallel_for((rows + 31) / 32, [&](int64_t task) {
+      for (int64_t i = task * 32 * depth, end = std::min(rows, task * 32 + 32) * depth; i < end; i++)
+        narrow(x[i], rounded + i);
+    });
+    return multiply(product, rounded, static_cast<const BFloat16*>(weights));
+  }
+#endif
+  with_element(dtype, [&](auto* type) { multiply(product, x, static_cast<decltype(type)>(weights)); });
+}

@@ -1,0 +1,140 @@
+// Vector types and loads for whichever instruction set this file is compiled for.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;  // NEON or SSE2
+#endif
+
+using Floats = float __attribute__((vector_size(LANES * 4)));
+using Words = uint32_t __attribute__((vector_size(LANES * 4)));
+using Halves = uint16_t __attribute__((vector_size(LANES * 2)));
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+enum DType : int64_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2 };  // as in native.py
+
+// Calls body with a null pointer of the element type that dtype names.
+template <class Body> INLINE void with_element(int64_t dtype, Body body) {
+  if (dtype == BFLOAT16) body(static_cast<BFloat16*>(nullptr));
+  else if (dtype == FLOAT16) body(static_cast<Float16*>(nullptr));
+  else body(static_cast<float*>(nullptr));
+}
+
+template <class T> INLINE T read(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class To, class From> INLINE To bit_cast(From value) { return read<To>(&value); }
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE void store(float* to, Floats value) { memcpy(to, &value, sizeof value); }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+// Moves a float16's bits into place and rescales the exponent, which is right for subnormals too.
+template <class Real, class Bits> INLINE Real widen_float16(Bits half) {
+  Bits magnitude = bit_cast<Bits>(bit_cast<Real>((half & 0x7fff) << 13) * 0x1p112f);
+  Bits special = (((half & 0x7c00) + 0x0400) >> 15) * 0x7f800000;  // infinity or NaN
+  return bit_cast<Real>(magnitude | special | ((half & 0x8000) << 16));
+}
+
+INLINE float widen(float value) { return value; }
+INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+INLINE float widen(Float16 value) { return widen_float16<float>(uint32_t{value.bits}); }
+
+INLINE Words load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#else
+  return __builtin_convertvector(read<Halves>(from), Words);
+#endif
+}
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const BFloat16* from) { return (Floats)(load_halves(from) << 16); }
+INLINE Floats load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  return widen_float16<Floats>(load_halves(from));
+#endif
+}
+
+// Each narrow() rounds to the nearest value, ties to even, as torch does.
+INLINE void narrow(float value, float* to) { *to = value; }
+INLINE void narrow(float value, BFloat16* to) {
+  uint32_t bits = bit_cast<uint32_t>(value);
+  to->bits = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+INLINE void narrow(float value, Float16* to) {
+  uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffff, half;
+  if (magnitude > 0x7f800000) half = 0x7e00;        // NaN
+  else if (magnitude >= 0x47800000) half = 0x7c00;  // too large
+  else if (magnitude < 0x38800000)                  // subnormal: adding 0.5 makes the FPU round at 2^-24
+    half = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000;
+  else half = (magnitude - 0x38000000 + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  to->bits = half | ((bits >> 16) & 0x8000);
+}
+
+INLINE float sum(Floats value) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(value);
+#elif defined(__AVX2__)
+  __m128 four = _mm256_castps256_ps128(value) + _mm256_extractf128_ps(value, 1);
+  __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+#else
+  return (value[0] + value[2]) + (value[1] + value[3]);
+#endif
+}
+
+// e^x to about 2e-7, as 2^n times a Taylor series of the remainder. Exactly 0 below -87.
+INLINE Floats exponential(Floats x) {
+  const Floats low = splat(-87.0f), high = splat(88.0f), rounder = splat(0x1.8p23f);
+  Floats clamped = maximum(x < high ? x : high, low);
+  Floats shifted = clamped * 1.44269504f + rounder, n = shifted - rounder;
+  Floats r = clamped - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = r * (1.0f / 720) + 1.0f / 120;
+  series = ((((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
+  return x < low ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+INLINE float dot(const float* a, const float* b, int64_t count) {
+  Floats partial{};
+  int64_t i = 0;
+  for (; i + LANES <= count; i += LANES) partial += load(a + i) * load(b + i);
+  float total = sum(partial);
+  for (; i < count; i++) total += a[i] * b[i];
+  return total;
+}
+
+// RoPE on one head: pairs (i, i + dim/2) turn by the angles whose cosines, then sines, are in `turn`.
+template <class T> INLINE void rotate(const T* from, const float* turn, int64_t dim, float* to) {
+  int64_t half = dim / 2, i = 0;
+  for (; i + LANES <= half; i += LANES) {
+    Floats a = load(from + i), b = load(from + half + i), cos = load(turn + i), sin = load(turn + half + i);
+    store(to + i, a * cos - b * sin);
+    store(to + half + i, b * cos + a * sin);
+  }
+  for (; i < half; i++) {
+    float a = widen(from[i]), b = widen(from[half + i]);
+    to[i] = a * turn[i] - b * turn[half + i];
+    to[half + i] = b * turn[i] + a * turn[half + i];
+  }
+}

@@ -1,0 +1,103 @@
+"""Every native build that this processor runs, against the torch reference."""
+
+import pytest
+import torch
+
+import evoke_kernels
+from evoke_kernels import NativeKernels, PageTable, ReferenceKernels, libraries
+
+CPU = torch.device("cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+REFERENCE = ReferenceKernels(CPU, torch.float32)
+
+
+@pytest.fixture(params=libraries.runnable_builds())
+def build(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def native(build):
+    return NativeKernels(build, torch.float32)
+
+
+def turns(count, dim):
+    angles = torch.arange(count)[:, None] * 10000 ** -(torch.arange(0, dim, 2) / dim)
+    return torch.cat((angles.cos(), angles.sin()), dim=-1)
+
+
+def test_the_native_kernels_are_built_and_chosen():
+    assert evoke_kernels.best_kernels(CPU, torch.bfloat16).name.startswith("native")
+
+
+def test_the_reference_serves_and_says_why_when_nothing_was_built(monkeypatch):
+    monkeypatch.setattr(libraries, "_path", lambda build: None)
+    assert "not built" in evoke_kernels.best_kernels(CPU, torch.bfloat16).name
+
+
+@pytest.mark.parametrize("stored", DTYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 960), (7, 33, 5), (15, 64, 49), (300, 130, 100)])
+def test_linear(native, stored, rows, inputs, outputs):
+    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(stored)
+    bias, residual = torch.randn(outputs), torch.randn(rows, outputs)
+    for offset, extra in ((None, None), (bias, residual)):
+        expected = REFERENCE.linear(weight, offset)(x, extra)
+        torch.testing.assert_close(native.linear(weight, offset)(x, extra), expected, atol=2e-4, rtol=1e-5)
+
+
+def test_bfloat16_linear_is_close_and_independent_of_the_batch(build):
+    x, weight = torch.randn(141, 256), torch.randn(100, 256).bfloat16() / 16
+    multiply = NativeKernels(build, torch.bfloat16).linear(weight, None)
+    torch.testing.assert_close(multiply(x), x @ weight.float().T, atol=1e-2, rtol=0)
+    assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (40, 70), (3, 6)])
+def test_rowwise_kernels(native, rows, width):
+    x, weight = torch.randn(rows, width) * 40, torch.randn(width)
+    torch.testing.assert_close(native.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5))
+    torch.testing.assert_close(native.swiglu(x), REFERENCE.swiglu(x))
+    heads, positions = torch.randn(rows, 5, width)[:, 1:4], torch.randint(500, (rows,), dtype=torch.int32)
+    table = turns(500, width)
+    torch.testing.assert_close(native.rope(heads, positions, table), REFERENCE.rope(heads, positions, table))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_write_rounds_as_torch_does(native, dtype):
+    keys, values = (torch.randn(50, 3, 24) * 10 ** torch.empty(50, 3, 24).uniform_(-9, 6) for _ in range(2))
+    pages = torch.randperm(200, dtype=torch.int32)[:150].view(3, 50)
+    ours, expected = torch.zeros(200, 2, 24, dtype=dtype), torch.zeros(200, 2, 24, dtype=dtype)
+    native.write(ours, pages, keys, values)
+    REFERENCE.write(expected, pages, keys, values)
+    assert torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize(
+    ("tokens", "slots", "kv_heads", "group", "dim"),
+    [(1, 1, 1, 1, 8), (1, 300, 3, 3, 64), (1, 129, 2, 4, 80), (2, 2, 2, 1, 6), (70, 333, 2, 3, 64), (19, 90, 1, 7, 128)],
+)
+def test_attention_and_its_mass(native, dtype, window, tokens, slots, kv_heads, group, dim):
+    pool = torch.randn(2000, 2, dim).to(dtype)
+    pages = torch.randperm(2000, dtype=torch.int32)[: kv_heads * slots].view(kv_heads, slots)
+    # Each head keeps its own tokens, with gaps between their positions; the queries' own tokens come last.
+    own = torch.arange(600, 600 + tokens)
+    kept = [torch.cat((torch.randperm(600)[: slots - tokens].sort().values, own)) for _ in range(kv_heads)]
+    table = PageTable(pages, torch.stack(kept).int())
+    arguments = (torch.randn(tokens, kv_heads * group, dim) * 2, own.int(), pool, table, turns(700, dim), window)
+    ours, expected = torch.ones(kv_heads, slots), torch.ones(kv_heads, slots)
+    torch.testing.assert_close(native.attend(*arguments, ours), REFERENCE.attend(*arguments, expected), atol=3e-5, rtol=0)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    assert ours.sum().item() == pytest.approx(kv_heads * (slots + tokens * group), rel=1e-4)
+
+
+def test_indices_outside_the_pool_are_refused(native):
+    pool, x, zero = torch.zeros(4, 2, 8), torch.zeros(1, 1, 8), torch.zeros(1, 1, dtype=torch.int32)
+    with pytest.raises(IndexError):
+        native.write(pool, zero + 4, x, x)
+    with pytest.raises(IndexError):
+        native.attend(x, zero[0], pool, PageTable(zero - 1, zero), turns(2, 8))
+    with pytest.raises(IndexError):
+        native.rope(x, zero[0] + 2, turns(2, 8))
