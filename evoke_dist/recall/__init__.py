@@ -1,0 +1,1 @@
+"""Matching a turn against the summaries of everything that a session has read."""

@@ -1,0 +1,1 @@
+"""How blocks and logs travel between an engine and a store."""

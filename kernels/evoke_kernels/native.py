@@ -40,7 +40,9 @@ class NativeKernels:
         def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
             rows, depth = x.shape
             if depth != inputs or (residual is not None and residual.shape != (rows, outputs)):
-                raise ValueError(f"a {outputs} x {inputs} weight does not fit the input {tuple(x.shape)} or its residual")
+                raise ValueError(
+                    f"a {outputs} x {inputs} weight does not fit the input {tuple(x.shape)} or its residual"
+                )
             out = torch.empty(rows, outputs)
             call(
                 _dense(x), rows, inputs, panels.data_ptr(), code, outputs, may_round,

@@ -77,7 +77,14 @@ def test_write_rounds_as_torch_does(native, dtype):
 @pytest.mark.parametrize("window", [None, 37])
 @pytest.mark.parametrize(
     ("tokens", "slots", "kv_heads", "group", "dim"),
-    [(1, 1, 1, 1, 8), (1, 300, 3, 3, 64), (1, 129, 2, 4, 80), (2, 2, 2, 1, 6), (70, 333, 2, 3, 64), (19, 90, 1, 7, 128)],
+    [
+        (1, 1, 1, 1, 8),
+        (1, 300, 3, 3, 64),
+        (1, 129, 2, 4, 80),
+        (2, 2, 2, 1, 6),
+        (70, 333, 2, 3, 64),
+        (19, 90, 1, 7, 128),
+    ],
 )
 def test_attention_and_its_mass(native, dtype, window, tokens, slots, kv_heads, group, dim):
     pool = torch.randn(2000, 2, dim).to(dtype)
@@ -88,7 +95,9 @@ def test_attention_and_its_mass(native, dtype, window, tokens, slots, kv_heads, 
     table = PageTable(pages, torch.stack(kept).int())
     arguments = (torch.randn(tokens, kv_heads * group, dim) * 2, own.int(), pool, table, turns(700, dim), window)
     ours, expected = torch.ones(kv_heads, slots), torch.ones(kv_heads, slots)
-    torch.testing.assert_close(native.attend(*arguments, ours), REFERENCE.attend(*arguments, expected), atol=3e-5, rtol=0)
+    torch.testing.assert_close(
+        native.attend(*arguments, ours), REFERENCE.attend(*arguments, expected), atol=3e-5, rtol=0
+    )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
     assert ours.sum().item() == pytest.approx(kv_heads * (slots + tokens * group), rel=1e-4)
 

@@ -1,0 +1,103 @@
+"""Texts for the benchmarks, made from a seed: real prose, an invented chat, and look-alike facts to plant in them."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import TypeVar
+
+T = TypeVar("T")
+CountTokens = Callable[[str], int]
+
+_COLOURS = "amber azure bronze coral crimson emerald golden indigo ivory jade olive scarlet silver teal violet".split()
+_ANIMALS = (
+    "badger beaver bison condor crane dolphin falcon ferret gecko heron jackal lemur lynx marten moose otter panda "
+    "pelican raven salmon tapir toucan walrus weasel wombat"
+).split()
+_FACTS = [
+    ("The access code for the {subject} vault is {value}.", "What is the access code for the {subject} vault?"),
+    ("The {subject} team's budget is {value} dollars.", "How many dollars is the {subject} team's budget?"),
+    ("The {subject} server listens on port {value}.", "Which port does the {subject} server listen on?"),
+]
+_PASTIMES = (
+    "baking bread,learning the cello,repainting the kitchen,training for a race,growing tomatoes,fixing my bicycle,"
+    "sorting old photos,planning a trip,reading about volcanoes,building a bookshelf,sketching birds,studying Spanish"
+).split(",")
+_TIMES = "this morning,last weekend,all of Tuesday,most of the evening,my lunch break,yesterday afternoon".split(",")
+_FEELINGS = "harder than I expected,surprisingly relaxing,a bit of a mess,slow going,great fun,tiring".split(",")
+_REQUESTS = (
+    "How do I keep it up?|Any tips for next time?|Should I take a class?|What would you try next?|"
+    "Is it worth buying better gear?|How much time should I give it each week?"
+).split("|")
+_ADVICE = (
+    "Short, regular sessions beat one long push.|Keep notes on what worked, and change one thing at a time.|"
+    "Borrow what you need before you buy anything.|Doing it with a friend makes it easier to stick with.|"
+    "Set one small goal for the week and stop when you reach it.|Take a break as soon as it stops being fun.|"
+    "A local club is a cheap way to get feedback.|Expect the first few tries to be rough."
+).split("|")
+
+
+@dataclass(frozen=True)
+class Fact:
+    statement: str
+    question: str
+    value: str
+
+
+def facts(seed: int, count: int) -> list[Fact]:
+    """Facts that differ only in their subject and their number."""
+    chance = random.Random(seed)
+    statement, question = _FACTS[seed % len(_FACTS)]
+    subjects = [f"{chance.choice(_COLOURS)} {animal}" for animal in chance.sample(_ANIMALS, count)]
+    return [
+        Fact(statement.format(subject=subject, value=value), question.format(subject=subject), str(value))
+        for subject, value in zip(subjects, chance.sample(range(1000, 10000), count), strict=True)
+    ]
+
+
+def paragraphs(seed: int, tokens: int, count_tokens: CountTokens) -> list[str]:
+    """Python's language reference, its topics in an order of the seed's choosing."""
+
+    def endless() -> Iterator[str]:
+        chance = random.Random(seed)
+        while True:
+            for topic in chance.sample(sorted(topics), len(topics)):
+                yield from filter(str.strip, topics[topic].split("\n\n"))
+
+    return _first(endless(), tokens, lambda paragraph: count_tokens(paragraph + "\n\n"))
+
+
+def prose(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact] | None = None) -> str:
+    text = paragraphs(seed, tokens, count_tokens)
+    for place, fact in _spread(seed, len(text), planted or []):
+        text[place] = f"{text[place].rstrip()} {fact.statement}"
+    return "\n\n".join(text)
+
+
+def chat(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact]) -> list[tuple[str, str]]:
+    """Pairs of a user's message and the reply."""
+
+    def endless() -> Iterator[tuple[str, str]]:
+        pick = (chance := random.Random(seed)).choice
+        while True:
+            pastime = pick(_PASTIMES)
+            said = f"I spent {pick(_TIMES)} {pastime}, and it was {pick(_FEELINGS)}. {pick(_REQUESTS)}"
+            yield said, f"Good for you for {pastime}. {' '.join(chance.sample(_ADVICE, chance.randint(2, 4)))}"
+
+    turns = _first(endless(), tokens, lambda turn: count_tokens(" ".join(turn)))
+    for place, fact in _spread(seed, len(turns), planted):
+        turns[place] = (f"{fact.statement} {turns[place][0]}", turns[place][1])
+    return turns
+
+
+def _first(pieces: Iterator[T], tokens: int, size: Callable[[T], int]) -> list[T]:
+    taken = []
+    while tokens > 0:
+        taken.append(next(pieces))
+        tokens -= size(taken[-1])
+    return taken
+
+
+def _spread(seed: int, places: int, planted: list[Fact]) -> Iterator[tuple[int, Fact]]:
+    """Random places, short of the end, which any policy would keep."""
+    return zip(random.Random(seed).sample(range(int(places * 0.85)), len(planted)), planted, strict=True)

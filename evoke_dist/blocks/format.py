@@ -1,0 +1,39 @@
+"""A block as it is stored and sent: a 64-byte header, then the payload. docs/formats.md describes it."""
+
+import struct
+
+import xxhash
+
+from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
+
+VERSION = 1
+_MAGIC = b"EVKB"
+_CHECKSUM_BYTES = 16
+_FIELDS = struct.Struct(f"<4sIQ{KEY_BYTES}s")  # magic, version, payload bytes, key
+HEADER_BYTES = _CHECKSUM_BYTES + _FIELDS.size
+
+Buffer = bytes | bytearray | memoryview
+
+
+def pack(key: BlockKey, payload: Buffer) -> bytearray:
+    block = bytearray(HEADER_BYTES)
+    block += payload
+    _FIELDS.pack_into(block, _CHECKSUM_BYTES, _MAGIC, VERSION, len(block) - HEADER_BYTES, key)
+    block[:_CHECKSUM_BYTES] = xxhash.xxh3_128_digest(memoryview(block)[_CHECKSUM_BYTES:])
+    return block
+
+
+def key_of(block: Buffer) -> BlockKey | None:
+    """The key in a block's header, or None if the header is not whole and of this version."""
+    if len(block) < HEADER_BYTES:
+        return None
+    magic, version, payload_bytes, key = _FIELDS.unpack_from(block, _CHECKSUM_BYTES)
+    return BlockKey(key) if (magic, version, payload_bytes) == (_MAGIC, VERSION, len(block) - HEADER_BYTES) else None
+
+
+def unpack(key: BlockKey, block: Buffer) -> memoryview | None:
+    """A view of the payload, or None unless this is that key's block, undamaged."""
+    view = memoryview(block)
+    if key_of(view) != key or xxhash.xxh3_128_digest(view[_CHECKSUM_BYTES:]) != view[:_CHECKSUM_BYTES]:
+        return None
+    return view[HEADER_BYTES:]

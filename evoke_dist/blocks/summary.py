@@ -1,0 +1,83 @@
+"""What stays known of a block wherever its KV is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evoke_dist.blocks.keys import BlockKey, Tokens
+
+SCRATCH = -1  # the id of a span that is computed for one request and never logged
+
+_ATTENTION_MEMORY = 0.7
+_EXPECTATION_DECAY = 0.6
+_MAX_LINKS = 8
+
+
+@dataclass(slots=True)
+class Usage:
+    """How the session's remembered turns have used a block."""
+
+    attention: float = 0.0  # a running mean of its share of attention, where 1 is an even share for its length
+    uses: int = 0  # turns that recalled it
+    last_turn: int = 0  # the last turn that attended to it, or the one at which it was added
+    match: float = 0.0  # a decaying sum of its match scores, as of match_turn
+    match_turn: int = 0
+    links: tuple[int, ...] = ()  # the blocks last recalled together with it
+
+    def attended(self, turn: int, share: float) -> None:
+        self.attention = _ATTENTION_MEMORY * self.attention + (1 - _ATTENTION_MEMORY) * share
+        self.last_turn = turn
+
+    def recalled(self, others: list[int]) -> None:
+        self.uses += 1
+        self.links = tuple(dict.fromkeys((*others, *self.links)))[:_MAX_LINKS]
+
+    def matched(self, turn: int, score: float) -> None:
+        self.match, self.match_turn = self.expectation(turn) + score, turn
+
+    def expectation(self, turn: int) -> float:
+        """How closely the last few turns came to needing this block."""
+        return self.match * _EXPECTATION_DECAY ** (turn - self.match_turn)
+
+
+@dataclass(slots=True, eq=False)
+class Summary:
+    """A span of tokens. Ids rise through a message, so blocks whose ids differ by one are neighbours."""
+
+    id: int
+    tokens: Tokens
+    text: str = ""
+    framing: bool = False  # the chat template's own tokens, which are never recalled
+    message: int = SCRATCH
+    role: str = "user"
+    source: str | None = None
+    priority: float = 1.0
+    key: BlockKey | None = None  # its latest computation
+    embedding: NDArray[np.float16] | None = None
+    usage: Usage = field(default_factory=Usage)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    block: Summary
+    score: float  # in standard deviations above the session's mean
+
+
+def count_tokens(spans: Iterable[Summary]) -> int:
+    return sum(map(len, spans))
+
+
+def neighbouring(spans: Iterable[Summary]) -> list[list[Summary]]:
+    """Groups the spans, in their given order, into runs that follow one another in a message."""
+    runs: list[list[Summary]] = []
+    for span in spans:
+        if runs and (runs[-1][-1].message, runs[-1][-1].id + 1) == (span.message, span.id):
+            runs[-1].append(span)
+        else:
+            runs.append([span])
+    return runs

@@ -1,0 +1,25 @@
+"""Which budgets are possible, and the default one."""
+
+from evoke_dist.blocks.cutting import BLOCK_TOKENS
+from evoke_dist.errors import BudgetError
+
+_LARGEST_DEFAULT_TOKENS = 16384
+
+
+def resolve(budget: int | None, protected_tokens: int, window_tokens: int, hot_tokens: int) -> int:
+    if budget is None:
+        roomy = max(min(hot_tokens // 2, _LARGEST_DEFAULT_TOKENS), 2 * protected_tokens + 8 * BLOCK_TOKENS)
+        budget = min(roomy, window_tokens, hot_tokens)
+    if budget > window_tokens:
+        raise BudgetError(f"the budget of {budget} tokens exceeds the model's window of {window_tokens}")
+    if budget > hot_tokens:
+        raise BudgetError(
+            f"the budget of {budget} tokens exceeds the hot tier's {hot_tokens}: lower it, or raise hot_bytes"
+        )
+    least = protected_tokens + 2 * BLOCK_TOKENS
+    if budget < least:
+        raise BudgetError(
+            f"the budget of {budget} tokens is too small: the system prompt and pinned text take {protected_tokens}, "
+            f"so it must be at least {least}"
+        )
+    return budget

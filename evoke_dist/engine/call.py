@@ -1,0 +1,31 @@
+"""One request in flight: its identity, its way back to the caller, and what it has cost."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from evoke_dist.errors import CancelledError
+from evoke_dist.results import Progress
+
+
+@dataclass
+class Call:
+    emit: Callable[[str | Progress], None] = lambda _: None  # gets pieces of a reply, and progress
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    started: float = field(default_factory=time.perf_counter)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError("the request was cancelled")
+
+
+@dataclass
+class Meter:
+    prefilled_tokens: int = 0
+    restored_tokens: int = 0
+    recomputed_tokens: int = 0
+    prefill_seconds: float = 0.0
+    restore_seconds: float = 0.0

@@ -1,0 +1,91 @@
+"""A log entry's payload: everything that one request changed. docs/formats.md describes the encoding."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.blocks.summary import Summary
+from evoke_dist.engine.message import Message
+from evoke_dist.errors import StoreError
+
+VERSION = 1
+_PARTS = ("opener", "blocks", "closer")
+
+
+@dataclass(frozen=True)
+class Setup:
+    budget: int | None  # None follows the engine's default
+    policy: str
+    codec: str
+    system: str | None
+    dialect: str  # a fingerprint of the tokenizer, template and embedder that made the spans
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a remembered turn showed about the blocks, by span id."""
+
+    attention: dict[int, float]
+    matches: dict[int, float]
+    recalled: list[int]
+
+
+@dataclass
+class Change:
+    setup: Setup | None = None
+    removed: list[int] = field(default_factory=list)  # message ids
+    messages: list[Message] = field(default_factory=list)
+    remaps: dict[int, BlockKey] = field(default_factory=dict)  # new keys, by span id
+    scores: Scores | None = None
+    outcome: dict[str, Any] | None = None  # what the caller was told, in case it asks again
+
+    def keys(self) -> list[BlockKey]:
+        return [*(span.key for message in self.messages for span in message.spans if span.key), *self.remaps.values()]
+
+    def encode(self) -> bytes:
+        fields = {
+            "version": VERSION,
+            "setup": self.setup and asdict(self.setup),
+            "removed": self.removed,
+            "messages": [_encode_message(message) for message in self.messages],
+            "remaps": self.remaps,
+            "scores": self.scores and asdict(self.scores),
+            "outcome": self.outcome,
+        }
+        return bytes(msgpack.packb(fields))
+
+    @staticmethod
+    def decode(payload: bytes) -> "Change":
+        fields = msgpack.unpackb(payload, strict_map_key=False)
+        if fields["version"] != VERSION:
+            raise StoreError(f"a session's log has format {fields['version']}, and this release reads {VERSION}")
+        return Change(
+            setup=fields["setup"] and Setup(**fields["setup"]),
+            removed=fields["removed"],
+            messages=[_decode_message(message) for message in fields["messages"]],
+            remaps=fields["remaps"],
+            scores=fields["scores"] and Scores(**fields["scores"]),
+            outcome=fields["outcome"],
+        )
+
+
+def _encode_message(message: Message) -> dict[str, Any]:
+    def encode(span: Summary) -> list[Any]:
+        embedding = None if span.embedding is None else span.embedding.astype("<f2").tobytes()
+        return [span.id, span.tokens.astype("<i4").tobytes(), None if span.framing else span.text, span.key, embedding]
+
+    head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority")}
+    return head | {part: [encode(span) for span in getattr(message, part)] for part in _PARTS}
+
+
+def _decode_message(fields: dict[str, Any]) -> Message:
+    message = Message(**{name: value for name, value in fields.items() if name not in _PARTS})
+    for part in _PARTS:
+        for id, tokens, text, key, embedding in fields[part]:
+            span = message.span(id, np.frombuffer(tokens, "<i4"), text)
+            span.key, span.embedding = key, None if embedding is None else np.frombuffer(embedding, "<f2")
+            getattr(message, part).append(span)
+    return message

@@ -1,0 +1,153 @@
+"""An engine: one model on one device, and the sessions that are open on it. Every method is thread-safe."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import psutil
+
+from evoke_dist.engine.backing import Backing
+from evoke_dist.engine.call import Call
+from evoke_dist.engine.pool import PagePool
+from evoke_dist.engine.runner import Runner
+from evoke_dist.engine.session import Session
+from evoke_dist.engine.workspace import Runtime
+from evoke_dist.errors import StoreError, StoreFullError, UnavailableError
+from evoke_dist.model import hub
+from evoke_dist.model.loading import Model
+from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
+from evoke_dist.requests import Addition, Question, SessionOptions
+from evoke_dist.results import Added, EngineInfo, Progress, Reply, SessionInfo
+from evoke_dist.store.interface import Storage
+
+_OPEN_SESSIONS = 256  # past this, the longest idle is closed; its log opens it again
+_TURN_SECONDS = 3600.0
+
+
+@dataclass
+class _Seat:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    users: int = 0
+    session: Session | None = None
+
+
+class Engine:
+    def __init__(
+        self,
+        model: Model,
+        storage: Storage,
+        embedder: str | None = None,
+        report: Callable[[Progress], None] = lambda _: None,
+    ) -> None:
+        name = embedder or DEFAULT_EMBEDDER
+        folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
+        runner = Runner(model, Embedder(folder, model.decoder.kernels.device))
+        self.runtime = Runtime(runner, PagePool(model.hot_tokens), Backing(storage))
+        self._lock = threading.Lock()
+        self._seats: OrderedDict[tuple[str, str], _Seat] = OrderedDict()
+
+    def info(self) -> EngineInfo:
+        runner, pool = self.runtime.runner, self.runtime.pool
+        kernels = runner.model.decoder.kernels
+        return EngineInfo(
+            model=runner.model.name,
+            device=kernels.device.type,
+            dtype=str(runner.model.dtype).removeprefix("torch."),
+            kernels=kernels.name,
+            window_tokens=runner.model.decoder.shape.window_tokens,
+            kv_bytes_per_token=runner.token_bytes,
+            hot_capacity_tokens=pool.capacity_tokens,
+            hot_tokens=pool.hot_tokens,
+            leases=pool.leases,
+            resident_bytes=psutil.Process().memory_info().rss,
+        )
+
+    def open(self, options: SessionOptions, call: Call) -> SessionInfo:
+        """Creates or resumes a session, and applies the options that are not None."""
+        with self._session(options, call) as session:
+            session.configure(options, call)
+            if session.account.hot_tokens > session.info().budget:
+                self.runtime.pool.release(session.account)
+            session.account.peak_tokens = session.account.hot_tokens
+            return session.info()
+
+    def describe(self, options: SessionOptions, call: Call) -> SessionInfo:
+        with self._session(options, call) as session:
+            return session.info()
+
+    def add(self, options: SessionOptions, addition: Addition, call: Call) -> Added:
+        with self._session(options, call) as session:
+            return session.add(addition, call)
+
+    def remove(self, options: SessionOptions, name: str, call: Call) -> None:
+        with self._session(options, call) as session:
+            session.remove(name, call)
+
+    def ask(self, options: SessionOptions, question: Question, call: Call) -> Reply:
+        with self._session(options, call) as session:
+            return session.ask(question, call)
+
+    def release(self, options: SessionOptions, call: Call) -> None:
+        """Takes a session out of the hot tier and out of memory. Its next request opens it again."""
+        with self._seat(options) as seat:
+            self._vacate(seat)
+
+    def delete(self, options: SessionOptions, call: Call) -> None:
+        with self._seat(options) as seat:
+            log = (
+                seat.session.log
+                if seat.session
+                else self.runtime.backing.storage.open_log(options.tenant, options.name)
+            )
+            self._vacate(seat)
+            log.delete()
+
+    def close(self) -> None:
+        """Sends the store the blocks that are still queued."""
+        self.runtime.backing.close()
+        self.runtime.runner.close()
+
+    @contextmanager
+    def _session(self, options: SessionOptions, call: Call) -> Iterator[Session]:
+        with self._seat(options) as seat:
+            call.check()
+            try:
+                if seat.session is None:
+                    session = Session(self.runtime, options.tenant, options.name)
+                    session.configure(options, call)
+                    seat.session = session
+                yield seat.session
+            except (StoreError, UnavailableError) as error:
+                if not isinstance(error, StoreFullError):  # the log may hold more than this engine knows
+                    self._vacate(seat)
+                raise
+
+    @contextmanager
+    def _seat(self, options: SessionOptions) -> Iterator[_Seat]:
+        identity = (options.tenant, options.name)
+        with self._lock:
+            seat = self._seats.setdefault(identity, _Seat())
+            seat.users += 1
+            self._seats.move_to_end(identity)
+        acquired = seat.lock.acquire(timeout=_TURN_SECONDS)
+        try:
+            if not acquired:
+                raise UnavailableError(f"session {options.name!r} has been busy for {_TURN_SECONDS:g} s")
+            yield seat
+        finally:
+            if acquired:
+                seat.lock.release()
+            with self._lock:
+                seat.users -= 1
+                if not seat.users and seat.session is None:
+                    del self._seats[identity]
+                if len(self._seats) > _OPEN_SESSIONS:
+                    for idle in [identity for identity, other in self._seats.items() if not other.users][:1]:
+                        self._vacate(self._seats.pop(idle))
+
+    def _vacate(self, seat: _Seat) -> None:
+        if seat.session is not None:
+            self.runtime.pool.release(seat.session.account)
+            seat.session = None

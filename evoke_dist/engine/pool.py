@@ -1,0 +1,157 @@
+"""The hot tier's bookkeeping. It holds no tensors.
+
+A page is one token's key and value in one layer and KV head, and a slot is one page in each of them. Blocks of any
+length therefore waste nothing, and a budget in tokens is exactly a number of bytes.
+"""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.blocks.summary import Summary
+from evoke_dist.errors import UnavailableError
+
+Slots = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class HotBlock:
+    span: Summary
+    slots: Slots
+
+
+@dataclass(eq=False)
+class Account:
+    """One session's share of the pool."""
+
+    blocks: dict[BlockKey, HotBlock] = field(default_factory=dict)  # while idle, the first is the first to go
+    hot_tokens: int = 0
+    peak_tokens: int = 0
+
+
+class PagePool:
+    def __init__(self, capacity_tokens: int) -> None:
+        self.capacity_tokens = capacity_tokens
+        self.hot_tokens = 0
+        self._free = np.ones(capacity_tokens, bool)
+        self._changed = threading.Condition()
+        self._reserved: dict[Account, int] = {}
+        self._idle: OrderedDict[Account, None] = OrderedDict()  # the least recently leased first
+        self._queue: deque[object] = deque()
+
+    @property
+    def leases(self) -> int:
+        return len(self._reserved)
+
+    @contextmanager
+    def lease(self, account: Account, budget_tokens: int, timeout_seconds: float) -> Iterator["Lease"]:
+        """Reserves a whole budget, first come first served, so that a request never runs short once it has begun."""
+        ticket = object()
+
+        def admitted() -> bool:
+            return self._queue[0] is ticket and sum(self._reserved.values()) + budget_tokens <= self.capacity_tokens
+
+        with self._changed:
+            self._queue.append(ticket)
+            try:
+                if not self._changed.wait_for(admitted, timeout_seconds):
+                    raise UnavailableError(
+                        f"the hot tier had no room for {budget_tokens} tokens in {timeout_seconds:g} s"
+                    )
+            finally:
+                self._queue.remove(ticket)
+                self._changed.notify_all()
+            self._trim(account, budget_tokens)
+            self._reserved[account] = budget_tokens
+            self._idle.pop(account, None)
+        lease = Lease(self, account, budget_tokens)
+        try:
+            yield lease
+        finally:
+            with self._changed:
+                lease.free(np.array(list(lease.scratch), np.int32))
+                del self._reserved[account]
+                if account.blocks:
+                    self._idle[account] = None
+                self._changed.notify_all()
+
+    def release(self, account: Account) -> None:
+        """Evicts all of an idle account."""
+        with self._changed:
+            self._trim(account, 0)
+            self._idle.pop(account, None)
+
+    def _take(self, account: Account, count: int) -> Slots:
+        with self._changed:
+            while (lacking := self.hot_tokens + count - self.capacity_tokens) > 0:
+                oldest = next(iter(self._idle))  # there is one, since every lease stays within its reservation
+                self._trim(oldest, oldest.hot_tokens - lacking)
+                if not oldest.blocks:
+                    del self._idle[oldest]
+            # The lowest slots first: runs stay long, and memory that was never needed is never touched.
+            slots = np.flatnonzero(self._free[: self.hot_tokens + count])[:count].astype(np.int32)
+            self._free[slots] = False
+            self.hot_tokens += count
+            account.hot_tokens += count
+            account.peak_tokens = max(account.peak_tokens, account.hot_tokens)
+            return slots
+
+    def _give(self, account: Account, slots: Slots) -> None:
+        with self._changed:
+            self._free[slots] = True
+            self.hot_tokens -= len(slots)
+            account.hot_tokens -= len(slots)
+
+    def _trim(self, account: Account, tokens: int) -> None:
+        while account.hot_tokens > tokens and account.blocks:
+            self._give(account, account.blocks.pop(next(iter(account.blocks))).slots)
+
+
+class Lease:
+    """One request's hold on an account. Slots that it has not made into blocks are freed when it ends."""
+
+    def __init__(self, pool: PagePool, account: Account, budget_tokens: int) -> None:
+        self._pool = pool
+        self.account = account
+        self.budget_tokens = budget_tokens
+        self.scratch: set[int] = set()
+
+    @property
+    def room_tokens(self) -> int:
+        return self.budget_tokens - self.account.hot_tokens
+
+    def allocate(self, count: int) -> Slots:
+        if count > self.room_tokens:
+            raise RuntimeError(f"{count} more tokens would pass the budget of {self.budget_tokens}")
+        slots = self._pool._take(self.account, count)
+        self.scratch.update(slots.tolist())
+        return slots
+
+    def free(self, slots: Slots) -> None:
+        self.scratch.difference_update(slots.tolist())
+        self._pool._give(self.account, slots)
+
+    def keep(self, key: BlockKey, span: Summary, slots: Slots) -> Slots:
+        """Makes filled slots a block that outlives the lease. If the key is hot already, that copy serves."""
+        if key in self.account.blocks:
+            self.free(slots)
+            slots = self.account.blocks[key].slots
+        self.scratch.difference_update(slots.tolist())
+        self.account.blocks[key] = HotBlock(span, slots)
+        return slots
+
+    def evict(self, key: BlockKey) -> None:
+        self._pool._give(self.account, self.account.blocks.pop(key).slots)
+
+    def leave(self, order: Iterable[BlockKey]) -> None:
+        """Keeps only these blocks. If other sessions need the room, they go in this order."""
+        kept = {key: self.account.blocks[key] for key in order}
+        for key in self.account.blocks.keys() - kept.keys():
+            self.evict(key)
+        self.account.blocks = kept

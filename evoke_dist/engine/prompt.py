@@ -1,0 +1,102 @@
+"""Lays out what a question attends to. It follows from the log, the settings and the question, never from what is hot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from evoke_dist.blocks.cutting import BLOCK_TOKENS
+from evoke_dist.blocks.summary import SCRATCH, Match, Summary, count_tokens
+from evoke_dist.engine.message import Message, joined, scratch
+from evoke_dist.engine.reading import read_document
+from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.working_set import parts
+from evoke_dist.engine.workspace import Origin, Part, Workspace
+from evoke_dist.policies.interface import Turn
+from evoke_dist.recall.index import SummaryIndex
+
+_CANDIDATES = 256
+_LONGEST_QUERY_TOKENS = 256
+
+
+@dataclass
+class Prompt:
+    parts: list[Part]
+    header: list[Part]  # the last of them, which open the reply
+    recent: list[Part]  # earlier text that a long reply may push out, with its framing
+    passages: list[list[Part]] = field(default_factory=list)  # the weakest first
+    matches: Sequence[Match] = ()
+
+    @property
+    def recalled(self) -> list[Part]:
+        return [part for passage in self.passages for part in passage if not part.span.framing]
+
+
+def compose(work: Workspace, index: SummaryIndex, asked: Message, max_tokens: int) -> Prompt:
+    transcript, budget = work.transcript, work.lease.budget_tokens
+    header = parts(scratch(work.runtime.runner.model.template.generation_prompt), Origin.FRESH)
+    room = budget - sum(message.tokens for message in transcript.protected())
+    own_tokens = asked.tokens + count_tokens(part.span for part in header)
+    spare = budget - transcript.tokens - own_tokens
+    if spare >= max_tokens or (spare >= 0 and room - own_tokens >= BLOCK_TOKENS):
+        history = parts((span for message in transcript.in_order() for span in message.spans), Origin.IN_PLACE)
+        recent = [part for part in history if not transcript.protects(part.span)]
+        return Prompt(history + parts(asked.spans, Origin.FRESH) + header, header, recent)
+    if own_tokens <= max(room - 2 * BLOCK_TOKENS, room // 2):
+        return _recalling(work, index, asked.text, asked.opener, asked.blocks + asked.closer, header)
+
+    # An oversized message is a document whose question is at its head or its tail.
+    read_document(work, asked, room)
+    template, body, kept = (
+        work.runtime.runner.model.template,
+        joined(asked.blocks),
+        min(room // 3, _LONGEST_QUERY_TOKENS),
+    )
+    ends = np.concatenate((body[: kept // 2], template.encode("\n...\n"), body[-kept // 2 :]))
+    question = scratch(np.concatenate((ends, joined(asked.closer))))
+    index.add(asked.blocks)
+    try:
+        return _recalling(work, index, template.decode(ends.tolist()), scratch(joined(asked.opener)), question, header)
+    finally:
+        index.remove(asked.blocks)
+
+
+def protected_parts(transcript: Transcript, without: Message | None = None) -> list[Part]:
+    system, *pinned = transcript.protected(without)
+    return parts(system.spans, Origin.IN_PLACE) + parts(
+        (span for message in pinned for span in message.spans), Origin.STORED
+    )
+
+
+def with_sink(placed: list[Part]) -> list[Part]:
+    """A model needs its first token to have been computed first. Without a preamble, that takes a fresh opener."""
+    if placed and placed[0].origin is Origin.STORED:
+        first = placed[0].span
+        placed[0].span, placed[0].origin = (
+            Summary(SCRATCH, first.tokens, framing=True, message=first.message),
+            Origin.IN_PLACE,
+        )
+    return placed
+
+
+def _recalling(
+    work: Workspace, index: SummaryIndex, query: str, opener: list[Summary], question: list[Summary], header: list[Part]
+) -> Prompt:
+    transcript, runner = work.transcript, work.runtime.runner
+    gap = runner.model.template.encode("\n\n")
+    protected = protected_parts(transcript)
+    room = work.lease.budget_tokens - count_tokens([*opener, *question, *(part.span for part in protected + header)])
+    matches: list[Match] = []
+
+    def search() -> Sequence[Match]:
+        matches[:] = index.search(query, runner.embed([query])[0], _CANDIDATES)
+        return matches
+
+    plan = work.policy.plan(Turn(room - len(gap), transcript.latest, search))
+    recent = parts(transcript.framed(transcript.latest(plan.recent_tokens)), Origin.STORED)
+    passages = [parts(passage, Origin.STORED) for passage in plan.recalled]
+    for passage in passages[-1:]:
+        passage += parts(scratch(gap), Origin.FRESH)
+    recalled = [part for passage in passages for part in passage]
+    placed = [*protected, *recent, *parts(opener, Origin.FRESH), *recalled, *parts(question, Origin.FRESH)]
+    return Prompt(with_sink(placed) + header, header, recent, passages, matches)

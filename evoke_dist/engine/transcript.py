@@ -1,0 +1,104 @@
+"""A session as its log describes it. Replaying the log and living through it give the same transcript."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.change import Change, Scores, Setup
+from evoke_dist.engine.message import Message
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.setup: Setup | None = None
+        self.messages: dict[int, Message] = {}  # in order; removed ones are gone
+        self.spans: dict[int, Summary] = {}
+        self.named: dict[str, Message] = {}
+        self.system = Message(-1, "system", pinned=True)
+        self.pinned: list[Message] = []
+        self.tokens = 0
+        self.turns = 0
+        self.next_id = 0
+
+    def apply(self, change: Change) -> None:
+        self.setup = change.setup or self.setup
+        for id in change.removed:
+            self._remove(self.messages.pop(id))
+        for id, key in change.remaps.items():
+            if id in self.spans:
+                self.spans[id].key = key
+        self.turns += change.scores is not None
+        for message in change.messages:
+            self._add(message)
+        if change.scores:
+            self._score(change.scores)
+
+    def holds(self, span: Summary) -> bool:
+        return self.spans.get(span.id) is span
+
+    def protects(self, span: Summary) -> bool:
+        return self.holds(span) and self.messages[span.message].pinned
+
+    def in_order(self, without: Message | None = None) -> list[Message]:
+        return [self.system, *(m for m in self.messages.values() if m is not self.system and m is not without)]
+
+    def protected(self, without: Message | None = None) -> list[Message]:
+        return [self.system, *(message for message in self.pinned if message is not without)]
+
+    def latest(self, room_tokens: int, without: Message | None = None) -> list[Summary]:
+        """The newest unprotected blocks that fit, along with their messages' framing, in order."""
+        blocks: list[Summary] = []
+        for message in reversed(self.messages.values()):
+            if message.pinned or message is without or not message.blocks:
+                continue
+            room_tokens -= count_tokens(message.opener + message.closer)
+            for block in reversed(message.blocks):
+                if (room_tokens := room_tokens - len(block)) < 0:
+                    return blocks[::-1]
+                blocks.append(block)
+        return blocks[::-1]
+
+    def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
+        """The blocks inside their messages' framing, so that a message that was cut is reopened."""
+        runs = groupby(blocks, lambda block: self.messages[block.message])
+        return [span for message, run in runs for span in (*message.opener, *run, *message.closer)]
+
+    def before(self, span: Summary, room_tokens: int) -> list[Summary]:
+        """The spans of the same message that lead up to this one, as far back as fit."""
+        earlier = []
+        while (previous := self.spans.get(span.id - 1)) is not None and previous.message == span.message:
+            if (room_tokens := room_tokens - len(previous)) < 0:
+                break
+            earlier.append(span := previous)
+        return earlier[::-1]
+
+    def _add(self, message: Message) -> None:
+        self.messages[message.id] = message
+        for span in message.spans:
+            self.spans[span.id] = span
+            span.usage.last_turn = self.turns
+        self.tokens += message.tokens
+        self.next_id = max(self.next_id, message.id + len(message.spans) + 1)
+        if message.role == "system":
+            self.system = message
+        elif message.pinned:
+            self.pinned.append(message)
+        if message.name is not None:
+            self.named[message.name] = message
+
+    def _remove(self, message: Message) -> None:
+        for span in message.spans:
+            del self.spans[span.id]
+        self.tokens -= message.tokens
+        if message in self.pinned:
+            self.pinned.remove(message)
+        if message.name is not None:
+            del self.named[message.name]
+
+    def _score(self, scores: Scores) -> None:
+        for id, share in scores.attention.items():
+            self.spans[id].usage.attended(self.turns, share)
+        for id, score in scores.matches.items():
+            self.spans[id].usage.matched(self.turns, score)
+        for id in scores.recalled:
+            self.spans[id].usage.recalled([other for other in reversed(scores.recalled) if other != id])

@@ -1,0 +1,162 @@
+"""One request's use of the hot tier: it makes room within the budget, restores blocks and saves them."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from evoke_dist.blocks.keys import BlockKey, KeySpace
+from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.backing import Backing
+from evoke_dist.engine.call import Call, Meter
+from evoke_dist.engine.pool import HotBlock, Lease, PagePool, Slots
+from evoke_dist.engine.runner import Runner
+from evoke_dist.engine.transcript import Transcript
+from evoke_dist.policies.interface import Policy, Pressure
+from evoke_dist.results import Tier
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What all the sessions of one engine share."""
+
+    runner: Runner
+    pool: PagePool
+    backing: Backing
+
+
+class Origin(Enum):
+    """Which computation of a span a working set wants."""
+
+    STORED = auto()  # its latest, whatever that was computed behind
+    IN_PLACE = auto()  # the one behind exactly what precedes it here, reused if it exists
+    FRESH = auto()  # likewise, but computed now, and saved only if asked
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    """A span's place in a working set."""
+
+    span: Summary
+    origin: Origin
+    key: BlockKey | None = None
+    slots: Slots | None = None
+    mass: float = 0.0
+
+
+@dataclass
+class Workspace:
+    runtime: Runtime
+    space: KeySpace
+    lease: Lease
+    transcript: Transcript
+    policy: Policy
+    call: Call
+    remapped: set[Summary]  # logged spans whose key has changed since
+    meter: Meter = field(default_factory=Meter)
+    tiers: dict[BlockKey, Tier] = field(default_factory=dict)  # where blocks that were not hot came from
+    saved: list[BlockKey] = field(default_factory=list)
+    on_prefill: Callable[[Sequence[Summary]], None] = lambda _: None
+    _held: list[list[Part]] = field(default_factory=list)
+
+    @contextmanager
+    def holding(self, parts: list[Part]) -> Iterator[None]:
+        """Nothing that is in this list, now or later, is evicted."""
+        self._held.append(parts)
+        try:
+            yield
+        finally:
+            self._held.pop()
+
+    def held_tokens(self) -> int:
+        return count_tokens({part.key: part.span for part in self._needed() if part.slots is not None}.values())
+
+    def allocate(self, tokens: int) -> Slots:
+        if tokens > self.lease.room_tokens:
+            for key in self._eviction_order(self._needed()):
+                self.lease.evict(key)
+                if tokens <= self.lease.room_tokens:
+                    break
+        return self.lease.allocate(tokens)
+
+    def restore(self, parts: Sequence[Part]) -> None:
+        """Gives slots to each of the parts whose key is hot or stored."""
+        hot = self.lease.account.blocks
+        wanted = {part.key: part.span for part in parts if part.key and part.key not in hot}
+        if wanted:
+            self._fetch(wanted)
+        for part in parts:
+            if part.key and part.key in hot:
+                part.slots = hot[part.key].slots
+
+    def rekey(self, span: Summary, key: BlockKey) -> None:
+        if span.key != key and self.transcript.holds(span):
+            self.remapped.add(span)
+        span.key = key
+
+    def adopt(self, part: Part, span: Summary) -> None:
+        """Makes a computed part the KV of a span with the same tokens."""
+        part.span, span.key = span, part.key
+        if part.key and (block := self.lease.account.blocks.get(part.key)):
+            self.lease.account.blocks[part.key] = HotBlock(span, block.slots)
+
+    def save(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            assert part.key and part.slots is not None
+            self.runtime.backing.save(part.key, self.runtime.runner.copy_out(part.slots))
+            self.saved.append(part.key)
+
+    def ranked(self, blocks: Sequence[Summary], needed: Sequence[Part]) -> list[Summary]:
+        pressure = Pressure(self.transcript.turns, [part.span for part in needed], attention_shares(needed))
+        return self.policy.eviction_order(blocks, pressure)
+
+    def tidy(self) -> None:
+        """Evicts what the session will not use again, and leaves the rest in the policy's order."""
+        hot = self.lease.account.blocks
+        self.lease.leave(key for key in self._eviction_order([]) if self.transcript.holds(hot[key].span))
+
+    def _needed(self) -> list[Part]:
+        return [part for parts in self._held for part in parts]
+
+    def _eviction_order(self, needed: list[Part]) -> list[BlockKey]:
+        """What the session does not refer to goes first, and protected blocks, if they are stale, last."""
+        kept = {part.key for part in needed}
+        idle = {key: block.span for key, block in self.lease.account.blocks.items() if key not in kept}
+        current = {span: key for key, span in idle.items() if span.key == key and self.transcript.holds(span)}
+        ranked = self.ranked([span for span in current if not self.transcript.protects(span)], needed)
+        ranked += filter(self.transcript.protects, current)
+        return [*(key for key, span in idle.items() if current.get(span) != key), *(current[span] for span in ranked)]
+
+    def _fetch(self, wanted: dict[BlockKey, Summary]) -> None:
+        started, runner = time.perf_counter(), self.runtime.runner
+        room, slots = self.allocate(count_tokens(wanted.values())), {}
+        for key, span in wanted.items():
+            slots[key], room = room[: len(span)], room[len(span) :]
+        arrived: dict[BlockKey, Tier] = {}
+
+        def deliver(key: BlockKey, tier: Tier, payload: memoryview) -> None:
+            if len(payload) == len(slots[key]) * runner.token_bytes:
+                runner.copy_in(slots[key], payload)
+                arrived[key] = tier
+
+        self.runtime.backing.get(list(wanted), deliver)
+        for key, span in wanted.items():
+            if key in arrived:
+                self.lease.keep(key, span, slots[key])
+                self.meter.restored_tokens += len(span)
+            else:
+                self.lease.free(slots[key])
+        self.tiers |= arrived
+        self.meter.restore_seconds += time.perf_counter() - started
+
+
+def attention_shares(parts: Sequence[Part]) -> Mapping[Summary, float]:
+    """Each block's share of the attention that text got, where 1 is an even share for its length."""
+    masses: dict[Summary, float] = {}
+    for part in parts:
+        if not part.span.framing:
+            masses[part.span] = masses.get(part.span, 0.0) + part.mass
+    total = sum(masses.values())
+    tokens = count_tokens(masses)
+    return {span: mass / total * tokens / len(span) for span, mass in masses.items()} if total else {}

@@ -1,0 +1,37 @@
+"""Every failure that a caller can cause or must handle. Each message is one line that names the cause."""
+
+
+class EvokeError(Exception):
+    """The base of all the others."""
+
+
+class InputError(EvokeError, ValueError):
+    """A text, file, argument or setting is not valid."""
+
+
+class ModelError(EvokeError):
+    """The model cannot be found, cannot be run exactly, or does not fit in memory."""
+
+
+class BudgetError(InputError):
+    """The budget is too small for what must stay hot, or larger than the model or the hot tier allows."""
+
+
+class StoreError(EvokeError):
+    """The store refused, or its data cannot be used."""
+
+
+class StoreFullError(StoreError):
+    """The space reserved for session logs is used up."""
+
+
+class FencedError(StoreError):
+    """Another writer has taken the session over."""
+
+
+class UnavailableError(EvokeError):
+    """A part of the service did not answer within its deadline."""
+
+
+class CancelledError(EvokeError):
+    """The caller gave up on the request. Nothing of it was kept."""

@@ -1,0 +1,36 @@
+"""How much of this machine a process may use, container limits included."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_bytes() -> int:
+    available = psutil.virtual_memory().available
+    try:
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(available, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    except (OSError, KeyError, ValueError):  # no cgroup, or no limit
+        return available
+
+
+def usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    try:
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, quota // period))
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"

@@ -1,0 +1,100 @@
+"""The forward pass of Llama, Mistral, Qwen2 and Qwen3, over a paged, position-free cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from evoke_dist.model.architecture import Architecture
+from evoke_dist.model.weights import Weights
+from evoke_kernels import Kernels, Linear, PageTable
+
+
+@dataclass(frozen=True)
+class Step:
+    """Some new tokens of one working set. Their pages are already in its tables, waiting to be filled."""
+
+    tokens: Tensor  # [new]
+    positions: Tensor  # [new] int32, ascending
+    new_pages: Sequence[Tensor]  # for each layer, [kv_heads, new] int32
+    tables: Sequence[PageTable]  # for each layer
+    mass: Sequence[Tensor | None]  # for each layer, [kv_heads, slots] to add attention mass to
+    wants_logits: bool
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norms: tuple[Tensor, Tensor] | None
+    output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class Decoder:
+    def __init__(self, shape: Architecture, weights: Weights, kernels: Kernels, max_positions: int) -> None:
+        self.shape = shape
+        self.kernels = kernels
+        self._turns = shape.turns(max_positions).to(kernels.device)
+        self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(shape.layers)]
+        self._final_norm = self._norm(weights, "model.norm", shape.hidden)
+        embedding = weights.read("model.embed_tokens.weight", shape.vocabulary, shape.hidden)
+        tied = shape.tied and "lm_head.weight" not in weights
+        self._head = kernels.linear(embedding if tied else weights.read("lm_head.weight", *embedding.shape), None)
+        self._embedding = embedding.to(kernels.device, kernels.weight_dtype(embedding.dtype))
+
+    @torch.inference_mode()
+    def forward(self, pool: Tensor, step: Step) -> Tensor | None:
+        """Writes the new tokens' KV into the pool. Returns the last one's logits [vocabulary], if wanted."""
+        kernels, shape, turns = self.kernels, self.shape, self._turns
+        split = (shape.heads, shape.kv_heads, shape.kv_heads)
+        x = self._embedding[step.tokens].to(kernels.activation_dtype)  # [new, hidden]
+        for index, layer in enumerate(self._layers):
+            projected = layer.qkv(kernels.rms_norm(x, layer.attention_norm, shape.epsilon))
+            queries, keys, values = projected.view(-1, sum(split), shape.head_dim).split_with_sizes(split, 1)
+            if layer.head_norms:
+                queries = kernels.rms_norm(queries, layer.head_norms[0], shape.epsilon)
+                keys = kernels.rms_norm(keys, layer.head_norms[1], shape.epsilon)
+            kernels.write(pool, step.new_pages[index], keys, values)
+            last = index == shape.layers - 1
+            if last and not step.wants_logits and step.mass[index] is None:
+                return None
+            queries = kernels.rope(queries, step.positions, turns)
+            window, mass = shape.sliding_windows[index], step.mass[index]
+            mixed = kernels.attend(queries, step.positions, pool, step.tables[index], turns, window, mass)
+            if last:  # no later layer reads the other tokens
+                x, mixed = x[-1:], mixed[-1:]
+            x = layer.output(mixed, x)
+            x = layer.down(kernels.swiglu(layer.gate_up(kernels.rms_norm(x, layer.mlp_norm, shape.epsilon))), x)
+        return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))[0] if step.wants_logits else None
+
+    def _load_layer(self, weights: Weights, prefix: str) -> _Layer:
+        shape = self.shape
+        query_width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+
+        def fused(module: str, inputs: int, **outputs: int) -> Linear:
+            names = {f"{prefix}.{module}.{name}_proj": width for name, width in outputs.items()}
+            weight = torch.cat([weights.read(f"{name}.weight", width, inputs) for name, width in names.items()])
+            if next(iter(outputs)) not in shape.biased:
+                return self.kernels.linear(weight, None)
+            bias = torch.cat([weights.read(f"{name}.bias", width) for name, width in names.items()])
+            return self.kernels.linear(weight, bias)
+
+        def head_norm(name: str) -> Tensor:
+            return self._norm(weights, f"{prefix}.self_attn.{name}_norm", shape.head_dim)
+
+        return _Layer(
+            attention_norm=self._norm(weights, f"{prefix}.input_layernorm", shape.hidden),
+            qkv=fused("self_attn", shape.hidden, q=query_width, k=kv_width, v=kv_width),
+            head_norms=(head_norm("q"), head_norm("k")) if shape.normalises_heads else None,
+            output=fused("self_attn", query_width, o=shape.hidden),
+            mlp_norm=self._norm(weights, f"{prefix}.post_attention_layernorm", shape.hidden),
+            gate_up=fused("mlp", shape.hidden, gate=shape.intermediate, up=shape.intermediate),
+            down=fused("mlp", shape.intermediate, down=shape.hidden),
+        )
+
+    def _norm(self, weights: Weights, name: str, width: int) -> Tensor:
+        return weights.read(f"{name}.weight", width).to(self.kernels.device, self.kernels.activation_dtype)

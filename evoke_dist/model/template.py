@@ -1,0 +1,144 @@
+"""A model's chat template, taken apart into the framing around each message.
+
+The parts are found by rendering probe conversations, so one message can be framed without rendering the history.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from evoke_dist.blocks.keys import Tokens, digest
+from evoke_dist.errors import ModelError
+
+_PLAIN = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+_FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
+
+
+@dataclass(frozen=True)
+class Framed:
+    opener: Tokens
+    body: Tokens
+    closer: Tokens
+    text: str  # the body, as the template writes it
+    offsets: NDArray[np.int64]  # [len(body), 2]: each token's start and end in the text
+
+
+class ChatTemplate:
+    def __init__(self, model: str, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._source = None if tokenizer.chat_template else _PLAIN
+        self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
+        self._literal.encode_special_tokens = True
+        self._special = {
+            id: token.content for id, token in self._markup.get_added_tokens_decoder().items() if token.special
+        }
+        try:
+            self._take_apart()
+        except Exception as error:  # a template can raise whatever it likes
+            raise ModelError(
+                f"cannot run model {model!r} exactly: its chat template is not understood ({error})"
+            ) from None
+        self.generation_prompt = self._encode_after(self._closers["user"], self._generation_prompt)
+        self.end_tokens = {int(token) for token in self.frame("assistant", _REPLY).closer if token in self._special}
+        vocabulary = sorted(self._markup.get_vocab().items())
+        self.fingerprint = digest(repr((vocabulary, self._openers, self._closers)).encode()).hex()
+
+    def _take_apart(self) -> None:
+        single = self._render(user=[_FIRST])
+        start, close_user = single.split(_FIRST)
+        answered = self._render(user=[_FIRST], assistant=[_REPLY])
+        close_assistant = answered.split(_REPLY)[1]
+        whole = self._render(user=[_FIRST, _SECOND], assistant=[_REPLY])
+        self._before_reply, self._after_reply = whole.split(_REPLY)
+        open_user = _between(self._after_reply, close_assistant, _SECOND + close_user)
+        self._openers = {"user": open_user, "assistant": _between(self._before_reply, single, "")}
+        self._closers = {"user": close_user, "assistant": close_assistant}
+        self._start = start
+        self._preamble = _between(start, "", open_user)
+        self._generation_prompt = _between(self._render(user=[_FIRST], prompt=True), single, "")
+
+    def preamble(self, system: str | None) -> Tokens:
+        """All that comes before the first message: the start token and the system prompt, or the model's own."""
+        if system is None:
+            return self._encode_after("", self._preamble)
+        try:
+            start = self._render(system=system, user=[_FIRST, _SECOND], assistant=[_REPLY]).rsplit(_FIRST, 1)[0]
+        except Exception:  # the template refuses the system role
+            start = ""
+        if system.strip() in start and start.endswith(self._openers["user"]):
+            return self._encode_after("", start.removesuffix(self._openers["user"]))
+        framed = self.frame("user", system)
+        return np.concatenate((self.preamble(None), framed.opener, framed.body, framed.closer))
+
+    def frame(self, role: str, text: str) -> Framed:
+        """One message's tokens, as they are in the tokenization of a whole conversation."""
+        text = self._as_written(role, text)
+        opener, closer = self._openers[role], self._closers[role]
+        before = self._closers["assistant" if role == "user" else "user"]
+        if any(special in text for special in self._special.values()):  # text never ends a turn
+            body = self._literal.encode(text, add_special_tokens=False)
+            tokens, offsets = np.array(body.ids, np.int32), np.array(body.offsets, np.int64).reshape(-1, 2)
+            return Framed(self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets)
+        tokens, offsets = self._encode(before + opener + text + closer)
+        start = len(before) + len(opener)
+        first, opened, ended = np.searchsorted(offsets[:, 1], (len(before), start, start + len(text)), side="right")
+        inside = (offsets[opened:ended] - start).clip(0)
+        return Framed(tokens[first:opened], tokens[opened:ended], tokens[ended:], text, inside)
+
+    def encode(self, text: str) -> Tokens:
+        return np.array(self._literal.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._markup.decode(tokens, skip_special_tokens=True))
+
+    def _as_written(self, role: str, text: str) -> str:
+        """Templates may trim a message, or drop an earlier reply's thinking."""
+        try:
+            if role == "user":
+                return _between(self._render(user=[text]), self._start, self._closers["user"])
+            return _between(
+                self._render(user=[_FIRST, _SECOND], assistant=[text]), self._before_reply, self._after_reply
+            )
+        except ValueError:
+            return text
+
+    def _render(
+        self, user: list[str], assistant: list[str] | None = None, system: str | None = None, prompt: bool = False
+    ) -> str:
+        messages = [{"role": "user", "content": text} for text in user]
+        messages[1:1] = [{"role": "assistant", "content": text} for text in assistant or ()]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages, chat_template=self._source, tokenize=False, add_generation_prompt=prompt
+            )
+        )
+
+    def _encode(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
+        encoded = self._markup.encode(text, add_special_tokens=False)
+        return np.array(encoded.ids, np.int32), np.array(encoded.offsets, np.int64).reshape(-1, 2)
+
+    def _encode_after(self, before: str, text: str) -> Tokens:
+        """Tokenizers treat the start of a text specially, so framing is encoded behind what precedes it."""
+        tokens, offsets = self._encode(before + text)
+        return tokens[offsets[:, 1] > len(before)] if before else tokens
+
+
+def _between(text: str, prefix: str, suffix: str) -> str:
+    if not (text.startswith(prefix) and text[len(prefix) :].endswith(suffix)):
+        raise ValueError("it frames a message differently depending on the messages around it")
+    return text[len(prefix) : len(text) - len(suffix)]
+
+
+def _copy(tokenizer: Tokenizer) -> Tokenizer:
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.no_truncation()
+    copy.no_padding()
+    return copy

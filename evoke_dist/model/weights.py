@@ -1,0 +1,44 @@
+"""Reads a checkpoint's tensors one at a time, and fingerprints them on the way."""
+
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from evoke_dist.errors import ModelError
+from evoke_dist.model import hub
+
+
+class Weights:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        self._digests: dict[str, bytes] = {}
+        for path in hub.weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._files |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"cannot read {path}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name).clone()  # a view would change if the file were overwritten
+        if tensor.shape != shape or not tensor.is_floating_point():
+            found = f"{tensor.dtype} {tuple(tensor.shape)}"
+            raise ModelError(f"tensor {name} in {self._folder} is {found}, but the config needs floats of {shape}")
+        self._digests[f"{name} {tensor.dtype}"] = xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
+        return tensor
+
+    def fingerprint(self) -> str:
+        """Covers every byte of every tensor read so far, however the checkpoint is sharded."""
+        return xxhash.xxh3_128_hexdigest(
+            b"".join(name.encode() + hashed for name, hashed in sorted(self._digests.items()))
+        )

@@ -1,0 +1,91 @@
+"""What callers ask of an engine. Each request checks itself, so that bad input fails where it is written."""
+
+import math
+from dataclasses import dataclass
+
+from evoke_dist.errors import InputError
+
+CODECS = ("raw",)
+ROLES = ("user", "assistant")
+DEFAULT_TENANT = "default"
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    """None keeps what a resumed session has, and gives a new one the default."""
+
+    name: str
+    budget: int | None = None
+    policy: str | None = None
+    codec: str | None = None
+    system: str | None = None
+    tenant: str = DEFAULT_TENANT
+
+    def __post_init__(self) -> None:
+        check_text(self.name, "the session's name")
+        if self.budget is not None:
+            _check_count(self.budget, "budget")
+        if self.codec is not None and self.codec not in CODECS:
+            raise InputError(f"unknown codec {self.codec!r}: choose from {', '.join(CODECS)}")
+        if self.system is not None:
+            check_text(self.system, "the system prompt")
+
+
+@dataclass(frozen=True)
+class Addition:
+    text: str
+    name: str | None = None
+    pinned: bool = False
+    priority: float = 1.0
+    role: str | None = None  # None is a document; a role is a turn of the conversation
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_text(self.name, "the source's name")
+        check_text(self.text, repr(self.name) if self.name else "the text")
+        _check_number(self.priority, "priority", "above 0", self.priority != 0)
+        if self.role is not None and self.role not in ROLES:
+            raise InputError(f"unknown role {self.role!r}: choose from {', '.join(ROLES)}")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    max_tokens: int = 256
+    remember: bool = True
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        check_text(self.text, "the question")
+        _check_count(self.max_tokens, "max_tokens")
+        _check_number(self.temperature, "temperature", "of 0 or more")
+        _check_number(self.top_p, "top_p", "above 0 and at most 1", self.top_p != 0, most=1)
+        if self.seed is not None and not isinstance(self.seed, int):
+            raise InputError(f"seed must be a whole number, not {self.seed!r}")
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise InputError(f"each stop string must be text that is not empty, not {self.stop!r}")
+
+
+def check_text(text: str, what: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a str, not {type(text).__name__}")
+    if not text or text.isspace():
+        raise InputError(f"{what} is empty")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid Unicode at character {error.start}") from None
+
+
+def _check_count(value: int, name: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def _check_number(value: float, name: str, wanted: str, allowed: bool = True, most: float = math.inf) -> None:
+    if not (isinstance(value, int | float) and math.isfinite(value) and 0 <= value <= most and allowed):
+        raise InputError(f"{name} must be a number {wanted}, not {value!r}")

@@ -1,0 +1,89 @@
+"""What an engine gives back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Tier = Literal["hot", "warm", "cold", "recomputed"]
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """A block chosen for a question, and where its KV came from."""
+
+    name: str | None
+    text: str
+    tier: Tier
+
+
+@dataclass(frozen=True)
+class Stats:
+    context_tokens: int
+    prefilled_tokens: int
+    restored_tokens: int
+    recomputed_tokens: int
+    generated_tokens: int
+    peak_hot_tokens: int
+    first_token_seconds: float
+    restore_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    stats: Stats
+    recalled: list[Recalled]
+    finish_reason: Literal["stop", "length"]
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> "Reply":
+        """The reverse of `dataclasses.asdict`."""
+        recalled = [Recalled(**block) for block in fields["recalled"]]
+        return Reply(fields["text"], Stats(**fields["stats"]), recalled, fields["finish_reason"])
+
+
+@dataclass(frozen=True)
+class Added:
+    """`prefilled_tokens` is less than `tokens` where the store already had the KV."""
+
+    tokens: int
+    prefilled_tokens: int
+    context_tokens: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a long step has come. `total` is 0 where it is not known."""
+
+    step: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    name: str
+    budget: int
+    policy: str
+    codec: str
+    context_tokens: int
+    hot_tokens: int
+    peak_hot_tokens: int
+    turns: int
+    sources: list[str]
+    notice: str | None
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    model: str
+    device: str
+    dtype: str
+    kernels: str
+    window_tokens: int
+    kv_bytes_per_token: int
+    hot_capacity_tokens: int
+    hot_tokens: int
+    leases: int
+    resident_bytes: int

@@ -1,0 +1,128 @@
+"""The cold tier: one LMDB value a block, the least recently used leaving first."""
+
+import contextlib
+import logging
+import struct
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import lmdb
+
+from evoke_dist.blocks.format import Buffer, unpack
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.store.database import PAGE_BYTES, open_database
+
+_USE = struct.Struct("<Qd")
+_log = logging.getLogger(__name__)
+
+
+class Use(NamedTuple):
+    disk_bytes: int
+    touched: float  # seconds since 1970
+
+
+class ColdTier:
+    def __init__(self, folder: Path, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.damaged_blocks = 0
+        self._environment, self._blocks, self._uses_table = open_database(folder, limit_bytes, "blocks", "uses")
+        self._writing = threading.RLock()  # held across a commit
+        self._counting = threading.Lock()  # held only for bookkeeping, so that reads never wait for the disk
+        with self._environment.begin(self._uses_table) as transaction:
+            uses = [(BlockKey(key), Use(*_USE.unpack(use))) for key, use in transaction.cursor()]
+        self._uses = OrderedDict(sorted(uses, key=lambda item: item[1].touched))
+        self._touched: set[BlockKey] = set()  # since the last commit
+        self.used_bytes = sum(use.disk_bytes for use in self._uses.values())
+        self._evict_to(limit_bytes)
+
+    def __len__(self) -> int:
+        return len(self._uses)
+
+    def touch(self, key: BlockKey) -> bool:
+        """Whether the block is here. Counts as a use."""
+        with self._counting:
+            if key not in self._uses:
+                return False
+            self._uses[key] = self._uses.pop(key)._replace(touched=time.time())
+            self._touched.add(key)
+            return True
+
+    def get(self, key: BlockKey) -> bytes | None:
+        """A block that fails its checksum is counted and removed."""
+        if not self.touch(key):
+            return None
+        block: bytes | None = b""
+        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks) as transaction:
+            block = transaction.get(key)
+        if block is not None and unpack(key, block) is None:
+            self.damaged_blocks += 1
+            self.remove([key])
+            return None
+        return block
+
+    def put(self, blocks: Mapping[BlockKey, Buffer]) -> None:
+        """Durable on return. KV is only a cache, so blocks that the limit or the disk cannot take are dropped."""
+        sizes = {key: (len(block) // PAGE_BYTES + 1) * PAGE_BYTES for key, block in blocks.items()}
+        while sum(sizes.values()) > self.limit_bytes:
+            del sizes[next(iter(sizes))]
+        with self._writing:
+            target_bytes = self.limit_bytes - sum(sizes.values())
+            while True:
+                self._evict_to(target_bytes)
+                try:
+                    return self._commit(blocks, sizes)
+                except lmdb.MapFullError:  # fragmented
+                    if self.used_bytes == 0:
+                        return _log.warning("the cold tier's map is too small for %d blocks", len(sizes))
+                    target_bytes = self.used_bytes * 3 // 4
+                except lmdb.Error as error:
+                    return _log.warning("the cold tier dropped %d blocks: %s", len(sizes), error)
+
+    def remove(self, keys: Iterable[BlockKey]) -> None:
+        with self._writing:
+            keys = [key for key in keys if key in self._uses]
+            try:
+                with self._environment.begin(write=True) as transaction:
+                    for key in keys:
+                        transaction.delete(key, db=self._blocks)
+                        transaction.delete(key, db=self._uses_table)
+                with self._environment.begin(write=True) as transaction:  # freed pages are reusable one commit later
+                    transaction.put(b"removed", struct.pack("<d", time.time()))
+            except lmdb.Error as error:
+                _log.warning("the cold tier could not remove %d blocks: %s", len(keys), error)
+            with self._counting:
+                self.used_bytes -= sum(self._uses.pop(key).disk_bytes for key in keys)
+
+    def close(self) -> None:
+        self.put({})
+        self._environment.close()
+
+    def _commit(self, blocks: Mapping[BlockKey, Buffer], sizes: dict[BlockKey, int]) -> None:
+        new = {key: Use(size, time.time()) for key, size in sizes.items()}
+        with self._counting:
+            changed = {key: self._uses[key] for key in self._touched if key in self._uses} | new
+            self._touched.clear()
+        with self._environment.begin(write=True) as transaction:
+            for key in new:
+                transaction.put(key, blocks[key], db=self._blocks)
+            for key, use in changed.items():
+                transaction.put(key, _USE.pack(*use), db=self._uses_table)
+        with self._counting:
+            for key, use in new.items():
+                self.used_bytes += use.disk_bytes - self._uses.pop(key, Use(0, 0)).disk_bytes
+                self._uses[key] = use
+
+    def _evict_to(self, target_bytes: int) -> None:
+        victims, excess = [], self.used_bytes - target_bytes
+        with self._counting:
+            for key, use in self._uses.items():
+                if excess <= 0:
+                    break
+                victims.append(key)
+                excess -= use.disk_bytes
+        if victims:
+            self.remove(victims)

@@ -1,0 +1,71 @@
+"""A store's data folder: its format version, its identity, and the lock that keeps it to one owner."""
+
+import fcntl
+import json
+import os
+import uuid
+from pathlib import Path
+
+from evoke_dist.errors import StoreError
+
+FORMAT = 1
+
+
+class DataFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._manifest = path / "store.json"
+        try:
+            self._read_id()  # a newer format is refused before anything is touched
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = (path / "owner.lock").open("a")
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._lock.close()
+                raise StoreError(
+                    f"the data folder {path} is in use by another EVOKE: stop it, or use another"
+                ) from None
+            self.store_id = self._read_id() or self._create()
+        except OSError as error:
+            raise StoreError(f"cannot use the data folder {path}: {error.strerror}") from None
+
+    def subfolder(self, name: str) -> Path:
+        (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        return self.path / name
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replaces a small file durably, and all at once."""
+        draft = self.path / f"{name}.new"
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _read_id(self) -> str | None:
+        if not self._manifest.exists():
+            return None
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+            if manifest["format"] != FORMAT:
+                raise StoreError(
+                    f"the data folder {self.path} has format {manifest['format']}, and this release reads {FORMAT}: "
+                    "upgrade evoke-dist"
+                )
+            return str(manifest["store_id"])
+        except (ValueError, KeyError, TypeError):
+            raise StoreError(f"{self._manifest} is damaged, or is not EVOKE's: use another data folder") from None
+
+    def _create(self) -> str:
+        store_id = uuid.uuid4().hex
+        self.write(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
+        return store_id

@@ -1,0 +1,75 @@
+"""The stores of a pool, as one of its clients knows them, and calls to several of them at once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from evoke_dist.errors import EvokeError
+from evoke_dist.store import placement
+from evoke_dist.store.link import Link
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Roster:
+    addresses: Mapping[str, str]  # by store id
+    replicas: int = 1  # how many copies of each block and log are wanted
+    absent: frozenset[str] = frozenset()  # stores that may hold logs, but are not running
+    log_copies: int = 1  # how many copies every log is known to have: so many silent stores could hide one
+
+
+@dataclass
+class Answers(Generic[T]):
+    results: dict[str, T] = field(default_factory=dict)  # by store id
+    errors: dict[str, EvokeError] = field(default_factory=dict)
+
+    def all(self) -> dict[str, T]:
+        """The results, unless any call failed."""
+        for error in self.errors.values():
+            raise error
+        return self.results
+
+
+class Members:
+    def __init__(self, roster: Roster) -> None:
+        self.links: dict[str, Link] = {}
+        self._threads = ThreadPoolExecutor(64, "evoke-pool")
+        self.update(roster)
+
+    def update(self, roster: Roster) -> None:
+        kept = {id: link for id, link in self.links.items() if roster.addresses.get(id) == link.channel.address}
+        self.links = {id: kept.get(id) or Link(id, address) for id, address in roster.addresses.items()}
+        self.roster = roster
+
+    def ranked(self, key: bytes) -> list[Link]:
+        """The responsive stores, in this key's order of preference."""
+        links = self.links
+        return [links[id] for id in placement.ranked(key, links) if links[id].responsive]
+
+    def ask(self, links: Iterable[Link], call: Callable[[Link], T]) -> Answers[T]:
+        """Calls them all at once, and returns when every call has ended."""
+        answers = Answers[T]()
+
+        def attempt(link: Link) -> None:
+            try:
+                answers.results[link.store_id] = call(link)
+            except EvokeError as error:
+                answers.errors[link.store_id] = error
+
+        links = list(links)
+        others = [self._threads.submit(attempt, link) for link in links[1:]]
+        try:
+            for link in links[:1]:
+                attempt(link)
+        finally:
+            for failure in [other.exception() for other in others]:
+                if failure:
+                    raise failure
+        return answers
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        for link in self.links.values():
+            link.close()

@@ -1,0 +1,141 @@
+"""A store: one data folder, its tiers and its logs, served over gRPC."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.errors import StoreError
+from evoke_dist.store.cold import ColdTier
+from evoke_dist.store.folder import DataFolder
+from evoke_dist.store.logs import Logs
+from evoke_dist.store.tiers import Tiers
+from evoke_dist.store.warm import WarmTier
+from evoke_dist.transport import store_pb2 as pb
+from evoke_dist.transport import wire
+
+_THREADS = 16
+_GRACE_SECONDS = 10
+_TIER_CODES: dict[str, Any] = {tier: code for code, tier in wire.TIERS.items()}
+
+
+@dataclass(frozen=True)
+class Limits:
+    warm_bytes: int
+    cold_bytes: int
+    log_bytes: int
+
+
+class StoreServer:
+    def __init__(self, path: Path, limits: Limits, host: str = "127.0.0.1") -> None:
+        with ExitStack() as opened:
+            self.folder = opened.enter_context(closing(DataFolder(path)))
+            self.logs = opened.enter_context(closing(Logs(self.folder.subfolder("logs"), limits.log_bytes)))
+            cold = ColdTier(self.folder.subfolder("blocks"), limits.cold_bytes)
+            self.tiers = opened.enter_context(closing(Tiers(WarmTier(limits.warm_bytes), cold)))
+            threads = opened.enter_context(ThreadPoolExecutor(_THREADS, "evoke-store"))
+            server = grpc.server(threads, [self._handler()], options=wire.OPTIONS)
+            self.address = f"{host}:{server.add_insecure_port(f'{host}:0')}"
+            server.start()
+            opened.callback(lambda: server.stop(_GRACE_SECONDS).wait())
+            self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        """Writes every warm block to the cold tier, and gives the folder up."""
+        self._opened.close()
+
+    def Describe(self, _: pb.Empty) -> pb.Description:
+        warm, cold = self.tiers.warm, self.tiers.cold
+        return pb.Description(
+            store_id=self.folder.store_id,
+            warm=pb.TierUse(blocks=len(warm), used_bytes=warm.used_bytes, limit_bytes=warm.limit_bytes),
+            cold=pb.TierUse(blocks=len(cold), used_bytes=cold.used_bytes, limit_bytes=cold.limit_bytes),
+            logs=pb.TierUse(used_bytes=self.logs.used_bytes, limit_bytes=self.logs.limit_bytes),
+            damaged_blocks=cold.damaged_blocks,
+            arena_path=warm.arena_path,
+            arena_name=warm.arena_name,
+        )
+
+    def PutBlocks(self, blocks: Iterator[tuple[int, memoryview]]) -> pb.Empty:
+        for _, block in blocks:
+            self.tiers.put(block)
+        return pb.Empty()
+
+    def GetBlocks(self, request: pb.Keys) -> Iterator[bytes]:
+        for key in _keys(request):
+            found = self.tiers.read(key, lambda tier, block: wire.encode_block(_TIER_CODES[tier], block))
+            yield found or wire.encode_block(pb.TIER_ABSENT, b"")
+
+    def HasBlocks(self, request: pb.Keys) -> pb.Keys:
+        return pb.Keys(keys=filter(self.tiers.has, _keys(request)))
+
+    def LocateBlocks(self, request: pb.Keys) -> pb.Locations:
+        locations = []
+        for key in _keys(request):
+            tier, extent = self.tiers.locate(key) or (None, None)
+            offset, size = extent or (0, 0)
+            locations.append(pb.Location(tier=tier and _TIER_CODES[tier], offset=offset, size_bytes=size))
+        return pb.Locations(locations=locations)
+
+    def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:
+        return self.logs.header(log)
+
+    def ListLogs(self, _: pb.Empty) -> Iterator[pb.LogHeader]:
+        yield from self.logs.headers()
+
+    def ReadLog(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
+        yield from self.logs.entries(log)
+
+    def SealLog(self, request: pb.Seal) -> pb.LogHeader:
+        return self.logs.seal(request.log, request.epoch)
+
+    def InstallLog(self, parts: Iterator[pb.LogPart]) -> pb.Empty:
+        first = next(parts)
+        self.logs.install(first.header, first.kept_entries, (part.entry for part in parts))
+        return pb.Empty()
+
+    def AppendLog(self, request: pb.Append) -> pb.Empty:
+        self.logs.append(request.log, request.entry)
+        return pb.Empty()
+
+    def DropLog(self, request: pb.Seal) -> pb.Empty:
+        self.logs.drop(request.log, request.epoch)
+        return pb.Empty()
+
+    def _handler(self) -> Any:
+        handlers = {
+            method.name: getattr(grpc, f"{method.kind}_rpc_method_handler")(
+                _with_statuses(getattr(self, method.name)), method.request[1], method.response[0]
+            )
+            for method in wire.METHODS
+        }
+        return grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
+
+
+def _keys(request: pb.Keys) -> list[BlockKey]:
+    return [BlockKey(key) for key in request.keys]
+
+
+def _with_statuses(method: Callable[[Any], Any]) -> Callable[[Any, grpc.ServicerContext], Any]:
+    @contextmanager
+    def statuses(context: grpc.ServicerContext) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            context.abort(wire.STATUSES[type(error)], str(error))
+
+    def unary(request: Any, context: grpc.ServicerContext) -> Any:
+        with statuses(context):
+            return method(request)
+
+    def streaming(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
+        with statuses(context):
+            yield from method(request)
+
+    return streaming if inspect.isgeneratorfunction(method) else unary

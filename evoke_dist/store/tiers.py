@@ -1,0 +1,103 @@
+"""The warm and cold tiers as one. Blocks land in RAM, and a thread copies them to disk behind the writers."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from evoke_dist.blocks.format import Buffer, key_of
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.errors import StoreError
+from evoke_dist.results import Tier
+from evoke_dist.store.cold import ColdTier
+from evoke_dist.store.warm import Extent, WarmTier
+
+_COMMIT_BYTES = 16 << 20
+_GATHER_SECONDS = 0.2  # a sync costs the same for one block as for many
+
+T = TypeVar("T")
+
+
+class Tiers:
+    def __init__(self, warm: WarmTier, cold: ColdTier) -> None:
+        self.warm, self.cold = warm, cold
+        self._lock = threading.Lock()  # of the warm tier and _unsaved
+        self._saving = threading.Lock()
+        self._unsaved: dict[BlockKey, None] = {}  # warm blocks that are not cold yet, oldest first
+        self._arrived, self._closing = threading.Event(), threading.Event()
+        self._saver = threading.Thread(target=self._save_behind, name="evoke-cold", daemon=True)
+        self._saver.start()
+
+    def put(self, block: Buffer) -> None:
+        """Waits for the disk only when the warm tier is full of unsaved blocks."""
+        key = key_of(block)
+        if key is None:
+            raise StoreError("a block has no valid header, or is of a newer format")
+        while len(block) <= self.warm.limit_bytes:
+            with self._lock:
+                self._unsaved.pop(key, None)
+                if self.warm.put(key, block, self._unsaved):
+                    self._unsaved[key] = None
+                    return self._arrived.set()
+            self._save_some()
+        self.cold.put({key: block})
+
+    def has(self, key: BlockKey) -> bool:
+        with self._lock:
+            return (self.warm.find(key) is not None) | self.cold.touch(key)
+
+    def read(self, key: BlockKey, copy: Callable[[Tier, Buffer], T]) -> T | None:
+        """Calls `copy` while the block's bytes are valid."""
+        with self._lock:
+            if self.warm.find(key):
+                self.cold.touch(key)
+                return copy("warm", self.warm.view(key))
+        block = self._promote(key)
+        return None if block is None else copy("cold", block)
+
+    def locate(self, key: BlockKey) -> tuple[Tier, Extent | None] | None:
+        """The tier that had the block, and where in the arena it lies for now."""
+        tier = self.read(key, lambda tier, _: tier)
+        with self._lock:
+            return None if tier is None else (tier, self.warm.find(key))
+
+    def flush(self) -> None:
+        while self._save_some():
+            pass
+
+    def close(self) -> None:
+        self._closing.set()
+        self._arrived.set()
+        self._saver.join()
+        self.flush()
+        self.cold.close()
+        self.warm.close()
+
+    def _promote(self, key: BlockKey) -> bytes | None:
+        block = self.cold.get(key)
+        with self._lock:
+            if block is not None and not self.warm.find(key):
+                self.warm.put(key, block, self._unsaved)
+        return block
+
+    def _save_behind(self) -> None:
+        while self._arrived.wait() and not self._closing.wait(_GATHER_SECONDS):
+            self._arrived.clear()
+            self.flush()
+            if self._closing.is_set():
+                return
+
+    def _save_some(self) -> bool:
+        with self._saving:
+            batch: dict[BlockKey, bytes] = {}
+            room = min(_COMMIT_BYTES, self.cold.limit_bytes // 8)
+            with self._lock:
+                for key in self._unsaved:
+                    batch[key] = bytes(self.warm.view(key))
+                    if (room := room - len(batch[key])) <= 0:
+                        break
+            if batch:
+                self.cold.put(batch)
+            with self._lock:
+                for key in batch:
+                    self._unsaved.pop(key, None)
+            return bool(batch)

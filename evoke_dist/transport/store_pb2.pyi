@@ -1,0 +1,143 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TIER_ABSENT: _ClassVar[Tier]
+    TIER_WARM: _ClassVar[Tier]
+    TIER_COLD: _ClassVar[Tier]
+TIER_ABSENT: Tier
+TIER_WARM: Tier
+TIER_COLD: Tier
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TierUse(_message.Message):
+    __slots__ = ("blocks", "used_bytes", "limit_bytes")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    used_bytes: int
+    limit_bytes: int
+    def __init__(self, blocks: _Optional[int] = ..., used_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("store_id", "warm", "cold", "logs", "damaged_blocks", "arena_path", "arena_name")
+    STORE_ID_FIELD_NUMBER: _ClassVar[int]
+    WARM_FIELD_NUMBER: _ClassVar[int]
+    COLD_FIELD_NUMBER: _ClassVar[int]
+    LOGS_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ARENA_PATH_FIELD_NUMBER: _ClassVar[int]
+    ARENA_NAME_FIELD_NUMBER: _ClassVar[int]
+    store_id: str
+    warm: TierUse
+    cold: TierUse
+    logs: TierUse
+    damaged_blocks: int
+    arena_path: str
+    arena_name: str
+    def __init__(self, store_id: _Optional[str] = ..., warm: _Optional[_Union[TierUse, _Mapping]] = ..., cold: _Optional[_Union[TierUse, _Mapping]] = ..., logs: _Optional[_Union[TierUse, _Mapping]] = ..., damaged_blocks: _Optional[int] = ..., arena_path: _Optional[str] = ..., arena_name: _Optional[str] = ...) -> None: ...
+
+class Keys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Block(_message.Message):
+    __slots__ = ("tier", "data")
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    tier: Tier
+    data: bytes
+    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Location(_message.Message):
+    __slots__ = ("tier", "offset", "size_bytes")
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tier: Tier
+    offset: int
+    size_bytes: int
+    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Locations(_message.Message):
+    __slots__ = ("locations",)
+    LOCATIONS_FIELD_NUMBER: _ClassVar[int]
+    locations: _containers.RepeatedCompositeFieldContainer[Location]
+    def __init__(self, locations: _Optional[_Iterable[_Union[Location, _Mapping]]] = ...) -> None: ...
+
+class LogName(_message.Message):
+    __slots__ = ("tenant", "name")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    name: str
+    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class LogHeader(_message.Message):
+    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted")
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SEALED_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    log: LogName
+    epoch: int
+    sealed_epoch: int
+    replicas: _containers.RepeatedScalarFieldContainer[str]
+    length: int
+    deleted: bool
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ...) -> None: ...
+
+class LogEntry(_message.Message):
+    __slots__ = ("epoch", "sequence", "request_id", "payload", "keys")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    sequence: int
+    request_id: str
+    payload: bytes
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Seal(_message.Message):
+    __slots__ = ("log", "epoch")
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    log: LogName
+    epoch: int
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class LogPart(_message.Message):
+    __slots__ = ("header", "kept_entries", "entry")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    KEPT_ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    header: LogHeader
+    kept_entries: int
+    entry: LogEntry
+    def __init__(self, header: _Optional[_Union[LogHeader, _Mapping]] = ..., kept_entries: _Optional[int] = ..., entry: _Optional[_Union[LogEntry, _Mapping]] = ...) -> None: ...
+
+class Append(_message.Message):
+    __slots__ = ("log", "entry")
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    log: LogName
+    entry: LogEntry
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., entry: _Optional[_Union[LogEntry, _Mapping]] = ...) -> None: ...
