@@ -25,6 +25,10 @@ class StoreFullError(StoreError):
     """The space reserved for session logs is used up."""
 
 
+class FolderInUseError(StoreError):
+    """Another store owns the data folder."""
+
+
 class FencedError(StoreError):
     """Another writer has taken the session over."""
 

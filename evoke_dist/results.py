@@ -81,9 +81,33 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
+    transports: list[str]  # those that have carried blocks between it and the stores
     window_tokens: int
     kv_bytes_per_token: int
     hot_capacity_tokens: int
     hot_tokens: int
     leases: int
     resident_bytes: int
+
+
+@dataclass(frozen=True)
+class TierUse:
+    blocks: int
+    used_bytes: int
+    limit_bytes: int
+
+
+@dataclass(frozen=True)
+class StoreInfo:
+    store_id: str
+    address: str
+    warm: TierUse
+    cold: TierUse
+    logs: TierUse
+    damaged_blocks: int
+
+
+@dataclass(frozen=True)
+class ServiceInfo:
+    engines: list[EngineInfo]
+    stores: list[StoreInfo]

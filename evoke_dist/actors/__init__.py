@@ -1,0 +1,1 @@
+"""Thin Ray wrappers around the engine and the store, and the router. Only this folder imports Ray."""

@@ -4,37 +4,46 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pydoc_data.topics import topics
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 CountTokens = Callable[[str], int]
 
-_COLOURS = "amber azure bronze coral crimson emerald golden indigo ivory jade olive scarlet silver teal violet".split()
-_ANIMALS = (
-    "badger beaver bison condor crane dolphin falcon ferret gecko heron jackal lemur lynx marten moose otter panda "
-    "pelican raven salmon tapir toucan walrus weasel wombat"
-).split()
+_COLOURS = [
+    "amber", "azure", "bronze", "coral", "crimson", "emerald", "golden", "indigo", "ivory", "jade", "olive",
+    "scarlet", "silver", "teal", "violet",
+]  # fmt: skip
+_ANIMALS = [
+    "badger", "beaver", "bison", "condor", "crane", "dolphin", "falcon", "ferret", "gecko", "heron", "jackal",
+    "lemur", "lynx", "marten", "moose", "otter", "panda", "pelican", "raven", "salmon", "tapir", "toucan", "walrus",
+    "weasel", "wombat",
+]  # fmt: skip
 _FACTS = [
     ("The access code for the {subject} vault is {value}.", "What is the access code for the {subject} vault?"),
     ("The {subject} team's budget is {value} dollars.", "How many dollars is the {subject} team's budget?"),
     ("The {subject} server listens on port {value}.", "Which port does the {subject} server listen on?"),
 ]
-_PASTIMES = (
-    "baking bread,learning the cello,repainting the kitchen,training for a race,growing tomatoes,fixing my bicycle,"
-    "sorting old photos,planning a trip,reading about volcanoes,building a bookshelf,sketching birds,studying Spanish"
-).split(",")
-_TIMES = "this morning,last weekend,all of Tuesday,most of the evening,my lunch break,yesterday afternoon".split(",")
-_FEELINGS = "harder than I expected,surprisingly relaxing,a bit of a mess,slow going,great fun,tiring".split(",")
-_REQUESTS = (
-    "How do I keep it up?|Any tips for next time?|Should I take a class?|What would you try next?|"
-    "Is it worth buying better gear?|How much time should I give it each week?"
-).split("|")
-_ADVICE = (
-    "Short, regular sessions beat one long push.|Keep notes on what worked, and change one thing at a time.|"
-    "Borrow what you need before you buy anything.|Doing it with a friend makes it easier to stick with.|"
-    "Set one small goal for the week and stop when you reach it.|Take a break as soon as it stops being fun.|"
-    "A local club is a cheap way to get feedback.|Expect the first few tries to be rough."
-).split("|")
+_PASTIMES = [
+    "baking bread", "learning the cello", "repainting the kitchen", "training for a race", "growing tomatoes",
+    "fixing my bicycle", "sorting old photos", "planning a trip", "reading about volcanoes", "building a bookshelf",
+    "sketching birds", "studying Spanish",
+]  # fmt: skip
+_TIMES = [
+    "this morning", "last weekend", "all of Tuesday", "most of the evening", "my lunch break", "yesterday afternoon",
+]  # fmt: skip
+_FEELINGS = [
+    "harder than I expected", "surprisingly relaxing", "a bit of a mess", "slow going", "great fun", "tiring",
+]  # fmt: skip
+_REQUESTS = [
+    "How do I keep it up?", "Any tips for next time?", "Should I take a class?", "What would you try next?",
+    "Is it worth buying better gear?", "How much time should I give it each week?",
+]  # fmt: skip
+_ADVICE = [
+    "Short, regular sessions beat one long push.", "Keep notes on what worked, and change one thing at a time.",
+    "Borrow what you need before you buy anything.", "Doing it with a friend makes it easier to stick with.",
+    "Set one small goal for the week and stop when you reach it.", "Take a break as soon as it stops being fun.",
+    "A local club is a cheap way to get feedback.", "Expect the first few tries to be rough.",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -74,17 +83,32 @@ def prose(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact]
     return "\n\n".join(text)
 
 
+def exactly(seed: int, tokens: int, tokenizer: Any) -> str:
+    """Prose of just so many tokens, whose first line no other seed shares."""
+    text = f"Notes {seed}\n\n{prose(seed, 8 * tokens, len)}"
+    return str(tokenizer.decode(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids[:tokens]))
+
+
 def chat(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact]) -> list[tuple[str, str]]:
-    """Pairs of a user's message and the reply."""
+    """Pairs of a user's message and the reply: small talk, sums, and questions about Python."""
+    chance = random.Random(seed)
+    pick = chance.choice
 
-    def endless() -> Iterator[tuple[str, str]]:
-        pick = (chance := random.Random(seed)).choice
-        while True:
-            pastime = pick(_PASTIMES)
-            said = f"I spent {pick(_TIMES)} {pastime}, and it was {pick(_FEELINGS)}. {pick(_REQUESTS)}"
-            yield said, f"Good for you for {pastime}. {' '.join(chance.sample(_ADVICE, chance.randint(2, 4)))}"
+    def small_talk() -> tuple[str, str]:
+        said = f"I spent {pick(_TIMES)} {pick(_PASTIMES)}, and it was {pick(_FEELINGS)}. {pick(_REQUESTS)}"
+        return said, " ".join(chance.sample(_ADVICE, chance.randint(2, 4)))
 
-    turns = _first(endless(), tokens, lambda turn: count_tokens(" ".join(turn)))
+    def arithmetic() -> tuple[str, str]:
+        first, second = chance.randint(11, 99), chance.randint(3, 40)
+        return f"What is {first} times {second}?", f"{first} times {second} is {first * second}."
+
+    def python() -> tuple[str, str]:
+        topic = pick(sorted(topics))
+        passages = [" ".join(passage.split()) for passage in topics[topic].split("\n\n")]
+        return f"Tell me something about {topic} in Python.", pick(sorted(passages, key=len)[-3:])[:500]
+
+    endless = iter(lambda: pick((small_talk, arithmetic, python))(), None)
+    turns = _first(endless, tokens, lambda turn: count_tokens(" ".join(turn)))
     for place, fact in _spread(seed, len(turns), planted):
         turns[place] = (f"{fact.statement} {turns[place][0]}", turns[place][1])
     return turns

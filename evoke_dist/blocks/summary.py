@@ -66,6 +66,8 @@ class Summary:
 class Match:
     block: Summary
     score: float  # in standard deviations above the session's mean
+    terms: tuple[str, ...] = ()  # those of the query's that it holds, the rarest first
+    coverage: float = 0.0  # their share, by rarity, of the query's terms that any block holds
 
 
 def count_tokens(spans: Iterable[Summary]) -> int:

@@ -14,6 +14,7 @@ from evoke_dist.results import Progress
 class Call:
     emit: Callable[[str | Progress], None] = lambda _: None  # gets pieces of a reply, and progress
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    tenure: str = ""  # when this changes, the session may have been on another engine in between
     cancelled: threading.Event = field(default_factory=threading.Event)
     started: float = field(default_factory=time.perf_counter)
 

@@ -31,6 +31,7 @@ class _Seat:
     lock: threading.Lock = field(default_factory=threading.Lock)
     users: int = 0
     session: Session | None = None
+    tenure: str = ""
 
 
 class Engine:
@@ -56,6 +57,7 @@ class Engine:
             device=kernels.device.type,
             dtype=str(runner.model.dtype).removeprefix("torch."),
             kernels=kernels.name,
+            transports=self.runtime.backing.storage.transports(),
             window_tokens=runner.model.decoder.shape.window_tokens,
             kv_bytes_per_token=runner.token_bytes,
             hot_capacity_tokens=pool.capacity_tokens,
@@ -91,11 +93,11 @@ class Engine:
 
     def release(self, options: SessionOptions, call: Call) -> None:
         """Takes a session out of the hot tier and out of memory. Its next request opens it again."""
-        with self._seat(options) as seat:
+        with self._seat(options, call) as seat:
             self._vacate(seat)
 
     def delete(self, options: SessionOptions, call: Call) -> None:
-        with self._seat(options) as seat:
+        with self._seat(options, call) as seat:
             log = (
                 seat.session.log
                 if seat.session
@@ -111,7 +113,7 @@ class Engine:
 
     @contextmanager
     def _session(self, options: SessionOptions, call: Call) -> Iterator[Session]:
-        with self._seat(options) as seat:
+        with self._seat(options, call) as seat:
             call.check()
             try:
                 if seat.session is None:
@@ -125,7 +127,7 @@ class Engine:
                 raise
 
     @contextmanager
-    def _seat(self, options: SessionOptions) -> Iterator[_Seat]:
+    def _seat(self, options: SessionOptions, call: Call) -> Iterator[_Seat]:
         identity = (options.tenant, options.name)
         with self._lock:
             seat = self._seats.setdefault(identity, _Seat())
@@ -135,6 +137,9 @@ class Engine:
         try:
             if not acquired:
                 raise UnavailableError(f"session {options.name!r} has been busy for {_TURN_SECONDS:g} s")
+            if seat.tenure != call.tenure:
+                self._vacate(seat)
+                seat.tenure = call.tenure
             yield seat
         finally:
             if acquired:

@@ -50,7 +50,7 @@ class Generation:
             self.finish_reason = "stop"
 
     def as_message(self, drafter: Drafter) -> Message:
-        """The reply as the template will write it in later turns. Generated blocks that agree with that keep their KV."""
+        """The reply as the template writes it in later turns. Generated blocks that agree with it keep their KV."""
         attended = self._attended
         message = drafter.message("assistant", self.text, first_blocks=[part.span.tokens for part in self._blocks])
         generated, kept = self._header + self._blocks, 0

@@ -1,4 +1,4 @@
-"""Lays out what a question attends to. It follows from the log, the settings and the question, never from what is hot."""
+"""Lays out what a question attends to, from the log, the settings and the question: never from what is hot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,9 +14,12 @@ from evoke_dist.engine.working_set import parts
 from evoke_dist.engine.workspace import Origin, Part, Workspace
 from evoke_dist.policies.interface import Turn
 from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.recall.queries import merged, queries_at_ends
 
 _CANDIDATES = 256
 _LONGEST_QUERY_TOKENS = 256
+# Around recalled text. Without them a small model carries the recalled conversation on, and ignores the question.
+_LABELS = ("Context:\n", "\n\nQuestion:\n")
 
 
 @dataclass
@@ -43,22 +46,8 @@ def compose(work: Workspace, index: SummaryIndex, asked: Message, max_tokens: in
         recent = [part for part in history if not transcript.protects(part.span)]
         return Prompt(history + parts(asked.spans, Origin.FRESH) + header, header, recent)
     if own_tokens <= max(room - 2 * BLOCK_TOKENS, room // 2):
-        return _recalling(work, index, asked.text, asked.opener, asked.blocks + asked.closer, header)
-
-    # An oversized message is a document whose question is at its head or its tail.
-    read_document(work, asked, room)
-    template, body, kept = (
-        work.runtime.runner.model.template,
-        joined(asked.blocks),
-        min(room // 3, _LONGEST_QUERY_TOKENS),
-    )
-    ends = np.concatenate((body[: kept // 2], template.encode("\n...\n"), body[-kept // 2 :]))
-    question = scratch(np.concatenate((ends, joined(asked.closer))))
-    index.add(asked.blocks)
-    try:
-        return _recalling(work, index, template.decode(ends.tolist()), scratch(joined(asked.opener)), question, header)
-    finally:
-        index.remove(asked.blocks)
+        return _recalling(work, index, [asked.text], asked.opener, asked.blocks + asked.closer, header)
+    return _oversized(work, index, asked, header, room)
 
 
 def protected_parts(transcript: Transcript, without: Message | None = None) -> list[Part]:
@@ -79,24 +68,53 @@ def with_sink(placed: list[Part]) -> list[Part]:
     return placed
 
 
+def _oversized(work: Workspace, index: SummaryIndex, asked: Message, header: list[Part], room: int) -> Prompt:
+    """Such a message is a document with a question at its head or its tail, and recalls from its own middle."""
+    read_document(work, asked, room)
+    template, body = work.runtime.runner.model.template, joined(asked.blocks)
+    end_tokens = min(room // 3, _LONGEST_QUERY_TOKENS) // 2
+    head, tail = body[:end_tokens], body[-end_tokens:]
+    question = scratch(np.concatenate((head, template.encode("\n...\n"), tail, joined(asked.closer))))
+    queries = queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist()))
+    ends = np.cumsum([len(block) for block in asked.blocks])
+    middle = [
+        block
+        for block, end in zip(asked.blocks, ends, strict=True)
+        if end > end_tokens and end - len(block) < len(body) - end_tokens
+    ]
+    index.add(middle)
+    try:
+        return _recalling(work, index, queries, scratch(joined(asked.opener)), question, header)
+    finally:
+        index.remove(middle)
+
+
 def _recalling(
-    work: Workspace, index: SummaryIndex, query: str, opener: list[Summary], question: list[Summary], header: list[Part]
+    work: Workspace,
+    index: SummaryIndex,
+    queries: list[str],
+    opener: list[Summary],
+    question: list[Summary],
+    header: list[Part],
 ) -> Prompt:
     transcript, runner = work.transcript, work.runtime.runner
-    gap = runner.model.template.encode("\n\n")
+    lead_in, lead_out = (parts(scratch(runner.model.template.encode(text)), Origin.FRESH) for text in _LABELS)
     protected = protected_parts(transcript)
     room = work.lease.budget_tokens - count_tokens([*opener, *question, *(part.span for part in protected + header)])
     matches: list[Match] = []
 
     def search() -> Sequence[Match]:
-        matches[:] = index.search(query, runner.embed([query])[0], _CANDIDATES)
+        embedded = zip(queries, runner.embed(queries), strict=True)
+        matches[:] = merged([index.search(query, embedding, _CANDIDATES) for query, embedding in embedded])
         return matches
 
-    plan = work.policy.plan(Turn(room - len(gap), transcript.latest, search))
+    plan = work.policy.plan(
+        Turn(room - count_tokens(part.span for part in lead_in + lead_out), transcript.latest, search)
+    )
     recent = parts(transcript.framed(transcript.latest(plan.recent_tokens)), Origin.STORED)
     passages = [parts(passage, Origin.STORED) for passage in plan.recalled]
-    for passage in passages[-1:]:
-        passage += parts(scratch(gap), Origin.FRESH)
-    recalled = [part for passage in passages for part in passage]
+    recalled = [*lead_in, *(part for passage in passages for part in passage), *lead_out] if passages else []
+    for best in passages[-1:]:
+        best += lead_in + lead_out  # they go when the last passage does
     placed = [*protected, *recent, *parts(opener, Origin.FRESH), *recalled, *parts(question, Origin.FRESH)]
     return Prompt(with_sink(placed) + header, header, recent, passages, matches)

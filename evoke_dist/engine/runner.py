@@ -1,6 +1,5 @@
 """Owns the hot tier's tensor and runs the models, one step at a time in order of arrival."""
 
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -16,8 +15,6 @@ from evoke_dist.model.loading import Model
 from evoke_dist.model.sampling import Logits
 from evoke_dist.recall.embedder import Embedder
 from evoke_kernels import PageTable
-
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # payloads are only read
 
 
 @dataclass(frozen=True)
@@ -51,12 +48,12 @@ class Runner:
         return self._by_slot.index_select(1, self._tensor(slots)).cpu().numpy().reshape(-1).data
 
     def copy_in(self, slots: Slots, payload: memoryview) -> None:
-        source = torch.frombuffer(payload, dtype=torch.uint8).view(len(self._by_slot), len(slots), -1)
+        rows = np.frombuffer(payload, np.uint8).reshape(len(self._by_slot), len(slots), -1)
         if self._device.type != "cpu":
-            self._by_slot[:, self._tensor(slots)] = source.to(self._device)
+            self._by_slot[:, self._tensor(slots)] = torch.tensor(rows, device=self._device)
             return
         # numpy copies a run at memcpy's speed, and wakes no thread pool to do it.
-        target, rows = self._by_slot.numpy(), source.numpy()
+        target = self._by_slot.numpy()
         starts = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist()]
         for start, end in zip(starts, [*starts[1:], len(slots)], strict=True):
             target[:, slots[start] : slots[start] + end - start] = rows[:, start:end]

@@ -77,7 +77,7 @@ class Session:
             self._commit(f"{call.request_id}/setup", change)
         space = self._model.key_space(self._tenant, setup.codec)
         if old and (
-            old.dialect != setup.dialect or not all(space.owns(s.key) for s in transcript.system.spans if s.key)
+            old.dialect != setup.dialect or not all(space.owns(s.key) for s in transcript.spans.values() if s.key)
         ):
             self._notice = (
                 f"session {self.name!r} was stored with another model or dtype: its KV is recomputed as needed"

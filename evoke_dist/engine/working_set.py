@@ -145,7 +145,7 @@ class WorkingSet:
         self.work.rekey(part.span, part.key)
 
     def _recompute(self, lost: list[Part]) -> None:
-        """Computes lost blocks again behind the sinks and a little of their own text, so that one loss causes no more."""
+        """Computes lost blocks behind the sinks and a little of the text before them, so no loss causes another."""
         work, transcript = self.work, self.work.transcript
         for run in neighbouring(dict.fromkeys(part.span for part in lost)):
             sinks = parts(transcript.system.spans, Origin.IN_PLACE)

@@ -72,7 +72,9 @@ def load_model(
     template = ChatTemplate(name, tokenizer)
     weights = Weights(folder)
     decoder = Decoder(shape, weights, kernels, min(shape.window_tokens, hot_tokens))
-    ends = frozenset({tokenizer.eos_token_id, *template.end_tokens, *_configured_ends(folder)} - {None})
+    ends = frozenset(
+        id for id in (tokenizer.eos_token_id, *template.end_tokens, *_configured_ends(folder)) if id is not None
+    )
     return Model(name, decoder, template, precision, ends, weights.fingerprint(), hot_tokens)
 
 
@@ -113,8 +115,8 @@ def _hot_tokens(
         )
     if weight_bytes + (hot_bytes or least_bytes) > free_bytes:
         raise ModelError(
-            f"model {name!r} does not fit in {device.type} memory: it needs {format_bytes(weight_bytes)} for weights and "
-            f"{format_bytes(hot_bytes or least_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free"
+            f"model {name!r} does not fit in {device.type} memory: it needs {format_bytes(weight_bytes)} for weights "
+            f"and {format_bytes(hot_bytes or least_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free"
         )
     if hot_bytes is None:  # the rest is for activations and, on a CPU, the warm tier
         hot_bytes = (free_bytes - weight_bytes) // 2

@@ -11,7 +11,7 @@ from evoke_dist.policies.interface import Plan, Pressure, Turn
 @dataclass(frozen=True)
 class EvokePolicy:
     recent_share: float = 0.25  # of the room
-    weakest_match: float = 0.7  # of the best match's score: look-alikes mislead a model more than they help it
+    weakest_match: float = 0.6  # of the best match's score: weak matches mislead a model more than they help it
 
     attention_weight: float = 1.0
     recency_weight: float = 1.0
@@ -21,6 +21,7 @@ class EvokePolicy:
 
     def plan(self, turn: Turn) -> Plan:
         matches = turn.matches()
+        matches = [match for match in matches if not _looks_alike(match, matches[0])]
         best_tokens = len(matches[0].block) if matches else 0
         recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
         room = turn.room_tokens - recent_tokens
@@ -51,6 +52,11 @@ class EvokePolicy:
             )
 
         return sorted(blocks, key=lambda block: (worth(block), block.id))
+
+
+def _looks_alike(match: Match, best: Match) -> bool:
+    """When one block holds most of a question's words, another that lacks the rarest is about something else."""
+    return best.coverage >= 0.7 and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
 
 
 def _passages(matches: list[Match]) -> list[list[Summary]]:

@@ -7,16 +7,30 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
+from transformers.utils import logging
 
 from evoke_dist.errors import ModelError
+from evoke_kernels import Kernels, best_kernels
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-_BATCH = 16
+_BATCH = 8
 _LONGEST_TOKENS = 256
+
+
+class _KernelLinear(torch.nn.Module):
+    """On some CPUs torch's own float32 products are so slow that embedding a text rivals prefilling it."""
+
+    def __init__(self, kernels: Kernels, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        self._multiply = kernels.linear(linear.weight.detach(), None if linear.bias is None else linear.bias.detach())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._multiply(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
 
 
 class Embedder:
     def __init__(self, folder: Path, device: torch.device) -> None:
+        logging.disable_progress_bar()
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
             encoder = AutoModel.from_pretrained(
@@ -31,6 +45,10 @@ class Embedder:
                     hashed.update(piece)
         self.fingerprint = hashed.hexdigest()
         self.width: int = encoder.config.hidden_size
+        kernels = best_kernels(device, torch.bfloat16 if device.type == "cpu" else torch.float32)  # float32 activations
+        for name, module in list(encoder.named_modules()):
+            if isinstance(module, torch.nn.Linear):
+                encoder.set_submodule(name, _KernelLinear(kernels, module))
         self._encoder, self._device = encoder.to(device).eval(), device
 
     @torch.inference_mode()

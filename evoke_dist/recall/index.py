@@ -1,8 +1,10 @@
 """A session's summaries, searchable by meaning and by words."""
 
+import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +12,16 @@ from numpy.typing import NDArray
 from evoke_dist.blocks.summary import Match, Summary
 from evoke_dist.recall.terms import terms
 
-_SATURATION, _LENGTH_WEIGHT = 1.2, 0.75  # BM25's k1 and b
+# BM25's k1 and b. Blocks are short and of like length, so holding a term counts for more than repeating it.
+_SATURATION, _LENGTH_WEIGHT = 0.5, 0.3
 
 Scores = NDArray[np.float32]
+
+
+class _Term(NamedTuple):
+    text: str
+    rarity: float
+    counts: Scores  # for each row
 
 
 class SummaryIndex:
@@ -52,23 +61,37 @@ class SummaryIndex:
         priorities = np.array(self._priorities)
         live = priorities > 0
         meaning = np.einsum("rw,w->r", self._embeddings[: len(live)], embedding.astype(np.float32))
-        scores = _standardised(meaning[live]) + _standardised(self._bm25(query, live)[live])
+        asked = self._query_terms(query, live)
+        scores = _standardised(meaning[live]) + _standardised(self._bm25(asked, live))
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
-        rows = np.flatnonzero(live)
-        best = np.lexsort((-rows, -scores))[:limit]  # of equals, the newest
-        return [Match(block, float(scores[at])) for at in best if (block := self._blocks[rows[at]]) is not None]
+        rows, rarity = np.flatnonzero(live), sum(term.rarity for term in asked) or 1.0
+        matches = []
+        for at in np.lexsort((-rows, -scores))[:limit]:  # of equals, the newest first
+            block, held = self._blocks[rows[at]], [term for term in asked if term.counts[rows[at]]]
+            assert block is not None
+            coverage = sum(term.rarity for term in held) / rarity
+            matches.append(Match(block, float(scores[at]), tuple(term.text for term in held), coverage))
+        return matches
 
-    def _bm25(self, query: str, live: NDArray[np.bool_]) -> Scores:
+    def _query_terms(self, query: str, live: NDArray[np.bool_]) -> list[_Term]:
+        """Those that any block holds, the rarest first."""
+        found = []
+        for text in dict.fromkeys(terms(query)):
+            if text in self._postings:
+                rows, held = np.array(self._postings[text]).reshape(-1, 2).T
+                counts = np.zeros(len(live), np.float32)
+                counts[rows] = held
+                if holders := int(live[rows].sum()):
+                    found.append(_Term(text, math.log((len(self._rows) + 1) / (holders + 0.5)), counts))
+        return sorted(found, key=lambda term: -term.rarity)
+
+    def _bm25(self, asked: list[_Term], live: NDArray[np.bool_]) -> Scores:
         lengths = np.array(self._lengths)
         damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * lengths / max(lengths[live].mean(), 1))
         scores = np.zeros(len(live), np.float32)
-        for term in dict.fromkeys(terms(query)):
-            if term in self._postings:
-                rows, counts = np.array(self._postings[term]).reshape(-1, 2).T
-                holders = live[rows].sum()
-                rarity = np.log(1 + (len(self._rows) - holders + 0.5) / (holders + 0.5))
-                scores[rows] += rarity * counts * (_SATURATION + 1) / (counts + damping[rows])
-        return scores
+        for term in asked:
+            scores += term.rarity * term.counts / (term.counts + damping)
+        return scores[live]
 
 
 def _standardised(scores: Scores) -> Scores:

@@ -6,7 +6,7 @@ import os
 import uuid
 from pathlib import Path
 
-from evoke_dist.errors import StoreError
+from evoke_dist.errors import FolderInUseError, StoreError
 
 FORMAT = 1
 
@@ -23,9 +23,7 @@ class DataFolder:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 self._lock.close()
-                raise StoreError(
-                    f"the data folder {path} is in use by another EVOKE: stop it, or use another"
-                ) from None
+                raise FolderInUseError(f"the data folder {path} is in use by another store") from None
             self.store_id = self._read_id() or self._create()
         except OSError as error:
             raise StoreError(f"cannot use the data folder {path}: {error.strerror}") from None
@@ -33,6 +31,9 @@ class DataFolder:
     def subfolder(self, name: str) -> Path:
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
         return self.path / name
+
+    def read(self, name: str) -> bytes | None:
+        return (self.path / name).read_bytes() if (self.path / name).exists() else None
 
     def write(self, name: str, content: bytes) -> None:
         """Replaces a small file durably, and all at once."""

@@ -30,5 +30,8 @@ class Storage(Protocol):
     def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
         """Delivers each block at most once, perhaps from other threads, and none after returning."""
 
+    def transports(self) -> list[str]:
+        """The names of those in use."""
+
     def open_log(self, tenant: str, name: str) -> SessionLog:
         """Creates the log or takes it over."""

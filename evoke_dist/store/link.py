@@ -24,22 +24,13 @@ class Link:
     def __init__(self, store_id: str, address: str) -> None:
         self.store_id = store_id
         self.channel = Channel(address)
-        self._transport: Transport | None = None
+        self.transport: Transport | None = None
         self._shunned_until = 0.0
 
     @property
     def responsive(self) -> bool:
         """False for a while after a call went unanswered, so that one silent store costs one deadline."""
         return time.monotonic() >= self._shunned_until
-
-    @property
-    def transport(self) -> Transport:
-        if self._transport is None:
-            store: pb.Description = self.call("Describe", pb.Empty())
-            self._transport = self.channel
-            with contextlib.suppress(OSError):
-                self._transport = SameHost(self.channel, store)
-        return self._transport
 
     def call(self, method: str, request: Any, timeout_seconds: float = CONTROL_SECONDS) -> Any:
         with self._watched():
@@ -60,7 +51,14 @@ class Link:
 
     def _transfer(self, blocks: int, move: Callable[[Transport, float], None]) -> None:
         with self._watched():
+            self.transport = self.transport or self._fastest()
             move(self.transport, CONTROL_SECONDS + blocks * _SECONDS_PER_BLOCK)
+
+    def _fastest(self) -> Transport:
+        store: pb.Description = self.call("Describe", pb.Empty())
+        with contextlib.suppress(OSError):
+            return SameHost(self.channel, store)
+        return self.channel
 
     @contextmanager
     def _watched(self) -> Iterator[None]:

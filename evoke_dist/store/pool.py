@@ -18,8 +18,13 @@ _log = logging.getLogger(__name__)
 
 
 class StorePool:
-    def __init__(self, roster: Roster, local_store: str | None = None) -> None:
+    def __init__(self, roster: Roster) -> None:
         self.members = Members(roster)
+        self._local_store: str | None = None
+
+    def update(self, roster: Roster, local_store: str | None = None) -> None:
+        """Of a block's replicas, the one on this node is read first."""
+        self.members.update(roster)
         self._local_store = local_store
 
     def put(self, blocks: Sequence[Buffer]) -> None:
@@ -53,6 +58,9 @@ class StorePool:
                 deliver(key, tier, payload)
 
         self._look_up(keys, found, lambda link, share: link.read(share, deliver_once))
+
+    def transports(self) -> list[str]:
+        return sorted({link.transport.name for link in self.members.links.values() if link.transport})
 
     def open_log(self, tenant: str, name: str) -> ReplicatedLog:
         return ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))

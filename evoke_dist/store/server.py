@@ -73,7 +73,7 @@ class StoreServer:
             yield found or wire.encode_block(pb.TIER_ABSENT, b"")
 
     def HasBlocks(self, request: pb.Keys) -> pb.Keys:
-        return pb.Keys(keys=filter(self.tiers.has, _keys(request)))
+        return pb.Keys(keys=[key for key in _keys(request) if self.tiers.has(key)])
 
     def LocateBlocks(self, request: pb.Keys) -> pb.Locations:
         locations = []

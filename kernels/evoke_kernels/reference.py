@@ -62,7 +62,7 @@ class ReferenceKernels:
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(kv_heads, -1, slots)
         if mass is not None:
             mass += weights.sum(dim=1)
-        mixed = weights.to(queries.dtype) @ values.to(queries.dtype)
+        mixed: Tensor = weights.to(queries.dtype) @ values.to(queries.dtype)
         return mixed.view(-1, tokens, dim).transpose(0, 1).reshape(tokens, -1)
 
 

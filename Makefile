@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/evoke_dist/transport/store.proto
+
+.PHONY: setup demo test test-gpu lint protos clean
+
+setup: $(VENV)/.installed $(VENV)/.models
+
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/native/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "EVOKE needs Python 3.11 or later: set PYTHON")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.models: | $(VENV)/.installed
+	$(BIN)/python -c 'import sys; from evoke_dist.model import hub; [hub.fetch(name) for name in sys.argv[1:]]' $(MODELS)
+	touch $@
+
+demo: setup
+	$(BIN)/evoke demo
+
+test: setup
+	$(BIN)/pytest -q
+
+test-gpu: $(VENV)/.installed
+	$(BIN)/pytest -q tests/gpu
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: $(VENV)/.installed
+	$(PROTOC) --python_out=. --pyi_out=.
+
+clean:
+	rm -rf $(VENV) build kernels/evoke_kernels/*.so

@@ -1,0 +1,3 @@
+from evoke_dist.cli.main import main
+
+main()

@@ -1,0 +1,143 @@
+"""A private one-node Ray that listens on loopback only, contacts nothing, and leaves no process behind."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+_LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep under it, and a socket's path ends at about 100 bytes
+_OBJECT_STORE_BYTES = 512 << 20  # only documents pass through it
+_EXIT_SECONDS = 5.0
+_TOKEN = secrets.token_hex(32)  # Ray keeps a process's first token for good
+
+_lock = threading.Lock()
+_running = contextlib.ExitStack()
+_users = 0
+_starter = ThreadPoolExecutor(1, "evoke-ray")
+
+
+@contextlib.contextmanager
+def local_ray() -> Iterator[None]:
+    """Shared by this process's embedded clients. A Ray that the program itself has started is used as it is."""
+    global _users
+    with _lock:
+        if not ray.is_initialized():
+            _running.enter_context(_private_ray())
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _running.close()
+
+
+@contextlib.contextmanager
+def _private_ray() -> Iterator[None]:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    home = Path(tempfile.mkdtemp(prefix="evoke-", dir=None if short else "/tmp"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes cloud metadata addresses
+    me = psutil.Process()
+    others, daemons = set(me.children()), set[psutil.Process]()
+    was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _interrupt_deferred():
+            try:
+                if threading.current_thread() is threading.main_thread():
+                    _start(home)
+                else:  # the daemons die with the thread that starts them
+                    _starter.submit(_start, home).result()
+            finally:
+                daemons = set(me.children()) - others
+        yield
+    finally:
+        with _interrupt_deferred():
+            _stop(daemons)
+            ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+            shutil.rmtree(home, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """While Ray starts or stops, a Ctrl-C would be swallowed, or leave daemons behind. It is raised afterwards."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    pressed = threading.Event()
+    handler = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed.is_set():
+            signal.raise_signal(signal.SIGINT)
+
+
+def _start(home: Path) -> None:
+    private = {
+        "HOME": str(home),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_worker_niceness": "0",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    saved = {name: os.environ.get(name) for name in private}
+    os.environ.update(private)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(
+                address="local",
+                num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                _temp_dir=str(home),
+            )
+    finally:
+        for name, value in saved.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _stop(daemons: set[psutil.Process]) -> None:
+    started = set(daemons)
+    for daemon in daemons:
+        with contextlib.suppress(psutil.Error):
+            started.update(daemon.children(recursive=True))
+    try:
+        ray.shutdown()
+    finally:
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while any(map(_runs, started)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

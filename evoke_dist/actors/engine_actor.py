@@ -1,0 +1,86 @@
+"""An engine as an actor. It answers at once, and loads its model in the background."""
+
+import asyncio
+import logging
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+from evoke_dist.actors.operations import Operations
+from evoke_dist.actors.protocol import Deployment, EngineState, Request, Update
+from evoke_dist.engine.call import Call
+from evoke_dist.errors import EvokeError, ModelError, UnavailableError
+from evoke_dist.machine import usable_cores
+from evoke_dist.results import Progress
+from evoke_dist.store.members import Roster
+from evoke_dist.store.pool import StorePool
+
+if TYPE_CHECKING:
+    from evoke_dist.engine.engine import Engine
+
+_CANCEL_SECONDS = 20.0
+_log = logging.getLogger(__name__)
+
+
+class EngineActor:
+    def __init__(self, deployment: Deployment) -> None:
+        if deployment.home is not None:
+            os.environ["HOME"] = deployment.home  # the model cache is there
+        self._settings = deployment.settings
+        self._stores = StorePool(Roster({}))
+        self._operations = Operations()
+        self._engine: Engine | None = None
+        self._state = EngineState(progress=Progress("Starting the engine"))
+        threading.Thread(target=self._load, name="evoke-load", daemon=True).start()
+
+    async def sync(self, roster: Roster, local_store: str | None) -> EngineState:
+        self._stores.update(roster, local_store)
+        self._operations.drop_abandoned()
+        if self._engine is None:
+            return self._state
+        return EngineState(self._engine.info(), requests=self._operations.running)
+
+    async def start(self, request: Request, streams: bool) -> Update:
+        def work(call: Call) -> Any:
+            if self._engine is None:
+                raise UnavailableError("the engine is restarting")
+            return getattr(self._engine, request.method)(*request.arguments, call)
+
+        self._operations.start(request, streams, work)
+        return await self._operations.poll(request.id, 0)
+
+    async def poll(self, request_id: str, seen_events: int) -> Update:
+        return await self._operations.poll(request_id, seen_events)
+
+    async def cancel(self, request_id: str) -> None:
+        await self._operations.cancel([request_id])
+
+    async def close(self) -> None:
+        await self._operations.cancel(None, _CANCEL_SECONDS)
+        if self._engine is not None:
+            await asyncio.to_thread(self._engine.close)
+
+    def _load(self) -> None:
+        settings, threads = self._settings, self._settings.threads or usable_cores()
+        # Torch's threads must not spin on the cores that the native kernels' threads are about to use.
+        os.environ.update(OMP_NUM_THREADS=str(threads), GOMP_SPINCOUNT="3000", KMP_BLOCKTIME="0")
+        os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1")
+
+        def report(progress: Progress) -> None:
+            self._state = EngineState(progress=progress)
+
+        try:
+            # Imported here, because clients import this module too and torch takes seconds.
+            import torch
+
+            from evoke_dist.engine.engine import Engine
+            from evoke_dist.model.loading import load_model
+
+            torch.set_num_threads(threads)
+            model = load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report)
+            self._engine = Engine(model, self._stores, settings.embedder, report)
+        except EvokeError as error:
+            self._state = EngineState(error=error)
+        except Exception as error:
+            _log.exception("the engine did not start")
+            self._state = EngineState(error=ModelError(f"the engine did not start: {type(error).__name__}: {error}"))

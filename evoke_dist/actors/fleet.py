@@ -1,0 +1,133 @@
+"""Keeps a store on every node and an engine on every GPU, and tells the engines which stores there are."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from evoke_dist.actors.engine_actor import EngineActor
+from evoke_dist.actors.protocol import Deployment, EngineState, Handle, Membership, StoreState
+from evoke_dist.actors.store_actor import StoreActor
+from evoke_dist.store.members import Roster
+
+_ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
+_SILENT_SECONDS = 10.0
+_CLOSE_SECONDS = 300.0
+
+State = TypeVar("State")
+
+
+@dataclass
+class Member(Generic[State]):
+    handle: Handle
+    node_id: str
+    host: str
+    state: State
+    pending: Any = None
+    asked_at: float = 0.0
+    failed: bool = False
+
+    @property
+    def answering(self) -> bool:
+        return not self.failed and (self.pending is None or time.monotonic() - self.asked_at < _SILENT_SECONDS)
+
+
+class Fleet:
+    """One thread at a time may call `reconcile`. Others read the attributes, which are replaced, never edited."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self.stores: dict[str, Member[StoreState]] = {}  # by actor name
+        self.engines: dict[str, Member[EngineState]] = {}
+        self.membership = Membership()
+        self.roster = Roster({})
+
+    def ready_engines(self) -> dict[str, Member[EngineState]]:
+        return {name: engine for name, engine in self.engines.items() if engine.answering and engine.state.info}
+
+    def reconcile(self) -> None:
+        only = self._deployment.only_node
+        nodes = [node for node in ray.nodes() if node["Alive"] and only in (None, node["NodeID"])]
+        on_host = Counter(node["NodeManagerAddress"] for node in nodes)
+        self._place(nodes)
+        _ask(self.stores.values(), lambda store: store.handle.sync.remote(self.membership, on_host[store.host]))
+        self._learn_stores()
+        local = {store.node_id: store.state.store_id for store in self.stores.values()}
+        _ask(self.engines.values(), lambda engine: engine.handle.sync.remote(self.roster, local.get(engine.node_id)))
+
+    def close(self) -> None:
+        """Engines hand their last blocks to the stores, and the stores write theirs to disk."""
+        for members in (list(self.engines.values()), list(self.stores.values())):
+            closing = [
+                member.handle.close.remote() for member in members if member.answering and _holds_data(member.state)
+            ]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+            for member in members:
+                ray.kill(member.handle)
+
+    def _place(self, nodes: list[dict[str, Any]]) -> None:
+        stores, engines = {}, {}
+        for node in nodes:
+            name = f"store-{node['NodeID']}"
+            stores[name] = self.stores.get(name) or self._start(StoreActor, name, node, StoreState())
+            gpus = 0 if self._deployment.settings.device == "cpu" else int(node["Resources"].get("GPU", 0))
+            for index in range(gpus or (node["Resources"].get("CPU", 0) > 0)):
+                name = f"engine-{node['NodeID']}-{index}"
+                engines[name] = self.engines.get(name) or self._start(
+                    EngineActor, name, node, EngineState(), min(gpus, 1)
+                )
+        self.stores, self.engines = stores, engines
+
+    def _start(self, kind: type, name: str, node: dict[str, Any], state: State, gpus: int = 0) -> Member[State]:
+        handle: Handle = (
+            ray.remote(kind)
+            .options(
+                name=name,
+                namespace=self._deployment.namespace,
+                get_if_exists=True,
+                lifetime=None if self._deployment.only_node else "detached",
+                max_restarts=-1,
+                num_cpus=0,
+                num_gpus=gpus,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+            )
+            .remote(self._deployment)
+        )
+        return Member(handle, node["NodeID"], node["NodeManagerAddress"], state)
+
+    def _learn_stores(self) -> None:
+        running = [store.state for store in self.stores.values() if store.state.store_id and not store.failed]
+        known = [self.membership, *(state.membership for state in running)]
+        newest = max(known, key=lambda membership: membership.version)
+        stores = tuple(sorted({*newest.stores, *(state.store_id for state in running)}))
+        if stores != newest.stores:
+            newest = Membership(newest.version + 1, stores, newest.log_copies)
+        self.membership = newest
+        addresses = {state.store_id: state.address for state in running}
+        absent = frozenset(stores) - addresses.keys()
+        self.roster = Roster(addresses, self._deployment.settings.replicas, absent, newest.log_copies)
+
+
+def _holds_data(state: EngineState | StoreState) -> bool:
+    return bool(state.info if isinstance(state, EngineState) else state.store_id)
+
+
+def _ask(members: Iterable[Member[Any]], call: Callable[[Member[Any]], Any]) -> None:
+    members = list(members)
+    for member in members:
+        if member.pending is None:
+            member.pending, member.asked_at = call(member), time.monotonic()
+    awaited = [member.pending for member in members if member.answering]
+    ray.wait(awaited, num_returns=len(awaited), timeout=_ANSWER_SECONDS)
+    for member in members:
+        if ray.wait([member.pending], timeout=0)[0]:
+            answer, member.pending, failed = member.pending, None, True
+            with contextlib.suppress(RayError):
+                member.state, failed = ray.get(answer), False
+            member.failed = failed

@@ -1,0 +1,49 @@
+"""How many of 20 look-alike facts come back from 12,000 tokens of prose and of chat."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from evoke_dist.bench import corpus
+from evoke_dist.bench.report import Bar, Report, fresh_service, setting, token_counter
+from evoke_dist.results import Progress
+
+FACTS = 20
+_POLICIES = ("evoke", "streaming")
+
+
+def run(model: str, seeds: Sequence[int], tokens: int, budget: int, show: Callable[[Progress], None]) -> Report:
+    count_tokens = token_counter(model)
+    runs = [(kind, seed) for kind in ("prose", "chat") for seed in seeds]
+    with fresh_service(model) as client:
+        report = Report(f"Facts found, of {FACTS}, at a budget of {budget:,} ({setting(client)})")
+        beyond_question = []
+        for done, (kind, seed) in enumerate(runs):
+            show(Progress(f"Planting and asking: {kind}, seed {seed}", done, len(runs)))
+            facts, session = corpus.facts(seed, FACTS), client.session(f"{kind}-{seed}", budget)
+            if kind == "prose":
+                session.add(corpus.prose(seed, tokens, count_tokens, facts), "reference")
+            else:
+                for said, answered in corpus.chat(seed, tokens, count_tokens, facts):
+                    session.add(said, role="user")
+                    session.add(answered, role="assistant")
+            row: dict[str, object] = {"text": kind, "seed": seed, "tokens": session.info().context_tokens}
+            for policy in _POLICIES:
+                session = client.session(session.name, policy=policy)
+                replies = {fact: session.ask(fact.question, max_tokens=32, remember=False) for fact in facts}
+                row[policy] = sum(fact.value in reply.text for fact, reply in replies.items())
+                if policy == "evoke":
+                    stats = {fact: reply.stats for fact, reply in replies.items()}
+                    row["most prefilled"] = max(each.prefilled_tokens for each in stats.values())
+                    row["recomputed"] = sum(each.recomputed_tokens for each in stats.values())
+                    row["peak hot"] = max(each.peak_hot_tokens for each in stats.values())
+                    beyond_question += [
+                        each.prefilled_tokens - count_tokens(fact.question) for fact, each in stats.items()
+                    ]
+            report.rows.append(row)
+            session.delete()
+    for kind in ("prose", "chat"):
+        found = statistics.mean(row["evoke"] for row in report.rows if row["text"] == kind)
+        report.bars.append(Bar(f"mean facts found in {kind}", found, 16))
+    report.bars.append(Bar("tokens recomputed", sum(row["recomputed"] for row in report.rows), 0, at_least=False))
+    report.bars.append(Bar("framing tokens prefilled with a question", max(beyond_question), 24, at_least=False))
+    return report

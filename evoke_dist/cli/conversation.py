@@ -1,0 +1,185 @@
+"""`evoke ask` and `evoke chat`."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import evoke_dist
+from evoke_dist.cli import display, options
+from evoke_dist.config import load_settings
+from evoke_dist.errors import EvokeError, InputError
+from evoke_dist.files import read_text
+from evoke_dist.policies import DEFAULT_POLICY, make_policy
+from evoke_dist.requests import Addition, Question, SessionOptions
+
+if TYPE_CHECKING:
+    from evoke_dist.client import Session
+
+_CHAT_HELP = "/add FILE reads a file, /remove NAME forgets one, /quit or Ctrl-D leaves. Ctrl-C stops a reply."
+
+
+def ask(
+    files: options.Files = None,
+    *,
+    questions: Annotated[list[str], Option("--question", "-q", metavar="QUESTION", help="May be given many times.")],
+    session: options.SessionName = None,
+    budget: options.Budget = None,
+    policy: options.PolicyName = None,
+    codec: options.Codec = None,
+    pin: options.Pinned = None,
+    system: options.System = None,
+    model: options.Model = None,
+    dtype: options.DType = None,
+    data_dir: options.DataDir = None,
+    address: options.Address = None,
+    max_tokens: options.MaxTokens = Question.max_tokens,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Read files, and answer questions about them."""
+    asked = [Question(text, max_tokens, remember, temperature, top_p, seed, tuple(stop or ())) for text in questions]
+    wanted = _options(session, budget, policy, codec, system)
+    with _opened(
+        wanted, session is None, _documents(files, pin), address, model=model, dtype=dtype, data_dir=data_dir
+    ) as opened:
+        for question in asked:
+            if not as_json:
+                _answer(opened, question)
+                continue
+            reply = opened.ask(question.text, **_arguments(question))
+            fields = dataclasses.asdict(reply)
+            line = {"question": question.text, "answer": fields.pop("text"), **fields.pop("stats"), **fields}
+            print(json.dumps(line), flush=True)
+
+
+def chat(
+    files: options.Files = None,
+    session: options.SessionName = None,
+    budget: options.Budget = None,
+    policy: options.PolicyName = None,
+    codec: options.Codec = None,
+    pin: options.Pinned = None,
+    system: options.System = None,
+    model: options.Model = None,
+    dtype: options.DType = None,
+    data_dir: options.DataDir = None,
+    address: options.Address = None,
+    max_tokens: options.MaxTokens = 512,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+) -> None:
+    """Talk to the model for as long as you like."""
+    pattern = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
+    wanted = _options(session, budget, policy, codec, system)
+    with _opened(
+        wanted, session is None, _documents(files, pin), address, model=model, dtype=dtype, data_dir=data_dir
+    ) as opened:
+        display.note(_CHAT_HELP if session else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
+        for line in _typed_lines():
+            command, _, argument = line.partition(" ")
+            try:
+                if command == "/add":
+                    _read(opened, _document(Path(argument.strip()).expanduser()))
+                elif command == "/remove":
+                    opened.remove(argument.strip())
+                elif command == "/help":
+                    display.note(_CHAT_HELP)
+                else:
+                    _answer(opened, dataclasses.replace(pattern, text=line))
+            except KeyboardInterrupt:
+                display.note("\nStopped.")
+            except InputError as error:
+                display.note(f"error: {error}")
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives input() editing and history)
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "").strip()) not in ("/quit", "/exit"):
+            if line:
+                yield line
+
+
+def _options(
+    name: str | None, budget: int | None, policy: str | None, codec: str | None, system: str | None
+) -> SessionOptions:
+    """Checked now, so that a mistake is reported before the model has loaded."""
+    settings = load_settings(budget=budget, policy=policy, codec=codec)
+    make_policy(settings.policy or DEFAULT_POLICY)
+    name = f"temporary-{uuid.uuid4().hex}" if name is None else name
+    return SessionOptions(name, settings.budget, settings.policy, settings.codec, system)
+
+
+def _documents(files: list[Path] | None, pinned: list[Path] | None) -> list[Addition]:
+    return [*(_document(path, pinned=True) for path in pinned or ()), *map(_document, files or ())]
+
+
+def _document(path: Path, pinned: bool = False) -> Addition:
+    name = os.fsencode(path).decode(errors="replace")
+    return Addition(read_text(path), None if name == "-" else name, pinned)
+
+
+@contextlib.contextmanager
+def _opened(
+    wanted: SessionOptions, temporary: bool, documents: list[Addition], address: str | None, **settings: Any
+) -> Iterator["Session"]:
+    with display.progress_bar() as show:
+        client = evoke_dist.connect(address, progress=show, **settings)
+    with client:
+        session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
+        try:
+            for document in documents:
+                _read(session, document)
+            info = session.info()
+            for engine in client.info().engines[:1]:
+                display.note(
+                    f"{engine.model} on {engine.device}, {engine.dtype}, kernels: {engine.kernels}; "
+                    f"budget {info.budget:,} tokens, policy {info.policy}"
+                )
+            if info.notice:
+                display.note(info.notice)
+            yield session
+        finally:
+            if temporary:
+                with contextlib.suppress(EvokeError):
+                    session.delete()
+
+
+def _read(session: "Session", document: Addition) -> None:
+    with display.progress_bar() as show:
+        added = session.add(document.text, document.name, document.pinned, progress=show)
+    reused = ", from the store" if not added.prefilled_tokens else ""
+    display.note(f"Read {document.name or 'standard input'}: {added.tokens:,} tokens{reused}")
+
+
+def _answer(session: "Session", question: Question) -> None:
+    with (
+        display.progress_bar() as show,
+        contextlib.closing(session.stream(question.text, progress=show, **_arguments(question))) as stream,
+    ):
+        for piece in stream:
+            show(None)
+            display.write(piece)
+    display.write("\n")
+    if stream.reply:
+        display.note(display.summary(stream.reply))
+
+
+def _arguments(question: Question) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(question).items() if name != "text"}

@@ -1,0 +1,52 @@
+"""`evoke demo`: a text twelve budgets long, asked about in two processes."""
+
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pydoc_data.topics import topics
+
+import typer
+
+import evoke_dist
+from evoke_dist.cli import display, options
+
+_BUDGET = 1024
+_CHARACTERS = 56_000
+_QUESTIONS = [
+    "Which command line option requests optimization, so that no code is emitted for an assert statement?",
+    "Which exception does a failed assert statement raise?",
+    "What exception is raised if a sequence index is out of range in an assignment?",
+]
+_LATER_QUESTION = "Which built-in variable is True under normal circumstances and False when optimization is requested?"
+
+
+def demo(model: options.Model = None) -> None:
+    """Read Python's language reference on a small budget, and ask about its first pages."""
+    text = ""
+    for topic in sorted(topics):
+        if len(text) < _CHARACTERS:
+            text += f"{topics[topic]}\n"
+    with tempfile.TemporaryDirectory(prefix="evoke-demo-") as folder:
+        with display.progress_bar() as show, evoke_dist.connect(model=model, data_dir=folder, progress=show) as client:
+            engine, started = client.info().engines[0], time.perf_counter()
+            added = client.session("demo", _BUDGET).add(text, "the Python reference", progress=show)
+            show(None)
+            print(f"{engine.model} on {engine.device}, kernels: {engine.kernels}")
+            print(
+                f"Read {added.tokens:,} tokens in {time.perf_counter() - started:.0f} s, with at most {_BUDGET:,} hot."
+            )
+            for question in _QUESTIONS:
+                print(f"\n{question}")
+                for policy in ("streaming", "evoke"):
+                    reply = client.session("demo", policy=policy).ask(question, max_tokens=48, remember=False)
+                    print(f"  {policy:<10} {textwrap.shorten(reply.text, 200)}")
+                for block in reply.recalled:
+                    print(f"    from {block.tier:<5} | {textwrap.shorten(block.text, 90)}")
+                print(f"    {display.summary(reply)}")
+        print(f"\nThat process has ended. A second one resumes the session from disk:\n\n{_LATER_QUESTION}", flush=True)
+        resume = ["ask", "--session", "demo", "--data-dir", folder, "--model", engine.model, "--max-tokens", "48"]
+        raise typer.Exit(
+            subprocess.run([sys.executable, "-m", "evoke_dist", *resume, "-q", _LATER_QUESTION]).returncode
+        )

@@ -1,0 +1,70 @@
+"""What the commands show. Answers go to standard output; progress and notes to standard error."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+from evoke_dist.results import Progress, Reply
+
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
+
+notes = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def note(text: str) -> None:
+    notes.print(plain(text), style="dim")
+
+
+def plain(text: str) -> str:
+    """Documents and replies must not be able to steer a terminal."""
+    return text.translate(_CONTROLS)
+
+
+def write(piece: str) -> None:
+    sys.stdout.write(plain(piece) if sys.stdout.isatty() else piece)
+    sys.stdout.flush()
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
+    """Gives a function that shows a step on a terminal, or with None takes the bar away."""
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        console=notes,
+        transient=True,
+        redirect_stdout=False,
+        disable=not notes.is_terminal,
+    )
+
+    def show(step: Progress | None) -> None:
+        if step is None:
+            if bar.live.is_started:
+                bar.stop()
+            return
+        if not bar.tasks or bar.tasks[0].description != plain(step.step):
+            for task in bar.task_ids:
+                bar.remove_task(task)
+            bar.add_task(plain(step.step), total=step.total or None)
+        bar.update(bar.task_ids[0], completed=step.done)
+        bar.start()
+
+    try:
+        yield show
+    finally:
+        show(None)
+
+
+def summary(reply: Reply) -> str:
+    stats, tiers = reply.stats, Counter(block.tier for block in reply.recalled)
+    recalled = ", ".join(f"{count} {tier}" for tier, count in tiers.items()) or "none"
+    return (
+        f"[context {stats.context_tokens:,} tokens; blocks recalled: {recalled}; restored {stats.restored_tokens}, "
+        f"prefilled {stats.prefilled_tokens}; first token in {stats.first_token_seconds:.2f} s]"
+    )

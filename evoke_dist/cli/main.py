@@ -1,0 +1,33 @@
+"""The entry point. Every expected failure becomes one line on standard error."""
+
+import signal
+import sys
+
+import typer
+
+from evoke_dist.cli import benchmarks, conversation, demo
+from evoke_dist.errors import EvokeError, InputError
+
+app = typer.Typer(
+    help="Contexts far longer than the KV budget, recalled without being recomputed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(conversation.ask)
+app.command()(conversation.chat)
+app.command()(demo.demo)
+app.add_typer(benchmarks.app, name="bench")
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that blocks are flushed and processes ended
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        app(prog_name="evoke")
+    except EvokeError as error:
+        print(f"evoke: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,86 @@
+"""The command line, run as users run it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests import tiny
+
+EVOKE = [sys.executable, "-m", "evoke_dist"]
+QUESTION = "What is the zebra keeper's code?"
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, tiny_model, tiny_embedder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"MODEL": tiny_model, "EMBEDDER": tiny_embedder, "DATA_DIR": "data"}.items():
+        monkeypatch.setenv(f"EVOKE_{name}", value)
+    (tmp_path / "notes.md").write_text(tiny.with_fact(3000, "The zebra keeper's code is 4711."))
+    (tmp_path / "empty.txt").touch()
+
+
+def evoke(*arguments, typed=None):
+    return subprocess.run([*EVOKE, *arguments], input=typed, capture_output=True, text=True, timeout=200)
+
+
+def test_ask_prints_json_and_chat_resumes_the_session_from_disk():
+    done = evoke(
+        "ask", "notes.md", "-q", QUESTION, "-q", "Why?", "--session", "s", "--budget", "400", "--json", "--no-remember"
+    )
+    assert done.returncode == 0, done.stderr
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert (first["question"], second["question"]) == (QUESTION, "Why?")
+    assert first["context_tokens"] == second["context_tokens"] > 2500
+    assert first["prefilled_tokens"] < 60 < first["restored_tokens"] + first["peak_hot_tokens"]
+    assert first["peak_hot_tokens"] <= 400
+    assert first["generated_tokens"] > 0 < first["first_token_seconds"]
+    assert [(b["name"], b["tier"]) for b in first["recalled"] if "4711" in b["text"]] == [("notes.md", "warm")]
+    assert "kernels: native" in done.stderr
+
+    done = evoke(
+        "chat", "--session", "s", "--max-tokens", "256", typed=f"{QUESTION}\n/add gone.txt\n/remove notes.md\n"
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == first["answer"].split()
+    assert "cold" in done.stderr
+    assert "cannot read gone.txt" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gone.txt"], "cannot read gone.txt: No such file"),
+        (["empty.txt"], "empty.txt is empty"),
+        (["notes.md", "--policy", "lru"], "unknown policy 'lru': choose from evoke"),
+        (["notes.md", "--model", "nobody/nothing"], "unknown model 'nobody/nothing'"),
+        (["--pin", "notes.md", "--budget", "500"], "budget of 500 tokens is too small"),
+    ],
+)
+def test_a_mistake_gets_one_clear_line(arguments, message):
+    done = evoke("ask", *arguments, "-q", "Why?")
+    assert (done.returncode != 0, done.stdout) == (True, "")
+    (line,) = done.stderr.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("moment", ["starting", "answering"])
+def test_ctrl_c_leaves_no_process_behind(moment):
+    command = [*EVOKE, "ask", "notes.md", "--budget", "300", *["-q", "Go on."] * 500]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with psutil.Popen(
+        command, start_new_session=True, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL), **pipes
+    ) as run:
+        if moment == "answering":
+            run.stdout.read(1)
+        while len(started := run.children(recursive=True)) < 3:
+            assert run.poll() is None
+        os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+        _, errors = run.communicate(timeout=60)
+    assert run.returncode == 130
+    assert b"Traceback" not in errors
+    assert not [process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]

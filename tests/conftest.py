@@ -1,0 +1,58 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # `make setup` has downloaded all that the tests use
+os.environ["GOMP_SPINCOUNT"] = "3000"
+for name in [name for name in os.environ if name.startswith("EVOKE_")]:
+    del os.environ[name]
+os.environ["EVOKE_CONFIG"] = os.devnull
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from evoke_dist.model.sampling import Sampler  # noqa: E402
+from tests import tiny  # noqa: E402
+from tests.rig import Rig  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    return tiny.embedder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture
+def start(tmp_path, tiny_model, tiny_embedder):
+    """Starts an engine and a store on the test's data folder, after closing the last."""
+    rigs = []
+
+    def start(model=tiny_model, embedder=tiny_embedder, **settings):
+        if rigs:
+            rigs[-1].close()
+        rigs.append(Rig(tmp_path / "data", model, embedder, **settings))
+        return rigs[-1]
+
+    yield start
+    if rigs:
+        assert rigs[-1].engine.info().leases == 0
+        rigs[-1].close()
+
+
+@pytest.fixture
+def rig(start):
+    return start()
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The logits that the engine has sampled from."""
+    seen, sample = [], Sampler.__call__
+    monkeypatch.setattr(Sampler, "__call__", lambda self, x: seen.append(torch.tensor(x)) or sample(self, x))
+    return seen

@@ -1,0 +1,46 @@
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evoke_dist.engine.pool import Account, PagePool
+from evoke_dist.errors import UnavailableError
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.lists(st.tuples(st.integers(1, 30), st.booleans()), max_size=6))))
+def test_slots_are_never_shared_or_leaked(requests):
+    pool, accounts, keys = PagePool(100), [Account() for _ in range(4)], iter(range(10_000))
+    for index, allocations in requests:
+        with pool.lease(accounts[index], 60, 1) as lease:
+            for count, kept in allocations:
+                if count <= lease.room_tokens:
+                    slots = lease.allocate(count)
+                    assert len(slots) == count
+                    if kept:
+                        lease.keep(next(keys), None, slots)
+        held = np.concatenate([[], *(block.slots for account in accounts for block in account.blocks.values())])
+        assert len(set(held)) == len(held) == pool.hot_tokens == sum(account.hot_tokens for account in accounts)
+        assert max(account.peak_tokens for account in accounts) <= 60
+        assert pool.leases == 0
+
+
+def test_the_budget_cannot_be_passed():
+    with PagePool(100).lease(Account(), 10, 1) as lease, pytest.raises(RuntimeError, match="budget"):
+        lease.allocate(11)
+
+
+def test_a_request_waits_for_room_but_not_for_ever():
+    pool, admitted = PagePool(100), threading.Event()
+
+    def second():
+        with pool.lease(Account(), 60, 10):
+            admitted.set()
+
+    with pool.lease(Account(), 60, 1):
+        with pytest.raises(UnavailableError), pool.lease(Account(), 60, 0.01):
+            pass
+        threading.Thread(target=second).start()
+        assert not admitted.wait(0.05)
+    assert admitted.wait(10)

@@ -1,0 +1,57 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from evoke_dist.errors import InputError, ModelError
+from evoke_dist.model.loading import load_model
+from tests.oracle import Oracle
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"hidden_act": "gelu"}, "activation"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type is 'dynamic'"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "code of its own"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
+        ({"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 200}, "does not fit in cpu memory"),
+    ],
+)
+def test_a_model_is_refused_by_name_from_its_config_alone(tmp_path, tiny_model, change, reason):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(Path(tiny_model, "config.json").read_text()) | change))
+    with pytest.raises(ModelError, match=reason) as raised:
+        load_model(str(tmp_path), device="cpu")
+    assert str(tmp_path) in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["nobody/nothing", "/no/such/folder"])
+def test_an_unknown_model_is_named(name):
+    with pytest.raises(ModelError, match=f"unknown model '{name}'"):
+        load_model(name)
+
+
+def test_damaged_or_missing_weights_are_named(tmp_path, tiny_model):
+    weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=r"cannot read .*model\.safetensors"):
+        load_model(str(weights.parent))
+    weights.unlink()
+    with pytest.raises(ModelError, match=r"has no model\.safetensors"):
+        load_model(str(weights.parent))
+
+
+def test_an_unknown_dtype_is_named(tiny_model):
+    with pytest.raises(InputError, match="unknown dtype 'int8'"):
+        load_model(tiny_model, dtype="int8")
+
+
+def test_sharding_does_not_change_the_fingerprint(tmp_path, tiny_model):
+    oracle = Oracle(tiny_model)
+    oracle.model.save_pretrained(tmp_path, max_shard_size="300KB")
+    oracle.tokenizer.save_pretrained(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert load_model(str(tmp_path)).fingerprint == load_model(tiny_model).fingerprint
