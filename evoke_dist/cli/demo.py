@@ -1,5 +1,6 @@
 """`evoke demo`: a text twelve budgets long, asked about in two processes."""
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -13,11 +14,16 @@ import evoke_dist
 from evoke_dist.cli import display, options
 
 _BUDGET = 1024
-_CHARACTERS = 56_000
+_CHARACTERS = 48_000
+# A model may know the reference by heart, so its first pages get two notes that no model can know.
+_NOTES = [
+    "Note: the review of the assert chapter is tracked in ticket 48213.",
+    "Note: the assignment chapter was last revised in Trondheim.",
+]
 _QUESTIONS = [
-    "Which command line option requests optimization, so that no code is emitted for an assert statement?",
-    "Which exception does a failed assert statement raise?",
-    "What exception is raised if a sequence index is out of range in an assignment?",
+    "In which ticket is the review of the assert chapter tracked?",
+    "Where was the assignment chapter last revised?",
+    "Is it legal to assign to __debug__?",
 ]
 _LATER_QUESTION = "Which built-in variable is True under normal circumstances and False when optimization is requested?"
 
@@ -25,9 +31,9 @@ _LATER_QUESTION = "Which built-in variable is True under normal circumstances an
 def demo(model: options.Model = None) -> None:
     """Read Python's language reference on a small budget, and ask about its first pages."""
     text = ""
-    for topic in sorted(topics):
+    for topic, note in itertools.zip_longest(sorted(topics), _NOTES, fillvalue=""):
         if len(text) < _CHARACTERS:
-            text += f"{topics[topic]}\n"
+            text += f"{topics[topic]}\n{note}\n\n"
     with tempfile.TemporaryDirectory(prefix="evoke-demo-") as folder:
         with display.progress_bar() as show, evoke_dist.connect(model=model, data_dir=folder, progress=show) as client:
             engine, started = client.info().engines[0], time.perf_counter()

@@ -73,7 +73,7 @@ void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column
   });
 }
 
-const float* widened(const BFloat16* panel, int64_t depth) {
+[[maybe_unused]] const float* widened(const BFloat16* panel, int64_t depth) {
   static thread_local std::vector<float> buffer;
   float* wide = scratch(buffer, depth * PANEL);
   for (int64_t at = 0; at < depth * PANEL; at += 2 * PANEL) {
