@@ -1,5 +1,6 @@
 """How much of this machine a process may use, container limits included."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -26,6 +27,12 @@ def usable_cores() -> int:
     except (OSError, ValueError):
         return cores
     return max(1, min(cores, quota // period))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what large temporaries leave behind, so that a process seems to grow with the text it reads."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def format_bytes(count: float) -> str:

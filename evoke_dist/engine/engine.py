@@ -15,6 +15,7 @@ from evoke_dist.engine.runner import Runner
 from evoke_dist.engine.session import Session
 from evoke_dist.engine.workspace import Runtime
 from evoke_dist.errors import StoreError, StoreFullError, UnavailableError
+from evoke_dist.machine import return_free_memory
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
@@ -48,6 +49,7 @@ class Engine:
         self.runtime = Runtime(runner, PagePool(model.hot_tokens), Backing(storage))
         self._lock = threading.Lock()
         self._seats: OrderedDict[tuple[str, str], _Seat] = OrderedDict()
+        return_free_memory()
 
     def info(self) -> EngineInfo:
         runner, pool = self.runtime.runner, self.runtime.pool

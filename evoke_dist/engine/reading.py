@@ -16,6 +16,7 @@ from evoke_dist.engine.message import Message, joined, scratch
 from evoke_dist.engine.runner import Runner
 from evoke_dist.engine.working_set import parts, working_set
 from evoke_dist.engine.workspace import Origin, Workspace
+from evoke_dist.machine import return_free_memory
 from evoke_dist.results import Progress, Tier
 
 # The recipe. A key hashes the very context that its block was computed behind, so changing these is always safe.
@@ -114,3 +115,4 @@ def _summarise(work: Workspace, blocks: list[Summary]) -> None:
         embed(runner, blocks)
         backing.save(key, memoryview(np.array([block.embedding for block in blocks], "<f2").tobytes()))
         work.saved.append(key)
+        return_free_memory()

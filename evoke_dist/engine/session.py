@@ -20,6 +20,7 @@ from evoke_dist.engine.transcript import Transcript
 from evoke_dist.engine.working_set import parts, working_set
 from evoke_dist.engine.workspace import Origin, Runtime, Workspace, attention_shares
 from evoke_dist.errors import InputError, StoreFullError
+from evoke_dist.machine import return_free_memory
 from evoke_dist.policies import DEFAULT_POLICY, make_policy
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.requests import CODECS, Addition, Question, SessionOptions
@@ -116,6 +117,8 @@ class Session:
             change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
             call.check()
             self._commit(call.request_id, change)
+        if len(message.segment_starts) > 1:
+            return_free_memory()
         return added
 
     def remove(self, name: str, call: Call) -> None:
