@@ -4,14 +4,12 @@ BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/evoke_dist/transport/store.proto
 
-.PHONY: setup demo test test-gpu lint protos clean
+.PHONY: setup demo test test-cluster test-gpu lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
 $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/native/*)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "EVOKE needs Python 3.11 or later: set PYTHON")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	PYTHON=$(PYTHON) cluster/install.sh $(VENV) dev
 	touch $@
 
 $(VENV)/.models: | $(VENV)/.installed
@@ -23,6 +21,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q
+
+# Needs root, sshd and rsync.
+test-cluster: setup
+	tests/isolated $(BIN)/pytest -q -x tests/ray_up --junitxml=build/cluster-tests.xml
 
 test-gpu: $(VENV)/.installed
 	$(BIN)/pytest -q tests/gpu

@@ -3,17 +3,22 @@
 from typing import TYPE_CHECKING, Any
 
 from evoke_dist.errors import BudgetError, EvokeError, InputError, ModelError, StoreError, UnavailableError
+from evoke_dist.jobs.spec import JobStatus
+from evoke_dist.requests import Addition
 from evoke_dist.results import Added, Progress, Recalled, Reply, Stats
 
 if TYPE_CHECKING:
-    from evoke_dist.client import Client, Session, Stream, connect
+    from evoke_dist.client import Client, Job, Session, Stream, connect
 
 __all__ = [
     "Added",
+    "Addition",
     "BudgetError",
     "Client",
     "EvokeError",
     "InputError",
+    "Job",
+    "JobStatus",
     "ModelError",
     "Progress",
     "Recalled",

@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -13,6 +13,9 @@ from evoke_dist.errors import InputError
 from evoke_dist.files import read_text
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+CLIENT_SETTINGS = frozenset({"address", "budget", "policy", "codec"})  # the others are the service's
 
 
 def parse_bytes(value: Any) -> Any:
@@ -24,6 +27,7 @@ def parse_bytes(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(ge=1 << 16)]
 
 
@@ -36,6 +40,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    address: str | None = None
     model: str | None = None
     embedder: str | None = None
     dtype: str | None = None
@@ -46,7 +51,11 @@ class Settings(BaseModel):
     warm_bytes: Bytes | None = None
     cold_bytes: Bytes = 16 << 30
     log_bytes: Bytes = 4 << 30
+    prefetch_bytes: Annotated[int, BeforeValidator(parse_bytes), Field(ge=0)] = 256 << 20
     replicas: Count = 2
+    transport: Literal["auto", "ucx", "grpc"] = "auto"
+    repair_after_seconds: Seconds = 30
+    collect_after_seconds: Seconds = 86_400
     budget: Count | None = None
     policy: str | None = None
     codec: str | None = None

@@ -1,6 +1,6 @@
 """What an engine gives back."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 Tier = Literal["hot", "warm", "cold", "recomputed"]
@@ -20,6 +20,7 @@ class Stats:
     context_tokens: int
     prefilled_tokens: int
     restored_tokens: int
+    prefetched_tokens: int
     recomputed_tokens: int
     generated_tokens: int
     peak_hot_tokens: int
@@ -35,6 +36,11 @@ class Reply:
     stats: Stats
     recalled: list[Recalled]
     finish_reason: Literal["stop", "length"]
+
+    def as_result(self, question: str) -> dict[str, Any]:
+        """The flat object that `--json` and jobs give."""
+        fields = asdict(self)
+        return {"question": question, "answer": fields.pop("text"), **fields.pop("stats"), **fields}
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> "Reply":
@@ -71,6 +77,7 @@ class SessionInfo:
     hot_tokens: int
     peak_hot_tokens: int
     turns: int
+    host: str  # of the engine that it is on
     sources: list[str]
     notice: str | None
 
@@ -81,7 +88,9 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
-    transports: list[str]  # those that have carried blocks between it and the stores
+    host: str
+    moved_bytes: dict[str, int]  # between it and the stores, by transport
+    prefilled_tokens: int
     window_tokens: int
     kv_bytes_per_token: int
     hot_capacity_tokens: int
@@ -111,3 +120,6 @@ class StoreInfo:
 class ServiceInfo:
     engines: list[EngineInfo]
     stores: list[StoreInfo]
+    absent_stores: list[str]  # that may hold logs, and are not running
+    whole: bool  # whether every block and log has all its copies, on the stores that should have them
+    errors: list[str]  # of the engines and stores that could not start

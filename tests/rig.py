@@ -1,5 +1,7 @@
 """A real engine and real stores in the test's own process, without Ray."""
 
+import time
+
 from evoke_dist.engine.call import Call
 from evoke_dist.engine.engine import Engine
 from evoke_dist.model.loading import load_model
@@ -57,3 +59,11 @@ class LocalSession:
     def inner(self):
         self.info()
         return self.engine._seats[self.options.tenant, self.options.name].session
+
+
+def until(condition, seconds=60, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.2)
+    return value

@@ -1,13 +1,16 @@
 """An engine as an actor. It answers at once, and loads its model in the background."""
 
 import asyncio
+import functools
 import logging
 import os
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from evoke_dist.actors.operations import Operations
 from evoke_dist.actors.protocol import Deployment, EngineState, Request, Update
+from evoke_dist.actors.service import Service
 from evoke_dist.engine.call import Call
 from evoke_dist.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.machine import usable_cores
@@ -27,14 +30,16 @@ class EngineActor:
         if deployment.home is not None:
             os.environ["HOME"] = deployment.home  # the model cache is there
         self._settings = deployment.settings
-        self._stores = StorePool(Roster({}))
+        self._stores = StorePool(Roster({}), self._settings.transport)
+        self._namespace, self._idle_peers = deployment.namespace, list[str]()
         self._operations = Operations()
         self._engine: Engine | None = None
         self._state = EngineState(progress=Progress("Starting the engine"))
         threading.Thread(target=self._load, name="evoke-load", daemon=True).start()
 
-    async def sync(self, roster: Roster, local_store: str | None) -> EngineState:
+    async def sync(self, roster: Roster, local_store: str | None, idle_peers: list[str]) -> EngineState:
         self._stores.update(roster, local_store)
+        self._idle_peers = idle_peers
         self._operations.drop_abandoned()
         if self._engine is None:
             return self._state
@@ -60,6 +65,9 @@ class EngineActor:
         if self._engine is not None:
             await asyncio.to_thread(self._engine.close)
 
+    def _helpers(self) -> list[Callable[..., int]]:
+        return [functools.partial(Service(self._namespace).call_engine, peer, "help_read") for peer in self._idle_peers]
+
     def _load(self) -> None:
         settings, threads = self._settings, self._settings.threads or usable_cores()
         # Torch's threads must not spin on the cores that the native kernels' threads are about to use.
@@ -78,7 +86,9 @@ class EngineActor:
 
             torch.set_num_threads(threads)
             model = load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report)
-            self._engine = Engine(model, self._stores, settings.embedder, report)
+            self._engine = Engine(
+                model, self._stores, settings.embedder, report, settings.prefetch_bytes, self._helpers
+            )
         except EvokeError as error:
             self._state = EngineState(error=error)
         except Exception as error:

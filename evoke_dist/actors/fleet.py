@@ -20,7 +20,7 @@ _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up b
 _SILENT_SECONDS = 10.0
 _CLOSE_SECONDS = 300.0
 
-State = TypeVar("State")
+State = TypeVar("State", EngineState, StoreState)
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Member(Generic[State]):
     pending: Any = None
     asked_at: float = 0.0
     failed: bool = False
+    false_starts: int = 0  # how often in a row it has died before it was ready
 
     @property
     def answering(self) -> bool:
@@ -47,6 +48,7 @@ class Fleet:
         self.engines: dict[str, Member[EngineState]] = {}
         self.membership = Membership()
         self.roster = Roster({})
+        self._settled: Membership | None = None
 
     def ready_engines(self) -> dict[str, Member[EngineState]]:
         return {name: engine for name, engine in self.engines.items() if engine.answering and engine.state.info}
@@ -58,8 +60,18 @@ class Fleet:
         self._place(nodes)
         _ask(self.stores.values(), lambda store: store.handle.sync.remote(self.membership, on_host[store.host]))
         self._learn_stores()
+        idle = [name for name, engine in self.ready_engines().items() if not engine.state.requests]
         local = {store.node_id: store.state.store_id for store in self.stores.values()}
-        _ask(self.engines.values(), lambda engine: engine.handle.sync.remote(self.roster, local.get(engine.node_id)))
+        _ask(
+            self.engines.values(),
+            lambda engine: engine.handle.sync.remote(
+                self.roster, local.get(engine.node_id), [name for name in idle if self.engines[name] is not engine]
+            ),
+        )
+
+    def settle(self, stores: tuple[str, ...], log_copies: int) -> None:
+        """Every log now has so many copies on these stores, so the others need no longer be waited for."""
+        self._settled = Membership(0, stores, log_copies)
 
     def close(self) -> None:
         """Engines hand their last blocks to the stores, and the stores write theirs to disk."""
@@ -75,16 +87,21 @@ class Fleet:
         stores, engines = {}, {}
         for node in nodes:
             name = f"store-{node['NodeID']}"
-            stores[name] = self.stores.get(name) or self._start(StoreActor, name, node, StoreState())
+            stores[name] = self._member(self.stores, StoreActor, name, node, StoreState(), max_concurrency=4)
             gpus = 0 if self._deployment.settings.device == "cpu" else int(node["Resources"].get("GPU", 0))
             for index in range(gpus or (node["Resources"].get("CPU", 0) > 0)):
                 name = f"engine-{node['NodeID']}-{index}"
-                engines[name] = self.engines.get(name) or self._start(
-                    EngineActor, name, node, EngineState(), min(gpus, 1)
+                engines[name] = self._member(
+                    self.engines, EngineActor, name, node, EngineState(), num_gpus=min(gpus, 1)
                 )
         self.stores, self.engines = stores, engines
 
-    def _start(self, kind: type, name: str, node: dict[str, Any], state: State, gpus: int = 0) -> Member[State]:
+    def _member(
+        self, known: dict[str, Member[State]], kind: type, name: str, node: dict[str, Any], state: State, **options: Any
+    ) -> Member[State]:
+        """Finds the actor by its name, or starts it. Ray restarts one that crashes, but not one that was killed."""
+        if name in known and not known[name].failed:
+            return known[name]
         handle: Handle = (
             ray.remote(kind)
             .options(
@@ -94,20 +111,26 @@ class Fleet:
                 lifetime=None if self._deployment.only_node else "detached",
                 max_restarts=-1,
                 num_cpus=0,
-                num_gpus=gpus,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+                **options,
             )
             .remote(self._deployment)
         )
-        return Member(handle, node["NodeID"], node["NodeManagerAddress"], state)
+        member = Member(handle, node["NodeID"], node["NodeManagerAddress"], state)
+        if name in known and not _holds_data(known[name].state):
+            member.false_starts = known[name].false_starts + 1
+        return member
 
     def _learn_stores(self) -> None:
-        running = [store.state for store in self.stores.values() if store.state.store_id and not store.failed]
+        running = [store.state for store in self.stores.values() if store.state.store_id and store.answering]
         known = [self.membership, *(state.membership for state in running)]
         newest = max(known, key=lambda membership: membership.version)
-        stores = tuple(sorted({*newest.stores, *(state.store_id for state in running)}))
-        if stores != newest.stores:
-            newest = Membership(newest.version + 1, stores, newest.log_copies)
+        stores, copies = {*newest.stores}, newest.log_copies
+        if self._settled:
+            stores, copies, self._settled = {*self._settled.stores}, self._settled.log_copies, None
+        stores.update(state.store_id for state in running)
+        if (stores, copies) != ({*newest.stores}, newest.log_copies):
+            newest = Membership(newest.version + 1, tuple(sorted(stores)), copies)
         self.membership = newest
         addresses = {state.store_id: state.address for state in running}
         absent = frozenset(stores) - addresses.keys()

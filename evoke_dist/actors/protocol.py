@@ -7,6 +7,8 @@ from evoke_dist.config import Settings
 from evoke_dist.errors import EvokeError
 from evoke_dist.results import EngineInfo, Progress
 
+NAMESPACE, ROUTER = "evoke", "router"
+
 Handle = Any  # an actor's handle, from Ray or from Ray Client
 
 
@@ -15,13 +17,12 @@ class Deployment:
     settings: Settings
     only_node: str | None = None  # set for an embedded service, which also ends with its client
     home: str | None = None  # the user's own, where Ray's daemons were given another
-    namespace: str = "evoke"  # of the actors' names
+    namespace: str = NAMESPACE  # of the actors' names
 
 
 @dataclass(frozen=True)
 class Route:
-    engine_name: str
-    engine: Handle
+    engine: str  # the actor's name
     tenure: str  # changes whenever the session may have been on another engine
 
 

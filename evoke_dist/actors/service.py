@@ -1,7 +1,8 @@
 """A running service as its callers reach it. A request follows its session to another engine if one fails."""
 
 import contextlib
-import os
+import math
+import threading
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
@@ -9,36 +10,40 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist.actors.embedded import local_ray
-from evoke_dist.actors.protocol import Deployment, Handle, Request, Route, Update
-from evoke_dist.actors.router import Router
-from evoke_dist.config import Settings
-from evoke_dist.errors import EvokeError, FencedError, UnavailableError
+from evoke_dist.actors.protocol import ROUTER, Handle, Request, Route, Update
+from evoke_dist.errors import CancelledError, EvokeError, FencedError, UnavailableError
 from evoke_dist.requests import SessionOptions
 from evoke_dist.results import Progress
 
 _ANSWER_SECONDS = 30.0
-_CLOSE_SECONDS = 630.0
+_CANCEL_SECONDS = 3.0
 _START_SECONDS = 4 * 3600.0  # a large model may have to be downloaded
 _FAILOVER_SECONDS = 120.0
 _RETRY_SECONDS = 0.25
-_ROUTER_THREADS = 32
 
 Event = str | Progress
 
 
 class Service:
-    def __init__(self, router: Handle) -> None:
+    def __init__(self, namespace: str, router: object = None) -> None:
+        """The router passes itself, and is then called directly."""
+        self._namespace = namespace
         self._router = router
+        self._handles: dict[str, Handle] = {}
 
-    def ask_router(self, method: str, *arguments: Any, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
-        return _answer(getattr(self._router, method).remote(*arguments), "the router", timeout_seconds)
+    def ask_router(self, method: str, *arguments: Any) -> Any:
+        """Waits for a router that is restarting, so the method must be safe to repeat."""
+        patience = _Patience()
+        while True:
+            try:
+                return self._ask(ROUTER, method, *arguments)
+            except (UnavailableError, FencedError) as error:
+                patience.wait(error)
 
     def wait_until_ready(self, report: Callable[[Progress], None]) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while (waiting_for := self.ask_router("readiness", timeout_seconds=_FAILOVER_SECONDS)) is not None:
+        while (waiting_for := self.ask_router("readiness")) is not None:
             if isinstance(waiting_for, EvokeError):
                 raise waiting_for
             if time.monotonic() > deadline:
@@ -53,9 +58,12 @@ class Service:
         *arguments: Any,
         report: Callable[[Progress], None] | None = None,
         request_id: str | None = None,
+        stopping: threading.Event | None = None,
     ) -> Any:
         """Runs one of Engine's methods on a session, and returns its result."""
-        events = self.stream(method, options, *arguments, request_id=request_id, streams=report is not None)
+        events = self.stream(
+            method, options, *arguments, request_id=request_id, streams=report is not None, stopping=stopping
+        )
         with contextlib.closing(events):
             while True:
                 try:
@@ -66,35 +74,100 @@ class Service:
                     report(event)
 
     def stream(
-        self, method: str, options: SessionOptions, *arguments: Any, request_id: str | None = None, streams: bool = True
+        self,
+        method: str,
+        options: SessionOptions,
+        *arguments: Any,
+        request_id: str | None = None,
+        streams: bool = True,
+        stopping: threading.Event | None = None,
     ) -> Generator[Event, None, Any]:
         """Like `call`, but yields its events. Closing the generator cancels the request.
 
         Every attempt has the same request id, so that none is applied twice, and no text is yielded twice.
         """
-        request_id, told = request_id or uuid.uuid4().hex, _Told()
-        avoid, deadline = None, None
+        request_id, told, patience = request_id or uuid.uuid4().hex, _Told(), _Patience()
+        avoid = None
+
+        def check() -> None:
+            if stopping and stopping.is_set():
+                raise CancelledError("the request was cancelled")
+
         while True:
+            check()
             route: Route | None = None
             try:
-                route = self.ask_router("route", options.tenant, options.name, avoid)
-                if route is None:
+                if (route := self._ask(ROUTER, "route", options.tenant, options.name, avoid)) is None:
                     raise UnavailableError("no engine is running")
                 request = Request(request_id, route.tenure, method, (options, *arguments))
-                with contextlib.closing(_updates(route, request, streams)) as updates:
+                with contextlib.closing(self._updates(route.engine, request, streams)) as updates:
                     for update in updates:
                         yield from told.news(update.events)
+                        if not update.done:
+                            check()
                 if update.error:
                     route = None  # the engine itself is fine
                     raise update.error
                 yield from told.rest(getattr(update.result, "text", "") if streams else "")
+                if method in ("release", "delete"):
+                    self._ask(ROUTER, "unroute", options.tenant, options.name)
                 return update.result
-            except (UnavailableError, FencedError):
-                deadline = deadline or time.monotonic() + _FAILOVER_SECONDS
-                if time.monotonic() > deadline:
-                    raise
-                avoid, told.attempt = route.engine_name if route else None, ""
-                time.sleep(_RETRY_SECONDS)
+            except (UnavailableError, FencedError) as error:
+                patience.wait(error)
+                avoid, told.attempt = route.engine if route else None, ""
+
+    def call_engine(self, engine: str, method: str, *arguments: Any) -> Any:
+        """Runs a method that belongs to no session on the named engine, once."""
+        *_, last = self._updates(engine, Request(uuid.uuid4().hex, "", method, arguments), streams=False)
+        if last.error:
+            raise last.error
+        return last.result
+
+    def _updates(self, engine: str, request: Request, streams: bool) -> Generator[Update, None, None]:
+        done, seen_events = False, 0
+        try:
+            update: Update = self._ask(engine, "start", request, streams)
+            while not (done := update.done):
+                yield update
+                seen_events += len(update.events)
+                update = self._ask(engine, "poll", request.id, seen_events)
+            yield update
+        finally:
+            if not done and ray.is_initialized():
+                with contextlib.suppress(UnavailableError):
+                    self._ask(engine, "cancel", request.id, timeout_seconds=_CANCEL_SECONDS)
+
+    def _ask(self, actor: str, method: str, *arguments: Any, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
+        if actor == ROUTER and self._router is not None:
+            return getattr(self._router, method)(*arguments)
+        who = f"the {actor.partition('-')[0]}"
+        if not ray.is_initialized():  # any call would start a Ray of its own
+            raise EvokeError("the connection to Ray is closed")
+        try:
+            handle = self._handles.get(actor) or self._handles.setdefault(actor, ray.get_actor(actor, self._namespace))
+        except (ValueError, ConnectionError) as error:
+            raise UnavailableError(f"{who} is not running") from error
+        try:
+            return answer(getattr(handle, method).remote(*arguments), who, timeout_seconds)
+        except UnavailableError:
+            self._handles.pop(actor, None)  # another may have taken its name
+            raise
+        except ConnectionError as error:
+            raise EvokeError("the connection to the cluster is lost: connect again") from error
+
+
+class _Patience:
+    """Lets a request be tried again until one run of failures has lasted too long."""
+
+    def __init__(self) -> None:
+        self._first = self._last = -math.inf
+
+    def wait(self, error: EvokeError) -> None:
+        now = time.monotonic()
+        self._first, self._last = now if now - self._last > _FAILOVER_SECONDS else self._first, now
+        if now - self._first > _FAILOVER_SECONDS:
+            raise error
+        time.sleep(min(_RETRY_SECONDS + (now - self._first) / 8, 2.0))
 
 
 class _Told:
@@ -119,22 +192,7 @@ class _Told:
             yield new
 
 
-def _updates(route: Route, request: Request, streams: bool) -> Generator[Update, None, None]:
-    done, seen_events = False, 0
-    try:
-        update: Update = _answer(route.engine.start.remote(request, streams), "the engine")
-        while not (done := update.done):
-            yield update
-            seen_events += len(update.events)
-            update = _answer(route.engine.poll.remote(request.id, seen_events), "the engine")
-        yield update
-    finally:
-        if not done and ray.is_initialized():
-            with contextlib.suppress(UnavailableError):
-                _answer(route.engine.cancel.remote(request.id), "the engine", timeout_seconds=3)
-
-
-def _answer(reference: Any, who: str, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
+def answer(reference: Any, who: str, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
     try:
         return ray.get(reference, timeout=timeout_seconds)
     except RayTaskError as error:
@@ -143,34 +201,3 @@ def _answer(reference: Any, who: str, timeout_seconds: float = _ANSWER_SECONDS) 
         raise EvokeError(f"{who} failed: {error.cause!r}") from error
     except RayError as error:
         raise UnavailableError(f"{who} did not answer ({type(error).__name__})") from error
-
-
-@contextlib.contextmanager
-def embedded_service(settings: Settings) -> Iterator[Service]:
-    """The same actors as on a cluster, on this machine alone, for as long as the block lasts."""
-    folders = {
-        name: os.path.abspath(os.path.expanduser(value))
-        for name in ("model", "embedder")
-        if (value := getattr(settings, name)) and os.path.isdir(os.path.expanduser(value))
-    }
-    settings = settings.model_copy(update={"data_dir": settings.data_folder(), **folders})
-    home = os.path.expanduser("~")
-    with local_ray():
-        node = ray.get_runtime_context().get_node_id()
-        router: Handle = (
-            ray.remote(Router)
-            .options(
-                num_cpus=0,
-                max_concurrency=_ROUTER_THREADS,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-            )
-            .remote(Deployment(settings, node, home, uuid.uuid4().hex))
-        )
-        service = Service(router)
-        try:
-            yield service
-        finally:
-            if ray.is_initialized():
-                with contextlib.suppress(UnavailableError):
-                    service.ask_router("close", timeout_seconds=_CLOSE_SECONDS)
-                ray.kill(router)

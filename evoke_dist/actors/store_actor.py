@@ -1,13 +1,17 @@
 """A node's store. Ray only starts and stops it: blocks and logs go over its own port."""
 
+import contextlib
 import dataclasses
 import json
+import threading
 
 import ray
 
 from evoke_dist import machine
 from evoke_dist.actors.protocol import Deployment, Membership, StoreState
 from evoke_dist.errors import FolderInUseError, StoreError
+from evoke_dist.store import upkeep
+from evoke_dist.store.members import Members, Roster
 from evoke_dist.store.server import Limits, StoreServer
 
 _MEMBERSHIP = "membership.json"
@@ -19,17 +23,30 @@ class StoreActor:
         self._settings = deployment.settings
         self._server: StoreServer | None = None
         self._membership = Membership()
+        self._syncing, self._rebalancing = threading.Lock(), threading.Lock()
 
     def sync(self, membership: Membership, nodes_on_host: int) -> StoreState:
         """Opens the store if it is not open, and keeps the membership if it is newer."""
         try:
-            self._server = self._server or self._open(nodes_on_host)
-            if membership.version > self._membership.version:
-                self._server.folder.write(_MEMBERSHIP, json.dumps(dataclasses.asdict(membership)).encode())
-                self._membership = membership
-        except StoreError as error:
-            return StoreState(error=error)
+            with self._syncing:
+                self._server = self._server or self._open(nodes_on_host)
+                if membership.version > self._membership.version:
+                    self._server.folder.write(_MEMBERSHIP, json.dumps(dataclasses.asdict(membership)).encode())
+                    self._membership = membership
+        except (StoreError, OSError) as error:
+            return StoreState(
+                error=error if isinstance(error, StoreError) else StoreError(f"the store failed: {error}")
+            )
         return StoreState(self._server.folder.store_id, self._server.address, self._membership)
+
+    def rebalance(self, roster: Roster) -> bool:
+        if self._server is None or not self._rebalancing.acquire(blocking=False):
+            return False
+        try:
+            with contextlib.closing(Members(roster, self._settings.transport)) as members:
+                return upkeep.rebalance_blocks(self._server.tiers, self._server.folder.store_id, members)
+        finally:
+            self._rebalancing.release()
 
     def close(self) -> None:
         if self._server:

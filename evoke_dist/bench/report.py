@@ -34,7 +34,7 @@ def fresh_service(model: str, **settings: Any) -> Iterator[Client]:
     """An embedded service whose stores start empty."""
     with (
         tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder,
-        connect(model=model, data_dir=folder, **settings) as client,
+        connect("", model=model, data_dir=folder, **settings) as client,
     ):
         yield client
 

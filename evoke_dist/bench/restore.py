@@ -38,7 +38,7 @@ def run(model: str, tokens: int, repeats: int, show: Callable[[Progress], None])
     report.rows = [
         {"KV comes from": "prefill", "KV": spread(prefill_ms), "first token": spread(first_ms)},
         {
-            "KV comes from": f"warm tier, {engine.transports[0]}",
+            "KV comes from": f"warm tier, {max(engine.moved_bytes, key=lambda name: name != 'grpc')}",
             "KV": spread(restore_ms),
             "first token": spread(first_restored_ms),
         },

@@ -74,6 +74,16 @@ def count_tokens(spans: Iterable[Summary]) -> int:
     return sum(map(len, spans))
 
 
+def leading(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
+    """The first spans, as many as fit."""
+    taken = []
+    for span in spans:
+        if (room_tokens := room_tokens - len(span)) < 0:
+            break
+        taken.append(span)
+    return taken
+
+
 def neighbouring(spans: Iterable[Summary]) -> list[list[Summary]]:
     """Groups the spans, in their given order, into runs that follow one another in a message."""
     runs: list[list[Summary]] = []

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-import evoke_dist
 from evoke_dist.cli import display, options
 from evoke_dist.config import load_settings
 from evoke_dist.errors import EvokeError, InputError
@@ -59,9 +58,7 @@ def ask(
                 _answer(opened, question)
                 continue
             reply = opened.ask(question.text, **_arguments(question))
-            fields = dataclasses.asdict(reply)
-            line = {"question": question.text, "answer": fields.pop("text"), **fields.pop("stats"), **fields}
-            print(json.dumps(line), flush=True)
+            print(json.dumps(reply.as_result(question.text)), flush=True)
 
 
 def chat(
@@ -139,19 +136,20 @@ def _document(path: Path, pinned: bool = False) -> Addition:
 def _opened(
     wanted: SessionOptions, temporary: bool, documents: list[Addition], address: str | None, **settings: Any
 ) -> Iterator["Session"]:
-    with display.progress_bar() as show:
-        client = evoke_dist.connect(address, progress=show, **settings)
-    with client:
+    with display.connected(address, **settings) as client:
         session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
         try:
             for document in documents:
                 _read(session, document)
             info = session.info()
-            for engine in client.info().engines[:1]:
+            for engine in [engine for engine in client.info().engines if engine.host == info.host][:1]:
                 display.note(
                     f"{engine.model} on {engine.device}, {engine.dtype}, kernels: {engine.kernels}; "
                     f"budget {info.budget:,} tokens, policy {info.policy}"
                 )
+                for transport in engine.moved_bytes:
+                    if "(" in transport:  # it stands in for UCX
+                        display.note(f"Blocks travel over {transport}")
             if info.notice:
                 display.note(info.notice)
             yield session

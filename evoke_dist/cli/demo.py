@@ -35,7 +35,10 @@ def demo(model: options.Model = None) -> None:
         if len(text) < _CHARACTERS:
             text += f"{topics[topic]}\n{note}\n\n"
     with tempfile.TemporaryDirectory(prefix="evoke-demo-") as folder:
-        with display.progress_bar() as show, evoke_dist.connect(model=model, data_dir=folder, progress=show) as client:
+        with (
+            display.progress_bar() as show,
+            evoke_dist.connect("", model=model, data_dir=folder, progress=show) as client,
+        ):
             engine, started = client.info().engines[0], time.perf_counter()
             added = client.session("demo", _BUDGET).add(text, "the Python reference", progress=show)
             show(None)
@@ -52,7 +55,19 @@ def demo(model: options.Model = None) -> None:
                     print(f"    from {block.tier:<5} | {textwrap.shorten(block.text, 90)}")
                 print(f"    {display.summary(reply)}")
         print(f"\nThat process has ended. A second one resumes the session from disk:\n\n{_LATER_QUESTION}", flush=True)
-        resume = ["ask", "--session", "demo", "--data-dir", folder, "--model", engine.model, "--max-tokens", "48"]
+        resume = [
+            "ask",
+            "--address",
+            "",
+            "--session",
+            "demo",
+            "--data-dir",
+            folder,
+            "--model",
+            engine.model,
+            "--max-tokens",
+            "48",
+        ]
         raise typer.Exit(
             subprocess.run([sys.executable, "-m", "evoke_dist", *resume, "-q", _LATER_QUESTION]).returncode
         )

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from evoke_dist.cli import benchmarks, conversation, demo
+from evoke_dist.cli import benchmarks, cluster, conversation, demo, jobs
 from evoke_dist.errors import EvokeError, InputError
 
 app = typer.Typer(
@@ -18,6 +18,9 @@ app = typer.Typer(
 )
 app.command()(conversation.ask)
 app.command()(conversation.chat)
+app.command()(cluster.deploy)
+app.command()(jobs.submit)
+app.command()(jobs.jobs)
 app.command()(demo.demo)
 app.add_typer(benchmarks.app, name="bench")
 

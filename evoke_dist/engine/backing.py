@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from evoke_dist.blocks.format import HEADER_BYTES, pack
 from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.engine.prefetch import Prefetcher
 from evoke_dist.errors import UnavailableError
 from evoke_dist.store.interface import Storage
 from evoke_dist.transport.interface import Deliver
@@ -18,8 +19,9 @@ _log = logging.getLogger(__name__)
 
 
 class Backing:
-    def __init__(self, storage: Storage, queue_bytes: int = _QUEUE_BYTES) -> None:
+    def __init__(self, storage: Storage, prefetch_bytes: int, queue_bytes: int = _QUEUE_BYTES) -> None:
         self.storage = storage
+        self.prefetcher = Prefetcher(storage, prefetch_bytes)
         self.queued_bytes = 0
         self._limit_bytes = queue_bytes
         self._queue: dict[BlockKey, bytearray] = {}  # a block stays here until the store has it
@@ -52,17 +54,24 @@ class Backing:
         queued = {key for key in keys if key in self._queue}
         return queued | self.storage.has([key for key in keys if key not in queued])
 
-    def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
-        remote = []
-        for key in keys:
-            if (block := self._queue.get(key)) is not None:
-                deliver(key, "warm", memoryview(block)[HEADER_BYTES:])
-            else:
-                remote.append(key)
-        self.storage.get(remote, deliver)
+    def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> list[BlockKey]:
+        """Returns the keys that had been prefetched."""
+        remote, prefetched = [], []
+        with self.prefetcher.giving_way():
+            for key in keys:
+                if (block := self._queue.get(key)) is not None:
+                    deliver(key, "warm", memoryview(block)[HEADER_BYTES:])
+                elif staged := self.prefetcher.staged(key):
+                    deliver(key, staged[0], memoryview(staged[1]))
+                    prefetched.append(key)
+                else:
+                    remote.append(key)
+            self.storage.get(remote, deliver)
+        return prefetched
 
     def close(self) -> None:
         """Writes out what is queued."""
+        self.prefetcher.close()
         with self._changed:
             self._closed = True
             self._changed.notify_all()

@@ -27,6 +27,7 @@ class Call:
 class Meter:
     prefilled_tokens: int = 0
     restored_tokens: int = 0
+    prefetched_tokens: int = 0
     recomputed_tokens: int = 0
     prefill_seconds: float = 0.0
     restore_seconds: float = 0.0

@@ -40,10 +40,18 @@ class Change:
     messages: list[Message] = field(default_factory=list)
     remaps: dict[int, BlockKey] = field(default_factory=dict)  # new keys, by span id
     scores: Scores | None = None
+    focus: int | None = None  # the message that the next turn is to attend to
     outcome: dict[str, Any] | None = None  # what the caller was told, in case it asks again
 
-    def keys(self) -> list[BlockKey]:
-        return [*(span.key for message in self.messages for span in message.spans if span.key), *self.remaps.values()]
+    def references(self, gone: list[Message]) -> dict[int, bytes]:
+        """What the store must keep, or need keep no longer, by span or message id."""
+        references: dict[int, bytes] = {**self.remaps}
+        for message in gone:
+            references |= dict.fromkeys((message.id, *(span.id for span in message.spans)), b"")
+        for message in self.messages:
+            references[message.id] = b"".join(message.summary_keys)
+            references |= {span.id: span.key for span in message.spans if span.key}
+        return references
 
     def encode(self) -> bytes:
         fields = {
@@ -53,6 +61,7 @@ class Change:
             "messages": [_encode_message(message) for message in self.messages],
             "remaps": self.remaps,
             "scores": self.scores and asdict(self.scores),
+            "focus": self.focus,
             "outcome": self.outcome,
         }
         return bytes(msgpack.packb(fields))
@@ -68,6 +77,7 @@ class Change:
             messages=[_decode_message(message) for message in fields["messages"]],
             remaps=fields["remaps"],
             scores=fields["scores"] and Scores(**fields["scores"]),
+            focus=fields["focus"],
             outcome=fields["outcome"],
         )
 

@@ -1,23 +1,29 @@
 """An engine: one model on one device, and the sessions that are open on it. Every method is thread-safe."""
 
+import socket
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import psutil
 
+from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.engine.backing import Backing
 from evoke_dist.engine.call import Call
-from evoke_dist.engine.pool import PagePool
+from evoke_dist.engine.pool import Account, PagePool
+from evoke_dist.engine.reading import read_segment
 from evoke_dist.engine.runner import Runner
+from evoke_dist.engine.segments import Segment
 from evoke_dist.engine.session import Session
-from evoke_dist.engine.workspace import Runtime
-from evoke_dist.errors import StoreError, StoreFullError, UnavailableError
+from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.workspace import Helper, Runtime, Workspace
+from evoke_dist.errors import ModelError, StoreError, StoreFullError, UnavailableError
 from evoke_dist.machine import return_free_memory
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
+from evoke_dist.policies.streaming import StreamingPolicy
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
 from evoke_dist.requests import Addition, Question, SessionOptions
 from evoke_dist.results import Added, EngineInfo, Progress, Reply, SessionInfo
@@ -25,6 +31,7 @@ from evoke_dist.store.interface import Storage
 
 _OPEN_SESSIONS = 256  # past this, the longest idle is closed; its log opens it again
 _TURN_SECONDS = 3600.0
+_HELP_SECONDS = 0.1  # an engine that is busy does not help
 
 
 @dataclass
@@ -42,11 +49,13 @@ class Engine:
         storage: Storage,
         embedder: str | None = None,
         report: Callable[[Progress], None] = lambda _: None,
+        prefetch_bytes: int = 256 << 20,
+        helpers: Callable[[], Sequence[Helper]] = list,
     ) -> None:
         name = embedder or DEFAULT_EMBEDDER
         folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
         runner = Runner(model, Embedder(folder, model.decoder.kernels.device))
-        self.runtime = Runtime(runner, PagePool(model.hot_tokens), Backing(storage))
+        self.runtime = Runtime(runner, PagePool(model.hot_tokens), Backing(storage, prefetch_bytes), helpers)
         self._lock = threading.Lock()
         self._seats: OrderedDict[tuple[str, str], _Seat] = OrderedDict()
         return_free_memory()
@@ -59,7 +68,9 @@ class Engine:
             device=kernels.device.type,
             dtype=str(runner.model.dtype).removeprefix("torch."),
             kernels=kernels.name,
-            transports=self.runtime.backing.storage.transports(),
+            host=socket.gethostname(),
+            moved_bytes=self.runtime.backing.storage.moved_bytes(),
+            prefilled_tokens=runner.prefilled_tokens,
             window_tokens=runner.model.decoder.shape.window_tokens,
             kv_bytes_per_token=runner.token_bytes,
             hot_capacity_tokens=pool.capacity_tokens,
@@ -92,6 +103,28 @@ class Engine:
     def ask(self, options: SessionOptions, question: Question, call: Call) -> Reply:
         with self._session(options, call) as session:
             return session.ask(question, call)
+
+    def recall(self, options: SessionOptions, name: str, call: Call) -> None:
+        with self._session(options, call) as session:
+            session.recall(name, call)
+
+    def prefetch(self, options: SessionOptions, text_or_name: str, call: Call) -> None:
+        with self._session(options, call) as session:
+            session.prefetch(text_or_name)
+
+    def help_read(self, space: KeySpace, segment: Segment, call: Call) -> int:
+        """Reads a segment of another engine's document into the store. Returns the tokens that it prefilled."""
+        runtime = self.runtime
+        if space != runtime.runner.model.key_space(space.tenant, space.codec):
+            raise ModelError("this engine runs another model, or another dtype")
+        with runtime.pool.lease(Account(), segment.window_tokens, _HELP_SECONDS) as lease:
+            work = Workspace(runtime, space, lease, Transcript(), StreamingPolicy(), call, set())
+            try:
+                sum(read_segment(work, segment))
+            finally:
+                work.tidy()
+        runtime.backing.wait_for(work.saved)
+        return work.meter.prefilled_tokens
 
     def release(self, options: SessionOptions, call: Call) -> None:
         """Takes a session out of the hot tier and out of memory. Its next request opens it again."""

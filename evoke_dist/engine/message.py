@@ -8,7 +8,7 @@ import numpy as np
 
 from evoke_dist.blocks import cutting
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
-from evoke_dist.blocks.keys import Tokens
+from evoke_dist.blocks.keys import BlockKey, Tokens
 from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens
 from evoke_dist.model.template import ChatTemplate
 
@@ -25,7 +25,9 @@ class Message:
     opener: list[Summary] = field(default_factory=list)
     blocks: list[Summary] = field(default_factory=list)
     closer: list[Summary] = field(default_factory=list)
-    segment_starts: Sequence[int] = ()  # indices into blocks; known only until the message is logged
+    # These two are known only until the message is logged.
+    segment_starts: Sequence[int] = ()  # indices into blocks
+    summary_keys: list[BlockKey] = field(default_factory=list)  # where its segments' embeddings are stored
 
     @property
     def spans(self) -> list[Summary]:

@@ -1,12 +1,12 @@
 """Lays out what a question attends to, from the log, the settings and the question: never from what is hot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
-from evoke_dist.blocks.summary import SCRATCH, Match, Summary, count_tokens
+from evoke_dist.blocks.summary import SCRATCH, Match, Summary, count_tokens, leading, neighbouring
 from evoke_dist.engine.message import Message, joined, scratch
 from evoke_dist.engine.reading import read_document
 from evoke_dist.engine.transcript import Transcript
@@ -89,6 +89,12 @@ def _oversized(work: Workspace, index: SummaryIndex, asked: Message, header: lis
         index.remove(middle)
 
 
+def _focused(source: Message, search: Callable[[], Sequence[Match]], room: int) -> list[Summary]:
+    """As much of a source that was asked for by name as fits: its best matches, then its beginning."""
+    ranked = dict.fromkeys([*(match.block for match in search() if match.block.message == source.id), *source.blocks])
+    return sorted(leading(ranked, room), key=lambda block: block.id)
+
+
 def _recalling(
     work: Workspace,
     index: SummaryIndex,
@@ -104,15 +110,18 @@ def _recalling(
     matches: list[Match] = []
 
     def search() -> Sequence[Match]:
+        if matches:
+            return matches
         embedded = zip(queries, runner.embed(queries), strict=True)
         matches[:] = merged([index.search(query, embedding, _CANDIDATES) for query, embedding in embedded])
         return matches
 
-    plan = work.policy.plan(
-        Turn(room - count_tokens(part.span for part in lead_in + lead_out), transcript.latest, search)
-    )
+    room -= count_tokens(part.span for part in lead_in + lead_out)
+    focused = _focused(transcript.focus, search, room * 3 // 4) if transcript.focus else []
+    plan = work.policy.plan(Turn(room - count_tokens(focused), transcript.latest, search))
     recent = parts(transcript.framed(transcript.latest(plan.recent_tokens)), Origin.STORED)
-    passages = [parts(passage, Origin.STORED) for passage in plan.recalled]
+    others = ([block for block in passage if block not in focused] for passage in plan.recalled)
+    passages = [parts(passage, Origin.STORED) for passage in (*others, *neighbouring(focused)) if passage]
     recalled = [*lead_in, *(part for passage in passages for part in passage), *lead_out] if passages else []
     for best in passages[-1:]:
         best += lead_in + lead_out  # they go when the last passage does

@@ -28,6 +28,7 @@ class Runner:
         self.model, self.embedder = model, embedder
         shape, self._device = model.decoder.shape, model.decoder.kernels.device
         self.token_bytes = shape.kv_bytes_per_token(model.dtype)
+        self.prefilled_tokens = 0
         self.chunk_tokens = 256 if self._device.type == "cpu" else 512
         heads, capacity = shape.layers * shape.kv_heads, model.hot_tokens
         self._pages = torch.empty(heads * capacity, 2, shape.head_dim, dtype=model.dtype, device=self._device)
@@ -62,6 +63,7 @@ class Runner:
         self._thread.shutdown()
 
     def _forward(self, tokens: Tokens, places: Slots, slots: Slots, wants_logits: bool, wants_mass: bool) -> Output:
+        self.prefilled_tokens += len(tokens) if len(tokens) > 1 else 0
         layers, kv_heads, _ = self._first_pages.shape
         pages = self._first_pages + self._tensor(slots)  # [layers, kv_heads, slots]
         positions = torch.arange(len(slots), dtype=torch.int32, device=self._device).expand(kv_heads, -1)

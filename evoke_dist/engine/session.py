@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
+import socket
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
-from evoke_dist.blocks.summary import Summary
+from evoke_dist.blocks.summary import Summary, leading
 from evoke_dist.engine import budgets
 from evoke_dist.engine.call import Call
 from evoke_dist.engine.change import Change, Scores, Setup
+from evoke_dist.engine.foresight import Foresight
 from evoke_dist.engine.generation import Generation
 from evoke_dist.engine.message import Drafter, Message
 from evoke_dist.engine.pool import Account
@@ -27,7 +29,7 @@ from evoke_dist.requests import CODECS, Addition, Question, SessionOptions
 from evoke_dist.results import Added, Progress, Recalled, Reply, SessionInfo, Stats
 
 _ADMISSION_SECONDS = 600.0
-_KEPT_OUTCOMES = 8
+_KEPT_OUTCOMES = 64
 _LOGGED_MATCHES = 32
 _TURN_CONTEXT_TOKENS = 256
 
@@ -42,6 +44,7 @@ class Session:
         self.account = Account()
         self.transcript = Transcript()
         self._index = SummaryIndex(runtime.runner.embedder.width)
+        self._foresight = Foresight(runtime, self.account, self.transcript, self._index)
         self._outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()
         self._remapped: set[Summary] = set()  # recomputed, and not yet logged
         self._notice: str | None = None
@@ -95,6 +98,7 @@ class Session:
             hot_tokens=self.account.hot_tokens,
             peak_hot_tokens=self.account.peak_tokens,
             turns=transcript.turns,
+            host=socket.gethostname(),
             sources=list(transcript.named),
             notice=self._notice,
         )
@@ -117,16 +121,28 @@ class Session:
             change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
             call.check()
             self._commit(call.request_id, change)
+        if addition.role is not None:
+            self._foresight.follow((), message)
         if len(message.segment_starts) > 1:
             return_free_memory()
         return added
 
     def remove(self, name: str, call: Call) -> None:
-        if call.request_id in self._outcomes:
+        if call.request_id not in self._outcomes:
+            self._commit(call.request_id, Change(removed=[self._source(name).id], outcome={}))
+
+    def recall(self, name: str, call: Call) -> None:
+        """Restores as much of a source as the budget holds, and has the next turn attend to it."""
+        source, protected = self._source(name), self.transcript.protected()
+        if source.pinned:
             return
-        if name not in self.transcript.named:
-            raise InputError(f"session {self.name!r} has no source named {name!r}")
-        self._commit(call.request_id, Change(removed=[self.transcript.named[name].id], outcome={}))
+        self._commit(call.request_id, Change(focus=source.id))
+        with self._workspace(call, protected) as work, working_set(work) as attended:
+            room = work.lease.budget_tokens - sum(message.tokens for message in protected)
+            attended.extend(protected_parts(self.transcript) + parts(leading(source.blocks, room), Origin.STORED))
+
+    def prefetch(self, text_or_name: str) -> None:
+        self._foresight.hint(text_or_name)
 
     def ask(self, question: Question, call: Call) -> Reply:
         if outcome := self._outcomes.get(call.request_id):
@@ -164,6 +180,7 @@ class Session:
                 change.outcome = dataclasses.asdict(reply)
                 call.check()
                 self._commit(call.request_id, change)
+        self._foresight.follow(prompt.matches, *change.messages[1:])
         return reply
 
     def _read(self, work: Workspace, message: Message, old: Message | None, context_tokens: int, is_turn: bool) -> None:
@@ -209,7 +226,9 @@ class Session:
     def _commit(self, request_id: str, change: Change) -> None:
         embed(self._runtime.runner, [block for message in change.messages for block in message.blocks])
         change.remaps = {span.id: span.key for span in self._remapped if span.key}
-        self.log.append(request_id, change.encode(), change.keys())
+        self.log.append(
+            request_id, change.encode(), change.references([self.transcript.messages[id] for id in change.removed])
+        )
         self._remapped.clear()
         self._apply(request_id, change)
 
@@ -227,6 +246,11 @@ class Session:
     def _budget(self, protected: list[Message], setup: Setup) -> int:
         tokens = sum(message.tokens for message in protected)
         return budgets.resolve(setup.budget, tokens, self._model.decoder.shape.window_tokens, self._model.hot_tokens)
+
+    def _source(self, name: str) -> Message:
+        if name not in self.transcript.named:
+            raise InputError(f"session {self.name!r} has no source named {name!r}")
+        return self.transcript.named[name]
 
     def _drafter(self) -> Drafter:
         return Drafter(self._model.template, self.transcript.next_id)

@@ -16,6 +16,7 @@ class Transcript:
         self.named: dict[str, Message] = {}
         self.system = Message(-1, "system", pinned=True)
         self.pinned: list[Message] = []
+        self.focus: Message | None = None  # until the next remembered turn
         self.tokens = 0
         self.turns = 0
         self.next_id = 0
@@ -32,6 +33,10 @@ class Transcript:
             self._add(message)
         if change.scores:
             self._score(change.scores)
+        if change.focus is not None:
+            self.focus = self.messages[change.focus]
+        elif self.focus and (change.scores or self.focus.id not in self.messages):
+            self.focus = None
 
     def holds(self, span: Summary) -> bool:
         return self.spans.get(span.id) is span

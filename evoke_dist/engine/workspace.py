@@ -12,9 +12,12 @@ from evoke_dist.engine.backing import Backing
 from evoke_dist.engine.call import Call, Meter
 from evoke_dist.engine.pool import HotBlock, Lease, PagePool, Slots
 from evoke_dist.engine.runner import Runner
+from evoke_dist.engine.segments import Segment
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.policies.interface import Policy, Pressure
 from evoke_dist.results import Tier
+
+Helper = Callable[[KeySpace, Segment], int]  # reads a segment into the store; returns the tokens it prefilled
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Runtime:
     runner: Runner
     pool: PagePool
     backing: Backing
+    helpers: Callable[[], Sequence[Helper]]  # the other engines that have nothing to do
 
 
 class Origin(Enum):
@@ -140,7 +144,8 @@ class Workspace:
                 runner.copy_in(slots[key], payload)
                 arrived[key] = tier
 
-        self.runtime.backing.get(list(wanted), deliver)
+        prefetched = self.runtime.backing.get(list(wanted), deliver)
+        self.meter.prefetched_tokens += count_tokens(wanted[key] for key in prefetched)
         for key, span in wanted.items():
             if key in arrived:
                 self.lease.keep(key, span, slots[key])

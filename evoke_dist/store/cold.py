@@ -42,6 +42,14 @@ class ColdTier:
     def __len__(self) -> int:
         return len(self._uses)
 
+    def __contains__(self, key: BlockKey) -> bool:
+        return key in self._uses
+
+    def unused_for(self, seconds: float) -> list[BlockKey]:
+        since = time.time() - seconds
+        with self._counting:
+            return [key for key, use in self._uses.items() if use.touched <= since]
+
     def touch(self, key: BlockKey) -> bool:
         """Whether the block is here. Counts as a use."""
         with self._counting:
@@ -52,8 +60,8 @@ class ColdTier:
             return True
 
     def get(self, key: BlockKey) -> bytes | None:
-        """A block that fails its checksum is counted and removed."""
-        if not self.touch(key):
+        """A block that fails its checksum is counted and removed. This is no use of it."""
+        if key not in self:
             return None
         block: bytes | None = b""
         with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks) as transaction:

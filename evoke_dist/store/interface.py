@@ -1,6 +1,6 @@
 """The store pool as an engine sees it. Importing this needs neither gRPC nor LMDB."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from evoke_dist.blocks.format import Buffer
@@ -14,7 +14,7 @@ class SessionLog(Protocol):
     def read(self) -> Iterator[tuple[str, bytes]]:
         """Each entry's request id and payload."""
 
-    def append(self, request_id: str, payload: bytes, keys: Sequence[BlockKey]) -> None:
+    def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes]) -> None:
         """Durable on return. After any error but StoreFullError, the log must be opened again."""
 
     def delete(self) -> None: ...
@@ -30,8 +30,8 @@ class Storage(Protocol):
     def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
         """Delivers each block at most once, perhaps from other threads, and none after returning."""
 
-    def transports(self) -> list[str]:
-        """The names of those in use."""
+    def moved_bytes(self) -> dict[str, int]:
+        """By transport. Where gRPC stands in for UCX, its name gives the reason."""
 
     def open_log(self, tenant: str, name: str) -> SessionLog:
         """Creates the log or takes it over."""

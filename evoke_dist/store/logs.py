@@ -9,6 +9,7 @@ from typing import Any
 import lmdb
 import xxhash
 
+from evoke_dist.blocks.keys import KEY_BYTES
 from evoke_dist.errors import FencedError, StoreError, StoreFullError
 from evoke_dist.machine import format_bytes
 from evoke_dist.store.database import open_database
@@ -43,6 +44,12 @@ class Logs:
             with self._environment.begin() as transaction:  # a long reader would make the file grow
                 entry = self._entry(transaction, log, sequence)
             yield entry
+
+    def references(self, log: pb.LogName) -> list[bytes]:
+        latest: dict[int, bytes] = {}
+        for entry in self.entries(log):
+            latest.update(entry.references)
+        return [keys[at : at + KEY_BYTES] for keys in latest.values() for at in range(0, len(keys), KEY_BYTES)]
 
     def seal(self, log: pb.LogName, epoch: int) -> pb.LogHeader:
         with self._writing() as transaction:

@@ -1,5 +1,6 @@
 """The stores of a pool, as one of its clients knows them, and calls to several of them at once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -33,14 +34,19 @@ class Answers(Generic[T]):
 
 
 class Members:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, transport: str = "auto") -> None:
         self.links: dict[str, Link] = {}
+        self.moved_bytes = Counter[str]()  # by transport
+        self._transport = transport
         self._threads = ThreadPoolExecutor(64, "evoke-pool")
         self.update(roster)
 
     def update(self, roster: Roster) -> None:
         kept = {id: link for id, link in self.links.items() if roster.addresses.get(id) == link.channel.address}
-        self.links = {id: kept.get(id) or Link(id, address) for id, address in roster.addresses.items()}
+        self.links = {
+            id: kept.get(id) or Link(id, address, self._transport, self.moved_bytes)
+            for id, address in roster.addresses.items()
+        }
         self.roster = roster
 
     def ranked(self, key: bytes) -> list[Link]:

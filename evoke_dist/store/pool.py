@@ -18,8 +18,8 @@ _log = logging.getLogger(__name__)
 
 
 class StorePool:
-    def __init__(self, roster: Roster) -> None:
-        self.members = Members(roster)
+    def __init__(self, roster: Roster, transport: str = "auto") -> None:
+        self.members = Members(roster, transport)
         self._local_store: str | None = None
 
     def update(self, roster: Roster, local_store: str | None = None) -> None:
@@ -59,8 +59,8 @@ class StorePool:
 
         self._look_up(keys, found, lambda link, share: link.read(share, deliver_once))
 
-    def transports(self) -> list[str]:
-        return sorted({link.transport.name for link in self.members.links.values() if link.transport})
+    def moved_bytes(self) -> dict[str, int]:
+        return dict(self.members.moved_bytes)
 
     def open_log(self, tenant: str, name: str) -> ReplicatedLog:
         return ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))

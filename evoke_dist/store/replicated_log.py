@@ -4,9 +4,8 @@ An entry is acknowledged once every replica has synced it, so any one replica ho
 and sealing any one stops the old writer.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
-from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import EvokeError, FencedError, StoreError, StoreFullError, UnavailableError
 from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, Link
 from evoke_dist.store.members import Members
@@ -17,13 +16,13 @@ _SLOWEST_BYTES_PER_SECOND = 2 << 20
 
 
 class ReplicatedLog:
-    def __init__(self, members: Members, log: pb.LogName) -> None:
+    def __init__(self, members: Members, log: pb.LogName, replicas: int | None = None) -> None:
         """Takes the log over: finds its newest copies, seals them, and fills a whole replica set."""
         self._members, self._log = members, log
         links, headers = self._survey()
         self.epoch = 1 + max(header.sealed_epoch for header in headers.values())
         newest = max(header.epoch for header in headers.values())
-        wanted = min(members.roster.replicas, len(members.roster.addresses) + len(members.roster.absent))
+        wanted = replicas or min(members.roster.replicas, len(members.roster.addresses) + len(members.roster.absent))
         candidates = [link for link in members.ranked(log_id(log)) if link.store_id in headers]
         if len(candidates) < wanted:
             raise UnavailableError(f"{log.name!r} needs {wanted} stores for its log, and {len(candidates)} answer")
@@ -48,9 +47,11 @@ class ReplicatedLog:
         for entry in self._replicas[0].stream("ReadLog", self._log) if entries is None else entries:
             yield entry.request_id, entry.payload
 
-    def append(self, request_id: str, payload: bytes, keys: Sequence[BlockKey]) -> None:
+    def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes]) -> None:
         self._entries = None
-        entry = pb.LogEntry(epoch=self.epoch, sequence=self._length, request_id=request_id, payload=payload, keys=keys)
+        entry = pb.LogEntry(
+            epoch=self.epoch, sequence=self._length, request_id=request_id, payload=payload, references=references
+        )
         request, seconds = (
             pb.Append(log=self._log, entry=entry),
             CONTROL_SECONDS + len(payload) / _SLOWEST_BYTES_PER_SECOND,

@@ -1,6 +1,7 @@
 """A store: one data folder, its tiers and its logs, served over gRPC."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -16,11 +17,13 @@ from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs import Logs
 from evoke_dist.store.tiers import Tiers
+from evoke_dist.store.ucx_service import UcxService
 from evoke_dist.store.warm import WarmTier
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import wire
 
-_THREADS = 16
+_THREADS = 64
+_KEYS_PER_MESSAGE = 10_000
 _GRACE_SECONDS = 10
 _TIER_CODES: dict[str, Any] = {tier: code for code, tier in wire.TIERS.items()}
 
@@ -39,6 +42,7 @@ class StoreServer:
             self.logs = opened.enter_context(closing(Logs(self.folder.subfolder("logs"), limits.log_bytes)))
             cold = ColdTier(self.folder.subfolder("blocks"), limits.cold_bytes)
             self.tiers = opened.enter_context(closing(Tiers(WarmTier(limits.warm_bytes), cold)))
+            self._ucx = opened.enter_context(closing(UcxService(self.tiers, host)))
             threads = opened.enter_context(ThreadPoolExecutor(_THREADS, "evoke-store"))
             server = grpc.server(threads, [self._handler()], options=wire.OPTIONS)
             self.address = f"{host}:{server.add_insecure_port(f'{host}:0')}"
@@ -82,6 +86,33 @@ class StoreServer:
             offset, size = extent or (0, 0)
             locations.append(pb.Location(tier=tier and _TIER_CODES[tier], offset=offset, size_bytes=size))
         return pb.Locations(locations=locations)
+
+    def ConnectUcx(self, peer: pb.UcxPeer) -> pb.UcxPeer:
+        return self._ucx.connect(peer)
+
+    def SendBlocks(self, transfer: pb.Transfer) -> Iterator[pb.Locations]:
+        yield from self._ucx.send(transfer, self.LocateBlocks(pb.Keys(keys=transfer.keys)))
+
+    def ReceiveBlocks(self, transfer: pb.Transfer) -> pb.Empty:
+        self._ucx.receive(transfer)
+        return pb.Empty()
+
+    def LackedBlocks(self, request: pb.Keys) -> pb.Keys:
+        return pb.Keys(keys=[key for key in _keys(request) if key not in self.tiers])
+
+    def ListReferences(self, _: pb.Empty) -> Iterator[pb.Keys]:
+        for header in self.logs.headers():
+            keys = self.logs.references(header.log)
+            for start in range(0, len(keys), _KEYS_PER_MESSAGE):
+                yield pb.Keys(keys=keys[start : start + _KEYS_PER_MESSAGE])
+
+    def SweepBlocks(self, parts: Iterator[pb.Sweep]) -> pb.Empty:
+        referenced, grace_seconds = set[bytes](), math.inf
+        for part in parts:  # the grace comes last, so a stream that is cut short sweeps nothing
+            referenced.update(part.referenced)
+            grace_seconds = part.grace_seconds or math.inf
+        self.tiers.remove([key for key in self.tiers.cold.unused_for(grace_seconds) if key not in referenced])
+        return pb.Empty()
 
     def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:
         return self.logs.header(log)

@@ -1,5 +1,8 @@
 """Questions put to every store of a pool."""
 
+from collections.abc import Iterator
+
+from evoke_dist.errors import UnavailableError
 from evoke_dist.results import StoreInfo, TierUse
 from evoke_dist.store.members import Members
 from evoke_dist.store.placement import log_id
@@ -29,6 +32,16 @@ def log_copies(members: Members) -> tuple[dict[bytes, dict[str, pb.LogHeader]], 
             if header.epoch:
                 copies.setdefault(log_id(header.log), {})[store_id] = header
     return copies, len(answers.errors) + len(members.roster.absent)
+
+
+def read_log(members: Members, tenant: str, name: str) -> Iterator[pb.LogEntry]:
+    """The entries of the newest copy that answers, without taking the log over."""
+    log, links = pb.LogName(tenant=tenant, name=name), members.links
+    asked = members.ranked(log_id(log)) or links.values()
+    headers: dict[str, pb.LogHeader] = members.ask(asked, lambda link: link.call("GetLogHeader", log)).results
+    if not headers or not (best := newest(headers)).epoch:
+        raise UnavailableError(f"no store that answers has the log of {name!r}")
+    return links[next(id for id, header in headers.items() if header is best)].stream("ReadLog", log)
 
 
 def newest(copies: dict[str, pb.LogHeader]) -> pb.LogHeader:

@@ -1,5 +1,6 @@
 """The warm and cold tiers as one. Blocks land in RAM, and a thread copies them to disk behind the writers."""
 
+import math
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -41,6 +42,24 @@ class Tiers:
             self._save_some()
         self.cold.put({key: block})
 
+    def __contains__(self, key: BlockKey) -> bool:
+        """Unlike `has`, this is no use of the block."""
+        return key in self.warm or key in self.cold
+
+    def saved_keys(self) -> list[BlockKey]:
+        self.flush()
+        return self.cold.unused_for(-math.inf)
+
+    def remove(self, keys: list[BlockKey]) -> None:
+        """Spares any that has just been written again."""
+        with self._saving:
+            with self._lock:
+                keys = [key for key in keys if key not in self._unsaved]
+                for key in keys:
+                    self.warm.remove(key)
+            if keys:
+                self.cold.remove(keys)
+
     def has(self, key: BlockKey) -> bool:
         with self._lock:
             return (self.warm.find(key) is not None) | self.cold.touch(key)
@@ -73,7 +92,7 @@ class Tiers:
         self.warm.close()
 
     def _promote(self, key: BlockKey) -> bytes | None:
-        block = self.cold.get(key)
+        block = self.cold.get(key) if self.cold.touch(key) else None
         with self._lock:
             if block is not None and not self.warm.find(key):
                 self.warm.put(key, block, self._unsaved)

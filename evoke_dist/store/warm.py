@@ -28,12 +28,15 @@ class WarmTier:
             os.ftruncate(self._descriptor, limit_bytes)
             self.arena_path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
             self.arena_name = os.readlink(f"/proc/self/fd/{self._descriptor}")
-        self._arena = memoryview(mmap.mmap(self._descriptor, limit_bytes))
+        self.arena = memoryview(mmap.mmap(self._descriptor, limit_bytes))
         self._blocks: OrderedDict[BlockKey, Extent] = OrderedDict()
         self._free = [Extent(0, limit_bytes)]  # by offset, and never adjacent
 
     def __len__(self) -> int:
         return len(self._blocks)
+
+    def __contains__(self, key: BlockKey) -> bool:
+        return key in self._blocks
 
     def find(self, key: BlockKey) -> Extent | None:
         """Counts as a use."""
@@ -44,7 +47,7 @@ class WarmTier:
     def view(self, key: BlockKey) -> memoryview:
         """Valid until the tier next changes."""
         offset, size = self._blocks[key]
-        return self._arena[offset : offset + size]
+        return self.arena[offset : offset + size]
 
     def put(self, key: BlockKey, block: Buffer, unsaved: Container[BlockKey] = ()) -> bool:
         """False if room cannot be made without evicting a block that is not yet saved elsewhere."""
@@ -61,7 +64,7 @@ class WarmTier:
             hole = merged if self._free[merged].size_bytes >= size else None
         offset, room = self._free[hole]
         self._free[hole : hole + 1] = [Extent(offset + size, room - size)] if room > size else []
-        self._arena[offset : offset + size] = block
+        self.arena[offset : offset + size] = block
         self._blocks[key] = Extent(offset, size)
         self.used_bytes += size
         return True

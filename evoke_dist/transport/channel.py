@@ -1,6 +1,6 @@
 """A gRPC connection to one store: its control calls, and the transport that works everywhere."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,13 +31,27 @@ class Channel:
         with self._errors():
             return self._methods[method](request, timeout=timeout_seconds)
 
-    def stream(self, method: str, request: Any, timeout_seconds: float) -> Iterator[Any]:
+    def stream(self, method: str, request: Any, timeout_seconds: float) -> Generator[Any, None, None]:
         with self._errors():
             responses = self._methods[method](request, timeout=timeout_seconds)
             try:
                 yield from responses
             finally:
                 responses.cancel()
+
+    @contextmanager
+    def started(self, method: str, request: Any, timeout_seconds: float) -> Iterator[Callable[[], bool]]:
+        """Begins a call. Gives a function that says whether it has ended, and raises if it has failed."""
+        call = self._methods[method].future(request, timeout=timeout_seconds)
+
+        def ended() -> bool:
+            with self._errors():
+                return call.done() and call.result() is not None
+
+        try:
+            yield ended
+        finally:
+            call.cancel()
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:
         blocks = self.stream("GetBlocks", pb.Keys(keys=keys), timeout_seconds)

@@ -78,6 +78,36 @@ class Locations(_message.Message):
     locations: _containers.RepeatedCompositeFieldContainer[Location]
     def __init__(self, locations: _Optional[_Iterable[_Union[Location, _Mapping]]] = ...) -> None: ...
 
+class UcxPeer(_message.Message):
+    __slots__ = ("address", "settings", "connection")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    CONNECTION_FIELD_NUMBER: _ClassVar[int]
+    address: bytes
+    settings: str
+    connection: str
+    def __init__(self, address: _Optional[bytes] = ..., settings: _Optional[str] = ..., connection: _Optional[str] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("connection", "first_tag", "keys", "sizes_bytes")
+    CONNECTION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TAG_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_BYTES_FIELD_NUMBER: _ClassVar[int]
+    connection: str
+    first_tag: int
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    sizes_bytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, connection: _Optional[str] = ..., first_tag: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., sizes_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Sweep(_message.Message):
+    __slots__ = ("referenced", "grace_seconds")
+    REFERENCED_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    referenced: _containers.RepeatedScalarFieldContainer[bytes]
+    grace_seconds: float
+    def __init__(self, referenced: _Optional[_Iterable[bytes]] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
+
 class LogName(_message.Message):
     __slots__ = ("tenant", "name")
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -103,18 +133,25 @@ class LogHeader(_message.Message):
     def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ...) -> None: ...
 
 class LogEntry(_message.Message):
-    __slots__ = ("epoch", "sequence", "request_id", "payload", "keys")
+    __slots__ = ("epoch", "sequence", "request_id", "payload", "references")
+    class ReferencesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
-    KEYS_FIELD_NUMBER: _ClassVar[int]
+    REFERENCES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     sequence: int
     request_id: str
     payload: bytes
-    keys: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    references: _containers.ScalarMap[int, bytes]
+    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("log", "epoch")

@@ -7,7 +7,7 @@ from tests.rig import LIMITS, pool_of
 
 def test_the_write_queue_pushes_back_and_serves_what_it_holds(tmp_path):
     store = StoreServer(tmp_path, LIMITS)
-    backing, keys, got = Backing(pool_of(store), queue_bytes=2500), [bytes([n]) * 32 for n in range(3)], []
+    backing, keys, got = Backing(pool_of(store), 0, queue_bytes=2500), [bytes([n]) * 32 for n in range(3)], []
     writer = threading.Thread(target=lambda: [backing.save(key, memoryview(bytes(1000))) for key in keys])
     with store.tiers._lock:  # the store stalls
         writer.start()

@@ -13,8 +13,9 @@ from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import wire
 from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.same_host import SameHost
+from evoke_dist.transport.ucx import Ucx
 
-TRANSPORTS = {"grpc": lambda channel, _: channel, "shared memory": SameHost}
+TRANSPORTS = {"grpc": lambda channel, _: channel, "shared memory": SameHost, "ucx": lambda channel, _: Ucx(channel)}
 PAYLOADS = {
     bytes([n]) * 32: random.Random(n).randbytes(size) for n, size in enumerate([0, 1, 70_000, 3 << 20, 9 << 20])
 }
@@ -30,6 +31,8 @@ def store(tmp_path):
 
 @pytest.fixture(params=TRANSPORTS)
 def transport(request, store):
+    if request.param == "ucx":
+        pytest.importorskip("libucx")
     channel = Channel(store.address)
     transport = TRANSPORTS[request.param](channel, channel.call("Describe", pb.Empty(), 5))
     transport.write([pack(key, payload) for key, payload in PAYLOADS.items()], 10)

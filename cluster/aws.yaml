@@ -1,0 +1,57 @@
+# EVOKE on three GPU instances at AWS. With boto3 installed and credentials set, from the checkout's root:
+#
+#   ray up cluster/aws.yaml
+#
+# `ray down` stops the instances and keeps their disks, so the data folder lasts. Terminating them erases it.
+cluster_name: evoke
+max_workers: 2
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: true
+
+auth:
+  ssh_user: ubuntu
+
+available_node_types:
+  head:
+    resources: {}
+    node_config: &gpu_node
+      InstanceType: g6.2xlarge
+      # Ubuntu 24.04 with NVIDIA's driver, Python 3.12 and a compiler.
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 300, VolumeType: gp3}
+  worker:
+    # Equal, so that the autoscaler never takes an idle-looking store away.
+    min_workers: 2
+    max_workers: 2
+    resources: {}
+    node_config: *gpu_node
+head_node_type: head
+
+file_mounts:
+  ~/evoke/checkout: .
+rsync_exclude: [.git, .venv, "*.so"]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv g++
+  - ~/evoke/checkout/cluster/install.sh ~/evoke/venv
+  - grep -qs evoke/venv ~/.bashrc || echo '. ~/evoke/venv/bin/activate' >> ~/.bashrc
+head_setup_commands:
+  - ~/evoke/venv/bin/pip install boto3
+
+head_start_ray_commands:
+  - >-
+    . ~/evoke/venv/bin/activate && ~/evoke/checkout/cluster/start.sh
+    --head --port=6379 --ray-client-server-port=10001 --include-dashboard=false
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    ~/evoke/venv/bin/evoke deploy --address auto
+    --model HuggingFaceTB/SmolLM2-1.7B-Instruct --data-dir '~/evoke/data'
+
+worker_start_ray_commands:
+  - . ~/evoke/venv/bin/activate && ~/evoke/checkout/cluster/start.sh --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,158 @@
+"""The ways to a service: start a private one, deploy one on a cluster, or reach one that is deployed."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from evoke_dist.actors.embedded import local_ray
+from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, Handle
+from evoke_dist.actors.router import Router
+from evoke_dist.actors.service import Service, answer
+from evoke_dist.config import CLIENT_SETTINGS, Settings
+from evoke_dist.errors import InputError, ModelError, StoreError, UnavailableError
+from evoke_dist.results import Progress, ServiceInfo
+
+_ROUTER_THREADS = 32
+_CLOSE_SECONDS = 660.0
+_CLIENT_SCHEME, _CLIENT_PORT = "ray://", 10001
+_REACH_SECONDS = 5.0
+
+_lock = threading.Lock()
+_clients: list[str] = []  # the address of each open client; Ray allows a process only one cluster
+
+
+@contextlib.contextmanager
+def embedded_service(settings: Settings) -> Iterator[Service]:
+    """The same actors as on a cluster, on this machine alone, for as long as the block lasts."""
+    if _clients:
+        raise InputError(f"this process is connected to {_clients[0]}: close that client first")
+    folders = {
+        name: os.path.abspath(os.path.expanduser(value))
+        for name in ("model", "embedder")
+        if (value := getattr(settings, name)) and os.path.isdir(os.path.expanduser(value))
+    }
+    settings = settings.model_copy(update={"data_dir": settings.data_folder(), **folders})
+    home = os.path.expanduser("~")
+    with local_ray():
+        node_id = ray.get_runtime_context().get_node_id()
+        deployment = Deployment(settings, node_id, home, uuid.uuid4().hex)
+        router = _start_router(deployment, node_id)
+        try:
+            yield Service(deployment.namespace)
+        finally:
+            if ray.is_initialized():
+                _stop_router(router)
+
+
+@contextlib.contextmanager
+def cluster_service(address: str) -> Iterator[Service]:
+    with _cluster(address):
+        if _deployed_router() is None:
+            raise UnavailableError(f"EVOKE is not deployed at {address}: run `evoke deploy --address {address}`")
+        yield Service(NAMESPACE)
+
+
+def deploy(
+    address: str, settings: Settings, report: Callable[[Progress], None], forget_absent: bool = False
+) -> ServiceInfo:
+    """Leaves the service running. One that runs with other settings is stopped cleanly and replaced."""
+    settings = settings.model_copy(update=dict.fromkeys(CLIENT_SETTINGS))
+    with _cluster(address):
+        router = _deployed_router()
+        if router is not None and answer(router.settings.remote(), "the router", 120) != settings:
+            _stop_router(router)
+            router = None
+        if router is None:
+            head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+            _start_router(Deployment(settings), head["NodeID"], lifetime="detached", max_restarts=-1)
+        service = Service(NAMESPACE)
+        try:
+            service.wait_until_ready(report)
+        except (ModelError, StoreError, InputError):  # so that deploying again tries again
+            _stop_router(_deployed_router())
+            raise
+        if forget_absent:
+            service.ask_router("forget_absent_stores")
+        info: ServiceInfo = service.ask_router("info")
+        return info
+
+
+def undeploy(address: str) -> None:
+    with _cluster(address):
+        if (router := _deployed_router()) is not None:
+            _stop_router(router)
+
+
+def _deployed_router() -> Handle | None:
+    try:
+        return ray.get_actor(ROUTER, NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Handle:
+    placed = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    named = {"name": ROUTER, "namespace": deployment.namespace, "get_if_exists": True}
+    router = ray.remote(Router).options(
+        num_cpus=0, max_concurrency=_ROUTER_THREADS, scheduling_strategy=placed, **named, **options
+    )
+    return router.remote(deployment)
+
+
+def _stop_router(router: Handle) -> None:
+    with contextlib.suppress(UnavailableError):
+        answer(router.close.remote(), "the router", _CLOSE_SECONDS)
+    ray.kill(router)
+    deadline = time.monotonic() + _REACH_SECONDS
+    with contextlib.suppress(UnavailableError):
+        while time.monotonic() < deadline:  # until its name is free
+            answer(router.settings.remote(), "the router", _REACH_SECONDS)
+
+
+@contextlib.contextmanager
+def _cluster(address: str) -> Iterator[None]:
+    with _lock:
+        if _clients and address != _clients[0]:
+            raise InputError(f"this process is connected to {_clients[0]}: close that client first")
+        if not _clients:
+            _connect(address)
+        _clients.append(address)
+    try:
+        yield
+    finally:
+        with _lock:
+            _clients.pop()
+            if not _clients:
+                ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    if ray.is_initialized():
+        raise InputError(f"cannot connect to {address}: this process already uses another Ray")
+    if address != "auto":  # Ray itself would try for a minute
+        host, _, port = address.removeprefix(_CLIENT_SCHEME).partition(":")
+        if "/" in host or not host or not (port or "0").isdigit():
+            raise InputError(f"{address!r} is not an address such as ray://HOST:{_CLIENT_PORT}")
+        address = address if port else f"{_CLIENT_SCHEME}{host}:{_CLIENT_PORT}"
+        try:
+            socket.create_connection((host, int(port or _CLIENT_PORT)), _REACH_SECONDS).close()
+        except (OSError, OverflowError) as error:
+            raise UnavailableError(
+                f"nothing answers at {address} ({getattr(error, 'strerror', None) or error})"
+            ) from None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # Ray raises many kinds, for tokens and for versions too
+        ray.shutdown()
+        raise UnavailableError(f"cannot connect to Ray at {address}: {' '.join(str(error).split())[:400]}") from None

@@ -1,0 +1,65 @@
+"""Decides when the pool is repaired, rebalanced and collected. store/upkeep.py does the work."""
+
+import time
+from collections.abc import Callable
+
+import ray
+from ray.exceptions import RayError
+
+from evoke_dist.actors.fleet import Fleet
+from evoke_dist.config import Settings
+from evoke_dist.store import upkeep
+from evoke_dist.store.members import Members
+
+_SETTLE_SECONDS = 2.0  # for every engine to have heard of a change
+_RETRY_SECONDS = 5.0
+_RECHECK_SECONDS = 900.0  # a store that was slow for a while has missed writes
+_REBALANCE_SECONDS = 3600.0
+_FIRST_COLLECTION_SECONDS = 60.0
+_LONGEST_COLLECTION_GAP_SECONDS = 3600.0
+
+
+class Upkeep:
+    """`step` may take long, so it has a thread of its own."""
+
+    def __init__(self, fleet: Fleet, members: Members, settings: Settings, on_repair: Callable[[], None]) -> None:
+        self._fleet, self._members, self._settings, self._on_repair = fleet, members, settings, on_repair
+        self._seen: object = None
+        self._repaired: frozenset[tuple[str, str]] | None = None
+        self._repair_at = 0.0
+        self._collect_at = time.monotonic() + min(_FIRST_COLLECTION_SECONDS, self._collection_gap_seconds)
+
+    @property
+    def whole(self) -> bool:
+        """Whether everything has all its copies on the stores that now run."""
+        return self._repaired == frozenset(self._fleet.roster.addresses.items())
+
+    def step(self) -> None:
+        roster, now = self._members.roster, time.monotonic()
+        if (stores := frozenset(roster.addresses.items()), roster.absent) != self._seen:
+            self._seen, self._repaired = (stores, roster.absent), None
+            self._repair_at = now + (self._settings.repair_after_seconds if roster.absent else _SETTLE_SECONDS)
+        if stores and now >= self._repair_at:
+            done = upkeep.repair_logs(self._members) and self._members.roster.addresses == roster.addresses
+            if done:
+                self._fleet.settle(tuple(roster.addresses), min(roster.replicas, len(roster.addresses)))
+            self._on_repair()
+            done = done and self._rebalance()
+            self._repaired = stores if done else None
+            self._repair_at = time.monotonic() + (_RECHECK_SECONDS if done else _RETRY_SECONDS)
+        if self.whole and now >= self._collect_at:
+            upkeep.collect(self._members, self._settings.collect_after_seconds)
+            self._collect_at = time.monotonic() + self._collection_gap_seconds
+
+    @property
+    def _collection_gap_seconds(self) -> float:
+        return min(self._settings.collect_after_seconds / 2, _LONGEST_COLLECTION_GAP_SECONDS)
+
+    def _rebalance(self) -> bool:
+        roster = self._members.roster
+        stores = [store for store in self._fleet.stores.values() if store.state.store_id in roster.addresses]
+        try:
+            calls = [store.handle.rebalance.remote(roster) for store in stores if len(stores) > 1]
+            return all(ray.get(calls, timeout=_REBALANCE_SECONDS))
+        except RayError:
+            return False

@@ -1,0 +1,157 @@
+"""`evoke submit` and `evoke jobs`."""
+
+import dataclasses
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from evoke_dist.cli import display, options
+from evoke_dist.errors import InputError
+from evoke_dist.jobs.file import job_lines, parse_job
+from evoke_dist.jobs.spec import JobStatus
+from evoke_dist.results import Progress
+
+if TYPE_CHECKING:
+    from evoke_dist.client import Client, Job
+
+_POLL_SECONDS = 0.3
+
+
+def submit(
+    file: Annotated[Path, typer.Argument(metavar="JOBS.jsonl", help="One job a line; - is standard input.")],
+    address: options.Address = None,
+    model: options.Model = None,
+    dtype: options.DType = None,
+    data_dir: options.DataDir = None,
+    budget: options.Budget = None,
+    policy: options.PolicyName = None,
+    codec: options.Codec = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the jobs' ids, and do not wait.")] = False,
+    _: Annotated[bool, typer.Option("--json", hidden=True)] = False,
+) -> None:
+    """Run jobs, each with documents and questions, and print their answers as JSON Lines."""
+    lines, jobs, failed = list(job_lines(file)), dict[int, "Job"](), False
+    settings = {
+        "model": model,
+        "dtype": dtype,
+        "data_dir": data_dir,
+        "budget": budget,
+        "policy": policy,
+        "codec": codec,
+    }
+    with display.connected(address, **settings) as client:
+        if detach and client.address is None:
+            raise InputError("--detach needs --address: an embedded service ends with this command")
+        try:
+            for number, line in lines:
+                try:
+                    jobs[number] = client.submit(**parse_job(line, file.parent))
+                except InputError as error:
+                    failed = True
+                    _report(file, {"line": number, "error": str(error)})
+                    continue
+                if detach:
+                    _print({"line": number, "job": jobs[number].id})
+            failed |= not detach and not _follow(client, file, jobs)
+        except KeyboardInterrupt:
+            if client.address is None:
+                for job in reversed(jobs.values()):
+                    job.cancel()
+            else:
+                display.note(f"The jobs that were submitted go on: see `evoke jobs --address {client.address}`.")
+            raise
+    raise typer.Exit(failed)
+
+
+def jobs(
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids or names: print their answers.")
+    ] = None,
+    address: options.Address = None,
+    model: options.Model = None,
+    data_dir: options.DataDir = None,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Stop these jobs; their answers so far are kept.")] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Erase these jobs and their answers.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="First wait for the jobs to end.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List the jobs, or print the answers of some as JSON Lines."""
+    if (cancel or delete) and not ids:
+        raise InputError("name the jobs to cancel or delete")
+    with display.connected(address, model=model, data_dir=data_dir) as client:
+        listed = client.jobs()
+        for id in set(ids or ()) - {label for status in listed for label in (status.id, status.name)}:
+            raise InputError(f"there is no job {id!r}")
+        chosen = [client.job(status.id) for status in listed if not ids or {status.id, status.name} & set(ids)]
+        for job in chosen:
+            if cancel or delete:
+                job.delete() if delete else job.cancel()
+            elif wait:
+                job.wait()
+        if not ids:
+            return _list(client.jobs(), as_json)
+        for job in () if cancel or delete else chosen:
+            status = job.status()
+            for result in job.results():
+                _print({"job": status.id, "name": status.name, **result})
+            if status.state != "done":
+                display.note(f"job {status.id} is {status.state}{f': {status.error}' if status.error else ''}")
+
+
+def _follow(client: "Client", file: Path, jobs: dict[int, "Job"]) -> bool:
+    """Prints each job's answers once it and those before it have ended. Returns whether all were done."""
+    waiting, all_done = dict(jobs), True
+    while waiting:
+        with display.progress_bar() as show:
+            while True:
+                statuses = client.jobs([job.id for job in waiting.values()])
+                if statuses[0].ended:
+                    break
+                done = len(jobs) - len(waiting) + sum(status.share_done for status in statuses)
+                show(Progress(f"Running {len(jobs)} jobs", int(100 * done), 100 * len(jobs)))
+                time.sleep(_POLL_SECONDS)
+        for number, status in zip(list(waiting), statuses, strict=True):
+            if not status.ended:
+                break
+            label = {"line": number, "job": status.id, "name": status.name}
+            for result in waiting.pop(number).results():
+                _print(label | result)
+            if status.state != "done":
+                all_done = False
+                _report(file, label | {"error": status.error or status.state})
+    return all_done
+
+
+def _list(statuses: list[JobStatus], as_json: bool) -> None:
+    if as_json:
+        for status in statuses:
+            _print(dataclasses.asdict(status))
+        return
+    table = Table("job", "name", "state", "submitted", "documents", "answers", "error", box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for status in statuses:
+        table.add_row(
+            status.id,
+            display.plain(status.name or ""),
+            f"running, {status.share_done:.0%}" if status.state == "running" else status.state,
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(status.submitted)),
+            f"{status.documents_read}/{status.documents}",
+            f"{status.answers}/{status.questions}",
+            display.plain(status.error or ""),
+        )
+    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def _report(file: Path, failure: dict[str, Any]) -> None:
+    print(display.plain(f"evoke: {file}, line {failure['line']}: {failure['error']}"), file=sys.stderr)
+    _print(failure)
+
+
+def _print(fields: dict[str, Any]) -> None:
+    print(json.dumps(fields), flush=True)

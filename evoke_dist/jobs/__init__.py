@@ -1,0 +1,1 @@
+"""Long-context jobs: what one is, how it is kept in the store pool, and the board that runs them."""

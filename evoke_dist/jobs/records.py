@@ -1,0 +1,127 @@
+"""Jobs in the store pool. Each has a log of its progress and, until it ends, another with its documents."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgpack
+
+from evoke_dist.errors import StoreError
+from evoke_dist.jobs.spec import JobSpec, JobStatus, State
+from evoke_dist.requests import DEFAULT_TENANT
+from evoke_dist.store import survey
+from evoke_dist.store.interface import SessionLog
+from evoke_dist.store.pool import StorePool
+
+VERSION = 1
+_JOBS, _INPUTS = f"{DEFAULT_TENANT}/jobs", f"{DEFAULT_TENANT}/job inputs"
+
+
+class JobRecord:
+    """The right to write one job's log."""
+
+    def __init__(self, pool: StorePool, id: str) -> None:
+        self._log = pool.open_log(_JOBS, id)
+        self.entries = _decoded(payload for _, payload in self._log.read())
+
+    @property
+    def spec(self) -> JobSpec:
+        return JobSpec.from_dict(self.entries[0]["spec"])
+
+    @property
+    def status(self) -> JobStatus:
+        return _status(self.entries)
+
+    def begin(self, spec: JobSpec) -> None:
+        if not self.entries:
+            self._append(spec=dataclasses.asdict(spec), submitted=time.time())
+
+    def document_read(self) -> None:
+        self._append(read=True)
+
+    def answered(self, result: dict[str, Any]) -> None:
+        self._append(result=result)
+
+    def end(self, state: State, error: str | None = None) -> None:
+        self._append(state=state, error=error)
+
+    def _append(self, **fields: Any) -> None:
+        entry = {"version": VERSION, **fields}
+        self._log.append("", msgpack.packb(entry), {})
+        self.entries.append(entry)
+
+
+class Upload:
+    """A job's documents as they arrive, piece by piece."""
+
+    def __init__(self, pool: StorePool, id: str) -> None:
+        self._log: SessionLog = pool.open_log(_INPUTS, id)
+        self._pieces = sum(1 for _ in self._log.read())
+        self.touched = time.monotonic()
+
+    def add(self, number: int, document: int, piece: str) -> None:
+        """A piece that has already arrived is ignored."""
+        if number > self._pieces:
+            raise StoreError(f"piece {number} of an upload came before piece {self._pieces}: submit the job again")
+        if number == self._pieces:
+            self._log.append(str(document), piece.encode(), {})
+            self._pieces += 1
+        self.touched = time.monotonic()
+
+
+def documents(pool: StorePool, id: str) -> Iterator[str]:
+    entries = list(survey.read_log(pool.members, _INPUTS, id))  # at once, since the stream has a deadline
+    for _, pieces in itertools.groupby(entries, lambda entry: entry.request_id):
+        yield b"".join(piece.payload for piece in pieces).decode()
+
+
+def discard_documents(pool: StorePool, id: str) -> None:
+    pool.open_log(_INPUTS, id).delete()
+
+
+def delete(pool: StorePool, id: str) -> None:
+    pool.open_log(_JOBS, id).delete()
+
+
+def stored_ids(pool: StorePool) -> tuple[list[str], list[str]]:
+    """Of the jobs, and of those whose documents are kept."""
+    logs = [header.log for header in survey.live_logs(pool.members)]
+    return [log.name for log in logs if log.tenant == _JOBS], [log.name for log in logs if log.tenant == _INPUTS]
+
+
+def status(pool: StorePool, id: str) -> tuple[JobStatus, str]:
+    """With the name of the job's session."""
+    entries = _peek(pool, id)
+    return _status(entries), entries[0]["spec"]["session"]["name"]
+
+
+def results(pool: StorePool, id: str) -> list[dict[str, Any]]:
+    return [entry["result"] for entry in _peek(pool, id) if "result" in entry]
+
+
+def _peek(pool: StorePool, id: str) -> list[dict[str, Any]]:
+    return _decoded(entry.payload for entry in survey.read_log(pool.members, _JOBS, id))
+
+
+def _decoded(payloads: Iterable[bytes]) -> list[dict[str, Any]]:
+    entries = [msgpack.unpackb(payload) for payload in payloads]
+    if any(entry["version"] != VERSION for entry in entries):
+        raise StoreError(f"a job was stored in a format newer than {VERSION}: upgrade evoke-dist")
+    return entries
+
+
+def _status(entries: list[dict[str, Any]]) -> JobStatus:
+    spec, last = entries[0]["spec"], entries[-1]
+    return JobStatus(
+        id=spec["id"],
+        name=spec["name"],
+        state=last.get("state", "queued"),
+        submitted=entries[0]["submitted"],
+        documents=len(spec["documents"]),
+        questions=len(spec["questions"]),
+        documents_read=sum("read" in entry for entry in entries),
+        answers=sum("result" in entry for entry in entries),
+        error=last.get("error"),
+    )

@@ -1,0 +1,91 @@
+"""Hosts made of namespaces: each has its own network, processes, home and sshd, and no route beyond their bridge."""
+
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tests.rig import until
+
+ROOT = Path(__file__).resolve().parents[2]
+NETWORK, BRIDGE = "10.77.0", "evoke0"
+
+
+def run(*command, **options):
+    return subprocess.run([str(word) for word in command], check=True, **options)
+
+
+def make_network(folder):
+    assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"], (
+        "run this with `make test-cluster`, which gives it a network of its own"
+    )
+    run("ip", "link", "add", BRIDGE, "type", "bridge")
+    run("ip", "address", "add", f"{NETWORK}.1/24", "dev", BRIDGE)
+    run("ip", "link", "set", BRIDGE, "up")
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
+
+
+class Host:
+    def __init__(self, folder, number):
+        self.name, self.address = f"host{number}", f"{NETWORK}.{number}"
+        self.folder, self._key, self._boots = folder / self.name, folder / "key", 0
+        self.home = self.folder / "home"
+        self.home.mkdir(parents=True)
+        self._seed_environment()
+        users = [line for line in Path("/etc/passwd").read_text().splitlines() if not line.startswith("root:")]
+        (self.folder / "passwd").write_text("\n".join([f"root:*:0:0::{self.home}:/bin/bash", *users, ""]))
+        (self.folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
+        (self.folder / "sshd_config").write_text(
+            f"HostKey {self._key}\nAuthorizedKeysFile {self._key}.pub\nStrictModes no\nUsePAM no\nPidFile none\n"
+            f"SetEnv PIP_NO_INDEX=1 HF_HUB_OFFLINE=1 HF_HUB_CACHE={HF_HUB_CACHE}\n"
+        )
+
+    def boot(self):
+        self._boots += 1
+        root, link = self.folder / f"boot{self._boots}", f"v{self.name}b{self._boots}"
+        (root / "tmp").mkdir(parents=True)
+        shared = [path for path in (ROOT, Path(sys.prefix), Path(sys.base_prefix), Path(HF_HUB_CACHE)) if path.is_relative_to("/tmp")]
+        script = [
+            f"hostname {self.name}",
+            *(f"mkdir -p {root}{path} && mount --rbind {path} {root}{path}" for path in map(shlex.quote, map(str, shared))),
+            f"mount --rbind {root}/tmp /tmp",
+            "mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /run && mkdir /run/sshd",
+            f"mount --bind {self.folder}/passwd /etc/passwd && mount --bind {self.folder}/hosts /etc/hosts",
+            "echo ready && cat >/dev/null && mount -t sysfs sysfs /sys",
+            f"ip link set lo up && ip address add {self.address}/24 dev eth0 && ip link set eth0 up",
+            f"{shutil.which('sshd') or '/usr/sbin/sshd'} -D -f {self.folder}/sshd_config -E {self.folder}/sshd.log; exit",
+        ]
+        isolation = ["--net", "--pid", "--mount", "--uts", "--ipc", "--fork", "--mount-proc", "--kill-child"]
+        self._process = subprocess.Popen(
+            ["unshare", *isolation, "bash", "-c", " && ".join(script)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert self._process.stdout.readline() == b"ready\n"
+        run("ip", "link", "add", link, "type", "veth", "peer", "name", "eth0", "netns", self._process.pid)
+        run("ip", "link", "set", link, "master", BRIDGE, "up")
+        self._process.stdin.close()
+        until(self._answers, 20, f"sshd on {self.name}")
+
+    def kill(self):
+        """As a power cut does."""
+        self._process.kill()
+        self._process.wait()
+
+    def _answers(self):
+        with socket.socket() as probe:
+            probe.settimeout(1)
+            return probe.connect_ex((self.address, 22)) == 0
+
+    def _seed_environment(self):
+        """With no index to install from, the host's environment borrows this one's dependencies."""
+        venv = self.home / "evoke" / "venv"
+        run(sys.executable, "-m", "venv", venv)
+        next(venv.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        (venv / "bin" / "ray").write_text(f"#!{venv}/bin/python\nfrom ray.scripts.scripts import main\nmain()\n")
+        os.chmod(venv / "bin" / "ray", 0o755)
