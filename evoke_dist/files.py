@@ -21,8 +21,8 @@ def read_text(path: Path, may_be_empty: bool = False) -> str:
     """The file's text with Unix line ends. The path `-` is standard input."""
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     for signature, kind in _FORMATS.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}, not text: convert it first")

@@ -2,11 +2,16 @@
 
 import ctypes
 import os
+import socket
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
 
 
 def available_bytes() -> int:

@@ -77,18 +77,18 @@ class SessionInfo:
     hot_tokens: int
     peak_hot_tokens: int
     turns: int
-    host: str  # of the engine that it is on
+    engine: str  # the name of the one that it is on
     sources: list[str]
     notice: str | None
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    name: str  # its host, a colon, and its process id
     model: str
     device: str
     dtype: str
     kernels: str
-    host: str
     moved_bytes: dict[str, int]  # between it and the stores, by transport
     prefilled_tokens: int
     window_tokens: int

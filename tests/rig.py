@@ -13,15 +13,15 @@ from evoke_dist.store.server import Limits, StoreServer
 LIMITS = Limits(warm_bytes=256 << 20, cold_bytes=256 << 20, log_bytes=64 << 20)
 
 
-def pool_of(*stores, **roster):
-    return StorePool(Roster({store.folder.store_id: store.address for store in stores}, **roster))
+def pool_of(*stores, transport="auto", **roster):
+    return StorePool(Roster({store.folder.store_id: store.address for store in stores}, **roster), transport)
 
 
 class Rig:
-    def __init__(self, folder, model, embedder, limits=LIMITS, device="cpu", **loading):
+    def __init__(self, folder, model, embedder, limits=LIMITS, device="cpu", dtype=None, hot_bytes=None, **engine):
         self.store = StoreServer(folder, limits)
         self.pool = pool_of(self.store)
-        self.engine = Engine(load_model(model, device=device, **loading), self.pool, embedder)
+        self.engine = Engine(load_model(model, dtype, device, hot_bytes), self.pool, embedder, **engine)
         self.closed = False
 
     def session(self, name="s", **options):

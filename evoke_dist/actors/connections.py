@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist.actors.embedded import local_ray
+from evoke_dist.actors.embedded import forget_token, local_ray
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, Handle
 from evoke_dist.actors.router import Router
 from evoke_dist.actors.service import Service, answer
@@ -150,6 +150,7 @@ def _connect(address: str) -> None:
             raise UnavailableError(
                 f"nothing answers at {address} ({getattr(error, 'strerror', None) or error})"
             ) from None
+    forget_token()
     try:
         with warnings.catch_warnings(action="ignore"):
             ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)

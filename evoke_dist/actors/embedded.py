@@ -18,11 +18,11 @@ from pathlib import Path
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
 
 _LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep under it, and a socket's path ends at about 100 bytes
 _OBJECT_STORE_BYTES = 512 << 20  # only documents pass through it
 _EXIT_SECONDS = 5.0
-_TOKEN = secrets.token_hex(32)  # Ray keeps a process's first token for good
 
 _lock = threading.Lock()
 _running = contextlib.ExitStack()
@@ -68,6 +68,7 @@ def _private_ray() -> Iterator[None]:
     finally:
         with _interrupt_deferred():
             _stop(daemons)
+            forget_token()
             ray_constants.ENABLE_RAY_CLUSTER = was_cluster
             shutil.rmtree(home, ignore_errors=True)
 
@@ -88,11 +89,16 @@ def _interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
+def forget_token() -> None:
+    """Ray keeps the first token that a process uses, and would offer it to the next cluster too."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
 def _start(home: Path) -> None:
     private = {
         "HOME": str(home),
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": _TOKEN,
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -101,6 +107,7 @@ def _start(home: Path) -> None:
     }
     saved = {name: os.environ.get(name) for name in private}
     os.environ.update(private)
+    forget_token()
     try:
         with warnings.catch_warnings(action="ignore"):
             ray.init(

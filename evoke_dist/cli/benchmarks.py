@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -33,9 +35,7 @@ def recall(
     """Find 20 look-alike facts planted in prose and in chat."""
     from evoke_dist.bench.recall import run
 
-    with display.progress_bar() as show:
-        report = run(model, seed or (0, 1, 2), tokens, budget, show)
-    _print(report, as_json)
+    _show(as_json, run, model, seed or (0, 1, 2), tokens, budget)
 
 
 @app.command()
@@ -45,9 +45,7 @@ def restore(
     """Restore KV from the warm tier, against prefilling it."""
     from evoke_dist.bench.restore import run
 
-    with display.progress_bar() as show:
-        report = run(model, tokens, repeats, show)
-    _print(report, as_json)
+    _show(as_json, run, model, tokens, repeats)
 
 
 @app.command()
@@ -55,9 +53,7 @@ def engine(model: Model = SMALL_MODEL, tokens: Count = 512, repeats: Count = 5, 
     """Prefill and decode, against transformers."""
     from evoke_dist.bench.engine import run
 
-    with display.progress_bar() as show:
-        report = run(model, tokens, repeats, show)
-    _print(report, as_json)
+    _show(as_json, run, model, tokens, repeats)
 
 
 @app.command()
@@ -71,12 +67,43 @@ def read(
     """Read a long text and a short one, and compare the cost of a token."""
     from evoke_dist.bench.read import run
 
+    _show(as_json, run, model, short, long, budget)
+
+
+@app.command()
+def share(
+    model: Model = SMALL_MODEL, tokens: Annotated[int, typer.Option(min=4000)] = 50_000, as_json: options.Json = False
+) -> None:
+    """Take in a document that another session has read, and edited copies of it."""
+    from evoke_dist.bench.share import run
+
+    _show(as_json, run, model, tokens)
+
+
+@app.command()
+def transfer(repeats: Count = 21, as_json: options.Json = False) -> None:
+    """Read blocks over UCX and gRPC, against Valkey or Redis."""
+    from evoke_dist.bench.transfer import run
+
+    _show(as_json, run, repeats)
+
+
+@app.command()
+def prefetch(
+    path: Annotated[Path, typer.Argument(help="LoCoMo's JSON file, or a folder of them.")],
+    model: Model = SMALL_MODEL,
+    turns: Annotated[int, typer.Option(min=1, help="How many are timed.")] = 100,
+    as_json: options.Json = False,
+) -> None:
+    """Replay conversations with prefetch, against LRU and against none."""
+    from evoke_dist.bench.prefetch import run
+
+    _show(as_json, run, path, model, turns)
+
+
+def _show(as_json: bool, run: Callable[..., "Report"], *arguments: object) -> None:
     with display.progress_bar() as show:
-        report = run(model, short, long, budget, show)
-    _print(report, as_json)
-
-
-def _print(report: "Report", as_json: bool) -> None:
+        report = run(*arguments, show)
     if as_json:
         bars = [dataclasses.asdict(bar) | {"met": bar.met} for bar in report.bars]
         return print(json.dumps({"title": report.title, "rows": report.rows, "bars": bars}))

@@ -31,7 +31,7 @@ def deploy(
     with display.progress_bar() as show:
         info = connections.deploy(address, settings, show, forget_absent_stores)
     for engine in info.engines:
-        print(f"engine on {engine.host}: {engine.model}, {engine.device}, {engine.dtype}, kernels: {engine.kernels}")
+        print(f"engine {engine.name}: {engine.model}, {engine.device}, {engine.dtype}, kernels: {engine.kernels}")
     for store in info.stores:
         warm, cold = format_bytes(store.warm.limit_bytes), format_bytes(store.cold.limit_bytes)
         print(f"store at {store.address}: {warm} warm, {cold} cold")

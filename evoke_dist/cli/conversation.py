@@ -142,7 +142,7 @@ def _opened(
             for document in documents:
                 _read(session, document)
             info = session.info()
-            for engine in [engine for engine in client.info().engines if engine.host == info.host][:1]:
+            for engine in [engine for engine in client.info().engines if engine.name == info.engine]:
                 display.note(
                     f"{engine.model} on {engine.device}, {engine.dtype}, kernels: {engine.kernels}; "
                     f"budget {info.budget:,} tokens, policy {info.policy}"

@@ -1,6 +1,5 @@
 """An engine: one model on one device, and the sessions that are open on it. Every method is thread-safe."""
 
-import socket
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,7 @@ from evoke_dist.engine.session import Session
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.engine.workspace import Helper, Runtime, Workspace
 from evoke_dist.errors import ModelError, StoreError, StoreFullError, UnavailableError
-from evoke_dist.machine import return_free_memory
+from evoke_dist.machine import process_name, return_free_memory
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.streaming import StreamingPolicy
@@ -64,11 +63,11 @@ class Engine:
         runner, pool = self.runtime.runner, self.runtime.pool
         kernels = runner.model.decoder.kernels
         return EngineInfo(
+            name=process_name(),
             model=runner.model.name,
             device=kernels.device.type,
             dtype=str(runner.model.dtype).removeprefix("torch."),
             kernels=kernels.name,
-            host=socket.gethostname(),
             moved_bytes=self.runtime.backing.storage.moved_bytes(),
             prefilled_tokens=runner.prefilled_tokens,
             window_tokens=runner.model.decoder.shape.window_tokens,

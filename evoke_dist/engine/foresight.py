@@ -10,8 +10,8 @@ from evoke_dist.engine.workspace import Runtime
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.predictor import Predictor
 
-_MATCHES = 64
-_STAGED_BLOCKS = 48
+MATCHES = 64
+STAGED_BLOCKS = 48
 _LONGEST_HINT_CHARACTERS = 2000
 
 
@@ -26,19 +26,19 @@ class Foresight:
         if not self._prefetcher.limit_bytes or self._account.hot_tokens >= self._transcript.tokens:
             return
         if matches:
-            self._predictor.observe(matches[:_MATCHES])
+            self._predictor.observe(matches[:MATCHES])
         for message in said:
             for block in message.blocks[-1:]:
                 assert block.embedding is not None
-                found = self._index.search(message.text[-_LONGEST_HINT_CHARACTERS:], block.embedding, _MATCHES)
+                found = self._index.search(message.text[-_LONGEST_HINT_CHARACTERS:], block.embedding, MATCHES)
                 self._predictor.observe([match for match in found if match.block.message != message.id])
-        self._stage(self._predictor.likeliest(self._transcript.spans)[:_STAGED_BLOCKS])
+        self._stage(self._predictor.likeliest(self._transcript.spans)[:STAGED_BLOCKS])
 
     def hint(self, text_or_name: str) -> None:
         if source := self._transcript.named.get(text_or_name):
             return self._stage(source.spans)
         text = text_or_name[-_LONGEST_HINT_CHARACTERS:]
-        self._stage(match.block for match in self._index.search(text, self._runner.embed([text])[0], _STAGED_BLOCKS))
+        self._stage(match.block for match in self._index.search(text, self._runner.embed([text])[0], STAGED_BLOCKS))
 
     def _stage(self, blocks: Iterable[Summary]) -> None:
         not_hot = (block for block in blocks if block.key not in self._account.blocks)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import socket
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from evoke_dist.engine.transcript import Transcript
 from evoke_dist.engine.working_set import parts, working_set
 from evoke_dist.engine.workspace import Origin, Runtime, Workspace, attention_shares
 from evoke_dist.errors import InputError, StoreFullError
-from evoke_dist.machine import return_free_memory
+from evoke_dist.machine import process_name, return_free_memory
 from evoke_dist.policies import DEFAULT_POLICY, make_policy
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.requests import CODECS, Addition, Question, SessionOptions
@@ -98,7 +97,7 @@ class Session:
             hot_tokens=self.account.hot_tokens,
             peak_hot_tokens=self.account.peak_tokens,
             turns=transcript.turns,
-            host=socket.gethostname(),
+            engine=process_name(),
             sources=list(transcript.named),
             notice=self._notice,
         )

@@ -29,11 +29,10 @@ def _library(host: str) -> tuple[Any, Any, Any]:
     if not devices:
         raise UcxError(f"no network device has the address {host}")
     defaults = {
-        "UCX_TLS": "tcp,sm",
+        "UCX_TLS": "tcp",  # on one host the arena is read directly, and UCX's shared memory spins when a peer goes
         "UCX_NET_DEVICES": devices[0],
         "UCX_TCP_TX_SEG_SIZE": _SEGMENT,
         "UCX_TCP_RX_SEG_SIZE": _SEGMENT,
-        "UCX_MM_ERROR_HANDLING": "y",  # or shared memory is silently unused
         "UCX_RNDV_FRAG_MEM_TYPE": "host",
         "UCX_HANDLE_ERRORS": "none",
     }

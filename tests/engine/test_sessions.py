@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from evoke_dist.engine.call import Call
-from evoke_dist.errors import CancelledError, InputError, StoreFullError
+from evoke_dist.errors import CancelledError, InputError, StoreFullError, UnavailableError
+from evoke_dist.store import upkeep
 from tests import tiny
 from tests.rig import LIMITS
 
@@ -176,3 +177,53 @@ def test_cancelling_at_any_stage_frees_every_page_and_keeps_nothing(rig, checks)
         assert (session.info().context_tokens, rig.engine.info().leases) == (before, 0)
     session.release()
     assert rig.engine.info().hot_tokens == 0
+
+
+def test_a_failure_between_look_up_and_load_gives_a_recompute_and_never_unfilled_pages(start, sampled, monkeypatch):
+    rig = start()
+    session = rig.session(budget=1024)
+    session.add(tiny.text(700))
+    session.ask(QUESTION, max_tokens=1, remember=False)
+    session.release()
+    rig.engine.runtime.runner._pages.fill_(torch.nan)
+    tiers, locate = rig.store.tiers, rig.store.tiers.locate
+
+    def locate_then_lose_some(key):
+        found = locate(key)
+        if found and key[-1] % 2:
+            tiers.warm.view(key)[:] = bytes(found[1].size_bytes)
+        return found
+
+    tiers.flush()
+    monkeypatch.setattr(tiers, "locate", locate_then_lose_some)
+    stats = session.ask(QUESTION, max_tokens=1).stats
+    assert stats.recomputed_tokens > 0 < stats.restored_tokens
+    torch.testing.assert_close(*sampled, atol=1e-4, rtol=0)
+
+
+def test_collection_keeps_what_sessions_refer_to_and_takes_what_was_superseded(rig):
+    session = rig.session(budget=600)
+    session.add(tiny.text(3000, start=3), "notes")
+    old = {block.key for block in session.inner.transcript.named["notes"].blocks}
+    session.add(DOCUMENT, "notes")
+    session.ask(QUESTION, max_tokens=100)
+    rig.engine.runtime.backing.wait_for(span.key for span in session.inner.transcript.spans.values())
+    rig.store.tiers.flush()
+    assert upkeep.collect(rig.pool.members, 1e-9)
+    assert not rig.pool.has(list(old))
+    assert all(span.key in rig.store.tiers for span in session.inner.transcript.spans.values())
+    assert rig.session("second", budget=600).add(DOCUMENT).prefilled_tokens == 0
+
+
+def test_a_segment_whose_helper_fails_is_read_by_its_owner(start):
+    lent = []
+
+    def helper(space, segment):
+        lent.append(segment)
+        raise UnavailableError("the helper died")
+
+    session = start(helpers=lambda: [helper]).session(budget=400)
+    added = session.add(tiny.with_fact(8000, FACT))
+    assert len(lent) == 1
+    assert added.prefilled_tokens >= added.tokens
+    assert session.ask(QUESTION).stats.recomputed_tokens == 0

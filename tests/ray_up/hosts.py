@@ -51,13 +51,20 @@ class Host:
         self._boots += 1
         root, link = self.folder / f"boot{self._boots}", f"v{self.name}b{self._boots}"
         (root / "tmp").mkdir(parents=True)
-        shared = [path for path in (ROOT, Path(sys.prefix), Path(sys.base_prefix), Path(HF_HUB_CACHE)) if path.is_relative_to("/tmp")]
+        shared = [
+            path
+            for path in (ROOT, Path(sys.prefix), Path(sys.base_prefix), Path(HF_HUB_CACHE))
+            if path.is_relative_to("/tmp")
+        ]
         script = [
             f"hostname {self.name}",
-            *(f"mkdir -p {root}{path} && mount --rbind {path} {root}{path}" for path in map(shlex.quote, map(str, shared))),
+            *(
+                f"mkdir -p {root}{path} && mount --rbind {path} {root}{path}"
+                for path in map(shlex.quote, map(str, shared))
+            ),
             f"mount --rbind {root}/tmp /tmp",
             "mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs /run && mkdir /run/sshd",
-            f"mount --bind {self.folder}/passwd /etc/passwd && mount --bind {self.folder}/hosts /etc/hosts",
+            *(f"mount --bind {self.folder}/{name} /etc/{name}" for name in ("passwd", "hosts")),
             "echo ready && cat >/dev/null && mount -t sysfs sysfs /sys",
             f"ip link set lo up && ip address add {self.address}/24 dev eth0 && ip link set eth0 up",
             f"{shutil.which('sshd') or '/usr/sbin/sshd'} -D -f {self.folder}/sshd_config -E {self.folder}/sshd.log; exit",
@@ -86,6 +93,7 @@ class Host:
         """With no index to install from, the host's environment borrows this one's dependencies."""
         venv = self.home / "evoke" / "venv"
         run(sys.executable, "-m", "venv", venv)
+        run(venv / "bin" / "pip", "uninstall", "--quiet", "--yes", "setuptools")  # it would hide the newer one
         next(venv.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
         (venv / "bin" / "ray").write_text(f"#!{venv}/bin/python\nfrom ray.scripts.scripts import main\nmain()\n")
         os.chmod(venv / "bin" / "ray", 0o755)

@@ -1,7 +1,6 @@
 """A real `ray up` of cluster/cluster.yaml on three hosts. The tests are one story, and run in order."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -36,6 +35,10 @@ def evoke(cluster, *arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+def host_of(session):
+    return session.info().engine.partition(":")[0]
+
+
 def wait_until_whole(client):
     def whole():
         info = client.info()
@@ -68,15 +71,14 @@ def cluster():
         finally:
             for host in hosts:
                 host.kill()
-            if not os.environ.get("KEEP_HOSTS"):
-                shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def test_ray_up_ends_with_the_service_running_and_workers_are_put_to_use(cluster):
     with evoke_dist.connect(cluster.address) as client:
         wait_until_whole(client)
         engines = client.info().engines
-    assert {engine.host for engine in engines} == {host.name for host in cluster.hosts}
+    assert {engine.name.partition(":")[0] for engine in engines} == {host.name for host in cluster.hosts}
     assert all(engine.kernels.startswith("native") for engine in engines)
 
 
@@ -102,15 +104,15 @@ def test_the_session_goes_on_elsewhere_when_its_host_dies(cluster):
     with evoke_dist.connect(cluster.address) as client:
         session = client.session("kept")
         for attempt in range(20):
-            if session.info().host != head.name:
+            if host_of(session) != head.name:
                 break
             session.release()
             client.session(f"bystander {attempt}")
         before = session.ask(QUESTION, max_tokens=24, remember=False)
-        victim = next(host for host in workers if host.name == session.info().host)
+        victim = next(host for host in workers if host.name == host_of(session))
         victim.kill()
         after = session.ask(QUESTION, max_tokens=24, remember=False)
-        assert session.info().host != victim.name
+        assert host_of(session) != victim.name
         assert after.text == before.text == cluster.result["answer"]
         assert after.stats.recomputed_tokens == 0 < after.stats.restored_tokens
         assert after.stats.prefilled_tokens == before.stats.prefilled_tokens < 40

@@ -1,0 +1,72 @@
+"""Things for a benchmark to measure against: a store in a process of its own, and a link with a delay."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from evoke_dist.store.server import Limits, StoreServer
+
+_LIMITS = Limits(warm_bytes=2 << 30, cold_bytes=4 << 30, log_bytes=1 << 30)
+_START_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class RunningStore:
+    store_id: str
+    address: str
+    pid: int
+
+
+@contextlib.contextmanager
+def separate_store() -> Iterator[RunningStore]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
+        process = context.Process(target=_serve, args=(Path(folder), theirs), daemon=True)
+        process.start()
+        theirs.close()
+        try:
+            if not ours.poll(_START_SECONDS):
+                raise TimeoutError("the benchmark's store did not start")
+            store_id, address = ours.recv_bytes().decode().split()
+            yield RunningStore(store_id, address, process.pid or 0)
+        finally:
+            process.kill()
+            process.join()
+
+
+def _serve(folder: Path, parent: Connection) -> None:
+    store = StoreServer(folder, _LIMITS)
+    parent.send_bytes(f"{store.folder.store_id} {store.address}".encode())
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        parent.recv_bytes()
+
+
+@contextlib.contextmanager
+def delayed_link(address: str, delay_seconds: float) -> Iterator[str]:
+    """An address that leads to the given one, with every byte delayed by so much in each direction."""
+    host, _, port = address.rpartition(":")
+    loop = asyncio.new_event_loop()
+
+    async def carry(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(ConnectionError):
+            while data := await source.read(1 << 20):
+                loop.call_later(delay_seconds, target.write, data)
+        loop.call_later(delay_seconds, target.close)
+
+    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        far_reader, far_writer = await asyncio.open_connection(host, int(port), limit=1 << 20)
+        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    server = loop.run_until_complete(asyncio.start_server(join, "127.0.0.1", 0, limit=1 << 20))
+    threading.Thread(target=loop.run_forever, name="evoke-delay", daemon=True).start()
+    try:
+        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    finally:
+        loop.call_soon_threadsafe(server.close)

@@ -1,0 +1,75 @@
+"""Several Ray nodes on loopback, run by a process of their own so that tests reach them as users do."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+PROGRAM = """
+import sys
+from ray.cluster_utils import Cluster
+small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+cluster = Cluster(True, head_node_args=small | {"ray_client_server_port": int(sys.argv[1]), "include_dashboard": False})
+nodes = []
+print("done", flush=True)
+for line in sys.stdin:
+    if line.strip() == "add":
+        nodes.append(cluster.add_node(**small))
+    else:
+        cluster.remove_node(nodes.pop(), allow_graceful=False)
+    print("done", flush=True)
+"""
+
+
+class Nodes:
+    def __init__(self, count, patch):
+        self.home = Path(tempfile.mkdtemp(prefix="evoke-", dir="/tmp"))
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.address = f"ray://127.0.0.1:{port}"
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
+        environment = os.environ | {
+            "HOME": str(self.home),
+            "RAY_TMPDIR": str(self.home),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+            "RAY_health_check_period_ms": "1000",
+            "RAY_worker_niceness": "0",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = psutil.Popen([sys.executable, "-c", PROGRAM, str(port)], env=environment, **pipes)
+        self._wait()
+        for _ in range(count - 1):
+            self.tell("add")
+
+    def tell(self, command):
+        """`add` starts a node, and `kill` kills the last."""
+        print(command, file=self._process.stdin, flush=True)
+        self._wait()
+
+    def actors(self, kind):
+        found = []
+        for process in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if "".join(process.cmdline()[:1]).startswith(f"ray::{kind}"):
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in [*self._process.children(recursive=True), self._process]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.wait()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def _wait(self):
+        assert "done\n" in iter(self._process.stdout.readline, "")
