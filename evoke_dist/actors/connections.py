@@ -151,9 +151,13 @@ def _connect(address: str) -> None:
                 f"nothing answers at {address} ({getattr(error, 'strerror', None) or error})"
             ) from None
     forget_token()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
-    except Exception as error:  # Ray raises many kinds, for tokens and for versions too
-        ray.shutdown()
-        raise UnavailableError(f"cannot connect to Ray at {address}: {' '.join(str(error).split())[:400]}") from None
+    for attempts_left in (2, 1, 0):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
+            return
+        except Exception as error:  # Ray raises many kinds, for tokens and for versions too
+            ray.shutdown()
+            reason = " ".join(str(error).split())
+            if not attempts_left or "Starting Ray client server failed" not in reason:  # as it does on a busy head
+                raise UnavailableError(f"cannot connect to Ray at {address}: {reason[:400]}") from None

@@ -90,8 +90,9 @@ class StoreServer:
     def ConnectUcx(self, peer: pb.UcxPeer) -> pb.UcxPeer:
         return self._ucx.connect(peer)
 
-    def SendBlocks(self, transfer: pb.Transfer) -> Iterator[pb.Locations]:
-        yield from self._ucx.send(transfer, self.LocateBlocks(pb.Keys(keys=transfer.keys)))
+    def SendBlocks(self, transfer: pb.Transfer) -> pb.Locations:
+        self._ucx.send(transfer, found := self.LocateBlocks(pb.Keys(keys=transfer.keys)))
+        return found
 
     def ReceiveBlocks(self, transfer: pb.Transfer) -> pb.Empty:
         self._ucx.receive(transfer)

@@ -1,10 +1,11 @@
-"""The store's end of UCX transfers. Each runs in the gRPC call that asked for it, and ends with it."""
+"""The store's end of UCX transfers."""
 
 import threading
 import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from evoke_dist.errors import StoreError
@@ -13,6 +14,7 @@ from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.ucx_connection import Connection, UcxError
 
 _TRANSFER_SECONDS = 30.0
+_RETURN_SECONDS = 2.0
 _IDLE_CONNECTIONS = 256  # engines do not say goodbye; one whose connection has gone makes another
 
 
@@ -20,7 +22,8 @@ class UcxService:
     def __init__(self, tiers: Tiers, host: str) -> None:
         self._tiers, self._host = tiers, host
         self._idle: OrderedDict[str, Connection] = OrderedDict()
-        self._lock = threading.Lock()
+        self._returned = threading.Condition()
+        self._senders = ThreadPoolExecutor(64, "evoke-ucx")
 
     def connect(self, peer: pb.UcxPeer) -> pb.UcxPeer:
         try:
@@ -31,37 +34,43 @@ class UcxService:
         self._keep(name := uuid.uuid4().hex, connection)
         return pb.UcxPeer(address=connection.address, settings=connection.settings, connection=name)
 
-    def send(self, transfer: pb.Transfer, found: pb.Locations) -> Iterator[pb.Locations]:
-        """Nothing is pinned. If a block is overwritten on the way, the reader's checksum shows it."""
-        with self._using(transfer.connection) as connection:
-            requests = [
-                connection.send(self._tiers.warm.arena[location.offset :][: location.size_bytes], tag)
-                for tag, location in enumerate(found.locations, transfer.first_tag)
-                if location.size_bytes
-            ]
-            yield found
-            for request in requests:
-                connection.wait(request, time.monotonic() + _TRANSFER_SECONDS)
+    def send(self, transfer: pb.Transfer, found: pb.Locations) -> None:
+        """Returns at once. Nothing is pinned: if a block is overwritten on the way, the reader's checksum shows it."""
+        self._senders.submit(self._send, transfer, found, self._take(transfer.connection))
 
     def receive(self, transfer: pb.Transfer) -> None:
         buffer = memoryview(bytearray(max(transfer.sizes_bytes, default=0)))
-        with self._using(transfer.connection) as connection:
+        with self._using(transfer.connection, connection := self._take(transfer.connection)):
             for tag, size in enumerate(transfer.sizes_bytes, transfer.first_tag):
                 connection.wait(connection.receive(buffer[:size], tag), time.monotonic() + _TRANSFER_SECONDS)
                 self._tiers.put(buffer[:size])
 
     def close(self) -> None:
+        self._senders.shutdown()
         while self._idle:
             self._idle.popitem()[1].close()
 
+    def _send(self, transfer: pb.Transfer, found: pb.Locations, connection: Connection) -> None:
+        """A failure closes the connection, which is how the reader learns of it."""
+        with self._using(transfer.connection, connection):
+            requests = [
+                connection.send(self._tiers.warm.arena[location.offset :][: location.size_bytes], tag)
+                for tag, location in enumerate(found.locations, transfer.first_tag)
+                if location.size_bytes
+            ]
+            for request in requests:
+                connection.wait(request, time.monotonic() + _TRANSFER_SECONDS)
+
+    def _take(self, name: str) -> Connection:
+        with self._returned:  # a reader can have its last block a moment before the sender knows
+            if not self._returned.wait_for(lambda: name in self._idle, _RETURN_SECONDS):
+                raise StoreError("the UCX connection is not known")
+            return self._idle.pop(name)
+
     @contextmanager
-    def _using(self, name: str) -> Iterator[Connection]:
-        with self._lock:
-            connection = self._idle.pop(name, None)
-        if connection is None:
-            raise StoreError("the UCX connection is not known")
+    def _using(self, name: str, connection: Connection) -> Iterator[None]:
         try:
-            yield connection
+            yield
         except BaseException as error:
             connection.close()
             if isinstance(error, UcxError):
@@ -70,7 +79,8 @@ class UcxService:
         self._keep(name, connection)
 
     def _keep(self, name: str, connection: Connection) -> None:
-        with self._lock:
+        with self._returned:
             self._idle[name] = connection
             if len(self._idle) > _IDLE_CONNECTIONS:
                 self._idle.popitem(last=False)[1].close()
+            self._returned.notify_all()

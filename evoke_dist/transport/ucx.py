@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from evoke_dist.blocks.format import Buffer, unpack
@@ -16,7 +16,7 @@ from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.interface import Deliver
 from evoke_dist.transport.ucx_connection import Connection, UcxError, address_towards
 
-_AHEAD = 3  # blocks on their way while one is being checked
+_AHEAD = 4  # blocks on their way while one is being checked
 _IDLE_LANES = 2
 _HANDSHAKE_SECONDS = 20.0  # the store may have to import ucxx first
 
@@ -58,22 +58,21 @@ class Ucx:
         deadline, moved = time.monotonic() + timeout_seconds, []
         with self._lane() as lane:
             transfer = lane.transfer(len(keys), keys=keys)
-            with closing(self._channel.stream("SendBlocks", transfer, timeout_seconds)) as responses:
-                found = list(zip(itertools.count(transfer.first_tag), keys, next(responses).locations))
-                moved += [key for _, key, location in found if location.tier and not location.size_bytes]
-                coming = [(tag, key, location) for tag, key, location in found if location.size_bytes]
-                posted = deque[tuple[Any, memoryview]]()
-                for turn, (_, key, location) in enumerate(coming):
-                    for ahead in range(turn + len(posted), min(turn + _AHEAD, len(coming))):
-                        buffer = lane.buffer(ahead, coming[ahead][2].size_bytes)
-                        posted.append((lane.connection.receive(buffer, coming[ahead][0]), buffer))
-                    request, buffer = posted.popleft()
-                    lane.connection.wait(request, deadline)
-                    if (payload := unpack(key, buffer)) is not None:
-                        deliver(key, wire.TIERS[location.tier], payload)
-                    else:
-                        moved.append(key)
-                deque(responses, maxlen=0)  # the store's end is free again once the call has ended
+            locations = self._channel.call("SendBlocks", transfer, timeout_seconds).locations
+            found = list(zip(itertools.count(transfer.first_tag), keys, locations))
+            moved += [key for _, key, location in found if location.tier and not location.size_bytes]
+            coming = [(tag, key, location) for tag, key, location in found if location.size_bytes]
+            posted = deque[tuple[Any, memoryview]]()
+            for turn, (_, key, location) in enumerate(coming):
+                for ahead in range(turn + len(posted), min(turn + _AHEAD, len(coming))):
+                    buffer = lane.buffer(ahead, coming[ahead][2].size_bytes)
+                    posted.append((lane.connection.receive(buffer, coming[ahead][0]), buffer))
+                request, buffer = posted.popleft()
+                lane.connection.wait(request, deadline)
+                if (payload := unpack(key, buffer)) is not None:
+                    deliver(key, wire.TIERS[location.tier], payload)
+                else:
+                    moved.append(key)
         if moved:
             self._channel.read(moved, deliver, timeout_seconds)
 

@@ -14,8 +14,9 @@ import psutil
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.errors import EvokeError
 
-_SEGMENT = "512k"
+_SEGMENT = "1m"
 _NAP_SECONDS = 0.02
+_SPIN_SECONDS = 0.001  # waking from a nap takes about as long as a block does
 
 
 class UcxError(Exception):
@@ -35,6 +36,7 @@ def _library(host: str) -> tuple[Any, Any, Any]:
         "UCX_TCP_RX_SEG_SIZE": _SEGMENT,
         "UCX_RNDV_FRAG_MEM_TYPE": "host",
         "UCX_HANDLE_ERRORS": "none",
+        "UCX_WARN_UNUSED_ENV_VARS": "n",  # ucxx sets one, and UCX warns on standard output
     }
     os.environ.update(defaults | {name: os.environ[name] for name in defaults if name in os.environ})
     try:
@@ -87,10 +89,13 @@ class Connection:
 
     def wait(self, request: Any, deadline: float, check: Callable[[], object] = lambda: None) -> None:
         """Drives the connection until the request is complete. While nothing moves, `check` may raise."""
+        busy_until = time.monotonic() + _SPIN_SECONDS
         with _translated():
             while not request.completed:
                 self._worker.progress()
-                if not request.completed and self._worker.arm() and not self._events.poll(1000 * _NAP_SECONDS):
+                if request.completed or time.monotonic() < busy_until:
+                    continue
+                if self._worker.arm() and not self._events.poll(1000 * _NAP_SECONDS):
                     check()
                     if time.monotonic() > deadline:
                         raise UcxError("a transfer passed its deadline")

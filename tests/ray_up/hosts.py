@@ -16,6 +16,7 @@ from tests.rig import until
 
 ROOT = Path(__file__).resolve().parents[2]
 NETWORK, BRIDGE = "10.77.0", "evoke0"
+SSHD = shutil.which("sshd") or "/usr/sbin/sshd"
 
 
 def run(*command, **options):
@@ -67,7 +68,7 @@ class Host:
             *(f"mount --bind {self.folder}/{name} /etc/{name}" for name in ("passwd", "hosts")),
             "echo ready && cat >/dev/null && mount -t sysfs sysfs /sys",
             f"ip link set lo up && ip address add {self.address}/24 dev eth0 && ip link set eth0 up",
-            f"{shutil.which('sshd') or '/usr/sbin/sshd'} -D -f {self.folder}/sshd_config -E {self.folder}/sshd.log; exit",
+            f"{SSHD} -D -f {self.folder}/sshd_config -E {self.folder}/sshd.log; exit",
         ]
         isolation = ["--net", "--pid", "--mount", "--uts", "--ipc", "--fork", "--mount-proc", "--kill-child"]
         self._process = subprocess.Popen(
