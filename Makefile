@@ -26,8 +26,9 @@ test: setup
 test-cluster: setup
 	tests/isolated $(BIN)/pytest -q -x tests/ray_up --junitxml=build/cluster-tests.xml
 
-test-gpu: $(VENV)/.installed
-	$(BIN)/pytest -q tests/gpu
+# Without `make setup`, it runs on the machine's own Python, with no Ray and no download.
+test-gpu:
+	PYTHONPATH=kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -q tests/gpu tests/kernels/test_triton.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """EVOKE: contexts far longer than the KV budget, recalled without being recomputed."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from evoke_dist.errors import BudgetError, EvokeError, InputError, ModelError, StoreError, UnavailableError
@@ -9,6 +10,7 @@ from evoke_dist.results import Added, Progress, Recalled, Reply, Stats
 
 if TYPE_CHECKING:
     from evoke_dist.client import Client, Job, Session, Stream, connect
+    from evoke_dist.integrations import StartRecentCache, StartRecentKVCache
 
 __all__ = [
     "Added",
@@ -24,6 +26,8 @@ __all__ = [
     "Recalled",
     "Reply",
     "Session",
+    "StartRecentCache",
+    "StartRecentKVCache",
     "Stats",
     "StoreError",
     "Stream",
@@ -33,9 +37,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The client is imported on first use, so that the engine can be imported without Ray."""
+    """These are imported on first use, so that the engine needs no Ray, and the client no torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from evoke_dist import client
-
-    return getattr(client, name)
+    return getattr(
+        importlib.import_module(f"{__name__}.{'integrations' if name.startswith('Start') else 'client'}"), name
+    )

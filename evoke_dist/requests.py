@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from evoke_dist.errors import InputError
 
-CODECS = ("raw",)
+CODECS = {"raw": 0, "int8": 8, "int4": 4}  # bits a number; 0 is the engine's own dtype
+SCOPES = ("recall", "all")
 ROLES = ("user", "assistant")
 DEFAULT_TENANT = "default"
 
@@ -58,6 +59,8 @@ class Question:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    scope: str = "recall"
+    sources: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         check_text(self.text, "the question")
@@ -68,6 +71,10 @@ class Question:
             raise InputError(f"seed must be a whole number, not {self.seed!r}")
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InputError(f"each stop string must be text that is not empty, not {self.stop!r}")
+        if self.scope not in SCOPES:
+            raise InputError(f"unknown scope {self.scope!r}: choose from {', '.join(SCOPES)}")
+        if self.sources is not None and not (self.sources and all(isinstance(name, str) for name in self.sources)):
+            raise InputError(f"sources must name at least one source, not {self.sources!r}")
 
 
 def check_text(text: str, what: str) -> None:

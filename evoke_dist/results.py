@@ -28,6 +28,7 @@ class Stats:
     restore_seconds: float
     prefill_seconds: float
     decode_seconds: float
+    context_share: float = 0.0  # of the session's earlier text, the share that the reply saw
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 from evoke_dist.model.sampling import Sampler  # noqa: E402
 from tests import tiny  # noqa: E402
-from tests.rig import Rig  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("quick")
@@ -31,6 +33,9 @@ def tiny_embedder(tmp_path_factory):
 @pytest.fixture
 def start(tmp_path, tiny_model, tiny_embedder):
     """Starts an engine and a store on the test's data folder, after closing the last."""
+    pytest.importorskip("lmdb", reason="a bare GPU machine runs only the tests that need no store")
+    from tests.rig import Rig
+
     rigs = []
 
     def start(model=tiny_model, embedder=tiny_embedder, **settings):

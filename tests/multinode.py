@@ -38,6 +38,7 @@ class Nodes:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
         environment = os.environ | {
             "HOME": str(self.home),
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]),
             "RAY_TMPDIR": str(self.home),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -48,6 +48,20 @@ class Oracle:
         heads = [x.view(1, len(tokens), self.model.config.num_key_value_heads, -1).transpose(1, 2) for x in seen]
         return logits, list(zip(heads[::2], heads[1::2], strict=True))
 
+    @torch.inference_mode()
+    def behind_layers(self, layers, tokens):
+        """Logits, where each layer has unrotated keys and values [kv_heads, tokens, dim] of a length of its own."""
+        body, cache = self.model.model, transformers.DynamicCache()
+        rotate, x = sys.modules[type(body).__module__].apply_rotary_pos_emb, body.embed_tokens(torch.tensor([tokens]))
+        for index, (layer, (keys, values)) in enumerate(zip(body.layers, layers, strict=True)):
+            held, positions = keys.shape[1], torch.arange(keys.shape[1] + len(tokens))[None]
+            cache.update(
+                rotate(keys[None], keys[None], *body.rotary_emb(x, positions[:, :held]))[1], values[None], index
+            )
+            mask = torch.full((1, 1, len(tokens), held + len(tokens)), -torch.inf).triu(held + 1)
+            x = layer(x, mask, past_key_values=cache, position_embeddings=body.rotary_emb(x, positions[:, held:]))
+        return self.model.lm_head(body.norm(x))[0, -1]
+
 
 class Shadow:
     """Repeats every prefill of the engine in transformers, keeping its own copy of each block's KV."""

@@ -2,13 +2,12 @@
 
 import time
 
-from evoke_dist.engine.call import Call
 from evoke_dist.engine.engine import Engine
 from evoke_dist.model.loading import load_model
-from evoke_dist.requests import Addition, Question, SessionOptions
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.store.server import Limits, StoreServer
+from tests.local import LocalSession
 
 LIMITS = Limits(warm_bytes=256 << 20, cold_bytes=256 << 20, log_bytes=64 << 20)
 
@@ -25,7 +24,7 @@ class Rig:
         self.closed = False
 
     def session(self, name="s", **options):
-        return LocalSession(self.engine, SessionOptions(name, **options))
+        return LocalSession.open(self.engine, name, **options)
 
     def close(self):
         if not self.closed:
@@ -33,32 +32,6 @@ class Rig:
             self.engine.close()
             self.pool.close()
             self.store.close()
-
-
-class LocalSession:
-    def __init__(self, engine, options):
-        self.engine, self.options = engine, options
-        engine.open(options, Call())
-
-    def add(self, text, *arguments, call=None, **named):
-        return self.engine.add(self.options, Addition(text, *arguments, **named), call or Call())
-
-    def ask(self, text, max_tokens=4, call=None, **named):
-        return self.engine.ask(self.options, Question(text, max_tokens, **{"ignore_eos": True} | named), call or Call())
-
-    def remove(self, name):
-        self.engine.remove(self.options, name, Call())
-
-    def release(self):
-        self.engine.release(self.options, Call())
-
-    def info(self):
-        return self.engine.describe(self.options, Call())
-
-    @property
-    def inner(self):
-        self.info()
-        return self.engine._seats[self.options.tenant, self.options.name].session
 
 
 def until(condition, seconds=60, what="the condition"):

@@ -79,6 +79,12 @@ def test_ray_client_offers_what_the_embedded_client_does(client, nodes):
     assert "surface" in client.sessions()
 
 
+def test_a_users_own_policy_runs_on_the_cluster(client):
+    session = client.session("own policy", BUDGET, "tests.policies.custom:BestFew")
+    session.add(tiny.with_fact(1000, FACT))
+    assert ["4711" in block.text for block in session.ask(QUESTION, **SHORT).recalled] == [True]
+
+
 def test_idle_engines_each_read_a_share_of_a_document(client):
     before = {engine.name: engine.prefilled_tokens for engine in client.info().engines}
     session = client.session("shared", BUDGET)

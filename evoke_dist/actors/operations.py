@@ -14,7 +14,7 @@ from evoke_dist.errors import EvokeError, UnavailableError
 from evoke_dist.results import Progress
 
 POLL_SECONDS = 2.0
-_GATHER_SECONDS = 0.04  # every poll takes a core from the model for a moment, so pieces travel in small batches
+_GATHER_SECONDS = 0.01  # for each request: every poll takes a core from the model for a moment
 _ABANDONED_SECONDS = 120.0
 _FORGOTTEN_SECONDS = 3600.0
 _log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Operations:
         operation.polled_at = time.monotonic()
         operation.changed.clear()
         if seen_events:
-            await _wait(operation.ended, _GATHER_SECONDS)
+            await _wait(operation.ended, _GATHER_SECONDS * min(self.running, 10))
         if operation.outcome is None and len(operation.events) == seen_events:
             await _wait(operation.changed, POLL_SECONDS)
         outcome, events = operation.outcome, operation.events[seen_events:]

@@ -182,7 +182,7 @@ class _Told:
                 yield event
             else:
                 self.attempt += event
-                yield from self.rest(self.attempt)
+        yield from self.rest(self.attempt)
 
     def rest(self, text: str) -> Iterator[str]:
         if not (text.startswith(self.text) or self.text.startswith(text)):

@@ -1,7 +1,7 @@
 """Texts for the benchmarks, made from a seed: real prose, an invented chat, and look-alike facts to plant in them."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any, TypeVar
@@ -64,6 +64,13 @@ def facts(seed: int, count: int) -> list[Fact]:
     ]
 
 
+def subjects(seed: int, count: int) -> list[str]:
+    """All different, with as few animals shared as may be."""
+    chance = random.Random(seed)
+    colours, animals = chance.sample(_COLOURS, len(_COLOURS)), chance.sample(_ANIMALS, len(_ANIMALS))
+    return [f"{colours[at % len(colours)]} {animals[at % len(animals)]}" for at in range(count)]
+
+
 def paragraphs(seed: int, tokens: int, count_tokens: CountTokens) -> list[str]:
     """Python's language reference, its topics in an order of the seed's choosing."""
 
@@ -76,11 +83,16 @@ def paragraphs(seed: int, tokens: int, count_tokens: CountTokens) -> list[str]:
     return _first(endless(), tokens, lambda paragraph: count_tokens(paragraph + "\n\n"))
 
 
-def prose(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact] | None = None) -> str:
+def prose(seed: int, tokens: int, count_tokens: CountTokens, planted: Sequence[str] = ()) -> str:
     text = paragraphs(seed, tokens, count_tokens)
-    for place, fact in _spread(seed, len(text), planted or []):
-        text[place] = f"{text[place].rstrip()} {fact.statement}"
+    for place, statement in _spread(seed, len(text), planted):
+        text[place] = f"{text[place].rstrip()} {statement}"
     return "\n\n".join(text)
+
+
+def question(seed: int) -> str:
+    """About the prose."""
+    return f"What does the reference say about {random.Random(seed).choice(sorted(topics)).replace('-', ' ')}?"
 
 
 def exactly(seed: int, tokens: int, tokenizer: Any) -> str:
@@ -122,6 +134,6 @@ def _first(pieces: Iterator[T], tokens: int, size: Callable[[T], int]) -> list[T
     return taken
 
 
-def _spread(seed: int, places: int, planted: list[Fact]) -> Iterator[tuple[int, Fact]]:
+def _spread(seed: int, places: int, planted: Sequence[T]) -> Iterator[tuple[int, T]]:
     """Random places, short of the end, which any policy would keep."""
     return zip(random.Random(seed).sample(range(int(places * 0.85)), len(planted)), planted, strict=True)

@@ -1,23 +1,26 @@
 """Prefill and decoding through the client, against transformers on the same device at its faster dtype."""
 
+import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from evoke_dist.bench import corpus
+from evoke_dist.bench import corpus, limits
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.client import Session
 from evoke_dist.machine import usable_cores
 from evoke_dist.model import hub
+from evoke_dist.model.architecture import read_architecture
 from evoke_dist.results import Progress
 
 _NEW_TOKENS = 64
+_LIMIT = "physical limit"
 _PAUSE_SECONDS = 0.2  # for the other side's threads to stop spinning
 
 
@@ -34,38 +37,58 @@ class _Clock:
         pass
 
 
-def run(model: str, context_tokens: int, repeats: int, show: Callable[[Progress], None]) -> Report:
+def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: Callable[[Progress], None]) -> Report:
     logging.disable_progress_bar()
     torch.set_num_threads(usable_cores())
-    tokenizer = tokenizer_of(model)
-    speeds = defaultdict[str, list[tuple[float, float]]](list)
+    tokenizer, shape = tokenizer_of(model), read_architecture(model, hub.read_config(model))
+    speeds = {tokens: defaultdict[str, list[tuple[float, float]]](list) for tokens in contexts_tokens}
     with fresh_service(model) as client:
-        report = Report(f"Tokens a second at {context_tokens:,} tokens of context ({setting(client)})")
-        device = client.info().engines[0].device
-        folder, loader = hub.fetch(model), cast(Any, AutoModelForCausalLM)
+        report, engine = (
+            Report(f"Tokens a second ({setting(client)})", unit="tokens decoded a second"),
+            client.info().engines[0],
+        )
+        folder, loader, dtype = hub.fetch(model), cast(Any, AutoModelForCausalLM), getattr(torch, engine.dtype)
         peers = {
-            f"transformers {dtype}": loader.from_pretrained(folder, dtype=dtype).to(device)
-            for dtype in ("float32", "bfloat16")
+            f"transformers {name}": loader.from_pretrained(folder, dtype=name).to(engine.device)
+            for name in ("float32", "bfloat16")
         }
-        session = client.session("engine", budget=context_tokens + 4 * _NEW_TOKENS)
-        for repeat in range(-1, repeats):  # the first round warms up; the sides alternate, so that noise hits all
-            show(Progress("Generating", repeat + 1, repeats + 1))
-            text = corpus.exactly(repeat, context_tokens, tokenizer)
+        head = shape.vocabulary * shape.hidden
+        # The first round warms up; the sides alternate, so that noise hits all.
+        for done, (repeat, tokens) in enumerate(rounds := list(itertools.product(range(-1, repeats), contexts_tokens))):
+            show(Progress("Generating", done, len(rounds)))
+            text = corpus.exactly(repeat, tokens, tokenizer)
             prompt = tokenizer.apply_chat_template(
                 [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt", return_dict=True
-            ).to(device)
-            measured = {name: _transformers(peer, prompt) for name, peer in peers.items()} | {
-                "evoke": _evoke(session, text)
-            }
+            ).to(engine.device)
+            measured = {name: _transformers(peer, prompt) for name, peer in peers.items()}
+            measured["evoke"] = _evoke(client.session(f"engine {tokens}", budget=tokens + 4 * _NEW_TOKENS), text)
+            operations = 2 * (shape.parameters - 2 * head + tokens * shape.layers * shape.heads * shape.head_dim)
+            read_bytes = (shape.parameters - head) * dtype.itemsize + tokens * engine.kv_bytes_per_token
+            measured[_LIMIT] = (
+                limits.operations_per_second(engine.device, dtype) / operations,
+                limits.read_bytes_per_second(engine.device) / read_bytes,
+            )
             for name, speed in measured.items() if repeat >= 0 else ():
-                speeds[name].append(speed)
-    report.rows = [
-        {"engine": name, "prefill": spread([run[0] for run in runs], 0), "decode": spread([run[1] for run in runs])}
-        for name, runs in speeds.items()
-    ]
-    for column, (step, limit) in enumerate((("prefill", 0.9), ("decode", 2.0))):
-        medians = {name: statistics.median(run[column] for run in runs) for name, runs in speeds.items()}
-        report.bars.append(Bar(f"{step} / transformers' best", medians.pop("evoke") / max(medians.values()), limit))
+                speeds[tokens][name].append(speed)
+    for tokens, found in speeds.items():
+        report.rows += [
+            {
+                "context": tokens,
+                "engine": name,
+                "prefill": spread([run[0] for run in runs], 0),
+                "decode": spread([run[1] for run in runs]),
+            }
+            for name, runs in found.items()
+        ]
+        report.plotted = {
+            **report.plotted,
+            **{f"{name}, {tokens:,}": [run[1] for run in runs] for name, runs in found.items()},
+        }
+        for column, (step, bar) in enumerate((("prefill", 1.0), ("decode", 3.6 if tokens < 2048 else 3.2))):
+            medians = {name: statistics.median(run[column] for run in runs) for name, runs in found.items()}
+            ours, limit = medians.pop("evoke"), medians.pop(_LIMIT)
+            report.bars.append(Bar(f"{step} at {tokens:,} / transformers' best", ours / max(medians.values()), bar))
+        report.bars.append(Bar(f"the goal: decode at {tokens:,} / the memory's limit", ours / limit, 0.7))
     return report
 
 

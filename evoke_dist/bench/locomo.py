@@ -1,39 +1,130 @@
-"""Reads LoCoMo conversations (Maharana et al., 2024), which users download themselves."""
+"""Puts LoCoMo's questions to each policy, budget and codec. Every answer is kept as it comes, so a run can resume."""
 
+import dataclasses
 import itertools
 import json
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from evoke_dist.bench import locomo_report
+from evoke_dist.bench.locomo_data import Conversation, f1, read_conversations
+from evoke_dist.bench.locomo_report import Answer, Contender
+from evoke_dist.bench.report import Report, fresh_service, setting, token_counter
+from evoke_dist.blocks.keys import digest
+from evoke_dist.client import Client
 from evoke_dist.errors import InputError
-from evoke_dist.files import read_text
+from evoke_dist.policies import POLICIES, check_policy
+from evoke_dist.requests import SessionOptions
+from evoke_dist.results import Progress
+
+# The rival: the same search, with the chosen text prefilled afresh and nothing restored.
+_RETRIEVAL = "evoke(refresh_blocks=100000, recent_share=0, recall_again=false)"
+_ASKING = "Answer in a few words. {}"
+_MAX_TOKENS = 24
+_TURN_TOKENS = 160  # room for the preamble, a question and its answer
 
 
 @dataclass(frozen=True)
-class Conversation:
-    name: str
-    utterances: list[str]  # each begins with its speaker's name
+class Choices:
+    model: str
+    policies: Sequence[str]  # none means all
+    budgets: Sequence[int]
+    codecs: Sequence[str]
+    conversations: int | None
+    questions: int | None
+    cut_tokens: int | None
+    seed: int
 
 
-def read_conversations(path: Path) -> list[Conversation]:
-    """A file with one conversation or a list of them, or a folder of such files."""
-    files = sorted(path.glob("*.json")) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"{path} has no .json files")
-    found = []
-    for file in files:
-        text = read_text(file)
+def run(path: Path, output: Path, choices: Choices, show: Callable[[Progress], None]) -> Report:
+    contenders = list(_contenders(choices))
+    conversations = _sampled(read_conversations(path)[: choices.conversations], choices)
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        journal = (output / "answers.jsonl").open("a+")
+    except OSError as error:
+        raise InputError(f"cannot write to {output}: {error.strerror}") from None
+    with journal, fresh_service(choices.model) as client:
+        journal.seek(0)
+        known, answers = {answer.id: answer for answer in _answers(journal.read())}, []
+        title, engine = setting(client), client.info().engines[0]
+        longest = max(map(token_counter(choices.model), (each.text for each in conversations)))
+        if longest + _TURN_TOKENS > min(engine.window_tokens, engine.hot_capacity_tokens):
+            contenders = [each for each in contenders if each.policy != "full"]
+        for done, (conversation, contender) in enumerate(itertools.product(conversations, contenders)):
+            show(Progress(f"{conversation.name}: {contender.policy}", done, len(conversations) * len(contenders)))
+            for answer in _ask(client, title, conversation, contender, known):
+                if answer.id not in known:
+                    print(f"\n{json.dumps(dataclasses.asdict(answer))}", end="", file=journal, flush=True)
+                answers.append(answer)
+    if not answers:
+        raise InputError(f"`full` cannot hold {longest:,} tokens: give --cut, or another policy")
+    count = f"{sum(len(each.queries) for each in conversations)} questions on {len(conversations)} conversations"
+    return locomo_report.write(output, f"F1 of {count} of up to {longest:,} tokens ({title})", answers)
+
+
+def _contenders(choices: Choices) -> Iterator[Contender]:
+    for policy in dict.fromkeys(choices.policies or (*POLICIES, "retrieval")):
+        check_policy(_RETRIEVAL if policy == "retrieval" else policy)
+        for budget, codec in itertools.product([None] if policy == "full" else choices.budgets, choices.codecs):
+            SessionOptions("check", budget, codec=codec)
+            yield Contender(policy, budget, codec)
+
+
+def _sampled(conversations: list[Conversation], choices: Choices) -> list[Conversation]:
+    """A larger sample with the same seed holds the smaller one."""
+    if choices.cut_tokens:
+        count_tokens = token_counter(choices.model)
+        conversations = [each.cut(choices.cut_tokens, count_tokens) for each in conversations]
+    every = [(each.name, query) for each in conversations for query in each.queries]
+    if not every:
+        raise InputError("these conversations have no questions, or none whose evidence is within the cut")
+    random.Random(choices.seed).shuffle(every)
+    chosen = set(every[: choices.questions])
+    kept = (dataclasses.replace(c, queries=[q for q in c.queries if (c.name, q) in chosen]) for c in conversations)
+    return [each for each in kept if each.queries]
+
+
+def _answers(journal: str) -> Iterator[Answer]:
+    for line in journal.splitlines():
         try:
-            content = json.loads(text)
-            for sample in content if isinstance(content, list) else [content]:
-                days = sample["conversation"]
-                numbered = (days.get(f"session_{number}") for number in itertools.count(1))
-                said = [
-                    f"{turn['speaker']}: {turn['text']}" for day in itertools.takewhile(bool, numbered) for turn in day
-                ]
-                if not said:
-                    raise KeyError("session_1")
-                found.append(Conversation(str(sample.get("sample_id", file.stem)), said))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{file} is not in LoCoMo's format ({type(error).__name__}: {error})") from None
-    return found
+            yield Answer(**json.loads(line))
+        except (ValueError, TypeError):  # the last line of a run that was killed
+            continue
+
+
+def _ask(
+    client: Client, title: str, conversation: Conversation, contender: Contender, known: dict[str, Answer]
+) -> Iterator[Answer]:
+    text, session, stored_bytes = conversation.text, None, 0.0
+    for query in conversation.queries:
+        asked = _ASKING.format(query.text)
+        if (id := digest(repr((title, text, contender, asked, query.answer)).encode()).hex()[:24]) in known:
+            yield known[id]
+            continue
+        if session is None:
+            policy = _RETRIEVAL if contender.policy == "retrieval" else contender.policy
+            session = client.session(id, contender.budget, policy, contender.codec)
+            before, added = client.info().engines[0], session.add(text)
+            if added.prefilled_tokens >= added.tokens:  # nothing was reused
+                moved = sum(client.info().engines[0].moved_bytes.values()) - sum(before.moved_bytes.values())
+                stored_bytes = moved / added.tokens
+        stats = (reply := session.ask(asked, max_tokens=_MAX_TOKENS, remember=False)).stats
+        yield Answer(
+            id,
+            *contender,
+            conversation=conversation.name,
+            category=query.category,
+            question=query.text,
+            answer=reply.text,
+            f1=f1(reply.text, query.answer),
+            peak_bytes=stats.peak_hot_tokens * before.kv_bytes_per_token,
+            stored_bytes=stored_bytes,
+            first_token_seconds=stats.first_token_seconds,
+            decode_seconds=stats.decode_seconds,
+            decoded_tokens=stats.generated_tokens - (reply.finish_reason == "length"),
+        )
+    if session:
+        session.delete()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from evoke_dist.bench.locomo import Conversation, read_conversations
+from evoke_dist.bench.locomo_data import Conversation, read_conversations
 from evoke_dist.bench.report import Bar, Report
 from evoke_dist.bench.stage import delayed_link, separate_store
 from evoke_dist.blocks.summary import Summary
@@ -85,7 +85,7 @@ def _replay(runner: Runner, conversation: Conversation) -> _Hits:
     """Utterances alternate as question and reply. No KV is needed to tell which blocks each question recalls."""
     transcript, index, predictor = Transcript(), SummaryIndex(runner.embedder.width), Predictor()
     lru, hits = OrderedDict[Summary, None](), _Hits()
-    for number, text in enumerate(conversation.utterances):
+    for number, text in enumerate(each.text for each in conversation.utterances):
         message = Drafter(runner.model.template, transcript.next_id).message(("user", "assistant")[number % 2], text)
         embed(runner, message.blocks)
         matches, scores = index.search(text, runner.embed([text])[0], MATCHES), None
@@ -112,7 +112,7 @@ def _first_tokens(
     engines: dict[str, Engine], conversation: Conversation, turns: int, show: Callable[[Progress], None]
 ) -> dict[str, list[float]]:
     """The conversation's last turns, live, on each engine in turn."""
-    said = conversation.utterances
+    said = [each.text for each in conversation.utterances]
     start = max(1, len(said) - 2 * turns)
     milliseconds: dict[str, list[float]] = {name: [] for name in engines}
     for name, engine in engines.items():

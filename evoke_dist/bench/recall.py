@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from evoke_dist.bench import corpus
+from evoke_dist.bench import corpus, hard_questions
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, token_counter
 from evoke_dist.results import Progress
 
@@ -11,7 +11,9 @@ FACTS = 20
 _POLICIES = ("evoke", "streaming")
 
 
-def run(model: str, seeds: Sequence[int], tokens: int, budget: int, show: Callable[[Progress], None]) -> Report:
+def run(
+    model: str, seeds: Sequence[int], tokens: int, budget: int, hard: bool, show: Callable[[Progress], None]
+) -> Report:
     count_tokens = token_counter(model)
     runs = [(kind, seed) for kind in ("prose", "chat") for seed in seeds]
     with fresh_service(model) as client:
@@ -21,7 +23,7 @@ def run(model: str, seeds: Sequence[int], tokens: int, budget: int, show: Callab
             show(Progress(f"Planting and asking: {kind}, seed {seed}", done, len(runs)))
             facts, session = corpus.facts(seed, FACTS), client.session(f"{kind}-{seed}", budget)
             if kind == "prose":
-                session.add(corpus.prose(seed, tokens, count_tokens, facts), "reference")
+                session.add(corpus.prose(seed, tokens, count_tokens, [fact.statement for fact in facts]), "reference")
             else:
                 for said, answered in corpus.chat(seed, tokens, count_tokens, facts):
                     session.add(said, role="user")
@@ -41,9 +43,17 @@ def run(model: str, seeds: Sequence[int], tokens: int, budget: int, show: Callab
                     ]
             report.rows.append(row)
             session.delete()
+        facts_rows, scores = list(report.rows), list[hard_questions.Score]()
+        for seed in seeds[:1] if hard else ():
+            show(Progress("Asking harder questions"))
+            scores += hard_questions.run(client, seed, tokens, budget, count_tokens)
     for kind in ("prose", "chat"):
-        found = statistics.mean(row["evoke"] for row in report.rows if row["text"] == kind)
-        report.bars.append(Bar(f"mean facts found in {kind}", found, 16))
-    report.bars.append(Bar("tokens recomputed", sum(row["recomputed"] for row in report.rows), 0, at_least=False))
+        found = statistics.mean(row["evoke"] for row in facts_rows if row["text"] == kind)
+        report.bars.append(Bar(f"mean facts found in {kind}", found, 18))
+    report.bars.append(Bar("tokens recomputed", sum(row["recomputed"] for row in facts_rows), 0, at_least=False))
     report.bars.append(Bar("framing tokens prefilled with a question", max(beyond_question), 24, at_least=False))
+    report.rows += [
+        {f"found, of {FACTS}": each.kind, "plain recall": each.plain, "evoke": each.ours} for each in scores
+    ]
+    report.bars += [Bar(f"gain over plain recall, {each.kind}", each.ours - each.plain, 1) for each in scores]
     return report

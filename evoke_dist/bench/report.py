@@ -3,11 +3,13 @@
 import contextlib
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evoke_dist.client import Client, connect
+from evoke_dist.errors import EvokeError
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,34 @@ class Bar:
     def met(self) -> bool:
         return self.value >= self.limit if self.at_least else self.value <= self.limit
 
+    @property
+    def verdict(self) -> str:
+        return f"at {'least' if self.at_least else 'most'} {self.limit:g}: {'met' if self.met else 'NOT MET'}"
+
 
 @dataclass
 class Report:
     title: str
     rows: list[dict[str, Any]] = field(default_factory=list)
     bars: list[Bar] = field(default_factory=list)
+    plotted: Mapping[str, Sequence[float]] = field(default_factory=dict)  # each label's runs
+    unit: str = ""  # of those
+
+    def as_json(self) -> dict[str, Any]:
+        return {"title": self.title, "rows": self.rows, "bars": [asdict(bar) | {"met": bar.met} for bar in self.bars]}
+
+
+@contextlib.contextmanager
+def figure(path: Path, height_inches: float = 3.8) -> Iterator[Any]:
+    """Gives axes to draw on, and saves them."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise EvokeError("plots need matplotlib: install the bench extra, and run this again") from None
+    drawn = Figure((7.5, height_inches), layout="constrained")
+    (axes := drawn.subplots()).spines[["top", "right"]].set_visible(False)
+    yield axes
+    drawn.savefig(path, dpi=110, metadata={"Software": None})
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import socket
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -30,13 +31,19 @@ from evoke_dist.transport.ucx_connection import UcxError
 
 _BATCHES = {"32 x 720 KiB": (32, 720 << 10, 1.5), "8 x 8 MiB": (8, 8 << 20, 2.0)}  # blocks, bytes, UCX's bar
 _GRPC_BAR = 0.6
+_LIMIT = "limit: a bare TCP socket"
 _SETTLE_SECONDS, _IDLE_SECONDS, _TIMEOUT_SECONDS = 2.0, 5.0, 60.0
 
 
 def run(repeats: int, show: Callable[[Progress], None]) -> Report:
     os.environ["UCX_TLS"] = "tcp"  # for the store too
     speeds = defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
-    with separate_store() as store, _redis() as (peer, redis), contextlib.closing(Channel(store.address)) as channel:
+    with (
+        separate_store() as store,
+        _redis() as (peer, redis),
+        contextlib.closing(Channel(store.address)) as channel,
+        contextlib.ExitStack() as opened,
+    ):
         transports = _transports(channel)
         for done, (batch, (count, size, _)) in enumerate(_BATCHES.items()):
             show(Progress(f"Reading {batch}", done, len(_BATCHES)))
@@ -45,6 +52,7 @@ def run(repeats: int, show: Callable[[Progress], None]) -> Report:
             redis.mset(blocks)
             time.sleep(_SETTLE_SECONDS)
             readers = {name: _reader(transport) for name, transport in transports.items()} | _redis_readers(peer, redis)
+            readers[_LIMIT] = opened.enter_context(_bare_socket(size))
             for repeat in range(-2, repeats):  # two rounds warm up; the readers alternate, so that noise hits all
                 for name, read in readers.items():
                     started = time.perf_counter()
@@ -60,9 +68,13 @@ def run(repeats: int, show: Callable[[Progress], None]) -> Report:
         {"transport": name} | {batch: spread(runs, 2) for batch, runs in found.items()}
         for name, found in speeds.items()
     ]
+    report.plotted, report.unit = (
+        {name: found[first] for name, found in speeds.items() for first in list(_BATCHES)[:1]},
+        "GB/s for 32 x 720 KiB",
+    )
     for batch, (_, _, ucx_bar) in _BATCHES.items():
         medians = {name: statistics.median(found[batch]) for name, found in speeds.items()}
-        best = max(speed for name, speed in medians.items() if name not in transports)
+        best = max(speed for name, speed in medians.items() if name.startswith(peer))
         for name, bar in (("ucx", ucx_bar), ("grpc", _GRPC_BAR)):
             report.bars.append(Bar(f"{name} / {peer}'s best, {batch}", medians[name] / best, bar))
     report.bars.append(Bar("percent of a core that both ends use while idle", 100 * idle_share, 2, at_least=False))
@@ -124,6 +136,26 @@ def _redis() -> Iterator[tuple[str, Any]]:
                 yield os.path.basename(program).removesuffix("-server"), client
             finally:
                 server.kill()
+
+
+@contextlib.contextmanager
+def _bare_socket(size_bytes: int) -> Iterator[Callable[[list[BlockKey]], int]]:
+    """A thread at the other end sends as many blocks as are asked for."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as ours:
+        theirs, buffer = server.accept()[0], bytearray(size_bytes)
+
+        def send() -> None:
+            stored = memoryview(os.urandom(64 << 20))
+            with theirs:
+                while count := theirs.recv(1):
+                    theirs.sendall(stored[: count[0] * size_bytes])
+
+        def read(keys: list[BlockKey]) -> int:
+            ours.send(bytes([len(keys)]))
+            return sum(ours.recv_into(buffer, size_bytes, socket.MSG_WAITALL) for _ in keys)
+
+        threading.Thread(target=send, daemon=True).start()
+        yield read
 
 
 def _idle_share(processes: list[psutil.Process]) -> float:

@@ -10,10 +10,11 @@ from evoke_dist.blocks.keys import Tokens
 
 BLOCK_TOKENS = 64
 _LEAST_BLOCK_TOKENS = 16
+_LEAST_STATEMENT_TOKENS = 6
 _SEGMENT_RADIUS_TOKENS = 900
 _LONGEST_SEGMENT_TOKENS = 4096
 
-_INSIDE_CHARACTER, _INSIDE_WORD = 0, 1
+_INSIDE_CHARACTER, _INSIDE_WORD, _SENTENCE = 0, 1, 5
 _SENTENCE_END = r"""[.!?]["'\u201d\u2019)\]]*"""
 _BREAKS = [  # weakest first; a match ends where the cut goes
     re.compile(pattern)
@@ -72,6 +73,15 @@ def block_ranges(strengths: NDArray[np.int8], start: int, end: int) -> list[tupl
         last = min(cuts[-1] + BLOCK_TOKENS, end - _LEAST_BLOCK_TOKENS // 2)
         cuts.append(last - int(strengths[last : cuts[-1] + _LEAST_BLOCK_TOKENS - 1 : -1].argmax()))
     return list(pairwise([*cuts, end])) if end > start else []
+
+
+def with_question_apart(ranges: list[tuple[int, int]], strengths: NDArray[np.int8]) -> list[tuple[int, int]]:
+    """Cuts the last sentence off. Recalled with what was said before it, an old question is taken for the new one."""
+    start, end = ranges[-1]
+    breaks = (
+        start + _LEAST_STATEMENT_TOKENS + np.flatnonzero(strengths[start + _LEAST_STATEMENT_TOKENS : end] >= _SENTENCE)
+    )
+    return [*ranges[:-1], (start, int(breaks[-1])), (int(breaks[-1]), end)] if len(breaks) else ranges
 
 
 def ends_block(length_tokens: int, last_piece: str) -> bool:

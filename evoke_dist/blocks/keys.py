@@ -36,6 +36,10 @@ class KeySpace:
         """Where the embeddings of a segment's blocks are kept."""
         return self._key(b"summaries", embedder.encode(), *blocks)
 
+    def derived(self, kind: str, *inputs: bytes) -> BlockKey:
+        """For anything else that the model computes. The inputs must be all that decides it."""
+        return self._key(b"derived", kind.encode(), *inputs)
+
     def owns(self, key: BlockKey | None) -> bool:
         return key is not None and key[:_SPACE_BYTES] == self._digest[:_SPACE_BYTES]
 

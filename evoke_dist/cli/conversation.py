@@ -16,13 +16,16 @@ from evoke_dist.cli import display, options
 from evoke_dist.config import load_settings
 from evoke_dist.errors import EvokeError, InputError
 from evoke_dist.files import read_text
-from evoke_dist.policies import DEFAULT_POLICY, make_policy
+from evoke_dist.policies import DEFAULT_POLICY, check_policy
 from evoke_dist.requests import Addition, Question, SessionOptions
 
 if TYPE_CHECKING:
     from evoke_dist.client import Session
 
-_CHAT_HELP = "/add FILE reads a file, /remove NAME forgets one, /quit or Ctrl-D leaves. Ctrl-C stops a reply."
+_CHAT_HELP = (
+    "/add FILE reads a file, /remove NAME forgets one, /all QUESTION asks about everything, /quit or Ctrl-D leaves. "
+    "Ctrl-C stops a reply."
+)
 
 
 def ask(
@@ -44,11 +47,14 @@ def ask(
     top_p: options.TopP = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    scope: options.Scope = "recall",
+    source: options.Sources = None,
     remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
     as_json: options.Json = False,
 ) -> None:
     """Read files, and answer questions about them."""
-    asked = [Question(text, max_tokens, remember, temperature, top_p, seed, tuple(stop or ())) for text in questions]
+    sampling, sources = (temperature, top_p, seed, tuple(stop or ())), tuple(source) if source else None
+    asked = [Question(text, max_tokens, remember, *sampling, scope=scope, sources=sources) for text in questions]
     wanted = _options(session, budget, policy, codec, system)
     with _opened(
         wanted, session is None, _documents(files, pin), address, model=model, dtype=dtype, data_dir=data_dir
@@ -93,6 +99,8 @@ def chat(
                     _read(opened, _document(Path(argument.strip()).expanduser()))
                 elif command == "/remove":
                     opened.remove(argument.strip())
+                elif command == "/all":
+                    _answer(opened, dataclasses.replace(pattern, text=argument, scope="all"))
                 elif command == "/help":
                     display.note(_CHAT_HELP)
                 else:
@@ -118,7 +126,7 @@ def _options(
 ) -> SessionOptions:
     """Checked now, so that a mistake is reported before the model has loaded."""
     settings = load_settings(budget=budget, policy=policy, codec=codec)
-    make_policy(settings.policy or DEFAULT_POLICY)
+    check_policy(settings.policy or DEFAULT_POLICY)
     name = f"temporary-{uuid.uuid4().hex}" if name is None else name
     return SessionOptions(name, settings.budget, settings.policy, settings.codec, system)
 

@@ -75,6 +75,7 @@ def summary(reply: Reply) -> str:
     stats, tiers = reply.stats, Counter(block.tier for block in reply.recalled)
     recalled = ", ".join(f"{count} {tier}" for tier, count in tiers.items()) or "none"
     return (
-        f"[context {stats.context_tokens:,} tokens; blocks recalled: {recalled}; restored {stats.restored_tokens}, "
-        f"prefilled {stats.prefilled_tokens}; first token in {stats.first_token_seconds:.2f} s]"
+        f"[context {stats.context_tokens:,} tokens, {stats.context_share:.0%} seen; blocks recalled: {recalled}; "
+        f"restored {stats.restored_tokens}, prefilled {stats.prefilled_tokens}; "
+        f"first token in {stats.first_token_seconds:.2f} s]"
     )

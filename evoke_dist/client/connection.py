@@ -14,7 +14,7 @@ from evoke_dist.client.session import OnProgress, Session, make_question
 from evoke_dist.config import CLIENT_SETTINGS, Settings, load_settings
 from evoke_dist.errors import EvokeError, InputError
 from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
-from evoke_dist.policies import make_policy
+from evoke_dist.policies import check_policy
 from evoke_dist.requests import DEFAULT_TENANT, Question, SessionOptions, check_text
 from evoke_dist.results import ServiceInfo
 
@@ -135,7 +135,7 @@ class Client:
     ) -> SessionOptions:
         defaults = self._settings
         if policy := policy or defaults.policy:
-            make_policy(policy)
+            check_policy(policy)
         return SessionOptions(
             name, defaults.budget if budget is None else budget, policy, codec or defaults.codec, system
         )

@@ -47,7 +47,7 @@ class Session:
     def ask(
         self, question: str, max_tokens: int = Question.max_tokens, remember: bool = True, **sampling: Any
     ) -> Reply:
-        """Greedy, unless `sampling` sets temperature, top_p, seed, stop or ignore_eos."""
+        """Greedy by default. `sampling` takes temperature, top_p, seed, stop, ignore_eos, scope and sources."""
         reply: Reply = self._call("ask", make_question(question, max_tokens, remember, **sampling))
         return reply
 
@@ -111,7 +111,10 @@ def make_question(
     seed: int | None = None,
     stop: str | Sequence[str] | None = None,
     ignore_eos: bool = False,
+    scope: str = "recall",
+    sources: str | Sequence[str] | None = None,
 ) -> Question:
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    named = None if sources is None else (sources,) if isinstance(sources, str) else tuple(sources)
     seed = secrets.randbits(63) if seed is None else seed  # chosen here, so that a retry samples the same reply
-    return Question(text, max_tokens, bool(remember), temperature, top_p, seed, stops, ignore_eos)
+    return Question(text, max_tokens, bool(remember), temperature, top_p, seed, stops, ignore_eos, scope, named)

@@ -8,11 +8,13 @@ import numpy as np
 
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
+from evoke_dist.engine.caches import Folded
 from evoke_dist.engine.message import Message
 from evoke_dist.errors import StoreError
 
 VERSION = 1
 _PARTS = ("opener", "blocks", "closer")
+_CACHES_ID = 2**63  # what refers to a token policy's caches
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Change:
     remaps: dict[int, BlockKey] = field(default_factory=dict)  # new keys, by span id
     scores: Scores | None = None
     focus: int | None = None  # the message that the next turn is to attend to
+    folded: Folded | None = None
     outcome: dict[str, Any] | None = None  # what the caller was told, in case it asks again
 
     def references(self, gone: list[Message]) -> dict[int, bytes]:
@@ -51,6 +54,8 @@ class Change:
         for message in self.messages:
             references[message.id] = b"".join(message.summary_keys)
             references |= {span.id: span.key for span in message.spans if span.key}
+        if self.folded:
+            references[_CACHES_ID] = b"".join(key for cache in self.folded.caches for key in cache.keys)
         return references
 
     def encode(self) -> bytes:
@@ -62,6 +67,7 @@ class Change:
             "remaps": self.remaps,
             "scores": self.scores and asdict(self.scores),
             "focus": self.focus,
+            "folded": self.folded and self.folded.encode(),
             "outcome": self.outcome,
         }
         return bytes(msgpack.packb(fields))
@@ -78,6 +84,7 @@ class Change:
             remaps=fields["remaps"],
             scores=fields["scores"] and Scores(**fields["scores"]),
             focus=fields["focus"],
+            folded=Folded.decode(fields["folded"]) if fields.get("folded") else None,
             outcome=fields["outcome"],
         )
 

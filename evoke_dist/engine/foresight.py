@@ -25,6 +25,12 @@ class Foresight:
         """After a turn: what its question matched, and the messages that have not been searched for."""
         if not self._prefetcher.limit_bytes or self._account.hot_tokens >= self._transcript.tokens:
             return
+        if folded := self._transcript.folded:  # a token policy's next turn needs one of its caches
+            caches = {cache.span: cache for cache in folded.caches if cache.keys[0] not in self._account.blocks}
+            fitting = leading(caches, self._prefetcher.limit_bytes // self._runner.token_bytes * 9 // 10)
+            self._prefetcher.wish(id(self), [key for span in fitting for key in caches[span].keys])
+            if not matches:
+                return
         if matches:
             self._predictor.observe(matches[:MATCHES])
         for message in said:

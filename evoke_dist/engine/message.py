@@ -82,6 +82,8 @@ class Drafter:
             for first, end in pairwise(cutting.segment_cuts(body[start:], strengths[start:])):
                 segment_starts.append(len(ranges))
                 ranges += cutting.block_ranges(strengths, start + first, start + end)
+            if role == "user" and framed.text.rstrip().endswith(("?", "\uff1f")):
+                ranges = cutting.with_question_apart(ranges, strengths)
         places = [0, *(framed.offsets[end - 1, 1] for _, end in ranges[:-1]), len(framed.text)]
         for (first, end), (left, right) in zip(ranges, pairwise(places), strict=False):
             message.blocks.append(message.span(self._id(), body[first:end], framed.text[left:right]))

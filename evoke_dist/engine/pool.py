@@ -20,15 +20,22 @@ from evoke_dist.errors import UnavailableError
 Slots = NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HotBlock:
     span: Summary
     slots: Slots
+    settled: bool = False  # its pages are just what the store would give back, so other sessions may use them
+
+
+@dataclass(slots=True)
+class _Shared:
+    slots: Slots
+    accounts: int = 1
 
 
 @dataclass(eq=False)
 class Account:
-    """One session's share of the pool."""
+    """One session's share of the pool. A block that it shares with others counts in full against its budget."""
 
     blocks: dict[BlockKey, HotBlock] = field(default_factory=dict)  # while idle, the first is the first to go
     hot_tokens: int = 0
@@ -43,6 +50,7 @@ class PagePool:
         self._changed = threading.Condition()
         self._reserved: dict[Account, int] = {}
         self._idle: OrderedDict[Account, None] = OrderedDict()  # the least recently leased first
+        self._shared: dict[BlockKey, _Shared] = {}
         self._queue: deque[object] = deque()
 
     @property
@@ -110,7 +118,18 @@ class PagePool:
 
     def _trim(self, account: Account, tokens: int) -> None:
         while account.hot_tokens > tokens and account.blocks:
-            self._give(account, account.blocks.pop(next(iter(account.blocks))).slots)
+            self._evict(account, next(iter(account.blocks)))
+
+    def _evict(self, account: Account, key: BlockKey) -> None:
+        with self._changed:
+            slots, shared = account.blocks.pop(key).slots, self._shared.get(key)
+            if shared and shared.slots is slots:
+                shared.accounts -= 1
+                if shared.accounts:
+                    account.hot_tokens -= len(slots)
+                    return
+                del self._shared[key]
+            self._give(account, slots)
 
 
 class Lease:
@@ -141,13 +160,32 @@ class Lease:
         """Makes filled slots a block that outlives the lease. If the key is hot already, that copy serves."""
         if key in self.account.blocks:
             self.free(slots)
-            slots = self.account.blocks[key].slots
-        self.scratch.difference_update(slots.tolist())
-        self.account.blocks[key] = HotBlock(span, slots)
-        return slots
+            self.account.blocks[key].span = span
+        else:
+            self.scratch.difference_update(slots.tolist())
+            self.account.blocks[key] = HotBlock(span, slots)
+        return self.account.blocks[key].slots
+
+    def settle(self, key: BlockKey) -> None:
+        """The block's pages will not change again."""
+        with self._pool._changed:
+            self.account.blocks[key].settled = True
+            self._pool._shared.setdefault(key, _Shared(self.account.blocks[key].slots))
+
+    def borrow(self, key: BlockKey, span: Summary) -> bool:
+        """Shares the pages of another session that has the block hot, if there is one."""
+        account = self.account
+        with self._pool._changed:
+            if (shared := self._pool._shared.get(key)) is None or len(span) > self.room_tokens:
+                return False
+            shared.accounts += 1
+            account.blocks[key] = HotBlock(span, shared.slots, settled=True)
+            account.hot_tokens += len(span)
+            account.peak_tokens = max(account.peak_tokens, account.hot_tokens)
+            return True
 
     def evict(self, key: BlockKey) -> None:
-        self._pool._give(self.account, self.account.blocks.pop(key).slots)
+        self._pool._evict(self.account, key)
 
     def leave(self, order: Iterable[BlockKey]) -> None:
         """Keeps only these blocks. If other sessions need the room, they go in this order."""

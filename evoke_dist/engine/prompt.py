@@ -1,129 +1,217 @@
 """Lays out what a question attends to, from the log, the settings and the question: never from what is hot."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
-from evoke_dist.blocks.summary import SCRATCH, Match, Summary, count_tokens, leading, neighbouring
+from evoke_dist.blocks.keys import Tokens
+from evoke_dist.blocks.summary import Summary, count_tokens, leading, neighbouring
+from evoke_dist.engine.folding import folder
 from evoke_dist.engine.message import Message, joined, scratch
 from evoke_dist.engine.reading import read_document
-from evoke_dist.engine.transcript import Transcript
-from evoke_dist.engine.working_set import parts
+from evoke_dist.engine.search import Search
+from evoke_dist.engine.working_set import parts, protected_parts, with_sink
 from evoke_dist.engine.workspace import Origin, Part, Workspace
-from evoke_dist.policies.interface import Turn
+from evoke_dist.errors import BudgetError, InputError
+from evoke_dist.policies.interface import Plan, TokenPolicy, Turn
 from evoke_dist.recall.index import SummaryIndex
-from evoke_dist.recall.queries import merged, queries_at_ends
+from evoke_dist.recall.queries import queries_at_ends
 
-_CANDIDATES = 256
 _LONGEST_QUERY_TOKENS = 256
+_LONGEST_NAME_TOKENS = 24
 # Around recalled text. Without them a small model carries the recalled conversation on, and ignores the question.
 _LABELS = ("Context:\n", "\n\nQuestion:\n")
+_SOURCE = ("\n\nFrom ", ":\n")
 
 
 @dataclass
 class Prompt:
     parts: list[Part]
     header: list[Part]  # the last of them, which open the reply
-    recent: list[Part]  # earlier text that a long reply may push out, with its framing
-    passages: list[list[Part]] = field(default_factory=list)  # the weakest first
-    matches: Sequence[Match] = ()
+    recent: list[Part] = field(default_factory=list)  # earlier text that a long reply may push out, with its framing
+    passages: list[list[Part]] = field(default_factory=list)  # the first to go first
+    search: Search | None = None
+    recalls_before: Part | None = None  # where the reply may put more passages, if it may
+    other_tokens: int = 0  # of text that the reply sees by way of a cache or of notes
+    answer: Tokens | None = None  # the reply, if it is already known
 
     @property
     def recalled(self) -> list[Part]:
         return [part for passage in self.passages for part in passage if not part.span.framing]
 
 
-def compose(work: Workspace, index: SummaryIndex, asked: Message, max_tokens: int) -> Prompt:
-    transcript, budget = work.transcript, work.lease.budget_tokens
-    header = parts(scratch(work.runtime.runner.model.template.generation_prompt), Origin.FRESH)
-    room = budget - sum(message.tokens for message in transcript.protected())
-    own_tokens = asked.tokens + count_tokens(part.span for part in header)
-    spare = budget - transcript.tokens - own_tokens
-    if spare >= max_tokens or (spare >= 0 and room - own_tokens >= BLOCK_TOKENS):
-        history = parts((span for message in transcript.in_order() for span in message.spans), Origin.IN_PLACE)
-        recent = [part for part in history if not transcript.protects(part.span)]
-        return Prompt(history + parts(asked.spans, Origin.FRESH) + header, header, recent)
-    if own_tokens <= max(room - 2 * BLOCK_TOKENS, room // 2):
-        return _recalling(work, index, [asked.text], asked.opener, asked.blocks + asked.closer, header)
-    return _oversized(work, index, asked, header, room)
+class Composer:
+    def __init__(self, work: Workspace, index: SummaryIndex, asked: Message, sources: list[Message] | None) -> None:
+        self.work, self.asked, self._index, self._sources = work, asked, index, sources
+        self._transcript, self._template = work.transcript, work.runtime.runner.model.template
+        self.room = work.lease.budget_tokens - sum(message.tokens for message in work.transcript.protected())
+        self.own_tokens = asked.tokens + len(self._template.generation_prompt)
+        self.label_tokens = sum(len(self._template.encode(text)) for text in _LABELS)
+
+    def history(self) -> list[Message]:
+        """What the question may see, apart from protected text."""
+        return [message for message in self._sources or self._transcript.in_order() if not message.pinned]
+
+    def search(self, queries: list[str]) -> Search:
+        return Search(self.work, self._index, queries, self._sources)
+
+    def whole(self, max_tokens: int) -> Prompt | None:
+        """All of the history in order, if it fits."""
+        transcript, bounded = self._transcript, self.work.policy.bounded
+        if self._sources and isinstance(self.work.policy, TokenPolicy):
+            raise InputError("this policy's caches mix all sources, so it cannot limit a question to some")
+        spare = self.work.lease.budget_tokens - transcript.tokens - self.own_tokens
+        if self._sources:
+            return self._whole_sources(max_tokens if bounded else 0)
+        if spare < max_tokens and (spare < 0 or (bounded and self.room - self.own_tokens < BLOCK_TOKENS)):
+            if not bounded:
+                raise too_long(self.work, self.work.lease.budget_tokens - spare)
+            return None
+        placed = parts((span for message in transcript.in_order() for span in message.spans), Origin.IN_PLACE)
+        earlier = [part for part in placed if not transcript.protects(part.span)]
+        header = self._header()
+        return Prompt(placed + parts(self.asked.spans, Origin.FRESH) + header, header, earlier)
+
+    def bounded(self) -> Prompt:
+        """What the policy chooses of a history that does not fit."""
+        asked, policy = self.asked, self.work.policy
+        if isinstance(policy, TokenPolicy):
+            return self._folded(policy)
+        if self.own_tokens <= max(self.room - 2 * BLOCK_TOKENS, self.room // 2):
+            return self._recalling([asked.text], asked.opener, asked.blocks + asked.closer)
+        # Such a message is a document with a question at its head or its tail, and recalls from its own middle.
+        read_document(self.work, asked, self.room)
+        queries, question, middle = self._ends(self.room)
+        self._index.add(middle)
+        try:
+            return self._recalling(queries, scratch(joined(asked.opener)), question)
+        finally:
+            self._index.remove(middle)
+
+    def around(self, passages: list[list[Part]], question: list[Summary], recent: Sequence[Part] = ()) -> Prompt:
+        """`question` is a whole message; the passages go between its opener and its text."""
+        lead_in, lead_out = (self.text_parts(text) if passages else [] for text in _LABELS)
+        asked, opened, header = parts(question, Origin.FRESH), len(self.asked.opener), self._header()
+        placed = [*protected_parts(self._transcript.protected()), *recent, *asked[:opened], *lead_in]
+        placed += [*(part for passage in passages for part in passage), *lead_out, *asked[opened:], *header]
+        return Prompt(placed, header, list(recent), passages, recalls_before=lead_out[0] if lead_out else None)
+
+    def passage(self, blocks: Sequence[Summary], after: str | None = None, plan: Plan | None = None) -> list[Part]:
+        """With the name of its source, if there are several and the passage before it had another."""
+        name, label = blocks[0].source, list[Part]()
+        if name != after and len(self._transcript.named) > 1:
+            before, shown, behind = map(self._template.encode, (_SOURCE[0], name or "the conversation", _SOURCE[1]))
+            label = parts(scratch(np.concatenate((before, shown[-_LONGEST_NAME_TOKENS:], behind))), Origin.FRESH)
+        return label + [
+            Part(unkeyed(block), Origin.FRESH) if plan and block in plan.refreshed else Part(block, Origin.STORED)
+            for block in blocks
+        ]
+
+    def passages(self, runs: list[list[Summary]], plan: Plan | None = None) -> list[list[Part]]:
+        before = ["", *(run[0].source for run in runs)]
+        return [self.passage(run, after, plan) for run, after in zip(runs, before, strict=False)]
+
+    def text_parts(self, text: str) -> list[Part]:
+        return parts(scratch(self._template.encode(text)), Origin.FRESH)
+
+    def _whole_sources(self, max_tokens: int) -> Prompt | None:
+        blocks = [[block] for message in self.history() for block in message.blocks]
+        prompt = self.around(self.passages(blocks), self.asked.spans)
+        with_sink(prompt.parts)
+        spare = self.work.lease.budget_tokens - tokens_in(prompt.parts)
+        return prompt if spare >= min(max_tokens, self.room // 4) else None
+
+    def _header(self) -> list[Part]:
+        return parts(scratch(self._template.generation_prompt), Origin.FRESH)
+
+    def _ends(self, room: int) -> tuple[list[str], list[Summary], list[Summary]]:
+        """Of a message too long for the room: what to search for, its head and tail, and the blocks between them."""
+        asked, template, body = self.asked, self._template, joined(self.asked.blocks)
+        end_tokens = min(room // 3, _LONGEST_QUERY_TOKENS) // 2
+        head, tail = body[:end_tokens], body[-end_tokens:]
+        question = scratch(np.concatenate((head, template.encode("\n...\n"), tail, joined(asked.closer))))
+        ends = np.cumsum([len(block) for block in asked.blocks])
+        middle = [
+            block
+            for block, end in zip(asked.blocks, ends, strict=True)
+            if end > end_tokens and end - len(block) < len(body) - end_tokens
+        ]
+        return queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist())), question, middle
+
+    def _recalling(self, queries: list[str], opener: list[Summary], question: list[Summary]) -> Prompt:
+        work, transcript, sources = self.work, self._transcript, self._sources
+        search = self.search(queries)
+        meant = search.named | {source.id for source in sources or ()}  # the end of another source would only mislead
+
+        def latest(room_tokens: int) -> list[Summary]:
+            return transcript.latest(room_tokens, lambda each: not meant or each.name is None or each.id in meant)
+
+        room = (
+            self.room - count_tokens([*opener, *question]) - len(self._template.generation_prompt) - self.label_tokens
+        )
+        focus = transcript.focus if not sources or transcript.focus in sources else None
+        focused = _focused(focus, search, room * 3 // 4) if focus else []
+        plan = work.policy.plan(turn := Turn(room - count_tokens(focused), latest, search.matches, search.follows_up))
+        self._check(plan, turn)
+        recent = parts(transcript.framed(latest(plan.recent_tokens)), Origin.STORED)
+        others = ([block for block in passage if block not in focused] for passage in plan.recalled)
+        runs = [run for run in (*others, *neighbouring(focused)) if run]
+        while tokens_in(recent, *(passages := self.passages(runs, plan))) > room:  # the sources' names need room too
+            recent, runs = ([], runs) if len(runs) == 1 and recent else (recent, runs[1:])
+        prompt = self.around(passages, opener + question, recent)
+        prompt.search, prompt.recalls_before = search, prompt.recalls_before if plan.recalls_again else None
+        if plan.sinks or (transcript.setup and transcript.setup.system):
+            with_sink(prompt.parts)
+        else:
+            del prompt.parts[: len(transcript.system.spans)]
+        return prompt
+
+    def _folded(self, policy: TokenPolicy) -> Prompt:
+        work, asked, header = self.work, self.asked, self._header()
+        with folder(work, policy, self._transcript.in_order()) as folding:
+            free, queries, question = self.room - folding.shape.cache_tokens, [asked.text], asked.spans
+            if self.own_tokens > free * 3 // 4:
+                folding.history.append(asked)
+                folding.fold()
+                queries, ends, _ = self._ends(free)
+                question = scratch(joined(asked.opener)) + ends
+            search, order = self.search(queries), list(range(len(folding.folded.caches)))
+            if len(order) > 1:
+                order = folding.nearest_first(search.embeddings.sum(axis=0))
+            cache = [folding.restore(number) for number in order[:1]]
+            own = parts(question, Origin.FRESH) + header
+            unfolded = leading(reversed(folding.unfolded()), self.room - tokens_in(cache, own))[::-1]
+        recent = parts(map(unkeyed, unfolded), Origin.IN_PLACE)
+        protected = with_sink(protected_parts(self._transcript.protected()))
+        return Prompt(protected + cache + recent + own, header, recent, other_tokens=tokens_in(cache))
+
+    def _check(self, plan: Plan, turn: Turn) -> None:
+        recalled, name = [block for passage in plan.recalled for block in passage], type(self.work.policy).__name__
+        if (tokens := max(plan.recent_tokens, 0) + count_tokens(recalled)) > max(turn.room_tokens, 0):
+            raise InputError(f"{name}.plan chose {tokens} tokens for a room of {turn.room_tokens}")
+        if not all(self._transcript.holds(block) or block.message == self.asked.id for block in recalled):
+            raise InputError(f"{name}.plan chose a block that the session does not have")
 
 
-def protected_parts(transcript: Transcript, without: Message | None = None) -> list[Part]:
-    system, *pinned = transcript.protected(without)
-    return parts(system.spans, Origin.IN_PLACE) + parts(
-        (span for message in pinned for span in message.spans), Origin.STORED
+def unkeyed(span: Summary) -> Summary:
+    """A copy, to be computed in a place of its own while the span keeps the KV that it has."""
+    return dataclasses.replace(span, key=None)
+
+
+def too_long(work: Workspace, tokens: int) -> BudgetError:
+    return BudgetError(
+        f"this policy evicts nothing, and {tokens} tokens do not fit in {work.lease.budget_tokens}: use another"
     )
 
 
-def with_sink(placed: list[Part]) -> list[Part]:
-    """A model needs its first token to have been computed first. Without a preamble, that takes a fresh opener."""
-    if placed and placed[0].origin is Origin.STORED:
-        first = placed[0].span
-        placed[0].span, placed[0].origin = (
-            Summary(SCRATCH, first.tokens, framing=True, message=first.message),
-            Origin.IN_PLACE,
-        )
-    return placed
+def tokens_in(*placed: Sequence[Part]) -> int:
+    return sum(len(part.span) for each in placed for part in each)
 
 
-def _oversized(work: Workspace, index: SummaryIndex, asked: Message, header: list[Part], room: int) -> Prompt:
-    """Such a message is a document with a question at its head or its tail, and recalls from its own middle."""
-    read_document(work, asked, room)
-    template, body = work.runtime.runner.model.template, joined(asked.blocks)
-    end_tokens = min(room // 3, _LONGEST_QUERY_TOKENS) // 2
-    head, tail = body[:end_tokens], body[-end_tokens:]
-    question = scratch(np.concatenate((head, template.encode("\n...\n"), tail, joined(asked.closer))))
-    queries = queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist()))
-    ends = np.cumsum([len(block) for block in asked.blocks])
-    middle = [
-        block
-        for block, end in zip(asked.blocks, ends, strict=True)
-        if end > end_tokens and end - len(block) < len(body) - end_tokens
-    ]
-    index.add(middle)
-    try:
-        return _recalling(work, index, queries, scratch(joined(asked.opener)), question, header)
-    finally:
-        index.remove(middle)
-
-
-def _focused(source: Message, search: Callable[[], Sequence[Match]], room: int) -> list[Summary]:
+def _focused(source: Message, search: Search, room: int) -> list[Summary]:
     """As much of a source that was asked for by name as fits: its best matches, then its beginning."""
-    ranked = dict.fromkeys([*(match.block for match in search() if match.block.message == source.id), *source.blocks])
-    return sorted(leading(ranked, room), key=lambda block: block.id)
-
-
-def _recalling(
-    work: Workspace,
-    index: SummaryIndex,
-    queries: list[str],
-    opener: list[Summary],
-    question: list[Summary],
-    header: list[Part],
-) -> Prompt:
-    transcript, runner = work.transcript, work.runtime.runner
-    lead_in, lead_out = (parts(scratch(runner.model.template.encode(text)), Origin.FRESH) for text in _LABELS)
-    protected = protected_parts(transcript)
-    room = work.lease.budget_tokens - count_tokens([*opener, *question, *(part.span for part in protected + header)])
-    matches: list[Match] = []
-
-    def search() -> Sequence[Match]:
-        if matches:
-            return matches
-        embedded = zip(queries, runner.embed(queries), strict=True)
-        matches[:] = merged([index.search(query, embedding, _CANDIDATES) for query, embedding in embedded])
-        return matches
-
-    room -= count_tokens(part.span for part in lead_in + lead_out)
-    focused = _focused(transcript.focus, search, room * 3 // 4) if transcript.focus else []
-    plan = work.policy.plan(Turn(room - count_tokens(focused), transcript.latest, search))
-    recent = parts(transcript.framed(transcript.latest(plan.recent_tokens)), Origin.STORED)
-    others = ([block for block in passage if block not in focused] for passage in plan.recalled)
-    passages = [parts(passage, Origin.STORED) for passage in (*others, *neighbouring(focused)) if passage]
-    recalled = [*lead_in, *(part for passage in passages for part in passage), *lead_out] if passages else []
-    for best in passages[-1:]:
-        best += lead_in + lead_out  # they go when the last passage does
-    placed = [*protected, *recent, *parts(opener, Origin.FRESH), *recalled, *parts(question, Origin.FRESH)]
-    return Prompt(with_sink(placed) + header, header, recent, passages, matches)
+    matching = (match.block for match in search.matches() if match.block.message == source.id)
+    return sorted(leading(dict.fromkeys([*matching, *source.blocks]), room), key=lambda block: block.id)

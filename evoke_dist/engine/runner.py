@@ -1,86 +1,143 @@
-"""Owns the hot tier's tensor and runs the models, one step at a time in order of arrival."""
+"""Runs the models for every session. Whatever is waiting when a step ends goes into the next one."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from evoke_dist.blocks.keys import Tokens
-from evoke_dist.engine.pool import Slots
-from evoke_dist.model.decoder import Step
+from evoke_dist.engine.graphs import DecodeGraphs
+from evoke_dist.engine.pages import HotPages
+from evoke_dist.engine.passes import Output, Pass, run_passes
+from evoke_dist.errors import UnavailableError
 from evoke_dist.model.loading import Model
-from evoke_dist.model.sampling import Logits
 from evoke_dist.recall.embedder import Embedder
-from evoke_kernels import PageTable
+
+_MOST_REPLIES = 64  # in one step
+_EMBEDDED_TOGETHER = 8
+_LINGER_SECONDS = 0.003
+_STEP_SECONDS = 3600.0
 
 
-@dataclass(frozen=True)
-class Output:
-    logits: Logits | None
-    mass: NDArray[np.float32] | None  # [slots], summed over layers, heads and new tokens
+@dataclass(eq=False)
+class _Job:
+    work: Pass | list[str]  # texts are to be embedded
+    done: threading.Event = field(default_factory=threading.Event)
+    output: Output = field(default_factory=lambda: Output(None))
+    embeddings: NDArray[np.float16] | None = None
+    error: Exception | None = None
 
 
 class Runner:
     def __init__(self, model: Model, embedder: Embedder) -> None:
         self.model, self.embedder = model, embedder
-        shape, self._device = model.decoder.shape, model.decoder.kernels.device
-        self.token_bytes = shape.kv_bytes_per_token(model.dtype)
+        self.pages = HotPages(model)
+        self.token_bytes = model.decoder.shape.kv_bytes_per_token(model.dtype)
         self.prefilled_tokens = 0
-        self.chunk_tokens = 256 if self._device.type == "cpu" else 512
-        heads, capacity = shape.layers * shape.kv_heads, model.hot_tokens
-        self._pages = torch.empty(heads * capacity, 2, shape.head_dim, dtype=model.dtype, device=self._device)
-        self._by_slot = self._pages.view(heads, capacity, -1).view(torch.uint8)
-        first_pages = torch.arange(heads, dtype=torch.int32, device=self._device) * capacity
-        self._first_pages = first_pages.view(shape.layers, shape.kv_heads, 1)
-        self._thread = ThreadPoolExecutor(1, "evoke-model")
+        on_cpu = self.pages.device.type == "cpu"
+        self.chunk_tokens = 256 if on_cpu else 512
+        self._slice_tokens = 96 if on_cpu else 512  # of prefill, in a step that a reply is waiting for
+        self.graphs = DecodeGraphs(model.decoder, self.pages) if model.decoder.kernels.capturable else None
+        self._changed = threading.Condition()
+        self._decodes: list[_Job] = []
+        self._others: list[_Job] = []
+        self._replies = 0  # being written
+        self._closed = False
+        self._thread = threading.Thread(target=self._loop, name="evoke-model", daemon=True)
+        self._thread.start()
 
-    def forward(self, tokens: Tokens, places: Slots, slots: Slots, wants_logits: bool, wants_mass: bool) -> Output:
-        """Computes `tokens`, which stand at `places` in a working set whose slots are `slots`, in order."""
-        return self._thread.submit(self._forward, tokens, places, slots, wants_logits, wants_mass).result()
+    @contextmanager
+    def replying(self) -> Iterator[None]:
+        """While a reply is being written, steps wait a moment for its next token, and long prefills are cut up."""
+        with self._changed:
+            self._replies += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._replies -= 1
+                self._changed.notify_all()
+
+    def forward(self, whole: Pass) -> Output:
+        count = len(whole.tokens)
+        if not self._replies or count <= self._slice_tokens or whole.mass:
+            return self._wait(_Job(whole)).output
+        for rows in np.array_split(np.arange(count), -(-count // self._slice_tokens)):
+            wants_logits = whole.wants_logits and rows[-1] == count - 1
+            piece = dataclasses.replace(
+                whole, tokens=whole.tokens[rows], places=whole.places[rows], wants_logits=bool(wants_logits)
+            )
+            output = self._wait(_Job(piece)).output
+        return output
 
     def embed(self, texts: list[str]) -> NDArray[np.float16]:
-        return self._thread.submit(self.embedder, texts).result()
-
-    def copy_out(self, slots: Slots) -> memoryview:
-        """A block's payload: [layers][kv_heads][tokens][key, value][head_dim]."""
-        return self._by_slot.index_select(1, self._tensor(slots)).cpu().numpy().reshape(-1).data
-
-    def copy_in(self, slots: Slots, payload: memoryview) -> None:
-        rows = np.frombuffer(payload, np.uint8).reshape(len(self._by_slot), len(slots), -1)
-        if self._device.type != "cpu":
-            self._by_slot[:, self._tensor(slots)] = torch.tensor(rows, device=self._device)
-            return
-        # numpy copies a run at memcpy's speed, and wakes no thread pool to do it.
-        target = self._by_slot.numpy()
-        starts = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist()]
-        for start, end in zip(starts, [*starts[1:], len(slots)], strict=True):
-            target[:, slots[start] : slots[start] + end - start] = rows[:, start:end]
+        embeddings = np.empty((len(texts), self.embedder.width), np.float16)
+        by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))  # so that little is padding
+        for start in range(0, len(texts), _EMBEDDED_TOGETHER):
+            rows = by_length[start : start + _EMBEDDED_TOGETHER]
+            embeddings[rows] = self._wait(_Job([texts[row] for row in rows])).embeddings
+        return embeddings
 
     def close(self) -> None:
-        self._thread.shutdown()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join(_STEP_SECONDS)
 
-    def _forward(self, tokens: Tokens, places: Slots, slots: Slots, wants_logits: bool, wants_mass: bool) -> Output:
-        self.prefilled_tokens += len(tokens) if len(tokens) > 1 else 0
-        layers, kv_heads, _ = self._first_pages.shape
-        pages = self._first_pages + self._tensor(slots)  # [layers, kv_heads, slots]
-        positions = torch.arange(len(slots), dtype=torch.int32, device=self._device).expand(kv_heads, -1)
-        mass = torch.zeros(kv_heads, len(slots), device=self._device) if wants_mass else None
-        step = Step(
-            tokens=self._tensor(tokens),
-            positions=self._tensor(places),
-            new_pages=(self._first_pages + self._tensor(slots[places])).unbind(),
-            tables=[PageTable(layer, positions) for layer in pages.unbind()],
-            mass=[mass] * layers,
-            wants_logits=wants_logits,
-        )
-        logits = self.model.decoder.forward(self._pages, step)
-        return Output(
-            None if logits is None else logits.float().cpu().numpy(),
-            None if mass is None else mass.cpu().numpy().sum(axis=0),
-        )
+    def _wait(self, job: _Job) -> _Job:
+        with self._changed:
+            if self._closed:
+                raise UnavailableError("the engine is closed")
+            is_decode = isinstance(job.work, Pass) and len(job.work.tokens) == 1
+            (self._decodes if is_decode else self._others).append(job)
+            self._changed.notify_all()
+        if not job.done.wait(_STEP_SECONDS):
+            raise UnavailableError(f"the model took no step in {_STEP_SECONDS:g} s")
+        if job.error:
+            raise job.error
+        return job
 
-    def _tensor(self, values: NDArray[np.int32]) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+    def _loop(self) -> None:
+        while jobs := self._next_jobs():
+            try:
+                self._step(jobs)
+            except Exception as error:  # it belongs to the callers; this thread must go on
+                for job in jobs:
+                    job.error = error
+            for job in jobs:
+                job.done.set()
+            del jobs, job
+
+    def _next_jobs(self) -> list[_Job]:
+        """Every reply's next token, and as much other work, in order of arrival, as keeps the step short."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._decodes or self._others or self._closed)
+            self._changed.wait_for(lambda: len(self._decodes) >= self._replies, _LINGER_SECONDS)
+            jobs, self._decodes = self._decodes[:_MOST_REPLIES], self._decodes[_MOST_REPLIES:]
+            room, taken = self._slice_tokens if jobs else self.chunk_tokens, 0
+            for job in self._others:
+                room -= len(job.work.tokens) if isinstance(job.work, Pass) else 8 * len(job.work)
+                if room < 0 and taken:
+                    break
+                taken += 1
+            jobs, self._others = jobs + self._others[:taken], self._others[taken:]
+            return jobs
+
+    def _step(self, jobs: list[_Job]) -> None:
+        passes = {job: job.work for job in jobs if isinstance(job.work, Pass)}
+        for job in jobs:
+            if isinstance(job.work, list):
+                job.embeddings = self.embedder(job.work)
+        if passes:
+            self.prefilled_tokens += sum(len(each.tokens) for each in passes.values() if len(each.tokens) > 1)
+            self.pages.await_copies()
+            run = self.graphs.run if self.graphs else functools.partial(run_passes, self.model.decoder, self.pages)
+            for job, output in zip(passes, run(list(passes.values())), strict=True):
+                job.output = output
+            if self.pages.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()

@@ -10,26 +10,26 @@ from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.summary import Summary, leading
 from evoke_dist.engine import budgets
 from evoke_dist.engine.call import Call
-from evoke_dist.engine.change import Change, Scores, Setup
+from evoke_dist.engine.change import Change, Setup
+from evoke_dist.engine.folding import folder
 from evoke_dist.engine.foresight import Foresight
-from evoke_dist.engine.generation import Generation
 from evoke_dist.engine.message import Drafter, Message
 from evoke_dist.engine.pool import Account
-from evoke_dist.engine.prompt import Prompt, compose, protected_parts, with_sink
+from evoke_dist.engine.prompt import Composer, too_long
 from evoke_dist.engine.reading import embed, read_document
 from evoke_dist.engine.transcript import Transcript
-from evoke_dist.engine.working_set import parts, working_set
-from evoke_dist.engine.workspace import Origin, Runtime, Workspace, attention_shares
+from evoke_dist.engine.turn import take_turn
+from evoke_dist.engine.working_set import parts, protected_parts, with_sink, working_set
+from evoke_dist.engine.workspace import Origin, Runtime, Workspace
 from evoke_dist.errors import InputError, StoreFullError
 from evoke_dist.machine import process_name, return_free_memory
-from evoke_dist.policies import DEFAULT_POLICY, make_policy
+from evoke_dist.policies import DEFAULT_POLICY, TokenPolicy, make_policy
 from evoke_dist.recall.index import SummaryIndex
-from evoke_dist.requests import CODECS, Addition, Question, SessionOptions
-from evoke_dist.results import Added, Progress, Recalled, Reply, SessionInfo, Stats
+from evoke_dist.requests import Addition, Question, SessionOptions
+from evoke_dist.results import Added, Progress, Reply, SessionInfo
 
 _ADMISSION_SECONDS = 600.0
 _KEPT_OUTCOMES = 64
-_LOGGED_MATCHES = 32
 _TURN_CONTEXT_TOKENS = 256
 
 
@@ -60,9 +60,7 @@ class Session:
         """Logs whatever the options change. If the log was made with another tokenizer, its text is cut anew."""
         transcript, old = self.transcript, self.transcript.setup
         given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
-        setup = dataclasses.replace(
-            old or Setup(None, DEFAULT_POLICY, CODECS[0], None, ""), dialect=self._dialect, **given
-        )
+        setup = dataclasses.replace(old or Setup(None, DEFAULT_POLICY, "raw", None, ""), dialect=self._dialect, **given)
         make_policy(setup.policy)
         change, drafter, protected = Change(setup), self._drafter(), transcript.protected()
         if old is None or (old.system, old.dialect) != (setup.system, setup.dialect):
@@ -83,7 +81,7 @@ class Session:
             old.dialect != setup.dialect or not all(space.owns(s.key) for s in transcript.spans.values() if s.key)
         ):
             self._notice = (
-                f"session {self.name!r} was stored with another model or dtype: its KV is recomputed as needed"
+                f"session {self.name!r} was stored with another model, dtype or codec: its KV is recomputed as needed"
             )
 
     def info(self) -> SessionInfo:
@@ -113,13 +111,14 @@ class Session:
         if old and all(getattr(old, name) == getattr(message, name) for name in ("text", "role", "pinned", "priority")):
             return Added(message.tokens, 0, transcript.tokens)
         context_tokens = transcript.tokens + message.tokens - (old.tokens if old else 0)
-        with self._workspace(call, transcript.protected(old) + ([message] if message.pinned else [])) as work:
+        protected = transcript.protected(old) + ([message] if message.pinned else [])
+        with self._workspace(call, protected, context_tokens) as work:
             self._read(work, message, old, context_tokens, is_turn=addition.role is not None)
             self._runtime.backing.wait_for(work.saved)
             added = Added(message.tokens, work.meter.prefilled_tokens, context_tokens)
             change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
             call.check()
-            self._commit(call.request_id, change)
+            self._commit(call.request_id, change, work)
         if addition.role is not None:
             self._foresight.follow((), message)
         if len(message.segment_starts) > 1:
@@ -138,7 +137,7 @@ class Session:
         self._commit(call.request_id, Change(focus=source.id))
         with self._workspace(call, protected) as work, working_set(work) as attended:
             room = work.lease.budget_tokens - sum(message.tokens for message in protected)
-            attended.extend(protected_parts(self.transcript) + parts(leading(source.blocks, room), Origin.STORED))
+            attended.extend(protected_parts(protected) + parts(leading(source.blocks, room), Origin.STORED))
 
     def prefetch(self, text_or_name: str) -> None:
         self._foresight.hint(text_or_name)
@@ -146,41 +145,24 @@ class Session:
     def ask(self, question: Question, call: Call) -> Reply:
         if outcome := self._outcomes.get(call.request_id):
             return Reply.from_dict(outcome)
-        drafter = self._drafter()
+        transcript, drafter = self.transcript, self._drafter()
+        sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
         asked = drafter.message("user", question.text)
-        with self._workspace(call, self.transcript.protected()) as work, working_set(work) as attended:
-            prompt = compose(work, self._index, asked, question.max_tokens)
-            logits = attended.extend(prompt.parts, wants_logits=True)
-            assert logits is not None
-            meter = dataclasses.replace(work.meter)
-            recalled = [
-                Recalled(part.span.source, part.span.text, work.tiers.get(part.key, "hot"))
-                for part in prompt.recalled
-                if part.key
-            ]
-            generation = Generation(attended, prompt, question)
-            generation.run(logits)
-            change = Change()
+        most_tokens = transcript.tokens + asked.tokens + question.max_tokens + 2 * BLOCK_TOKENS
+        with self._workspace(call, transcript.protected(), most_tokens) as work:
+            reply, change, matches = take_turn(Composer(work, self._index, asked, sources or None), question, drafter)
             if question.remember:
-                work.save(
-                    [part for part in prompt.parts if part.origin is Origin.FRESH and part.span.message == asked.id]
-                )
-                change = Change(messages=[asked, generation.as_message(drafter)], scores=_scores(prompt))
-            stats = Stats(
-                context_tokens=self.transcript.tokens + sum(message.tokens for message in change.messages),
-                generated_tokens=generation.tokens,
-                peak_hot_tokens=self.account.peak_tokens,
-                first_token_seconds=generation.first_token_at - call.started,
-                decode_seconds=generation.last_token_at - generation.first_token_at,
-                **dataclasses.asdict(meter),
-            )
-            reply = Reply(generation.text, stats, recalled, generation.finish_reason)
-            if question.remember:
+                self._fold(work, transcript.in_order() + change.messages)
                 change.outcome = dataclasses.asdict(reply)
                 call.check()
-                self._commit(call.request_id, change)
-        self._foresight.follow(prompt.matches, *change.messages[1:])
+                self._commit(call.request_id, change, work)
+        self._foresight.follow(matches, *change.messages[1:])
         return reply
+
+    def _fold(self, work: Workspace, history: list[Message]) -> None:
+        if isinstance(work.policy, TokenPolicy) and sum(each.tokens for each in history) > self.info().budget:
+            with folder(work, work.policy, history):
+                pass
 
     def _read(self, work: Workspace, message: Message, old: Message | None, context_tokens: int, is_turn: bool) -> None:
         transcript, budget = self.transcript, work.lease.budget_tokens
@@ -197,9 +179,18 @@ class Session:
             placed = parts(
                 (span for each in (*transcript.in_order(old), message) for span in each.spans), Origin.IN_PLACE
             )
+        elif not work.policy.bounded:
+            raise too_long(work, context_tokens)
+        elif isinstance(work.policy, TokenPolicy):
+            if message.pinned:
+                read_document(work, message, room)
+            work.folded = None if old and transcript.has_folded(old) else work.folded
+            return self._fold(work, [*transcript.in_order(old), message])
         elif is_turn and message.tokens <= room - BLOCK_TOKENS:
-            recent = transcript.latest(min(room - message.tokens, _TURN_CONTEXT_TOKENS), old)
-            placed = with_sink(protected_parts(transcript, old) + parts(transcript.framed(recent), Origin.STORED))
+            recent = transcript.latest(min(room - message.tokens, _TURN_CONTEXT_TOKENS), lambda each: each is not old)
+            placed = with_sink(
+                protected_parts(transcript.protected(old)) + parts(transcript.framed(recent), Origin.STORED)
+            )
             placed += parts(message.spans, Origin.IN_PLACE)
         else:
             return read_document(work, message, room)
@@ -207,22 +198,26 @@ class Session:
             attended.extend(placed)
 
     @contextlib.contextmanager
-    def _workspace(self, call: Call, protected: list[Message]) -> Iterator[Workspace]:
-        setup = self.setup
+    def _workspace(self, call: Call, protected: list[Message], most_tokens: int | None = None) -> Iterator[Workspace]:
+        """A request that cannot need its whole budget reserves only `most_tokens`, so that more can run at once."""
+        setup, transcript = self.setup, self.transcript
+        budget = min(budget := self._budget(protected, setup), most_tokens or budget)
         space = self._model.key_space(self._tenant, setup.codec)
-        with self._runtime.pool.lease(self.account, self._budget(protected, setup), _ADMISSION_SECONDS) as lease:
-            work = Workspace(
-                self._runtime, space, lease, self.transcript, make_policy(setup.policy), call, self._remapped
-            )
+        with self._runtime.pool.lease(self.account, budget, _ADMISSION_SECONDS) as lease:
+            policy = make_policy(setup.policy)
+            work = Workspace(self._runtime, space, lease, transcript, policy, call, self._remapped, transcript.folded)
             try:
                 yield work
+                if work.folded and work.folded.through >= transcript.next_id:  # it holds a question that is not kept
+                    work.folded = transcript.folded
+                if self._remapped or work.folded is not transcript.folded:
+                    with contextlib.suppress(StoreFullError):  # it only saves computing them again
+                        self._commit(f"{call.request_id}/remap", Change(), work)
             finally:
                 work.tidy()
-        if self._remapped:
-            with contextlib.suppress(StoreFullError):  # it only saves recomputing them again
-                self._commit(f"{call.request_id}/remap", Change())
 
-    def _commit(self, request_id: str, change: Change) -> None:
+    def _commit(self, request_id: str, change: Change, work: Workspace | None = None) -> None:
+        change.folded = work.folded if work and work.folded is not self.transcript.folded else None
         embed(self._runtime.runner, [block for message in change.messages for block in message.blocks])
         change.remaps = {span.id: span.key for span in self._remapped if span.key}
         self.log.append(
@@ -230,6 +225,8 @@ class Session:
         )
         self._remapped.clear()
         self._apply(request_id, change)
+        if work:
+            work.folded = self.transcript.folded
 
     def _apply(self, request_id: str, change: Change) -> None:
         for id in change.removed:
@@ -244,7 +241,9 @@ class Session:
 
     def _budget(self, protected: list[Message], setup: Setup) -> int:
         tokens = sum(message.tokens for message in protected)
-        return budgets.resolve(setup.budget, tokens, self._model.decoder.shape.window_tokens, self._model.hot_tokens)
+        window_tokens, hot_tokens = self._model.decoder.shape.window_tokens, self._model.hot_tokens
+        budget = setup.budget if make_policy(setup.policy).bounded else min(window_tokens, hot_tokens)
+        return budgets.resolve(budget, tokens, window_tokens, hot_tokens)
 
     def _source(self, name: str) -> Message:
         if name not in self.transcript.named:
@@ -253,11 +252,3 @@ class Session:
 
     def _drafter(self) -> Drafter:
         return Drafter(self._model.template, self.transcript.next_id)
-
-
-def _scores(prompt: Prompt) -> Scores:
-    return Scores(
-        attention={span.id: share for span, share in attention_shares(prompt.parts).items()},
-        matches={match.block.id: match.score for match in prompt.matches[:_LOGGED_MATCHES] if match.score > 0},
-        recalled=[part.span.id for part in prompt.recalled],
-    )

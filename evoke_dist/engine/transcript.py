@@ -1,9 +1,10 @@
 """A session as its log describes it. Replaying the log and living through it give the same transcript."""
 
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Callable, Iterable
+from itertools import groupby, islice
 
 from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.caches import Folded
 from evoke_dist.engine.change import Change, Scores, Setup
 from evoke_dist.engine.message import Message
 
@@ -17,7 +18,9 @@ class Transcript:
         self.system = Message(-1, "system", pinned=True)
         self.pinned: list[Message] = []
         self.focus: Message | None = None  # until the next remembered turn
+        self.folded: Folded | None = None
         self.tokens = 0
+        self.text_tokens = 0  # without the framing
         self.turns = 0
         self.next_id = 0
 
@@ -25,6 +28,7 @@ class Transcript:
         self.setup = change.setup or self.setup
         for id in change.removed:
             self._remove(self.messages.pop(id))
+        self.folded = change.folded or self.folded
         for id, key in change.remaps.items():
             if id in self.spans:
                 self.spans[id].key = key
@@ -41,6 +45,12 @@ class Transcript:
     def holds(self, span: Summary) -> bool:
         return self.spans.get(span.id) is span
 
+    def refers_to(self, span: Summary) -> bool:
+        return self.holds(span) or bool(self.folded and any(cache.span is span for cache in self.folded.caches))
+
+    def has_folded(self, message: Message) -> bool:
+        return bool(self.folded and not message.pinned and message.id < self.folded.through)
+
     def protects(self, span: Summary) -> bool:
         return self.holds(span) and self.messages[span.message].pinned
 
@@ -50,11 +60,11 @@ class Transcript:
     def protected(self, without: Message | None = None) -> list[Message]:
         return [self.system, *(message for message in self.pinned if message is not without)]
 
-    def latest(self, room_tokens: int, without: Message | None = None) -> list[Summary]:
+    def latest(self, room_tokens: int, shown: Callable[[Message], bool] = lambda _: True) -> list[Summary]:
         """The newest unprotected blocks that fit, along with their messages' framing, in order."""
         blocks: list[Summary] = []
         for message in reversed(self.messages.values()):
-            if message.pinned or message is without or not message.blocks:
+            if message.pinned or not shown(message) or not message.blocks:
                 continue
             room_tokens -= count_tokens(message.opener + message.closer)
             for block in reversed(message.blocks):
@@ -62,6 +72,15 @@ class Transcript:
                     return blocks[::-1]
                 blocks.append(block)
         return blocks[::-1]
+
+    def exchanges(self, most: int) -> list[tuple[Message, Message]]:
+        """The questions and replies that the session ends with, the newest first."""
+        found, backwards = [], reversed(self.messages.values())
+        for reply, question in islice(zip(backwards, backwards, strict=False), most):
+            if (question.role, reply.role) != ("user", "assistant"):
+                break
+            found.append((question, reply))
+        return found
 
     def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
         """The blocks inside their messages' framing, so that a message that was cut is reopened."""
@@ -83,6 +102,7 @@ class Transcript:
             self.spans[span.id] = span
             span.usage.last_turn = self.turns
         self.tokens += message.tokens
+        self.text_tokens += count_tokens(message.blocks)
         self.next_id = max(self.next_id, message.id + len(message.spans) + 1)
         if message.role == "system":
             self.system = message
@@ -95,6 +115,9 @@ class Transcript:
         for span in message.spans:
             del self.spans[span.id]
         self.tokens -= message.tokens
+        self.text_tokens -= count_tokens(message.blocks)
+        if self.has_folded(message):
+            self.folded = None  # its tokens cannot be picked out again
         if message in self.pinned:
             self.pinned.remove(message)
         if message.name is not None:

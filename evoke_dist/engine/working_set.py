@@ -8,7 +8,8 @@ import numpy as np
 
 from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, behind
 from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens, neighbouring
-from evoke_dist.engine.message import joined, scratch
+from evoke_dist.engine.message import Message, joined, scratch
+from evoke_dist.engine.passes import Compacted, Mass, Pass
 from evoke_dist.engine.pool import Slots
 from evoke_dist.engine.workspace import Origin, Part, Workspace
 from evoke_dist.model.sampling import Logits
@@ -18,6 +19,20 @@ _WARM_UP_TOKENS = 128
 
 def parts(spans: Iterable[Summary], origin: Origin) -> list[Part]:
     return [Part(span, origin) for span in spans]
+
+
+def protected_parts(protected: Sequence[Message]) -> list[Part]:
+    system, *pinned = protected
+    return parts(system.spans, Origin.IN_PLACE) + parts((s for each in pinned for s in each.spans), Origin.STORED)
+
+
+def with_sink(placed: list[Part]) -> list[Part]:
+    """A model needs its first token to have been computed first. Without a preamble, that takes a fresh opener."""
+    if placed and placed[0].origin is Origin.STORED:
+        first = placed[0].span
+        placed[0].span = Summary(SCRATCH, first.tokens, framing=True, message=first.message)
+        placed[0].origin = Origin.IN_PLACE
+    return placed
 
 
 def chunks(whole: Iterable[Part], most_tokens: int) -> Iterator[list[Part]]:
@@ -73,6 +88,18 @@ class WorkingSet:
             logits = self._prefill(chunk, wants_logits and chunk[-1] is fresh[-1], wants_mass=wants_logits)
         return logits
 
+    def insert(self, new: list[Part], before: Part) -> None:
+        """Makes parts hot in the middle, while no generated token is open. Later parts move down."""
+        later = self.parts[self.parts.index(before) :]
+        self.drop(later)
+        with self.work.holding(later):
+            self.extend(new)
+        self.parts += later
+
+    @property
+    def slots(self) -> Slots:
+        return np.concatenate([np.empty(0, np.int32), *_slots(self.parts), *self._open_slots])
+
     def drop(self, gone: Collection[Part]) -> None:
         """Later parts move up. The blocks stay hot until their room is needed."""
         self.parts[:] = [part for part in self.parts if part not in gone]
@@ -81,7 +108,7 @@ class WorkingSet:
         """Appends one generated token, and returns the logits of the next."""
         self._open_slots.append(self.work.allocate(1))
         self.open_tokens.append(token)
-        slots = np.concatenate([*_slots(self.parts), *self._open_slots])
+        slots = self.slots
         logits = self._forward(np.array([token], np.int32), np.array([len(slots) - 1], np.int32), slots, True, True)
         assert logits is not None
         return logits
@@ -131,10 +158,14 @@ class WorkingSet:
         self, tokens: Tokens, places: Slots, slots: Slots, wants_logits: bool, wants_mass: bool
     ) -> Logits | None:
         self.work.call.check()
-        output = self.work.runtime.runner.forward(tokens, places, slots, wants_logits, wants_mass)
-        if output.mass is not None:
-            ends = np.cumsum([len(part.span) for part in self.parts])
-            totals = np.cumsum(output.mass, dtype=np.float64)[ends[ends <= len(slots)] - 1]
+        ends, compacted = np.cumsum([len(part.span.tokens) for part in self.parts]), None
+        for at, part in enumerate(self.parts):
+            if part.tables is not None and ends[at] <= places[0]:
+                compacted = Compacted(ends[at] - len(part.span), ends[at], part.tables)
+        kind = Mass.TOTAL if wants_mass and not compacted else None
+        output = self.work.runtime.runner.forward(Pass(tokens, places, slots, wants_logits, kind, compacted))
+        if output.mass:
+            totals = np.cumsum(output.mass[0], dtype=np.float64)[ends[ends <= len(slots)] - 1]
             for part, mass in zip(self.parts, np.diff(totals, prepend=0).tolist(), strict=False):
                 part.mass += mass
         return output.logits

@@ -9,12 +9,16 @@ from enum import Enum, auto
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.backing import Backing
+from evoke_dist.engine.caches import Folded
 from evoke_dist.engine.call import Call, Meter
-from evoke_dist.engine.pool import HotBlock, Lease, PagePool, Slots
+from evoke_dist.engine.pages import Table
+from evoke_dist.engine.pool import Lease, PagePool, Slots
 from evoke_dist.engine.runner import Runner
 from evoke_dist.engine.segments import Segment
 from evoke_dist.engine.transcript import Transcript
+from evoke_dist.errors import InputError
 from evoke_dist.policies.interface import Policy, Pressure
+from evoke_dist.requests import CODECS
 from evoke_dist.results import Tier
 
 Helper = Callable[[KeySpace, Segment], int]  # reads a segment into the store; returns the tokens it prefilled
@@ -47,6 +51,7 @@ class Part:
     key: BlockKey | None = None
     slots: Slots | None = None
     mass: float = 0.0
+    tables: Sequence[Table] | None = None  # of a token policy's cache, whose span stands only for its size
 
 
 @dataclass
@@ -58,6 +63,7 @@ class Workspace:
     policy: Policy
     call: Call
     remapped: set[Summary]  # logged spans whose key has changed since
+    folded: Folded | None = None  # a token policy's caches, as far as this request has brought them
     meter: Meter = field(default_factory=Meter)
     tiers: dict[BlockKey, Tier] = field(default_factory=dict)  # where blocks that were not hot came from
     saved: list[BlockKey] = field(default_factory=list)
@@ -77,12 +83,15 @@ class Workspace:
         return count_tokens({part.key: part.span for part in self._needed() if part.slots is not None}.values())
 
     def allocate(self, tokens: int) -> Slots:
+        self._make_room(tokens)
+        return self.lease.allocate(tokens)
+
+    def _make_room(self, tokens: int) -> None:
         if tokens > self.lease.room_tokens:
             for key in self._eviction_order(self._needed()):
                 self.lease.evict(key)
                 if tokens <= self.lease.room_tokens:
                     break
-        return self.lease.allocate(tokens)
 
     def restore(self, parts: Sequence[Part]) -> None:
         """Gives slots to each of the parts whose key is hot or stored."""
@@ -103,22 +112,38 @@ class Workspace:
         """Makes a computed part the KV of a span with the same tokens."""
         part.span, span.key = span, part.key
         if part.key and (block := self.lease.account.blocks.get(part.key)):
-            self.lease.account.blocks[part.key] = HotBlock(span, block.slots)
+            block.span = span
 
     def save(self, parts: Sequence[Part]) -> None:
+        """A lossy codec changes the hot pages too, so that no answer depends on whether they stayed hot."""
+        pages = self.runtime.runner.pages
         for part in parts:
             assert part.key and part.slots is not None
-            self.runtime.backing.save(part.key, self.runtime.runner.copy_out(part.slots))
+            table, bits = pages.of(part.slots), CODECS[self.space.codec]
+            is_sink = any(held[0] is part for held in self._held if held)  # every token leans on it
+            if is_sink or pages.payload_bytes(table, bits) >= pages.payload_bytes(table, 0):
+                bits = 0
+            payload = pages.copy_out(table, bits)
+            if not self.lease.account.blocks[part.key].settled:
+                if bits:
+                    pages.copy_in(table, payload, bits)
+                self.lease.settle(part.key)
+            self.runtime.backing.save(part.key, payload)
             self.saved.append(part.key)
 
     def ranked(self, blocks: Sequence[Summary], needed: Sequence[Part]) -> list[Summary]:
         pressure = Pressure(self.transcript.turns, [part.span for part in needed], attention_shares(needed))
-        return self.policy.eviction_order(blocks, pressure)
+        order = self.policy.eviction_order(blocks, pressure)
+        if len(order) != len(blocks) or set(order) != set(blocks):
+            raise InputError(
+                f"{type(self.policy).__name__}.eviction_order must return just the blocks that it is given"
+            )
+        return order
 
     def tidy(self) -> None:
         """Evicts what the session will not use again, and leaves the rest in the policy's order."""
         hot = self.lease.account.blocks
-        self.lease.leave(key for key in self._eviction_order([]) if self.transcript.holds(hot[key].span))
+        self.lease.leave(key for key in self._eviction_order([]) if self.transcript.refers_to(hot[key].span))
 
     def _needed(self) -> list[Part]:
         return [part for parts in self._held for part in parts]
@@ -133,22 +158,28 @@ class Workspace:
         return [*(key for key, span in idle.items() if current.get(span) != key), *(current[span] for span in ranked)]
 
     def _fetch(self, wanted: dict[BlockKey, Summary]) -> None:
-        started, runner = time.perf_counter(), self.runtime.runner
-        room, slots = self.allocate(count_tokens(wanted.values())), {}
+        started, pages = time.perf_counter(), self.runtime.runner.pages
+        self._make_room(count_tokens(wanted.values()))
+        wanted = {key: span for key, span in wanted.items() if not self.lease.borrow(key, span)}
+        room, slots = self.lease.allocate(count_tokens(wanted.values())), {}
         for key, span in wanted.items():
             slots[key], room = room[: len(span)], room[len(span) :]
         arrived: dict[BlockKey, Tier] = {}
 
         def deliver(key: BlockKey, tier: Tier, payload: memoryview) -> None:
-            if len(payload) == len(slots[key]) * runner.token_bytes:
-                runner.copy_in(slots[key], payload)
-                arrived[key] = tier
+            table = pages.of(slots[key])
+            for bits in (0, CODECS[self.space.codec]):
+                if len(payload) == pages.payload_bytes(table, bits):
+                    pages.copy_in(table, payload, bits)
+                    arrived[key] = tier
+                    return
 
         prefetched = self.runtime.backing.get(list(wanted), deliver)
         self.meter.prefetched_tokens += count_tokens(wanted[key] for key in prefetched)
         for key, span in wanted.items():
             if key in arrived:
                 self.lease.keep(key, span, slots[key])
+                self.lease.settle(key)
                 self.meter.restored_tokens += len(span)
             else:
                 self.lease.free(slots[key])

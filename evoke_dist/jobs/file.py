@@ -25,6 +25,8 @@ _FIELDS: dict[str, tuple[type, ...]] = {
     "top_p": (float, int),
     "seed": (int,),
     "stop": (list, str),
+    "scope": (str,),
+    "sources": (list, str),
 }
 _DOCUMENT_FIELDS: dict[str, tuple[type, ...]] = {
     "path": (str,),

@@ -38,7 +38,7 @@ class JobSpec:
             SessionOptions(**fields["session"]),
             fields["keeps_session"],
             tuple(Document(**document) for document in fields["documents"]),
-            tuple(Question(**question | {"stop": tuple(question["stop"])}) for question in fields["questions"]),
+            tuple(Question(**_with_tuples(question)) for question in fields["questions"]),
         )
 
 
@@ -63,3 +63,7 @@ class JobStatus:
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

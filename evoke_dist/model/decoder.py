@@ -12,15 +12,24 @@ from evoke_kernels import Kernels, Linear, PageTable
 
 
 @dataclass(frozen=True)
+class View:
+    """What some of a step's tokens attend to. Their own pages are already in its tables, waiting to be filled."""
+
+    rows: slice
+    tables: Sequence[PageTable]  # for each layer
+    mass: Sequence[Tensor | None]  # for each layer, shaped as its table, to gather attention in
+    peak: bool = False
+
+
+@dataclass(frozen=True)
 class Step:
-    """Some new tokens of one working set. Their pages are already in its tables, waiting to be filled."""
+    """New tokens of one or more working sets."""
 
     tokens: Tensor  # [new]
-    positions: Tensor  # [new] int32, ascending
+    positions: Tensor  # [new] int32, ascending within each view
     new_pages: Sequence[Tensor]  # for each layer, [kv_heads, new] int32
-    tables: Sequence[PageTable]  # for each layer
-    mass: Sequence[Tensor | None]  # for each layer, [kv_heads, slots] to add attention mass to
-    wants_logits: bool
+    views: Sequence[View]
+    logit_rows: Tensor | None  # the tokens whose logits are wanted
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Decoder:
     def __init__(self, shape: Architecture, weights: Weights, kernels: Kernels, max_positions: int) -> None:
         self.shape = shape
         self.kernels = kernels
+        self.max_positions = max_positions
         self._turns = shape.turns(max_positions).to(kernels.device)
         self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(shape.layers)]
         self._final_norm = self._norm(weights, "model.norm", shape.hidden)
@@ -48,7 +58,7 @@ class Decoder:
 
     @torch.inference_mode()
     def forward(self, pool: Tensor, step: Step) -> Tensor | None:
-        """Writes the new tokens' KV into the pool. Returns the last one's logits [vocabulary], if wanted."""
+        """Writes the new tokens' KV into the pool. Returns the logits [logit_rows, vocabulary], if any are wanted."""
         kernels, shape, turns = self.kernels, self.shape, self._turns
         split = (shape.heads, shape.kv_heads, shape.kv_heads)
         x = self._embedding[step.tokens].to(kernels.activation_dtype)  # [new, hidden]
@@ -60,16 +70,27 @@ class Decoder:
                 keys = kernels.rms_norm(keys, layer.head_norms[1], shape.epsilon)
             kernels.write(pool, step.new_pages[index], keys, values)
             last = index == shape.layers - 1
-            if last and not step.wants_logits and step.mass[index] is None:
+            if last and step.logit_rows is None and all(view.mass[index] is None for view in step.views):
                 return None
-            queries = kernels.rope(queries, step.positions, turns)
-            window, mass = shape.sliding_windows[index], step.mass[index]
-            mixed = kernels.attend(queries, step.positions, pool, step.tables[index], turns, window, mass)
+            mixed = self._attend(pool, step, index, kernels.rope(queries, step.positions, turns))
             if last:  # no later layer reads the other tokens
-                x, mixed = x[-1:], mixed[-1:]
+                if step.logit_rows is None:
+                    return None
+                x, mixed = x[step.logit_rows], mixed[step.logit_rows]
             x = layer.output(mixed, x)
             x = layer.down(kernels.swiglu(layer.gate_up(kernels.rms_norm(x, layer.mlp_norm, shape.epsilon))), x)
-        return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))[0] if step.wants_logits else None
+        return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))
+
+    def _attend(self, pool: Tensor, step: Step, layer: int, queries: Tensor) -> Tensor:
+        def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
+            table, window = view.tables[layer], self.shape.sliding_windows[layer]
+            return self.kernels.attend(
+                queries, positions, pool, table, self._turns, window, view.mass[layer], view.peak
+            )
+
+        if len(step.views) == 1:
+            return attend(step.views[0], queries, step.positions)
+        return torch.cat([attend(view, queries[view.rows], step.positions[view.rows]) for view in step.views])
 
     def _load_layer(self, weights: Weights, prefix: str) -> _Layer:
         shape = self.shape

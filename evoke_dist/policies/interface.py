@@ -1,10 +1,17 @@
-"""What a policy sees and what it decides. It does no I/O and owns no pages."""
+"""What a policy sees and what it decides. It does no I/O and owns no pages. docs/policies.md shows how to write one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.summary import Match, Summary
+
+Scores = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -14,14 +21,18 @@ class Turn:
     room_tokens: int  # what they and the question leave of the budget
     latest: Callable[[int], list[Summary]]  # the newest blocks that fit in so many tokens with their framing
     matches: Callable[[], Sequence[Match]]  # searches the summaries; the best first
+    follows_up: bool = False  # whether the question leans on the turns before it
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What the question attends to. The two parts together must fit the turn's room."""
+    """What the question attends to. Recent and recalled text together must fit the turn's room."""
 
     recent_tokens: int
-    recalled: list[list[Summary]] = field(default_factory=list)  # passages of neighbouring blocks, the best last
+    recalled: list[list[Summary]] = field(default_factory=list)  # passages of neighbouring blocks, in their order
+    refreshed: Collection[Summary] = ()  # recalled blocks to prefill again, in place of restoring them
+    recalls_again: bool = False  # whether the reply may bring more blocks back as it goes
+    sinks: bool = True  # without them, the model's own preamble goes; a system prompt that the user gave stays
 
 
 @dataclass(frozen=True)
@@ -33,8 +44,69 @@ class Pressure:
     attention: Mapping[Summary, float]  # each block's share in this turn so far, where 1 is even for its length
 
 
-class Policy(Protocol):
-    def plan(self, turn: Turn) -> Plan: ...
+class Policy:
+    """Chooses whole blocks. As it stands, it keeps the latest."""
+
+    bounded: ClassVar[bool] = True  # if not, the budget is the model's window, and passing it is an error
+    follow_ups: bool = True  # whether a question such as "and when?" takes its subject from the turns before it
+
+    def plan(self, turn: Turn) -> Plan:
+        return Plan(recent_tokens=turn.room_tokens)
 
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:
         """The same blocks, with the first to go first. Protected ones are never offered."""
+        return sorted(blocks, key=lambda block: block.id)
+
+
+@dataclass(frozen=True)
+class Folding:
+    """How a token policy shares out its room."""
+
+    cache_tokens: int  # the mean over layers
+    chunk_tokens: int  # read between two evictions
+    prompt_tokens: int = 0  # for a scoring prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """What one cache is for. A question goes to the nearest centroid."""
+
+    centroid: Scores = field(default_factory=lambda: np.zeros(0, np.float32))
+    prompt: Sequence[Summary] = ()
+
+
+class TokenPolicy(Policy, ABC):
+    """Folds the history, chunk by chunk, into caches that keep their own tokens in each layer and KV head."""
+
+    def folding(self, room_tokens: int) -> Folding:
+        """What the cache leaves of the room serves the latest, unfolded text, the question and the reply."""
+        chunk_tokens = min(max(room_tokens // 8, BLOCK_TOKENS), 512)
+        return Folding(room_tokens - 2 * chunk_tokens, chunk_tokens)
+
+    def layer_shares(self, similarity: Callable[[], Scores]) -> Scores | None:
+        """Each layer's share of the cache, or None for even ones.
+
+        `similarity` gives each layer's mean cosine between its keys under full attention and with little context.
+        """
+        return None
+
+    def episodes(self, blocks: Sequence[Summary], centroids: Sequence[Scores], prompt_tokens: int) -> list[Episode]:
+        """One for each cache, in the order of the earlier `centroids` if there are any."""
+        return [Episode()]
+
+    @abstractmethod
+    def score(self, earlier: Scores, attention: Scores) -> Scores:
+        """One layer's new scores, [kv_heads, tokens], from its earlier ones (0 for the chunk's tokens).
+
+        `attention` is the highest that each token got from the episode's prompt or, with no prompt, the sum of what
+        it got from the chunk.
+        """
+
+    def keep(self, scores: Scores, count: int) -> NDArray[np.intp]:
+        """[kv_heads, count]: the tokens that stay."""
+        return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+
+
+def check_range(policy: object, name: str, least: float, most: float = float("inf")) -> None:
+    if not least <= (value := getattr(policy, name)) <= most:
+        raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value!r}")

@@ -13,7 +13,6 @@ from evoke_dist.errors import ModelError
 from evoke_kernels import Kernels, best_kernels
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-_BATCH = 8
 _LONGEST_TOKENS = 256
 
 
@@ -54,17 +53,8 @@ class Embedder:
     @torch.inference_mode()
     def __call__(self, texts: list[str]) -> NDArray[np.float16]:
         """[len(texts), width]."""
-        embeddings = np.empty((len(texts), self.width), np.float16)
-        by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))  # so that little is padding
-        for start in range(0, len(texts), _BATCH):
-            rows = by_length[start : start + _BATCH]
-            batch = self._tokenizer(
-                [texts[row] for row in rows],
-                padding=True,
-                truncation=True,
-                max_length=_LONGEST_TOKENS,
-                return_tensors="pt",
-            ).to(self._device)
-            summed = (self._encoder(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(dim=1)
-            embeddings[rows] = torch.nn.functional.normalize(summed, dim=-1).cpu().numpy()
-        return embeddings
+        batch = self._tokenizer(
+            texts, padding=True, truncation=True, max_length=_LONGEST_TOKENS, return_tensors="pt"
+        ).to(self._device)
+        summed = (self._encoder(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(dim=1)
+        return torch.nn.functional.normalize(summed, dim=-1).half().cpu().numpy()

@@ -1,15 +1,18 @@
 """A session's summaries, searchable by meaning and by words."""
 
+import itertools
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.recall.headings import Headings
+from evoke_dist.recall.queries import CONTEXT_WEIGHT
 from evoke_dist.recall.terms import terms
 
 # BM25's k1 and b. Blocks are short and of like length, so holding a term counts for more than repeating it.
@@ -20,7 +23,7 @@ Scores = NDArray[np.float32]
 
 class _Term(NamedTuple):
     text: str
-    rarity: float
+    rarity: float  # times its weight in the query
     counts: Scores  # for each row
 
 
@@ -33,6 +36,8 @@ class SummaryIndex:
         self._embeddings = np.empty((0, width), np.float32)
         self._lengths = array("f")  # in terms
         self._priorities = array("f")  # 0 once removed
+        self._messages = array("q")
+        self.headings = Headings()
         self._postings: defaultdict[str, array[int]] = defaultdict(lambda: array("i"))  # row, count, row, count...
 
     def add(self, blocks: list[Summary]) -> None:
@@ -45,6 +50,8 @@ class SummaryIndex:
             self._embeddings[row] = block.embedding
             counts = Counter(terms(block.text))
             self._lengths.append(counts.total())
+            self._messages.append(block.message)
+            self.headings.add(block)
             self._priorities.append(block.priority)
             for term, count in counts.items():
                 self._postings[term].extend((row, count))
@@ -53,36 +60,61 @@ class SummaryIndex:
         for block in blocks:
             if (row := self._rows.pop(block, None)) is not None:
                 self._blocks[row], self._priorities[row] = None, 0
+                self.headings.remove(block.message)
 
-    def search(self, query: str, embedding: NDArray[np.float16], limit: int) -> list[Match]:
-        """The best blocks first, by the sum of their z-scores for meaning and for words, times their priority."""
-        if not self._rows:
-            return []
+    def holders(self, term: str, most: int) -> list[Summary]:
+        """The blocks that hold a term, unless there are more than so many."""
+        blocks = [self._blocks[row] for row in self._postings.get(term, array("i"))[::2]]
+        return found if len(found := [block for block in blocks if block]) <= most else []
+
+    def search(
+        self,
+        query: str,
+        embedding: NDArray[np.floating],
+        limit: int,
+        context: str = "",
+        only: Collection[int] | None = None,
+        without: Collection[int] = (),
+    ) -> list[Match]:
+        """The best blocks first, by the sum of their z-scores for meaning and for words, times their priority.
+
+        The words of `context` count for less than the query's. `only` and `without` are message ids.
+        """
         priorities = np.array(self._priorities)
         live = priorities > 0
+        if only is not None:
+            live &= np.isin(self._messages, list(only))
+        if without:
+            live &= ~np.isin(self._messages, list(without))
+        if not live.any():
+            return []
         meaning = np.einsum("rw,w->r", self._embeddings[: len(live)], embedding.astype(np.float32))
-        asked = self._query_terms(query, live)
+        weights = dict.fromkeys(terms(context), CONTEXT_WEIGHT) | dict.fromkeys(terms(query), 1.0)
+        asked = self._query_terms(weights, live)
         scores = _standardised(meaning[live]) + _standardised(self._bm25(asked, live))
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
         rows, rarity = np.flatnonzero(live), sum(term.rarity for term in asked) or 1.0
+        best = np.flatnonzero(scores >= np.partition(scores, -min(limit, len(scores)))[-min(limit, len(scores))])
+        best = best[np.lexsort((-best, -scores[best]))[:limit]]  # of equals, the newest first
+        holds = np.array([term.counts[rows[best]] > 0 for term in asked]).reshape(-1, len(best)).T.tolist()
         matches = []
-        for at in np.lexsort((-rows, -scores))[:limit]:  # of equals, the newest first
-            block, held = self._blocks[rows[at]], [term for term in asked if term.counts[rows[at]]]
+        for row, score, flags in zip(rows[best].tolist(), scores[best].tolist(), holds, strict=True):
+            block, held = self._blocks[row], list(itertools.compress(asked, flags))
             assert block is not None
             coverage = sum(term.rarity for term in held) / rarity
-            matches.append(Match(block, float(scores[at]), tuple(term.text for term in held), coverage))
+            matches.append(Match(block, score, tuple(term.text for term in held), coverage))
         return matches
 
-    def _query_terms(self, query: str, live: NDArray[np.bool_]) -> list[_Term]:
+    def _query_terms(self, weights: dict[str, float], live: NDArray[np.bool_]) -> list[_Term]:
         """Those that any block holds, the rarest first."""
-        found = []
-        for text in dict.fromkeys(terms(query)):
+        found, blocks = [], int(live.sum())
+        for text, weight in weights.items():
             if text in self._postings:
                 rows, held = np.array(self._postings[text]).reshape(-1, 2).T
                 counts = np.zeros(len(live), np.float32)
                 counts[rows] = held
                 if holders := int(live[rows].sum()):
-                    found.append(_Term(text, math.log((len(self._rows) + 1) / (holders + 0.5)), counts))
+                    found.append(_Term(text, weight * math.log((blocks + 1) / (holders + 0.5)), counts))
         return sorted(found, key=lambda term: -term.rarity)
 
     def _bm25(self, asked: list[_Term], live: NDArray[np.bool_]) -> Scores:

@@ -1,11 +1,47 @@
-"""Finding the question in a message too long to be one, and searching for several at once."""
+"""What to search for: the question in a message too long to be one, and the subject of a follow-up."""
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.recall.terms import terms
 
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")
+
+
+CONTEXT_WEIGHT = 0.7  # of the recent turns in a follow-up's query
+_CONTEXT_CHARACTERS = 240  # of each message
+_LEANING = re.compile(
+    r"^\W*(and|but|so|also|then|what about|how about)\b"
+    r"|\b(it|its|that|this|they|them|their|he|him|his|she|her|those|these)\b",
+    re.IGNORECASE,
+)
+_MANNER = re.compile(r"\s*(please\s+)?(answer|reply|respond|be|keep it)\b[^?:]*$", re.IGNORECASE)
+_NAME = re.compile(r"(?<=\w )[A-Z]\w+")
+
+
+def without_manner(question: str) -> str:
+    """Sentences on how to answer say nothing of where to look."""
+    kept = [sentence for sentence in _SENTENCE_BREAK.split(question) if not _MANNER.match(sentence)]
+    return " ".join(kept) if any(sentence.rstrip().endswith("?") for sentence in kept) else question
+
+
+def is_follow_up(question: str) -> bool:
+    """Whether it leaves its subject unsaid: it has hardly a word of its own, or leans on a pronoun and names no one."""
+    count = len(set(terms(question)))
+    return count <= 1 or (count <= 5 and bool(_LEANING.search(question)) and not _NAME.search(question))
+
+
+def leaned_on(question: str, exchanges: Sequence[tuple[str, str]]) -> int:
+    """How many of the latest exchanges, the newest first, say what the question is about."""
+    asked = [question, *(said for said, _ in exchanges)]
+    return next((count for count, said in enumerate(asked) if not is_follow_up(said)), len(exchanges))
+
+
+def context_of(exchanges: Sequence[tuple[str, str]]) -> str:
+    """The question that named the subject, and the last reply, which may have named another."""
+    return f"{exchanges[-1][0][-_CONTEXT_CHARACTERS:]} {exchanges[0][1][:_CONTEXT_CHARACTERS]}" if exchanges else ""
 
 
 def queries_at_ends(head: str, tail: str) -> list[str]:

@@ -1,19 +1,29 @@
-"""The decoder's kernels behind one interface: native on a CPU, and a torch reference everywhere."""
+"""The decoder's kernels behind one interface: native on a CPU, Triton on CUDA, and a torch reference everywhere."""
 
 import torch
 
 from evoke_kernels import libraries
 from evoke_kernels.interface import Kernels, Linear, PageTable
 from evoke_kernels.native import NativeKernels
+from evoke_kernels.packing import packed_bytes
 from evoke_kernels.reference import ReferenceKernels
 
-__all__ = ["Kernels", "Linear", "NativeKernels", "PageTable", "ReferenceKernels", "best_kernels"]
+__all__ = ["Kernels", "Linear", "NativeKernels", "PageTable", "ReferenceKernels", "best_kernels", "packed_bytes"]
 
 
 def best_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     """The fastest kernels for this device. Their `name` says which they are, and why if they are a fallback."""
     if device.type != "cpu":
-        return ReferenceKernels(device, dtype)
+        try:
+            from evoke_kernels.gpu import TritonKernels
+
+            kernels = TritonKernels(device, dtype)
+            kernels.swiglu(torch.zeros(1, 2, device=device))  # Triton builds its launcher with the C compiler
+        except Exception as error:
+            return ReferenceKernels(
+                device, dtype, f"torch reference (Triton does not run: {' '.join(str(error).split())[:200]})"
+            )
+        return kernels
     try:
         builds = libraries.runnable_builds()
         if builds:

@@ -30,6 +30,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     activation_dtype: torch.dtype
+    capturable: bool  # in a CUDA graph, with a table for each token of a batch
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The width in which `linear` keeps weights that a checkpoint stores as `stored`."""
@@ -58,9 +59,16 @@ class Kernels(Protocol):
         turns: Tensor,
         window: int | None = None,
         mass: Tensor | None = None,
+        peak: bool = False,
     ) -> Tensor:
         """Causal attention of rotated queries [tokens, heads, head_dim] at ascending positions [tokens].
 
         A query sees the last `window` positions up to its own. Returns [tokens, heads * head_dim], and adds to
-        mass [kv_heads, slots] the probability that each slot got from all its queries.
+        mass [kv_heads, slots] the probability that each slot got from all its queries, or with `peak` the highest.
         """
+
+    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
+        """The bytes of pages [rows, tokens], quantized to 8 or 4 bits a number, or with 0 as they are."""
+
+    def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
+        """Fills the pages from what `pack` gave."""

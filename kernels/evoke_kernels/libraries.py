@@ -15,7 +15,8 @@ _ARGUMENTS = {
     "evoke_swiglu": "piip",
     "evoke_rope": "piiiippip",
     "evoke_write": "pipiiiippii",
-    "evoke_attend": "ppiiiipiipipiipiipip",
+    "evoke_attend": "ppiiiipiipipiipiipiip",
+    "evoke_convert": "piipiiiipi",
 }
 
 

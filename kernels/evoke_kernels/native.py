@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from evoke_kernels import libraries
 from evoke_kernels.interface import Linear, PageTable
+from evoke_kernels.packing import payload_for
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _NO_WINDOW = 1 << 40
@@ -14,6 +15,7 @@ _NO_WINDOW = 1 << 40
 class NativeKernels:
     device = torch.device("cpu")
     activation_dtype = torch.float32
+    capturable = False
 
     def __init__(self, build: str, dtype: torch.dtype) -> None:
         self.name = f"native {build}"
@@ -94,6 +96,7 @@ class NativeKernels:
         turns: Tensor,
         window: int | None = None,
         mass: Tensor | None = None,
+        peak: bool = False,
     ) -> Tensor:
         tokens, heads, dim = queries.shape
         kv_heads, slots = table.pages.shape
@@ -104,11 +107,26 @@ class NativeKernels:
             _rows(table.pages, torch.int32), table.pages.stride(0),
             _rows(table.positions, torch.int32), table.positions.stride(0), slots,
             _dense(turns), turns.shape[0], window or _NO_WINDOW,
-            None if mass is None else _rows(mass), 0 if mass is None else mass.stride(0), out.data_ptr(),
+            None if mass is None else _rows(mass), 0 if mass is None else mass.stride(0), peak, out.data_ptr(),
         )  # fmt: skip
         if not done:
             raise IndexError(f"a page is outside the pool of {pool.shape[0]}, or a position past {turns.shape[0]}")
         return out
+
+    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
+        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), inwards=False)
+        return payload
+
+    def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
+        self._convert(pool, pages, bits, payload_for(pool, pages, bits, payload), inwards=True)
+
+    def _convert(self, pool: Tensor, pages: Tensor, bits: int, payload: Tensor, inwards: bool) -> None:
+        done = self._library.evoke_convert(
+            _dense(pool, pool.dtype), pool.shape[0], _DTYPE_CODES[pool.dtype], _dense(pages, torch.int32),
+            *pages.shape, pool.shape[2], bits, _dense(payload, torch.uint8), inwards,
+        )  # fmt: skip
+        if not done:
+            raise IndexError(f"a page is outside the pool of {pool.shape[0]}")
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:

@@ -5,9 +5,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from evoke_kernels.interface import Linear, PageTable
+from evoke_kernels.packing import LEAST_STEP, payload_for, sections
 
 
 class ReferenceKernels:
+    capturable = False
+
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "torch reference") -> None:
         self.name = name
         self.device = device
@@ -50,6 +53,7 @@ class ReferenceKernels:
         turns: Tensor,
         window: int | None = None,
         mass: Tensor | None = None,
+        peak: bool = False,
     ) -> Tensor:
         tokens, _, dim = queries.shape
         kv_heads, slots = table.pages.shape
@@ -61,9 +65,44 @@ class ReferenceKernels:
         hidden = age < 0 if window is None else (age < 0) | (age >= window)
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(kv_heads, -1, slots)
         if mass is not None:
-            mass += weights.sum(dim=1)
+            mass.copy_(mass.maximum(weights.amax(dim=1)) if peak else mass + weights.sum(dim=1))
         mixed: Tensor = weights.to(queries.dtype) @ values.to(queries.dtype)
         return mixed.view(-1, tokens, dim).transpose(0, 1).reshape(tokens, -1)
+
+    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
+        if not bits:
+            return pool[pages].view(torch.uint8).flatten()
+        keys, values = pool[pages].float().unbind(2)  # each [rows, tokens, dim]
+        lows, steps, codes = sections(payload := payload_for(pool, pages, bits), pages, pool)
+        low, high = (torch.cat((extreme(keys, 1), extreme(values, 2)), 1) for extreme in (torch.amin, torch.amax))
+        levels = low.new_tensor(2**bits - 1)
+        lows.copy_(low)
+        steps.copy_((((((high - low) / levels).view(torch.int32) + 0xFFFFF) >> 20) - LEAST_STEP).clamp(0, 255))
+        keys, values = (
+            ((x - low) / step + 0.5).fmin(levels).to(torch.uint8)
+            for x, (low, step) in zip((keys, values), _scales(lows, steps, pool.shape[2]), strict=True)
+        )
+        codes.copy_(torch.cat((keys, values), 2) if bits == 8 else keys | values << 4)
+        return payload
+
+    def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
+        payload = payload_for(pool, pages, bits, payload).clone()  # aligned, wherever it arrived
+        if not bits:
+            pool[pages] = payload.view(pool.dtype).view(*pages.shape, *pool.shape[1:])
+            return
+        lows, steps, codes = sections(payload, pages, pool)
+        sides = zip(
+            codes.chunk(2, 2) if bits == 8 else (codes & 15, codes >> 4),
+            _scales(lows, steps, pool.shape[2]),
+            strict=True,
+        )
+        pool[pages] = torch.stack([low + side * step for side, (low, step) in sides], 2).to(pool.dtype)
+
+
+def _scales(lows: Tensor, steps: Tensor, dim: int) -> list[tuple[Tensor, Tensor]]:
+    """The low and the step of the keys, by channel, and of the values, by token."""
+    low, step = lows.float(), ((steps.int() + LEAST_STEP) << 20).view(torch.float32)
+    return [(low[:, None, :dim], step[:, None, :dim]), (low[:, dim:, None], step[:, dim:, None])]
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:

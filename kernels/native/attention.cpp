@@ -20,7 +20,9 @@ struct Attention {
   float* out;   // as queries
   float* mass;  // [heads][length], added to; may be null
   int64_t mass_stride;
+  bool peak;  // mass keeps each slot's highest probability, not their sum
 
+  INLINE float gather(float mass, float more) const { return peak ? std::max(mass, more) : mass + more; }
   float scale() const { return 1.0f / std::sqrt(static_cast<float>(dim)); }
   // How many of a head's keys lie before `position`.
   int64_t before(int64_t head, int64_t position) const {
@@ -105,7 +107,8 @@ template <class T> void decode(const Attention& a, const T* pool) {
       for (int64_t d = 0; d < dim; d++) out[d] += share * part[RUN + d];
       if (!a.mass) continue;
       float* mass = a.mass + query / a.group * a.mass_stride + run * RUN;
-      for (int64_t i = 0, end = std::min(RUN, a.length - run * RUN); i < end; i++) mass[i] += share * part[i];
+      for (int64_t i = 0, end = std::min(RUN, a.length - run * RUN); i < end; i++)
+        mass[i] = a.gather(mass[i], share * part[i]);
     }
   }
 }
@@ -124,6 +127,14 @@ void softmax_columns(float* scores, int64_t count, const float* used) {
     Floats share = load(used + lane) / total;
     for (int64_t i = 0; i < count; i++) store(column + i * PANEL, load(column + i * PANEL) * share);
   }
+}
+
+INLINE float highest(const float* row) {
+  Floats top = load(row);
+  UNROLL for (int v = 1; v < VECTORS; v++) top = maximum(top, load(row + v * LANES));
+  float found = top[0];
+  for (int lane = 1; lane < LANES; lane++) found = std::max(found, top[lane]);
+  return found;
 }
 
 // PANEL queries of one KV head, one to a vector lane, so that the softmax never sums across lanes.
@@ -183,7 +194,10 @@ template <class T> void prefill_panel(const Attention& a, const T* pool, int64_t
   }
   if (!mass) return;
   std::fill_n(mass, a.length, 0.0f);
-  for (int64_t slot = first; slot < end; slot++) mass[slot] = dot(scores + (slot - first) * PANEL, used, PANEL);
+  for (int64_t slot = first; slot < end; slot++) {
+    const float* got = scores + (slot - first) * PANEL;
+    mass[slot] = a.peak ? highest(got) : dot(got, used, PANEL);
+  }
 }
 
 template <class T> void prefill(const Attention& a, const T* pool) {
@@ -195,7 +209,7 @@ template <class T> void prefill(const Attention& a, const T* pool) {
   });
   for (int64_t task = 0; masses && task < tasks; task++) {
     float* mass = a.mass + task / panels * a.mass_stride;
-    for (int64_t slot = 0; slot < a.length; slot++) mass[slot] += masses[task * a.length + slot];
+    for (int64_t slot = 0; slot < a.length; slot++) mass[slot] = a.gather(mass[slot], masses[task * a.length + slot]);
   }
 }
 
@@ -213,12 +227,12 @@ EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions
                             int64_t group, int64_t dim, void* pool, int64_t pool_pages, int64_t dtype,
                             const int32_t* pages, int64_t page_stride, const int32_t* positions,
                             int64_t position_stride, int64_t length, const float* turns, int64_t turn_count,
-                            int64_t window, float* mass, int64_t mass_stride, float* out) {
+                            int64_t window, float* mass, int64_t mass_stride, int64_t peak, float* out) {
   if (!within(pages, heads, page_stride, length, pool_pages) ||
       !within(positions, heads, position_stride, length, turn_count))
     return 0;
   Attention a{queries,     query_positions, tokens, heads, group,  dim, pages, positions,
-              page_stride, position_stride, length, turns, window, out, mass,  mass_stride};
+              page_stride, position_stride, length, turns, window, out, mass,  mass_stride, peak != 0};
   with_element(dtype, [&](auto* type) {
     if (tokens == 1) decode(a, static_cast<decltype(type)>(pool));
     else prefill(a, static_cast<decltype(type)>(pool));

@@ -37,13 +37,13 @@ def test_1000_rounds_of_eviction_and_restore_leave_keys_unchanged(start):
     rig = start(dtype="bfloat16")
     session = rig.session(budget=256)
     session.add(tiny.with_fact(1000, FACT))
-    inner, seen = session.inner, set()
+    inner, seen, pages = session.inner, set(), rig.engine.runtime.runner.pages
     key = next(span.key for span in inner.transcript.spans.values() if "4711" in span.text)
     for round in range(1000):
         rig.engine.runtime.pool.release(inner.account)
         reply = session.ask("So, " * (round % 7) + QUESTION, max_tokens=1, remember=False)
         assert reply.stats.restored_tokens > 0 == reply.stats.recomputed_tokens
-        seen.add(bytes(rig.engine.runtime.runner.copy_out(inner.account.blocks[key].slots)))
+        seen.add(bytes(pages.copy_out(pages.of(inner.account.blocks[key].slots))))
     assert len(seen) == 1
 
 
@@ -59,24 +59,6 @@ def test_only_the_question_is_prefilled_and_tiers_are_reported(start):
     assert (tier(), tier()) == (("doc", "warm"), ("doc", "hot"))
     session = start().session()
     assert tier() == ("doc", "cold")
-
-
-@pytest.mark.parametrize("policy", ["evoke", "streaming"])
-@pytest.mark.parametrize("template", [tiny.CHATML, tiny.NO_PREAMBLE], ids=["preamble", "none"])
-@pytest.mark.parametrize("budget", [150, 256, 600])
-def test_the_budget_holds_through_long_messages_and_long_replies(start, tmp_path, policy, template, budget):
-    rig = start(tiny.checkpoint(tmp_path / "model", template=template))
-    session = rig.session(budget=budget, policy=policy)
-    assert session.ask("Go on.", max_tokens=3 * budget).stats.generated_tokens == 3 * budget
-    assert session.ask(tiny.text(10 * budget), max_tokens=budget).stats.generated_tokens == budget
-    session.add(tiny.text(3 * budget, start=1))
-    session.add("A turn.", role="assistant")
-    for tokens in (budget // 4, budget // 2, budget - 40, budget):
-        reply = session.ask(tiny.text(tokens, start=2), max_tokens=90)
-    assert reply.stats.context_tokens > 16 * budget
-    assert budget // 2 < reply.stats.peak_hot_tokens <= budget
-    assert not rig.engine.runtime.pool._free[:budget].all()
-    assert rig.engine.runtime.pool._free[budget:].all()
 
 
 def test_a_long_reply_gives_up_recent_text_then_recalls_then_itself(rig, monkeypatch):

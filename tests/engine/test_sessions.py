@@ -185,7 +185,7 @@ def test_a_failure_between_look_up_and_load_gives_a_recompute_and_never_unfilled
     session.add(tiny.text(700))
     session.ask(QUESTION, max_tokens=1, remember=False)
     session.release()
-    rig.engine.runtime.runner._pages.fill_(torch.nan)
+    rig.engine.runtime.runner.pages.tensor.fill_(torch.nan)
     tiers, locate = rig.store.tiers, rig.store.tiers.locate
 
     def locate_then_lose_some(key):

@@ -100,6 +100,37 @@ def test_attention_and_its_mass(native, dtype, window, tokens, slots, kv_heads, 
     )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
     assert ours.sum().item() == pytest.approx(kv_heads * (slots + tokens * group), rel=1e-4)
+    ours, expected = torch.zeros(kv_heads, slots), torch.zeros(kv_heads, slots)
+    native.attend(*arguments, ours, peak=True)
+    REFERENCE.attend(*arguments, expected, peak=True)
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize(("rows", "tokens", "dim"), [(6, 45, 64), (1, 1, 6), (3, 64, 80)])
+def test_packing_gives_the_references_bytes_and_unpacking_its_pages(native, dtype, bits, rows, tokens, dim):
+    pool = (torch.randn(400, 2, dim) * 10 ** torch.empty(dim).uniform_(-3, 2)).to(dtype)
+    pages = torch.randperm(400, dtype=torch.int32)[: rows * tokens].view(rows, tokens).sort().values
+    payload = native.pack(pool, pages, bits)
+    assert torch.equal(payload, REFERENCE.pack(pool, pages, bits))
+    ours, expected = torch.zeros_like(pool), torch.zeros_like(pool)
+    native.unpack(ours, pages, torch.cat((payload[:1], payload))[1:], bits)  # as it arrives: unaligned
+    REFERENCE.unpack(expected, pages, payload, bits)
+    assert torch.equal(ours, expected)
+    with pytest.raises(ValueError, match="bytes"):
+        native.unpack(ours, pages, payload[1:], bits)
+
+
+@pytest.mark.parametrize(("bits", "error", "smaller"), [(8, 0.01, 1.8), (4, 0.12, 3.3)])
+def test_codecs_survive_key_channels_100_times_larger_than_the_rest(native, bits, error, smaller):
+    pool, pages = torch.randn(320, 2, 64), torch.arange(320, dtype=torch.int32).view(8, 40)
+    pool[:, 0, [3, 40]] *= 100
+    pool[:, 0, 17] += 100
+    restored = torch.empty_like(pool := pool.bfloat16())
+    native.unpack(restored, pages, payload := native.pack(pool, pages, bits), bits)
+    assert ((restored - pool).float().std(dim=0) / pool.float().std(dim=0)).max() < error
+    assert pool.nbytes / len(payload) > smaller
 
 
 def test_indices_outside_the_pool_are_refused(native):

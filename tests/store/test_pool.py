@@ -1,5 +1,6 @@
 """Several real stores behind one client."""
 
+import re
 import statistics
 from collections import Counter
 
@@ -194,5 +195,5 @@ def test_grpc_carries_the_blocks_when_ucx_cannot_and_says_why(stores, monkeypatc
     client.put(BLOCKS)
     assert read(client) == set(KEYS)
     (carrier,) = client.moved_bytes()
-    reasons = {"missing": "not installed", "settings": "segment sizes differ", "broken": "the link broke"}
-    assert carrier.startswith("grpc (") and reasons[trouble] in carrier if trouble else carrier == "ucx"
+    reasons = {"missing": "not installed", "settings": "segment sizes differ", "broken": "broke|UCXX"}
+    assert re.match(rf"grpc \(.*({reasons[trouble]})" if trouble else "ucx$", carrier)  # either end may notice first

@@ -1,0 +1,61 @@
+"""EpiCache (Kim et al., 2025): one cache for each episode of the history, holding what that episode attends to."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evoke_dist.blocks.cutting import BLOCK_TOKENS
+from evoke_dist.blocks.summary import Summary, leading
+from evoke_dist.policies.interface import Episode, Folding, Scores, TokenPolicy, check_range
+
+_WINDOW_BLOCKS = 4
+_FLOOR = 0.25  # of the mean layer's share
+
+
+@dataclass(frozen=True)
+class EpiCachePolicy(TokenPolicy):
+    episode_count: int = 4
+    alpha: float = 1.1  # how sharply the sensitive layers are favoured; 0 is not at all
+
+    def __post_init__(self) -> None:
+        check_range(self, "episode_count", 1, 64)
+        check_range(self, "alpha", 0, 16)
+
+    def folding(self, room_tokens: int) -> Folding:
+        tokens = min(max(room_tokens // 6, BLOCK_TOKENS), 1024)
+        return Folding(room_tokens - 2 * tokens, tokens, tokens)
+
+    def layer_shares(self, similarity: Callable[[], Scores]) -> Scores | None:
+        cosines = similarity()
+        if not self.alpha or not np.ptp(cosines):
+            return None
+        weights = ((cosines.max() - cosines) / np.ptp(cosines)) ** self.alpha
+        floor, floored = _FLOOR / len(weights), np.zeros(len(weights), bool)
+        while True:  # raising some to the floor lowers the others, perhaps below it
+            shares = np.where(floored, floor, weights / weights[~floored].sum() * (1 - floor * floored.sum()))
+            if (floored | (shares >= floor)).all():
+                return shares.astype(np.float32)
+            floored |= shares < floor
+
+    def episodes(self, blocks: Sequence[Summary], centroids: Sequence[Scores], prompt_tokens: int) -> list[Episode]:
+        from sklearn.cluster import KMeans  # slow to import
+
+        embedded = np.array([block.embedding for block in blocks], np.float32)
+        windows = np.add.reduceat(embedded, range(0, len(blocks), _WINDOW_BLOCKS))
+        windows /= np.linalg.norm(windows, axis=1, keepdims=True).clip(1e-6)
+        points = np.resize(windows, (max(len(windows), self.episode_count), windows.shape[1]))
+        # Starting from the earlier centroids keeps each episode with the cache that was built for it.
+        start = {"init": np.array(centroids), "n_init": 1} if len(centroids) else {"n_init": 10}
+        with warnings.catch_warnings(action="ignore"):  # of fewer distinct points than episodes
+            found = KMeans(self.episode_count, random_state=0, **start).fit(points).cluster_centers_
+        episodes = []
+        for centroid in found / np.linalg.norm(found, axis=1, keepdims=True).clip(1e-6):
+            nearest = np.lexsort((-embedded @ centroid, -np.repeat(windows @ centroid, _WINDOW_BLOCKS)[: len(blocks)]))
+            prompt = leading((blocks[at] for at in nearest), prompt_tokens)
+            episodes.append(Episode(centroid, sorted(prompt, key=lambda block: block.id)))
+        return episodes
+
+    def score(self, earlier: Scores, attention: Scores) -> Scores:
+        return attention

@@ -1,0 +1,30 @@
+"""The shape of a packed payload, which every set of kernels shares. docs/formats.md describes it."""
+
+import torch
+from torch import Tensor
+
+LEAST_STEP = (127 - 20) * 8  # a step's byte counts float32's exponents and top three bits of mantissa from 2 ** -20
+
+
+def packed_bytes(rows: int, tokens: int, dim: int, dtype: torch.dtype, bits: int) -> int:
+    if not bits:
+        return rows * tokens * 2 * dim * dtype.itemsize
+    return rows * ((dim + tokens) * (dtype.itemsize + 1) + tokens * dim * bits // 4)
+
+
+def payload_for(pool: Tensor, pages: Tensor, bits: int, given: Tensor | None = None) -> Tensor:
+    """An empty payload for these pages, or the given one once it is known to fit them."""
+    size = packed_bytes(pages.shape[0], pages.shape[1], pool.shape[2], pool.dtype, bits)
+    if given is None:
+        return torch.empty(size, dtype=torch.uint8, device=pool.device)
+    if given.shape != (size,):
+        raise ValueError(f"these pages take {size} bytes, not {tuple(given.shape)}")
+    return given
+
+
+def sections(payload: Tensor, pages: Tensor, pool: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the lows and the steps, each [rows, dim + tokens], and of the codes [rows, tokens, bytes]."""
+    rows, tokens = pages.shape
+    groups = rows * (pool.shape[2] + tokens)
+    lows, steps, codes = payload.tensor_split([groups * pool.itemsize, groups * (pool.itemsize + 1)])
+    return lows.view(pool.dtype).view(rows, -1), steps.view(rows, -1), codes.view(rows, tokens, -1)

@@ -1,0 +1,126 @@
+"""Paged attention in Triton. Keys are rotated as they are read, and no sum depends on the order of the programs.
+
+A program serves one KV head of one working set. Its rows are that head's queries: token by token, the whole group.
+"""
+
+import triton
+import triton.language as tl
+
+_HIDDEN = tl.constexpr(-1e30)
+_VARYING = ["pages", "positions", "mass", "rows", "slots", "window"]
+_VARYING += ["pages_batch", "pages_head", "positions_batch", "positions_head"]
+
+
+@triton.jit
+def _queries(
+    queries: tl.tensor, query_positions: tl.tensor, row: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The rows' two halves, their positions (-1 past the end), and their places among all the query heads."""
+    token = tl.program_id(1) // HEADS * (rows // GROUP) + row // GROUP
+    place = (token * HEADS + tl.program_id(1) % HEADS) * GROUP + row % GROUP
+    half = tl.arange(0, HALF)[None, :]
+    at, inside = queries + place[:, None] * DIM + half, (row < rows)[:, None] & (half < DIM // 2)
+    first, second = tl.load(at, inside, 0.0).to(DOT), tl.load(at + DIM // 2, inside, 0.0).to(DOT)
+    return first, second, tl.load(query_positions + token, row < rows, -1), place
+
+
+@triton.jit
+def _keys(
+    pool: tl.tensor, page: tl.tensor, position: tl.tensor, visible: tl.tensor, turns: tl.tensor, DIM: tl.constexpr,
+    HALF: tl.constexpr, DOT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    half = tl.arange(0, HALF)[None, :]
+    inside = visible[:, None] & (half < DIM // 2)
+    at, turn = pool + page[:, None] * (2 * DIM) + half, turns + position[:, None] * DIM + half
+    first, second = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + DIM // 2, inside, 0.0).to(tl.float32)
+    cos, sin = tl.load(turn, inside, 0.0), tl.load(turn + DIM // 2, inside, 0.0)
+    return (first * cos - second * sin).to(DOT), (second * cos + first * sin).to(DOT)
+
+
+@triton.jit
+def _scores(
+    first: tl.tensor, second: tl.tensor, asking: tl.tensor, key_first: tl.tensor, key_second: tl.tensor,
+    position: tl.tensor, window: tl.tensor, DIM: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    products = tl.dot(first, tl.trans(key_first), input_precision="ieee")
+    products = tl.dot(second, tl.trans(key_second), products, input_precision="ieee")
+    age = asking[:, None] - position[None, :]
+    seen = (age >= 0) & (age < window)
+    return tl.where(seen, products * (DIM**-0.5), _HIDDEN), seen
+
+
+@triton.jit(do_not_specialize=[*(name for name in _VARYING if name != "mass"), "split_slots"])
+def attend(
+    queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
+    turns: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
+    pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
+    split_slots: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
+    DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Over one split of the context: outputs [query heads, splits, DIM], and the logs of the softmax's totals."""
+    batch, head, split = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS, tl.program_id(2)
+    row, across = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 2 * HALF)[None, :]
+    first, second, asking, place = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
+    pages += batch * pages_batch + head * pages_head
+    positions += batch * positions_batch + head * positions_head
+    latest = tl.max(asking)
+    top, total = tl.full([ROWS], _HIDDEN, tl.float32), tl.zeros([ROWS], tl.float32)
+    mixed = tl.zeros([ROWS, 2 * HALF], tl.float32)
+    for start in range(split * split_slots, tl.minimum(slots, (split + 1) * split_slots), SLOTS):
+        slot = start + tl.arange(0, SLOTS)
+        position = tl.load(positions + slot, slot < slots, 1 << 30)
+        visible = position <= latest
+        page = tl.load(pages + slot, slot < slots, 0).to(tl.int64)
+        key_first, key_second = _keys(pool, page, position, visible, turns, DIM, HALF, DOT)
+        values = tl.load(pool + page[:, None] * (2 * DIM) + DIM + across, visible[:, None] & (across < DIM), 0.0)
+        scores, seen = _scores(first, second, asking, key_first, key_second, position, window, DIM)
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fading = tl.where(seen, tl.exp(scores - higher[:, None]), 0.0), tl.exp(top - higher)
+        total, top = total * fading + tl.sum(weights, 1), higher
+        mixed = tl.dot(weights.to(DOT), values.to(DOT), mixed * fading[:, None], input_precision="ieee")
+    total = tl.maximum(total, 1e-30)
+    part = place * tl.num_programs(2) + split
+    tl.store(totals + part, top + tl.log(total), row < rows)
+    tl.store(outputs + part[:, None] * DIM + across, mixed / total[:, None], (row < rows)[:, None] & (across < DIM))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    parts: tl.tensor, part_totals: tl.tensor, outputs: tl.tensor, totals: tl.tensor, splits: tl.tensor,
+    DIM: tl.constexpr, HALF: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Joins one query head's splits."""
+    place, split, across = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, 2 * HALF)
+    logs = tl.load(part_totals + place * splits + split, split < splits, _HIDDEN)
+    weights = tl.exp(logs - tl.max(logs))
+    inside = (split < splits)[:, None] & (across < DIM)[None, :]
+    found = tl.load(parts + (place * splits + split)[:, None] * DIM + across[None, :], inside, 0.0)
+    tl.store(outputs + place * DIM + across, tl.sum(found * weights[:, None], 0) / tl.sum(weights), across < DIM)
+    tl.store(totals + place, tl.max(logs) + tl.log(tl.sum(weights)))
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def gather_mass(
+    queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
+    turns: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
+    pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
+    ROWS: tl.constexpr, SLOTS: tl.constexpr, PEAK: tl.constexpr,
+) -> None:  # fmt: skip
+    """What some slots got from every row, now that the rows' totals are known."""
+    batch, head = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS
+    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
+    position = tl.load(positions + batch * positions_batch + head * positions_head + slot, slot < slots, 1 << 30)
+    page = tl.load(pages + batch * pages_batch + head * pages_head + slot, slot < slots, 0).to(tl.int64)
+    latest = tl.load(query_positions + (batch + 1) * (rows // GROUP) - 1)
+    key_first, key_second = _keys(pool, page, position, position <= latest, turns, DIM, HALF, DOT)
+    mass += tl.program_id(1) * slots + slot
+    gathered = tl.load(mass, slot < slots, 0.0)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)
+        first, second, asking, place = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
+        scores, seen = _scores(first, second, asking, key_first, key_second, position, window, DIM)
+        weights = tl.where(seen, tl.exp(scores - tl.load(totals + place, row < rows, 0.0)[:, None]), 0.0)
+        gathered = tl.maximum(gathered, tl.max(weights, 0)) if PEAK else gathered + tl.sum(weights, 0)
+    tl.store(mass, gathered, slot < slots)

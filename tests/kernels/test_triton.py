@@ -1,0 +1,84 @@
+"""The Triton kernels against the reference: on a GPU if there is one, else in Triton's interpreter."""
+
+import pytest
+import torch
+
+from evoke_kernels import PageTable, ReferenceKernels
+from tests.kernels.test_native import turns
+
+ON_GPU = torch.cuda.is_available()
+gpu = pytest.importorskip("evoke_kernels.gpu")
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the interpreter's bfloat16 is wrong
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+TRITON, REFERENCE = gpu.TritonKernels(DEVICE, torch.float32), ReferenceKernels(DEVICE, torch.float32)
+pytestmark = pytest.mark.parametrize("dtype", DTYPES)
+
+
+@pytest.fixture(autouse=True)
+def on_the_device():
+    torch.manual_seed(0)
+    with DEVICE:
+        yield
+
+
+def test_rowwise_kernels(dtype):
+    x, positions, table = torch.randn(5, 7, 24, dtype=dtype), torch.randint(99, (5,), dtype=torch.int32), turns(99, 24)
+    close = {"atol": TOLERANCES[dtype], "rtol": 0}
+    torch.testing.assert_close(TRITON.swiglu(x.view(5, -1)), REFERENCE.swiglu(x.view(5, -1)), **close)
+    torch.testing.assert_close(
+        TRITON.rope(x[:, :3], positions, table), REFERENCE.rope(x[:, :3], positions, table), **close
+    )
+    pages, pools = torch.randperm(30, dtype=torch.int32)[:10].view(2, 5), torch.zeros(2, 30, 2, 24, dtype=dtype)
+    for kernels, pool in zip((TRITON, REFERENCE), pools, strict=True):
+        kernels.write(pool, pages, x[:, 3:5], x[:, 5:])
+    assert torch.equal(*pools)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "slots", "kv_heads", "group", "dim", "window", "peak"),
+    [
+        (1, 1, 1, 1, 8, None, False),
+        (1, 300, 2, 3, 64, None, False),
+        (3, 290, 2, 4, 80, 37, True),
+        (70, 200, 2, 3, 64, None, True),
+        (19, 90, 1, 7, 128, 37, False),
+    ],
+)
+def test_attention_and_its_mass(dtype, tokens, slots, kv_heads, group, dim, window, peak):
+    pool, own = torch.randn(2000, 2, dim, dtype=dtype), torch.arange(600, 600 + tokens, dtype=torch.int32)
+    pages = torch.randperm(2000, dtype=torch.int32)[: kv_heads * slots].view(kv_heads, slots)
+    kept = [torch.cat((torch.randperm(600)[: slots - tokens].sort().values, own)) for _ in range(kv_heads)]
+    queries, table = torch.randn(tokens, kv_heads * group, dim, dtype=dtype), PageTable(pages, torch.stack(kept).int())
+    arguments, masses = (queries, own, pool, table, turns(700, dim), window), torch.full((2, kv_heads, slots), 0.01)
+    ours, expected = TRITON.attend(*arguments, masses[0], peak), REFERENCE.attend(*arguments, masses[1], peak)
+    torch.testing.assert_close(ours, expected, atol=TOLERANCES[dtype], rtol=0)
+    torch.testing.assert_close(*masses, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+def test_a_batch_gives_each_token_its_own_working_set_and_never_reads_its_padding(dtype):
+    pool, table = torch.randn(2000, 2, 32, dtype=dtype), turns(200, 32)
+    pages, places = torch.randperm(1999, dtype=torch.int32)[:1536].view(3, 2, 256), torch.tensor([0, 199, 77]).int()
+    positions, queries = torch.arange(256, dtype=torch.int32).expand_as(pages), torch.randn(3, 6, 32, dtype=dtype)
+    pool[1999] = torch.nan
+    pages[positions > places[:, None, None]] = 1999
+    ours = TRITON.attend(
+        queries, places, pool, PageTable(pages, positions), table, None, mass := torch.zeros(3, 2, 256)
+    )
+    for row, place in enumerate(places.tolist()):
+        own, got = PageTable(pages[row, :, : place + 1], positions[row, :, : place + 1]), torch.zeros(2, 256)
+        expected = REFERENCE.attend(queries[[row]], places[[row]], pool, own, table, None, got[:, : place + 1])
+        torch.testing.assert_close((ours[[row]], mass[row]), (expected, got), atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize(("rows", "tokens", "dim"), [(3, 45, 64), (1, 1, 6), (2, 64, 80)])
+def test_packing_gives_the_references_bytes_and_unpacking_its_pages(dtype, bits, rows, tokens, dim):
+    pool = (torch.randn(400, 2, dim) * 10 ** torch.empty(dim).uniform_(-3, 2)).to(dtype)
+    pages = torch.randperm(400, dtype=torch.int32)[: rows * tokens].view(rows, tokens)
+    payload = TRITON.pack(pool, pages, bits)
+    assert torch.equal(payload, REFERENCE.pack(pool, pages, bits))
+    pools = torch.zeros(2, *pool.shape, dtype=dtype)
+    TRITON.unpack(pools[0], pages, payload, bits)
+    REFERENCE.unpack(pools[1], pages, payload, bits)
+    assert torch.equal(*pools)
