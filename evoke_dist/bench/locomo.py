@@ -5,15 +5,17 @@ import itertools
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 
 from evoke_dist.bench import locomo_report
-from evoke_dist.bench.locomo_data import Conversation, f1, read_conversations
+from evoke_dist.bench.locomo_data import Conversation, Query, f1, read_conversations
 from evoke_dist.bench.locomo_report import Answer, Contender
 from evoke_dist.bench.report import Report, fresh_service, setting, token_counter
 from evoke_dist.blocks.keys import digest
-from evoke_dist.client import Client
+from evoke_dist.client import Client, Session
 from evoke_dist.errors import InputError
 from evoke_dist.policies import POLICIES, check_policy
 from evoke_dist.requests import SessionOptions
@@ -23,6 +25,7 @@ from evoke_dist.results import Progress
 _RETRIEVAL = "evoke(refresh_blocks=100000, recent_share=0, recall_again=false)"
 _ASKING = "Answer in a few words. {}"
 _MAX_TOKENS = 24
+_TIMED_QUESTIONS, _COPIES = 8, 8
 _TURN_TOKENS = 160  # room for the preamble, a question and its answer
 
 
@@ -98,22 +101,29 @@ def _answers(journal: str) -> Iterator[Answer]:
 def _ask(
     client: Client, title: str, conversation: Conversation, contender: Contender, known: dict[str, Answer]
 ) -> Iterator[Answer]:
-    text, session, stored_bytes = conversation.text, None, 0.0
-    for query in conversation.queries:
-        asked = _ASKING.format(query.text)
-        if (id := digest(repr((title, text, contender, asked, query.answer)).encode()).hex()[:24]) in known:
-            yield known[id]
-            continue
-        if session is None:
-            policy = _RETRIEVAL if contender.policy == "retrieval" else contender.policy
-            session = client.session(id, contender.budget, policy, contender.codec)
-            before, added = client.info().engines[0], session.add(text)
-            if added.prefilled_tokens >= added.tokens:  # nothing was reused
-                moved = sum(client.info().engines[0].moved_bytes.values()) - sum(before.moved_bytes.values())
-                stored_bytes = moved / added.tokens
-        stats = (reply := session.ask(asked, max_tokens=_MAX_TOKENS, remember=False)).stats
-        yield Answer(
-            id,
+    """The first few questions are asked alone, and timed. The rest are batched, in copies of the session."""
+    text = conversation.text
+    ids = {
+        query: digest(repr((title, text, contender, _ASKING.format(query.text), query.answer)).encode()).hex()[:24]
+        for query in conversation.queries
+    }
+    yield from (known[id] for id in ids.values() if id in known)
+    if not (left := [query for query, id in ids.items() if id not in known]):
+        return
+    policy = _RETRIEVAL if contender.policy == "retrieval" else contender.policy
+    sessions = [client.session(f"copy {n}", contender.budget, policy, contender.codec) for n in range(_COPIES)]
+    before, added = client.info().engines[0], sessions[0].add(text)
+    moved = sum(client.info().engines[0].moved_bytes.values()) - sum(before.moved_bytes.values())
+    (idle := SimpleQueue[Session]()).put(sessions[0])
+
+    def answer(query: Query, timed: bool = False) -> Answer:
+        session = idle.get()
+        try:
+            stats = (reply := session.ask(_ASKING.format(query.text), max_tokens=_MAX_TOKENS, remember=False)).stats
+        finally:
+            idle.put(session)
+        return Answer(
+            ids[query],
             *contender,
             conversation=conversation.name,
             category=query.category,
@@ -121,10 +131,18 @@ def _ask(
             answer=reply.text,
             f1=f1(reply.text, query.answer),
             peak_bytes=stats.peak_hot_tokens * before.kv_bytes_per_token,
-            stored_bytes=stored_bytes,
+            stored_bytes=moved / added.tokens if added.prefilled_tokens >= added.tokens else 0.0,
+            timed=timed,
             first_token_seconds=stats.first_token_seconds,
             decode_seconds=stats.decode_seconds,
             decoded_tokens=stats.generated_tokens - (reply.finish_reason == "length"),
         )
-    if session:
+
+    yield from (answer(query, timed=True) for query in left[:_TIMED_QUESTIONS])
+    for session in sessions[1 : len(left[_TIMED_QUESTIONS:])]:
+        session.add(text)
+        idle.put(session)
+    with ThreadPoolExecutor(_COPIES) as threads:
+        yield from threads.map(answer, left[_TIMED_QUESTIONS:])
+    for session in sessions:
         session.delete()

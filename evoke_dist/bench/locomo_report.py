@@ -37,6 +37,7 @@ class Answer:
     f1: float
     peak_bytes: int
     stored_bytes: float  # for each token of the conversation; 0 where it was already stored
+    timed: bool  # whether it had the engine to itself
     first_token_seconds: float
     decode_seconds: float
     decoded_tokens: int
@@ -66,14 +67,14 @@ def _summary(answers: list[Answer]) -> dict[str, Any]:
     scores = {
         name: [each.f1 for each in answers if name in ("all", each.category)] for name in ("all", *CATEGORIES.values())
     }
+    timed = [each for each in answers if each.timed] or answers
     stored = [each.stored_bytes for each in answers if each.stored_bytes]
     return {
         "f1": {name: _interval(values) for name, values in scores.items() if values},
         "peak_kv_bytes": max(each.peak_bytes for each in answers),
         "stored_bytes_per_token": statistics.mean(stored) if stored else None,
-        "first_token_seconds": statistics.median(each.first_token_seconds for each in answers),
-        "decode_rate": sum(each.decoded_tokens for each in answers)
-        / (sum(each.decode_seconds for each in answers) or 1),
+        "first_token_seconds": statistics.median(each.first_token_seconds for each in timed),
+        "decode_rate": sum(each.decoded_tokens for each in timed) / (sum(each.decode_seconds for each in timed) or 1),
     }
 
 

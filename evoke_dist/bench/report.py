@@ -6,10 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evoke_dist.client import Client, connect
+import evoke_dist
 from evoke_dist.errors import EvokeError
+
+if TYPE_CHECKING:
+    from evoke_dist.client import Client  # imports Ray
 
 
 @dataclass(frozen=True)
@@ -54,16 +57,16 @@ def figure(path: Path, height_inches: float = 3.8) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def fresh_service(model: str, **settings: Any) -> Iterator[Client]:
+def fresh_service(model: str, **settings: Any) -> Iterator["Client"]:
     """An embedded service whose stores start empty."""
     with (
         tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder,
-        connect("", model=model, data_dir=folder, **settings) as client,
+        evoke_dist.connect("", model=model, data_dir=folder, **settings) as client,
     ):
         yield client
 
 
-def setting(client: Client) -> str:
+def setting(client: "Client") -> str:
     engine = client.info().engines[0]
     return f"{engine.model}, {engine.device}, {engine.dtype}, {engine.kernels}"
 

@@ -57,6 +57,7 @@ def run(model: str, tokens: int, repeats: int, show: Callable[[Progress], None])
         with connect("", model=model, data_dir=folder, prefetch_bytes=0) as client:  # its warm tier is empty
             for repeat in reversed(range(repeats + 1)):  # backwards, so that no round reads ahead for the next
                 session = client.session(str(repeat))
+                time.sleep(_SETTLE_SECONDS)
                 limits.drop_page_cache(file)
                 seconds[_COLD].append(_restore(session, tokens))
                 session.release()

@@ -5,17 +5,15 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from evoke_dist.bench.report import Report
 from evoke_dist.cli import display, options
 from evoke_dist.errors import EvokeError, InputError
-
-if TYPE_CHECKING:
-    from evoke_dist.bench.report import Report
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWERING_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -34,7 +32,7 @@ def recall(
     budget: Count = 1024,
     hard: Annotated[bool, typer.Option(help="Also ask follow-ups and the like, from the first seed.")] = True,
     as_json: options.Json = False,
-) -> "Report":
+) -> Report:
     """Find 20 look-alike facts planted in prose and in chat."""
     from evoke_dist.bench.recall import run
 
@@ -44,7 +42,7 @@ def recall(
 @app.command()
 def restore(
     model: Model = SMALL_MODEL, tokens: Count = 1024, repeats: Count = 7, as_json: options.Json = False
-) -> "Report":
+) -> Report:
     """Save KV and restore it from each tier, against prefilling it."""
     from evoke_dist.bench.restore import run
 
@@ -57,9 +55,9 @@ def engine(
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="May be given many times. [default: 512 and 2048]")
     ] = None,
-    repeats: Count = 5,
+    repeats: Count = 3,
     as_json: options.Json = False,
-) -> "Report":
+) -> Report:
     """Prefill and decode, against transformers."""
     from evoke_dist.bench.engine import run
 
@@ -67,7 +65,7 @@ def engine(
 
 
 @app.command()
-def sessions(model: Model = SMALL_MODEL, repeats: Count = 5, as_json: options.Json = False) -> "Report":
+def sessions(model: Model = SMALL_MODEL, repeats: Count = 5, as_json: options.Json = False) -> Report:
     """Decode eight sessions at once, beside a long read, and in a crowd."""
     from evoke_dist.bench.sessions import run
 
@@ -75,9 +73,7 @@ def sessions(model: Model = SMALL_MODEL, repeats: Count = 5, as_json: options.Js
 
 
 @app.command()
-def full(
-    model: Model = SMALL_MODEL, tokens: Count = 7000, repeats: Count = 3, as_json: options.Json = False
-) -> "Report":
+def full(model: Model = SMALL_MODEL, tokens: Count = 7000, repeats: Count = 3, as_json: options.Json = False) -> Report:
     """Decode eight long sessions at a budget of 1,024, against the policy `full`."""
     from evoke_dist.bench.sessions import against_full
 
@@ -90,7 +86,7 @@ def latency(
     tokens: Annotated[int, typer.Option(min=20_000)] = 100_000,
     repeats: Count = 21,
     as_json: options.Json = False,
-) -> "Report":
+) -> Report:
     """Time the first token with remote blocks, in a very long session, and with nothing to reuse."""
     from evoke_dist.bench.latency import run
 
@@ -98,7 +94,7 @@ def latency(
 
 
 @app.command()
-def search(model: Model = SMALL_MODEL, tokens: Count = 1_000_000, as_json: options.Json = False) -> "Report":
+def search(model: Model = SMALL_MODEL, tokens: Count = 1_000_000, as_json: options.Json = False) -> Report:
     """Search the summaries of a million tokens."""
     from evoke_dist.bench.search import run
 
@@ -112,7 +108,7 @@ def read(
     long: Count = 50_000,
     budget: Count = 1024,
     as_json: options.Json = False,
-) -> "Report":
+) -> Report:
     """Read a long text and a short one, and compare the cost of a token."""
     from evoke_dist.bench.read import run
 
@@ -122,7 +118,7 @@ def read(
 @app.command()
 def share(
     model: Model = SMALL_MODEL, tokens: Annotated[int, typer.Option(min=4000)] = 50_000, as_json: options.Json = False
-) -> "Report":
+) -> Report:
     """Take in a document that another session has read, and edited copies of it."""
     from evoke_dist.bench.share import run
 
@@ -130,7 +126,7 @@ def share(
 
 
 @app.command()
-def transfer(repeats: Count = 21, as_json: options.Json = False) -> "Report":
+def transfer(repeats: Count = 21, as_json: options.Json = False) -> Report:
     """Read blocks over UCX and gRPC, against Valkey or Redis."""
     from evoke_dist.bench.transfer import run
 
@@ -143,7 +139,7 @@ def prefetch(
     model: Model = SMALL_MODEL,
     turns: Annotated[int, typer.Option(min=1, help="How many are timed.")] = 100,
     as_json: options.Json = False,
-) -> "Report":
+) -> Report:
     """Replay conversations with prefetch, against LRU and against none."""
     from evoke_dist.bench.prefetch import run
 
@@ -205,7 +201,7 @@ def everything(
     raise typer.Exit(failed)
 
 
-def _show(as_json: bool, run: Callable[..., "Report"], *arguments: object) -> "Report":
+def _show(as_json: bool, run: Callable[..., Report], *arguments: object) -> Report:
     with display.progress_bar() as show:
         report = run(*arguments, show)
     if as_json:

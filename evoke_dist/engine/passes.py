@@ -14,7 +14,7 @@ from evoke_dist.engine.pages import HotPages, Table
 from evoke_dist.engine.pool import Slots
 from evoke_dist.model.decoder import Decoder, Step, View
 from evoke_dist.model.sampling import Logits
-from evoke_kernels import PageTable
+from evoke_kernels import PageTable, SlotView
 
 
 class Mass(Enum):
@@ -50,7 +50,35 @@ class Output:
     mass: Sequence[NDArray[np.float32]] = ()  # for each layer [kv_heads, its slots]; for TOTAL, one [slots]
 
 
+_Results = tuple[Tensor | None, list[Sequence[Tensor | None]]]  # the logits, and each pass's mass
+
+
 def run_passes(decoder: Decoder, pages: HotPages, passes: Sequence[Pass]) -> list[Output]:
+    stacks = decoder.stack and all(not each.compacted and each.mass in (None, Mass.TOTAL) for each in passes)
+    logits, masses = (_stacked if stacks else _by_layer)(decoder, pages, passes)
+    rows = iter(() if logits is None else logits.float().cpu().numpy())
+    return [
+        Output(next(rows) if each.wants_logits else None, _gathered(mass, each.mass))
+        for each, mass in zip(passes, masses, strict=True)
+    ]
+
+
+def _stacked(decoder: Decoder, pages: HotPages, passes: Sequence[Pass]) -> _Results:
+    views = [
+        SlotView(
+            len(each.tokens),
+            each.wants_logits,
+            torch.from_numpy(each.slots),
+            torch.zeros(decoder.shape.kv_heads, len(each.slots)) if each.mass else None,
+        )
+        for each in passes
+    ]
+    tokens = torch.from_numpy(np.concatenate([each.tokens for each in passes]))
+    positions = torch.from_numpy(np.concatenate([each.places for each in passes]))
+    return decoder.forward_stacked(pages.tensor, tokens, positions, views), [[view.mass] for view in views]
+
+
+def _by_layer(decoder: Decoder, pages: HotPages, passes: Sequence[Pass]) -> _Results:
     def tensor(values: NDArray[np.int32]) -> Tensor:
         return torch.from_numpy(values).to(pages.device)
 
@@ -83,14 +111,9 @@ def run_passes(decoder: Decoder, pages: HotPages, passes: Sequence[Pass]) -> lis
         views=views,
         logit_rows=tensor(np.array(logit_rows, np.int32)) if logit_rows else None,
     )
-    logits = decoder.forward(pages.tensor, step)
-    rows = iter(() if logits is None else logits.float().cpu().numpy())
-    return [
-        Output(next(rows) if each.wants_logits else None, _gathered(view, each.mass))
-        for each, view in zip(passes, views, strict=True)
-    ]
+    return decoder.forward(pages.tensor, step), [view.mass for view in views]
 
 
-def _gathered(view: View, kind: Mass | None) -> list[NDArray[np.float32]]:
-    found = [mass.cpu().numpy() for mass in view.mass[: 1 if kind is Mass.TOTAL else None] if mass is not None]
+def _gathered(masses: Sequence[Tensor | None], kind: Mass | None) -> list[NDArray[np.float32]]:
+    found = [mass.cpu().numpy() for mass in masses[: 1 if kind is Mass.TOTAL else None] if mass is not None]
     return [found[0].sum(axis=0)] if kind is Mass.TOTAL else found

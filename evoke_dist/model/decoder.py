@@ -8,7 +8,7 @@ from torch import Tensor
 
 from evoke_dist.model.architecture import Architecture
 from evoke_dist.model.weights import Weights
-from evoke_kernels import Kernels, Linear, PageTable
+from evoke_kernels import Kernels, Layer, Linear, NativeKernels, NativeStack, PageTable, SlotView
 
 
 @dataclass(frozen=True)
@@ -32,29 +32,30 @@ class Step:
     logit_rows: Tensor | None  # the tokens whose logits are wanted
 
 
-@dataclass(frozen=True)
-class _Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    head_norms: tuple[Tensor, Tensor] | None
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
-
-
 class Decoder:
     def __init__(self, shape: Architecture, weights: Weights, kernels: Kernels, max_positions: int) -> None:
         self.shape = shape
         self.kernels = kernels
         self.max_positions = max_positions
         self._turns = shape.turns(max_positions).to(kernels.device)
-        self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(shape.layers)]
+        self._layers = [self._load_layer(weights, index) for index in range(shape.layers)]
         self._final_norm = self._norm(weights, "model.norm", shape.hidden)
         embedding = weights.read("model.embed_tokens.weight", shape.vocabulary, shape.hidden)
         tied = shape.tied and "lm_head.weight" not in weights
         self._head = kernels.linear(embedding if tied else weights.read("lm_head.weight", *embedding.shape), None)
         self._embedding = embedding.to(kernels.device, kernels.weight_dtype(embedding.dtype))
+        self.stack = None
+        if isinstance(kernels, NativeKernels):
+            self.stack = NativeStack(kernels, self._layers, (shape.heads, shape.kv_heads), self._turns, shape.epsilon)
+
+    @torch.inference_mode()
+    def forward_stacked(
+        self, pool: Tensor, tokens: Tensor, positions: Tensor, views: Sequence[SlotView]
+    ) -> Tensor | None:
+        """Gives just what `forward` does, in one native call."""
+        assert self.stack
+        x = self.stack(self._embedding[tokens].float(), positions, pool, views)
+        return self._head(self.kernels.rms_norm(x, self._final_norm, self.shape.epsilon)) if len(x) else None
 
     @torch.inference_mode()
     def forward(self, pool: Tensor, step: Step) -> Tensor | None:
@@ -83,7 +84,7 @@ class Decoder:
 
     def _attend(self, pool: Tensor, step: Step, layer: int, queries: Tensor) -> Tensor:
         def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
-            table, window = view.tables[layer], self.shape.sliding_windows[layer]
+            table, window = view.tables[layer], self._layers[layer].window
             return self.kernels.attend(
                 queries, positions, pool, table, self._turns, window, view.mass[layer], view.peak
             )
@@ -92,8 +93,8 @@ class Decoder:
             return attend(step.views[0], queries, step.positions)
         return torch.cat([attend(view, queries[view.rows], step.positions[view.rows]) for view in step.views])
 
-    def _load_layer(self, weights: Weights, prefix: str) -> _Layer:
-        shape = self.shape
+    def _load_layer(self, weights: Weights, index: int) -> Layer:
+        shape, prefix = self.shape, f"model.layers.{index}"
         query_width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
 
         def fused(module: str, inputs: int, **outputs: int) -> Linear:
@@ -107,7 +108,7 @@ class Decoder:
         def head_norm(name: str) -> Tensor:
             return self._norm(weights, f"{prefix}.self_attn.{name}_norm", shape.head_dim)
 
-        return _Layer(
+        return Layer(
             attention_norm=self._norm(weights, f"{prefix}.input_layernorm", shape.hidden),
             qkv=fused("self_attn", shape.hidden, q=query_width, k=kv_width, v=kv_width),
             head_norms=(head_norm("q"), head_norm("k")) if shape.normalises_heads else None,
@@ -115,6 +116,7 @@ class Decoder:
             mlp_norm=self._norm(weights, f"{prefix}.post_attention_layernorm", shape.hidden),
             gate_up=fused("mlp", shape.hidden, gate=shape.intermediate, up=shape.intermediate),
             down=fused("mlp", shape.intermediate, down=shape.hidden),
+            window=shape.sliding_windows[index],
         )
 
     def _norm(self, weights: Weights, name: str, width: int) -> Tensor:

@@ -6,9 +6,9 @@ import struct
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import lmdb
 
@@ -18,6 +18,8 @@ from evoke_dist.store.database import PAGE_BYTES, open_database
 
 _USE = struct.Struct("<Qd")
 _log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Use(NamedTuple):
@@ -60,17 +62,20 @@ class ColdTier:
             return True
 
     def get(self, key: BlockKey) -> bytes | None:
-        """A block that fails its checksum is counted and removed. This is no use of it."""
+        return self.read(key, bytes)
+
+    def read(self, key: BlockKey, copy: Callable[[Buffer], T]) -> T | None:
+        """Calls `copy` with a view of the map. A damaged block is counted and removed. This is no use of it."""
         if key not in self:
             return None
-        block: bytes | None = b""
-        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks) as transaction:
-            block = transaction.get(key)
-        if block is not None and unpack(key, block) is None:
-            self.damaged_blocks += 1
-            self.remove([key])
-            return None
-        return block
+        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks, buffers=True) as transaction:
+            if (block := transaction.get(key)) is None:
+                return None
+            if unpack(key, block) is not None:
+                return copy(block)
+        self.damaged_blocks += 1
+        self.remove([key])
+        return None
 
     def put(self, blocks: Mapping[BlockKey, Buffer]) -> None:
         """Durable on return. KV is only a cache, so blocks that the limit or the disk cannot take are dropped."""

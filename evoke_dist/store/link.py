@@ -60,8 +60,7 @@ class Link:
 
     def write(self, blocks: Sequence[Buffer]) -> None:
         self._transfer(len(blocks), lambda transport, seconds: transport.write(blocks, seconds))
-        over_grpc = isinstance(self._transport, SameHost)  # only the store writes to its arena
-        self._moved_bytes[self.channel.name if over_grpc else self._name] += sum(map(len, blocks))
+        self._moved_bytes[self._name] += sum(map(len, blocks))
 
     def close(self) -> None:
         self.channel.close()

@@ -81,11 +81,20 @@ class StoreServer:
 
     def LocateBlocks(self, request: pb.Keys) -> pb.Locations:
         locations = []
-        for key in _keys(request):
-            tier, extent = self.tiers.locate(key) or (None, None)
+        for found in self.tiers.locate(_keys(request)):
+            tier, extent = found or (None, None)
             offset, size = extent or (0, 0)
             locations.append(pb.Location(tier=tier and _TIER_CODES[tier], offset=offset, size_bytes=size))
         return pb.Locations(locations=locations)
+
+    def ReserveBlocks(self, request: pb.Transfer) -> pb.Locations:
+        reserved = map(self.tiers.reserve, request.sizes_bytes)
+        return pb.Locations(
+            locations=[pb.Location(ticket=ticket, **extent._asdict() if extent else {}) for ticket, extent in reserved]
+        )
+
+    def CommitBlocks(self, tickets: pb.Keys) -> pb.Keys:
+        return pb.Keys(keys=[ticket for ticket in _keys(tickets) if not self.tiers.commit(ticket)])
 
     def ConnectUcx(self, peer: pb.UcxPeer) -> pb.UcxPeer:
         return self._ucx.connect(peer)

@@ -1,8 +1,10 @@
 """The warm and cold tiers as one. Blocks land in RAM, and a thread copies them to disk behind the writers."""
 
 import math
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from evoke_dist.blocks.format import Buffer, key_of
@@ -12,6 +14,7 @@ from evoke_dist.results import Tier
 from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.warm import Extent, WarmTier
 
+_TICKET_BYTES = 16  # no key is this long
 _COMMIT_BYTES = 16 << 20
 _GATHER_SECONDS = 0.2  # a sync costs the same for one block as for many
 
@@ -25,7 +28,9 @@ class Tiers:
         self._saving = threading.Lock()
         self._unsaved: dict[BlockKey, None] = {}  # warm blocks that are not cold yet, oldest first
         self._arrived, self._closing = threading.Event(), threading.Event()
+        self._readers = ThreadPoolExecutor(4, "evoke-disk")
         self._saver = threading.Thread(target=self._save_behind, name="evoke-cold", daemon=True)
+        self._arrived.set()
         self._saver.start()
 
     def put(self, block: Buffer) -> None:
@@ -41,6 +46,22 @@ class Tiers:
                     return self._arrived.set()
             self._save_some()
         self.cold.put({key: block})
+
+    def reserve(self, size_bytes: int) -> tuple[BlockKey, Extent | None]:
+        """Room in the arena for a writer on this host, if there is any. Unless committed, it is evicted in time."""
+        ticket = BlockKey(os.urandom(_TICKET_BYTES))
+        with self._lock:
+            return ticket, self.warm.allocate(ticket, size_bytes, self._unsaved)
+
+    def commit(self, ticket: BlockKey) -> bool:
+        """False if the room was given to another block meanwhile."""
+        with self._lock:
+            if len(ticket) != _TICKET_BYTES or ticket not in self.warm or not (key := key_of(self.warm.view(ticket))):
+                return False
+            self.warm.rename(ticket, key)
+            self._unsaved[key] = None
+        self._arrived.set()
+        return True
 
     def __contains__(self, key: BlockKey) -> bool:
         """Unlike `has`, this is no use of the block."""
@@ -70,14 +91,25 @@ class Tiers:
             if self.warm.find(key):
                 self.cold.touch(key)
                 return copy("warm", self.warm.view(key))
-        block = self._promote(key)
-        return None if block is None else copy("cold", block)
 
-    def locate(self, key: BlockKey) -> tuple[Tier, Extent | None] | None:
-        """The tier that had the block, and where in the arena it lies for now."""
-        tier = self.read(key, lambda tier, _: tier)
+        def promote(block: Buffer) -> T:
+            with self._lock:
+                if not self.warm.find(key):
+                    self.warm.put(key, block, self._unsaved)
+            self._arrived.set()
+            return copy("cold", block)
+
+        return self.cold.read(key, promote) if self.cold.touch(key) else None
+
+    def locate(self, keys: list[BlockKey]) -> list[tuple[Tier, Extent | None] | None]:
+        """The tier that had each block, and where in the arena it lies for now. Several are read from disk at once."""
+
+        def tier_of(key: BlockKey) -> Tier | None:
+            return self.read(key, lambda tier, _: tier)
+
+        tiers = list((map if all(key in self.warm for key in keys) else self._readers.map)(tier_of, keys))
         with self._lock:
-            return None if tier is None else (tier, self.warm.find(key))
+            return [tier and (tier, self.warm.find(key)) for key, tier in zip(keys, tiers, strict=True)]
 
     def flush(self) -> None:
         while self._save_some():
@@ -87,21 +119,16 @@ class Tiers:
         self._closing.set()
         self._arrived.set()
         self._saver.join()
+        self._readers.shutdown()
         self.flush()
         self.cold.close()
         self.warm.close()
-
-    def _promote(self, key: BlockKey) -> bytes | None:
-        block = self.cold.get(key) if self.cold.touch(key) else None
-        with self._lock:
-            if block is not None and not self.warm.find(key):
-                self.warm.put(key, block, self._unsaved)
-        return block
 
     def _save_behind(self) -> None:
         while self._arrived.wait() and not self._closing.wait(_GATHER_SECONDS):
             self._arrived.clear()
             self.flush()
+            self.warm.prepare()
             if self._closing.is_set():
                 return
 

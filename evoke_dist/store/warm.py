@@ -1,6 +1,7 @@
 """The warm tier: blocks in one RAM arena, the least recently used leaving first. Not thread-safe."""
 
 import bisect
+import contextlib
 import mmap
 import os
 import uuid
@@ -10,6 +11,9 @@ from typing import NamedTuple
 
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
+
+_PREPARED_BYTES = 64 << 20
+_POPULATE_WRITE = 23  # Linux's MADV_POPULATE_WRITE
 
 
 class Extent(NamedTuple):
@@ -28,7 +32,9 @@ class WarmTier:
             os.ftruncate(self._descriptor, limit_bytes)
             self.arena_path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
             self.arena_name = os.readlink(f"/proc/self/fd/{self._descriptor}")
-        self.arena = memoryview(mmap.mmap(self._descriptor, limit_bytes))
+        self._map = mmap.mmap(self._descriptor, limit_bytes)
+        self.arena = memoryview(self._map)
+        self._reached_bytes = self._prepared_bytes = 0
         self._blocks: OrderedDict[BlockKey, Extent] = OrderedDict()
         self._free = [Extent(0, limit_bytes)]  # by offset, and never adjacent
 
@@ -51,23 +57,39 @@ class WarmTier:
 
     def put(self, key: BlockKey, block: Buffer, unsaved: Container[BlockKey] = ()) -> bool:
         """False if room cannot be made without evicting a block that is not yet saved elsewhere."""
+        if extent := self.allocate(key, len(block), unsaved):
+            self.arena[extent.offset : extent.offset + len(block)] = block
+        return extent is not None
+
+    def allocate(self, key: BlockKey, size: int, unsaved: Container[BlockKey]) -> Extent | None:
         self.remove(key)
-        size = len(block)
-        if size > self.limit_bytes:
-            return False
+        if not 0 < size <= self.limit_bytes:
+            return None
         hole = next((index for index, free in enumerate(self._free) if free.size_bytes >= size), None)
         while hole is None:
             oldest = next(iter(self._blocks))
             if oldest in unsaved:
-                return False
+                return None
             merged = self._release(oldest)
             hole = merged if self._free[merged].size_bytes >= size else None
         offset, room = self._free[hole]
         self._free[hole : hole + 1] = [Extent(offset + size, room - size)] if room > size else []
-        self.arena[offset : offset + size] = block
         self._blocks[key] = Extent(offset, size)
         self.used_bytes += size
-        return True
+        self._reached_bytes = max(self._reached_bytes, offset + size)
+        return self._blocks[key]
+
+    def rename(self, old: BlockKey, new: BlockKey) -> None:
+        self.remove(new)
+        self._blocks[new] = self._blocks.pop(old)
+
+    def prepare(self) -> None:
+        """Has the system provide the next pages now, which is most of what a write would cost. Any thread may."""
+        end = min(self._reached_bytes + _PREPARED_BYTES, self.limit_bytes)
+        with contextlib.suppress(OSError):  # before Linux 5.14, and elsewhere
+            while self._descriptor >= 0 and self._prepared_bytes < end:
+                self._map.madvise(_POPULATE_WRITE, self._prepared_bytes, 1 << 20)
+                self._prepared_bytes += 1 << 20
 
     def remove(self, key: BlockKey) -> None:
         if key in self._blocks:

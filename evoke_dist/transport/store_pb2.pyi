@@ -63,14 +63,16 @@ class Block(_message.Message):
     def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Location(_message.Message):
-    __slots__ = ("tier", "offset", "size_bytes")
+    __slots__ = ("tier", "offset", "size_bytes", "ticket")
     TIER_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     tier: Tier
     offset: int
     size_bytes: int
-    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    ticket: bytes
+    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class Locations(_message.Message):
     __slots__ = ("locations",)

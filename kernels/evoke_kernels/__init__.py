@@ -3,12 +3,24 @@
 import torch
 
 from evoke_kernels import libraries
-from evoke_kernels.interface import Kernels, Linear, PageTable
+from evoke_kernels.interface import Kernels, Layer, Linear, PageTable
 from evoke_kernels.native import NativeKernels
 from evoke_kernels.packing import packed_bytes
 from evoke_kernels.reference import ReferenceKernels
+from evoke_kernels.stack import NativeStack, SlotView
 
-__all__ = ["Kernels", "Linear", "NativeKernels", "PageTable", "ReferenceKernels", "best_kernels", "packed_bytes"]
+__all__ = [
+    "Kernels",
+    "Layer",
+    "Linear",
+    "NativeKernels",
+    "NativeStack",
+    "PageTable",
+    "ReferenceKernels",
+    "SlotView",
+    "best_kernels",
+    "packed_bytes",
+]
 
 
 def best_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -20,6 +20,18 @@ class Linear(Protocol):
         """`x @ weight.T + bias + residual`, for x of [tokens, inputs]."""
 
 
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norms: tuple[Tensor, Tensor] | None
+    output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+    window: int | None
+
+
 class Kernels(Protocol):
     """The decoder's arithmetic.
 

@@ -16,6 +16,7 @@ _ARGUMENTS = {
     "evoke_rope": "piiiippip",
     "evoke_write": "pipiiiippii",
     "evoke_attend": "ppiiiipiipipiipiipiip",
+    "evoke_layers": "ppdppipipii",
     "evoke_convert": "piipiiiipi",
 }
 

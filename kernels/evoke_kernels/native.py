@@ -1,5 +1,8 @@
 """The vectorised, threaded CPU kernels. Activations are float32; weights and KV keep their stored width."""
 
+import ctypes
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,8 +11,31 @@ from evoke_kernels import libraries
 from evoke_kernels.interface import Linear, PageTable
 from evoke_kernels.packing import payload_for
 
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_NO_WINDOW = 1 << 40
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+NO_WINDOW = 1 << 40
+
+
+@dataclass(frozen=True)
+class NativeLinear:
+    library: ctypes.CDLL
+    panels: Tensor
+    inputs: int
+    outputs: int
+    may_round: bool
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, depth = x.shape
+        if depth != self.inputs or (residual is not None and residual.shape != (rows, self.outputs)):
+            raise ValueError(
+                f"a {self.outputs} x {self.inputs} weight does not fit the input {tuple(x.shape)} or its residual"
+            )
+        out = torch.empty(rows, self.outputs)
+        self.library.evoke_linear(
+            address(x), rows, depth, self.panels.data_ptr(), DTYPE_CODES[self.panels.dtype], self.outputs,
+            self.may_round, address(self.bias), address(residual), out.data_ptr(),
+        )  # fmt: skip
+        return out
 
 
 class NativeKernels:
@@ -20,12 +46,12 @@ class NativeKernels:
     def __init__(self, build: str, dtype: torch.dtype) -> None:
         self.name = f"native {build}"
         self._dtype = dtype
-        self._library = libraries.load(build)
-        self._library.evoke_use_threads(torch.get_num_threads())
+        self.library = libraries.load(build)
+        self.library.evoke_use_threads(torch.get_num_threads())
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         # Widening is exact, so float32 arithmetic can read 16-bit weights at half the memory traffic.
-        return stored if self._dtype == torch.float32 and stored in _DTYPE_CODES else self._dtype
+        return stored if self._dtype == torch.float32 and stored in DTYPE_CODES else self._dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         outputs, inputs = weight.shape
@@ -33,45 +59,29 @@ class NativeKernels:
         weight = weight.to(dtype)
         if dtype == torch.bfloat16 and inputs % 2:  # bfloat16 is packed in pairs
             weight = weight.float()
-        width, pair = self._library.evoke_panel_columns(), 2 if weight.dtype == torch.bfloat16 else 1
+        width, pair = self.library.evoke_panel_columns(), 2 if weight.dtype == torch.bfloat16 else 1
         padded = functional.pad(weight, (0, 0, 0, -outputs % width))
         panels = padded.view(-1, width, inputs // pair, pair).transpose(1, 2).contiguous()
         offset = None if bias is None else bias.to(torch.float32, copy=True)
-        code, may_round, call = _DTYPE_CODES[panels.dtype], self._dtype == torch.bfloat16, self._library.evoke_linear
-
-        def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            rows, depth = x.shape
-            if depth != inputs or (residual is not None and residual.shape != (rows, outputs)):
-                raise ValueError(
-                    f"a {outputs} x {inputs} weight does not fit the input {tuple(x.shape)} or its residual"
-                )
-            out = torch.empty(rows, outputs)
-            call(
-                _dense(x), rows, inputs, panels.data_ptr(), code, outputs, may_round,
-                None if offset is None else offset.data_ptr(), None if residual is None else _dense(residual),
-                out.data_ptr(),
-            )  # fmt: skip
-            return out
-
-        return multiply
+        return NativeLinear(self.library, panels, inputs, outputs, self._dtype == torch.bfloat16, offset)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
         out, width = torch.empty_like(x), weight.shape[0]
-        self._library.evoke_rms_norm(_dense(x), x.numel() // width, width, _dense(weight), epsilon, out.data_ptr())
+        self.library.evoke_rms_norm(address(x), x.numel() // width, width, address(weight), epsilon, out.data_ptr())
         return out
 
     def swiglu(self, x: Tensor) -> Tensor:
         rows, both = x.shape
         out = torch.empty(rows, both // 2)
-        self._library.evoke_swiglu(_dense(x), rows, both // 2, out.data_ptr())
+        self.library.evoke_swiglu(address(x), rows, both // 2, out.data_ptr())
         return out
 
     def rope(self, x: Tensor, positions: Tensor, turns: Tensor) -> Tensor:
         rows, heads, dim = x.shape
         out = torch.empty(rows, heads, dim)
-        done = self._library.evoke_rope(
-            _rows(x), rows, x.stride(0), heads, dim, _dense(positions, torch.int32), _dense(turns), turns.shape[0],
+        done = self.library.evoke_rope(
+            _rows(x), rows, x.stride(0), heads, dim, address(positions, torch.int32), address(turns), turns.shape[0],
             out.data_ptr(),
         )  # fmt: skip
         if not done:
@@ -80,9 +90,9 @@ class NativeKernels:
 
     def write(self, pool: Tensor, pages: Tensor, keys: Tensor, values: Tensor) -> None:
         rows, heads, dim = keys.shape
-        done = self._library.evoke_write(
+        done = self.library.evoke_write(
             _rows(keys), keys.stride(0), _rows(values), values.stride(0), rows, heads, dim,
-            _dense(pages, torch.int32), _dense(pool, pool.dtype), pool.shape[0], _DTYPE_CODES[pool.dtype],
+            address(pages, torch.int32), address(pool, pool.dtype), pool.shape[0], DTYPE_CODES[pool.dtype],
         )  # fmt: skip
         if not done:
             raise IndexError(f"a page is outside the pool of {pool.shape[0]}")
@@ -101,12 +111,12 @@ class NativeKernels:
         tokens, heads, dim = queries.shape
         kv_heads, slots = table.pages.shape
         out = torch.empty(tokens, heads * dim)
-        done = self._library.evoke_attend(
-            _dense(queries), _dense(positions, torch.int32), tokens, kv_heads, heads // kv_heads, dim,
-            _dense(pool, pool.dtype), pool.shape[0], _DTYPE_CODES[pool.dtype],
+        done = self.library.evoke_attend(
+            address(queries), address(positions, torch.int32), tokens, kv_heads, heads // kv_heads, dim,
+            address(pool, pool.dtype), pool.shape[0], DTYPE_CODES[pool.dtype],
             _rows(table.pages, torch.int32), table.pages.stride(0),
             _rows(table.positions, torch.int32), table.positions.stride(0), slots,
-            _dense(turns), turns.shape[0], window or _NO_WINDOW,
+            address(turns), turns.shape[0], window or NO_WINDOW,
             None if mass is None else _rows(mass), 0 if mass is None else mass.stride(0), peak, out.data_ptr(),
         )  # fmt: skip
         if not done:
@@ -121,15 +131,17 @@ class NativeKernels:
         self._convert(pool, pages, bits, payload_for(pool, pages, bits, payload), inwards=True)
 
     def _convert(self, pool: Tensor, pages: Tensor, bits: int, payload: Tensor, inwards: bool) -> None:
-        done = self._library.evoke_convert(
-            _dense(pool, pool.dtype), pool.shape[0], _DTYPE_CODES[pool.dtype], _dense(pages, torch.int32),
-            *pages.shape, pool.shape[2], bits, _dense(payload, torch.uint8), inwards,
+        done = self.library.evoke_convert(
+            address(pool, pool.dtype), pool.shape[0], DTYPE_CODES[pool.dtype], address(pages, torch.int32),
+            *pages.shape, pool.shape[2], bits, address(payload, torch.uint8), inwards,
         )  # fmt: skip
         if not done:
             raise IndexError(f"a page is outside the pool of {pool.shape[0]}")
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    if tensor is None:
+        return 0
     if tensor.dtype is not dtype or not tensor.is_contiguous():
         raise ValueError(f"expected a contiguous {dtype} tensor, got {tensor.dtype} with strides {tensor.stride()}")
     return tensor.data_ptr()

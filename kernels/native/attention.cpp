@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "threads.h"
+#include "kernels.h"
 #include "tile.h"
 
 namespace {

@@ -5,7 +5,7 @@
 // same order whatever the number of rows, so a row's result does not depend on its batch.
 #include <algorithm>
 
-#include "threads.h"
+#include "kernels.h"
 #include "tile.h"
 
 namespace {
@@ -44,7 +44,7 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const float* x, con
 template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, const BFloat16* panel, int64_t depth) {
   for (int64_t k = 0; k < depth; k += 2) {
     const BFloat16* pairs = panel + k * PANEL;
-    prefetch_row(pairs);
+    if (ROWS == TILE_ROWS) prefetch_row(pairs);  // a short tile reads so fast that the hardware's own does better
     __m512i columns[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = _mm512_loadu_si512(pairs + 2 * v * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
