@@ -55,7 +55,13 @@ class Search:
                 searches.append(
                     self._index.search(self._rest, self._runner.embed([self._rest])[0], _CANDIDATES, only=self.named)
                 )
-            self.found = queries.merged(searches)
+                said = set(searches[-1][0].terms) if searches[-1] else set()  # another source that says no more misleads
+                searches[0] = [
+                    match
+                    for match in searches[0]
+                    if match.block.source is None or match.block.message in self.named or not said >= set(match.terms)
+                ]
+            self.found = queries.merged([each for each in searches if each] or [[]])
         return self.found
 
     def linked(self, reply: str, attended: Collection[Summary]) -> Summary | None:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.pool import Account, PagePool
 from evoke_dist.errors import UnavailableError
 
@@ -44,3 +45,18 @@ def test_a_request_waits_for_room_but_not_for_ever():
         threading.Thread(target=second).start()
         assert not admitted.wait(0.05)
     assert admitted.wait(10)
+
+
+def test_a_shared_block_takes_its_slots_once_and_outlives_its_first_holder():
+    pool, first, second, span = PagePool(100), Account(), Account(), Summary(1, np.zeros(40, np.int32))
+    with pool.lease(first, 50, 1) as lease, pool.lease(second, 50, 1) as other:
+        slots = lease.keep(b"key", span, lease.allocate(40))
+        assert not other.borrow(b"key", span)
+        lease.settle(b"key")
+        assert other.borrow(b"key", span)
+    assert (pool.hot_tokens, first.hot_tokens, second.hot_tokens) == (40, 40, 40)
+    pool.release(first)
+    assert not pool._free[slots].any()
+    with pool.lease(first, 100, 1) as lease:
+        lease.allocate(100)
+    assert (pool.hot_tokens, second.hot_tokens, pool._shared) == (0, 0, {})
