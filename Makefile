@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/evoke_dist/transport/store.proto
 
-.PHONY: setup demo test test-cluster test-gpu lint protos clean
+.PHONY: setup demo test test-cluster test-gpu test-vllm lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -30,6 +30,13 @@ test-cluster: setup
 test-gpu:
 	PYTHONPATH=kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -q tests/gpu tests/kernels/test_triton.py
 
+test-vllm: setup .venv-vllm/.installed
+	$(BIN)/pytest -q tests/vllm
+
+.venv-vllm/.installed: tests/vllm/install.sh
+	PYTHON=$(PYTHON) tests/vllm/install.sh .venv-vllm
+	touch $@
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,4 +47,4 @@ protos: $(VENV)/.installed
 	$(PROTOC) --python_out=. --pyi_out=.
 
 clean:
-	rm -rf $(VENV) build kernels/evoke_kernels/*.so
+	rm -rf $(VENV) .venv-vllm build kernels/evoke_kernels/*.so

@@ -34,7 +34,7 @@ head_node_type: head
 
 file_mounts:
   ~/evoke/checkout: .
-rsync_exclude: [.git, .venv, "*.so"]
+rsync_exclude: [.git, .venv, .venv-vllm, "*.so"]
 rsync_filter: [.gitignore]
 
 setup_commands:

@@ -10,7 +10,7 @@ from evoke_dist.results import Added, Progress, Recalled, Reply, Stats
 
 if TYPE_CHECKING:
     from evoke_dist.client import Client, Job, Session, Stream, connect
-    from evoke_dist.integrations import StartRecentCache, StartRecentKVCache
+    from evoke_dist.integrations.transformers import StartRecentCache, StartRecentKVCache
 
 __all__ = [
     "Added",
@@ -40,6 +40,5 @@ def __getattr__(name: str) -> Any:
     """These are imported on first use, so that the engine needs no Ray, and the client no torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        importlib.import_module(f"{__name__}.{'integrations' if name.startswith('Start') else 'client'}"), name
-    )
+    module = "integrations.transformers" if name.startswith("StartRecent") else "client"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -15,7 +15,7 @@ from evoke_dist.files import read_text
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-CLIENT_SETTINGS = frozenset({"address", "budget", "policy", "codec"})  # the others are the service's
+CLIENT_SETTINGS = frozenset({"address", "budget", "policy", "codec", "idle_seconds"})  # the others are the service's
 
 
 def parse_bytes(value: Any) -> Any:
@@ -56,6 +56,7 @@ class Settings(BaseModel):
     transport: Literal["auto", "ucx", "grpc"] = "auto"
     repair_after_seconds: Seconds = 30
     collect_after_seconds: Seconds = 86_400
+    idle_seconds: Seconds = 86_400
     budget: Count | None = None
     policy: str | None = None
     codec: str | None = None

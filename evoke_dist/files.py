@@ -1,8 +1,11 @@
-"""Reads users' text files however they were saved."""
+"""Reads users' text files however they were saved, and fingerprints their weights."""
 
 import codecs
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+
+import xxhash
 
 from evoke_dist.errors import InputError
 
@@ -32,6 +35,15 @@ def read_text(path: Path, may_be_empty: bool = False) -> str:
     if not text.strip() and not may_be_empty:
         raise InputError(f"{path} is empty")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def hash_files(paths: Iterable[Path]) -> str:
+    hashed = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                hashed.update(piece)
+    return hashed.hexdigest()
 
 
 def _decode(data: bytes) -> str | None:

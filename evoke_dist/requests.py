@@ -61,6 +61,7 @@ class Question:
     ignore_eos: bool = False
     scope: str = "recall"
     sources: tuple[str, ...] | None = None
+    tells_tokens: bool = False  # each is sent as a `Token` too
 
     def __post_init__(self) -> None:
         check_text(self.text, "the question")
@@ -75,6 +76,36 @@ class Question:
             raise InputError(f"unknown scope {self.scope!r}: choose from {', '.join(SCOPES)}")
         if self.sources is not None and not (self.sources and all(isinstance(name, str) for name in self.sources)):
             raise InputError(f"sources must name at least one source, not {self.sources!r}")
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class Said:
+    """One message of a history that a client keeps."""
+
+    role: str  # user, assistant or tool
+    text: str
+    pinned: bool = False
+    priority: float = 1.0
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # that a tool's message answers
+
+
+@dataclass(frozen=True)
+class History:
+    """A whole conversation, whose last message is to be answered."""
+
+    messages: tuple[Said, ...]
+    system: str | None = None
+    tools: str | None = None  # JSON
+    parent: str | None = None  # a session from which a new one takes the messages that they have in common
+    anchored: bool = True  # if not, the history may begin anywhere in the session, or after its end
 
 
 def check_text(text: str, what: str) -> None:

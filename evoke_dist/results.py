@@ -69,6 +69,30 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Token:
+    index: int
+    id: int
+    text: str
+    logprob: float
+    special: bool
+
+
+Event = str | Progress | Token  # what a request tells its caller on the way; a str is a piece of a reply
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A reply, with the length of all that led up to it."""
+
+    reply: Reply
+    prompt_tokens: int
+
+    @property
+    def text(self) -> str:
+        return self.reply.text
+
+
+@dataclass(frozen=True)
 class SessionInfo:
     name: str
     budget: int

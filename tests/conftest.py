@@ -56,6 +56,17 @@ def rig(start):
 
 
 @pytest.fixture
+def script(monkeypatch):
+    """Has the model write this text, and then end its turn, whatever its logits."""
+
+    def script(text):
+        tokens = iter(tiny.tokenizer().encode(text))
+        monkeypatch.setattr(Sampler, "__call__", lambda self, logits: next(tokens, 2))
+
+    return script
+
+
+@pytest.fixture
 def sampled(monkeypatch):
     """The logits that the engine has sampled from."""
     seen, sample = [], Sampler.__call__

@@ -66,7 +66,7 @@ def deploy(
     address: str, settings: Settings, report: Callable[[Progress], None], forget_absent: bool = False
 ) -> ServiceInfo:
     """Leaves the service running. One that runs with other settings is stopped cleanly and replaced."""
-    settings = settings.model_copy(update=dict.fromkeys(CLIENT_SETTINGS))
+    settings = settings.model_copy(update={name: getattr(Settings(), name) for name in CLIENT_SETTINGS})
     with _cluster(address):
         router = _deployed_router()
         if router is not None and answer(router.settings.remote(), "the router", 120) != settings:

@@ -11,7 +11,7 @@ from typing import Any
 from evoke_dist.actors.protocol import Request, Update
 from evoke_dist.engine.call import Call
 from evoke_dist.errors import EvokeError, UnavailableError
-from evoke_dist.results import Progress
+from evoke_dist.results import Event
 
 POLL_SECONDS = 2.0
 _GATHER_SECONDS = 0.01  # for each request: every poll takes a core from the model for a moment
@@ -24,7 +24,7 @@ class _Operation:
     def __init__(self, request: Request, streams: bool) -> None:
         self._loop, self._streams = asyncio.get_running_loop(), streams
         self.call = Call(self._emit, request.id, request.tenure)
-        self.events: list[str | Progress] = []
+        self.events: list[Event] = []
         self.outcome: Update | None = None
         self.changed, self.ended = asyncio.Event(), asyncio.Event()
         self.polled_at = time.monotonic()
@@ -40,7 +40,7 @@ class _Operation:
         for event in (self.changed, self.ended):
             self._loop.call_soon_threadsafe(event.set)
 
-    def _emit(self, event: str | Progress) -> None:
+    def _emit(self, event: Event) -> None:
         if self._streams:
             self.events.append(event)
             self._loop.call_soon_threadsafe(self.changed.set)

@@ -5,7 +5,7 @@ from typing import Any
 
 from evoke_dist.config import Settings
 from evoke_dist.errors import EvokeError
-from evoke_dist.results import EngineInfo, Progress
+from evoke_dist.results import EngineInfo, Event, Progress
 
 NAMESPACE, ROUTER = "evoke", "router"
 
@@ -36,7 +36,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Update:
-    events: list[str | Progress] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     done: bool = False
     result: Any = None
     error: EvokeError | None = None

@@ -8,6 +8,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import ray
+
 from evoke_dist.actors.fleet import Fleet
 from evoke_dist.actors.protocol import Deployment, Route
 from evoke_dist.actors.service import Service
@@ -17,6 +19,7 @@ from evoke_dist.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.jobs.board import JobBoard
 from evoke_dist.results import Progress, ServiceInfo
 from evoke_dist.store import survey
+from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.05
@@ -96,6 +99,12 @@ class Router:
             and fleet.membership.log_copies == min(self.settings().replicas, len(fleet.roster.addresses)),
             errors=[f"{host}: {error}" for host, error in errors if error],
         )
+
+    def node_id(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def roster(self) -> Roster:
+        return self._fleet.roster
 
     def sessions(self, tenant: str) -> list[str]:
         return sorted(header.log.name for header in survey.live_logs(self._pool.members) if header.log.tenant == tenant)

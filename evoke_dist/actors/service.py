@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from evoke_dist.actors.protocol import ROUTER, Handle, Request, Route, Update
 from evoke_dist.errors import CancelledError, EvokeError, FencedError, UnavailableError
 from evoke_dist.requests import SessionOptions
-from evoke_dist.results import Progress
+from evoke_dist.results import Event, Progress, Token
 
 _ANSWER_SECONDS = 30.0
 _CANCEL_SECONDS = 3.0
@@ -22,13 +22,11 @@ _START_SECONDS = 4 * 3600.0  # a large model may have to be downloaded
 _FAILOVER_SECONDS = 120.0
 _RETRY_SECONDS = 0.25
 
-Event = str | Progress
-
 
 class Service:
     def __init__(self, namespace: str, router: object = None) -> None:
         """The router passes itself, and is then called directly."""
-        self._namespace = namespace
+        self.namespace = namespace
         self._router = router
         self._handles: dict[str, Handle] = {}
 
@@ -144,7 +142,7 @@ class Service:
         if not ray.is_initialized():  # any call would start a Ray of its own
             raise EvokeError("the connection to Ray is closed")
         try:
-            handle = self._handles.get(actor) or self._handles.setdefault(actor, ray.get_actor(actor, self._namespace))
+            handle = self._handles.get(actor) or self._handles.setdefault(actor, ray.get_actor(actor, self.namespace))
         except (ValueError, ConnectionError) as error:
             raise UnavailableError(f"{who} is not running") from error
         try:
@@ -175,13 +173,17 @@ class _Told:
 
     def __init__(self) -> None:
         self.text = self.attempt = ""
+        self.tokens = 0
 
     def news(self, events: list[Event]) -> Iterator[Event]:
         for event in events:
-            if isinstance(event, Progress):
-                yield event
-            else:
+            if isinstance(event, str):
                 self.attempt += event
+            elif not isinstance(event, Token):
+                yield event
+            elif event.index == self.tokens:
+                self.tokens += 1
+                yield event
         yield from self.rest(self.attempt)
 
     def rest(self, text: str) -> Iterator[str]:

@@ -15,6 +15,7 @@ Context = NewType("Context", bytes)  # a digest of the keys that a block was com
 
 KEY_BYTES = 32
 NO_CONTEXT = Context(b"")
+UNLOGGED = b"unlogged"
 _SPACE_BYTES = 8
 
 
@@ -39,6 +40,10 @@ class KeySpace:
     def derived(self, kind: str, *inputs: bytes) -> BlockKey:
         """For anything else that the model computes. The inputs must be all that decides it."""
         return self._key(b"derived", kind.encode(), *inputs)
+
+    def prefix(self, context: bytes) -> BlockKey:
+        """For another engine's block. No log refers to it, so its key tells the stores not to collect it."""
+        return BlockKey(UNLOGGED + self._key(b"prefix", context)[_SPACE_BYTES:])
 
     def owns(self, key: BlockKey | None) -> bool:
         return key is not None and key[:_SPACE_BYTES] == self._digest[:_SPACE_BYTES]

@@ -94,6 +94,16 @@ def latency(
 
 
 @app.command()
+def chat(
+    model: Model = SMALL_MODEL, turns: Annotated[int, typer.Option(min=40)] = 200, as_json: options.Json = False
+) -> Report:
+    """Hold long chats over HTTP, and time each first token."""
+    from evoke_dist.bench.chat import run
+
+    return _show(as_json, run, model, turns)
+
+
+@app.command()
 def search(model: Model = SMALL_MODEL, tokens: Count = 1_000_000, as_json: options.Json = False) -> Report:
     """Search the summaries of a million tokens."""
     from evoke_dist.bench.search import run
@@ -185,7 +195,7 @@ def everything(
     """Run every benchmark but `locomo` with its defaults, and write their tables and plots into a page."""
     from evoke_dist.bench import page
 
-    plain = (engine, sessions, full, restore, latency, search, read, share, transfer, recall)
+    plain = (engine, sessions, full, restore, latency, chat, search, read, share, transfer, recall)
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in plain}
     if locomo_path:
         known["prefetch"] = lambda: prefetch(locomo_path)

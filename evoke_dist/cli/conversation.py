@@ -188,4 +188,4 @@ def _answer(session: "Session", question: Question) -> None:
 
 
 def _arguments(question: Question) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(question).items() if name != "text"}
+    return {name: value for name, value in dataclasses.asdict(question).items() if name not in ("text", "tells_tokens")}

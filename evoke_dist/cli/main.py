@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from evoke_dist.cli import benchmarks, cluster, conversation, demo, jobs
+from evoke_dist.cli import benchmarks, cluster, conversation, demo, jobs, serve
 from evoke_dist.errors import EvokeError, InputError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(conversation.ask)
 app.command()(conversation.chat)
+app.command()(serve.serve)
 app.command()(cluster.deploy)
 app.command()(jobs.submit)
 app.command()(jobs.jobs)

@@ -5,7 +5,7 @@ import contextlib
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from evoke_dist.actors.connections import cluster_service, embedded_service
 from evoke_dist.actors.service import Service
@@ -17,6 +17,9 @@ from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
 from evoke_dist.policies import check_policy
 from evoke_dist.requests import DEFAULT_TENANT, Question, SessionOptions, check_text
 from evoke_dist.results import ServiceInfo
+
+if TYPE_CHECKING:
+    from evoke_dist.actors.http_actor import Served
 
 
 def connect(
@@ -117,6 +120,18 @@ class Client:
     def info(self) -> ServiceInfo:
         info: ServiceInfo = self._service().ask_router("info")
         return info
+
+    def serve(self, host: str = "127.0.0.1", port: int = 8000) -> "Served":
+        """Serves OpenAI's and TGI's routes at the result's `url`, from a cluster's head, until this client closes."""
+        from evoke_dist.actors.http_actor import http_server  # imports FastAPI
+        from evoke_dist.serving.backend import Defaults
+        from evoke_dist.serving.server import Listening
+
+        options = self._options("default", None, None, None, None)
+        defaults = Defaults(options.budget, options.policy, options.codec)
+        return self._opened.enter_context(
+            http_server(self._service(), Listening(host, port, self._settings.idle_seconds, defaults))
+        )
 
     def close(self) -> None:
         """Disconnects. An embedded service first writes its warm blocks to disk, and leaves no process behind."""

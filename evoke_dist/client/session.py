@@ -6,7 +6,7 @@ from typing import Any
 
 from evoke_dist.actors.service import Service
 from evoke_dist.requests import Addition, Question, SessionOptions, check_text
-from evoke_dist.results import Added, Progress, Reply, SessionInfo
+from evoke_dist.results import Added, Event, Progress, Reply, SessionInfo
 
 OnProgress = Callable[[Progress], None]
 
@@ -83,14 +83,14 @@ class Session:
 class Stream(Iterator[str]):
     """The pieces of a reply. `reply` is set after the last one. Closing it early cancels the turn."""
 
-    def __init__(self, events: Generator[str | Progress, None, Reply], progress: OnProgress | None) -> None:
+    def __init__(self, events: Generator[Event, None, Reply], progress: OnProgress | None) -> None:
         self.reply: Reply | None = None
         self._events, self._progress = events, progress
 
     def __next__(self) -> str:
         try:
-            while isinstance(event := next(self._events), Progress):
-                if self._progress:
+            while not isinstance(event := next(self._events), str):
+                if self._progress and isinstance(event, Progress):
                     self._progress(event)
         except StopIteration as end:
             self.reply = self.reply or end.value

@@ -2,11 +2,16 @@
 
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.errors import BudgetError
+from evoke_dist.model.loading import Model
+from evoke_dist.policies.interface import Policy
 
 _LARGEST_DEFAULT_TOKENS = 16384
 
 
-def resolve(budget: int | None, protected_tokens: int, window_tokens: int, hot_tokens: int) -> int:
+def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Model) -> int:
+    window_tokens, hot_tokens = model.decoder.shape.window_tokens, model.hot_tokens
+    if not policy.bounded:
+        budget = min(window_tokens, hot_tokens)
     if budget is None:
         roomy = max(min(hot_tokens // 2, _LARGEST_DEFAULT_TOKENS), 2 * protected_tokens + 8 * BLOCK_TOKENS)
         budget = min(roomy, window_tokens, hot_tokens)

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from evoke_dist.errors import CancelledError
-from evoke_dist.results import Progress
+from evoke_dist.results import Event
 
 
 @dataclass
 class Call:
-    emit: Callable[[str | Progress], None] = lambda _: None  # gets pieces of a reply, and progress
+    emit: Callable[[Event], None] = lambda _: None
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     tenure: str = ""  # when this changes, the session may have been on another engine in between
     cancelled: threading.Event = field(default_factory=threading.Event)

@@ -24,6 +24,8 @@ class Setup:
     codec: str
     system: str | None
     dialect: str  # a fingerprint of the tokenizer, template and embedder that made the spans
+    tools: str | None = None  # JSON
+    drifting: bool = False  # a client changes the preamble as it goes, so the history is not read again behind it
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _encode_message(message: Message) -> dict[str, Any]:
         embedding = None if span.embedding is None else span.embedding.astype("<f2").tobytes()
         return [span.id, span.tokens.astype("<i4").tobytes(), None if span.framing else span.text, span.key, embedding]
 
-    head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority")}
+    head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority", "mark")}
     return head | {part: [encode(span) for span in getattr(message, part)] for part in _PARTS}
 
 

@@ -8,24 +8,32 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.keys import KeySpace
+from evoke_dist.engine import budgets
 from evoke_dist.engine.backing import Backing
 from evoke_dist.engine.call import Call
+from evoke_dist.engine.completion import raw_prompt
+from evoke_dist.engine.history import Resent, read_transcript, turns_of
+from evoke_dist.engine.message import Drafter
 from evoke_dist.engine.pool import Account, PagePool
+from evoke_dist.engine.prompt import Composer
 from evoke_dist.engine.reading import read_segment
 from evoke_dist.engine.runner import Runner
 from evoke_dist.engine.segments import Segment
 from evoke_dist.engine.session import Session
 from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.turn import take_turn
 from evoke_dist.engine.workspace import Helper, Runtime, Workspace
 from evoke_dist.errors import ModelError, StoreError, StoreFullError, UnavailableError
 from evoke_dist.machine import process_name, return_free_memory
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
-from evoke_dist.policies.streaming import StreamingPolicy
+from evoke_dist.policies import DEFAULT_POLICY, Policy, make_policy
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
-from evoke_dist.requests import Addition, Question, SessionOptions
-from evoke_dist.results import Added, EngineInfo, Progress, Reply, SessionInfo
+from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.requests import Addition, History, Question, SessionOptions
+from evoke_dist.results import Added, Answered, EngineInfo, Progress, Reply, SessionInfo
 from evoke_dist.store.interface import Storage
 
 _OPEN_SESSIONS = 256  # past this, the longest idle is closed; its log opens it again
@@ -103,6 +111,41 @@ class Engine:
         with self._session(options, call) as session:
             return session.ask(question, call)
 
+    def converse(self, options: SessionOptions, history: History, question: Question, call: Call) -> Answered:
+        """Answers the history's last message. `question` only says how."""
+        resent = Resent(self.runtime.runner.model.template, history, question)
+        with self._session(options, call, resent) as session:
+            session.configure(options, call, resent)
+            session.inherit(resent, call)
+            return session.converse(resent, call)
+
+    def outlines(self, options: SessionOptions, names: list[str], call: Call) -> list[list[tuple[str, str, bool]]]:
+        """Each turn of these sessions: its role, its text, and whether it is a tool's call or result."""
+        found = (read_transcript(self.runtime.backing.storage, options.tenant, name) for name in names)
+        return [[(each.role, each.text, bool(each.mark)) for each in turns_of(transcript)] for transcript in found]
+
+    def complete(self, options: SessionOptions, question: Question, call: Call) -> Answered:
+        """Continues a raw prompt. No session is made: its name serves only to choose the engine."""
+        model, policy = self.runtime.runner.model, make_policy(options.policy or DEFAULT_POLICY)
+        drafter, index = Drafter(model.template, 0), SummaryIndex(self.runtime.runner.embedder.width)
+        message = drafter.message("prompt", question.text, framed=model.template.marked(question.text, with_start=True))
+        budget = min(
+            budgets.resolve(options.budget, policy, 0, model), message.tokens + question.max_tokens + BLOCK_TOKENS
+        )
+        space = model.key_space(options.tenant, options.codec or "raw")
+        with self._passing(space, budget, policy, call, _TURN_SECONDS) as work:
+            composer = Composer(work, index, message, None)
+            return Answered(take_turn(composer, question, drafter, raw_prompt(composer, index))[0], message.tokens)
+
+    def tokenize(self, options: SessionOptions, text: str, call: Call) -> list[tuple[int, int, int, bool]]:
+        """Each token's id, its start and end in the text, and whether it is special."""
+        template = self.runtime.runner.model.template
+        framed = template.marked(text, with_start=True)
+        return [
+            (id, *place, template.is_special(id))
+            for id, place in zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
+        ]
+
     def recall(self, options: SessionOptions, name: str, call: Call) -> None:
         with self._session(options, call) as session:
             session.recall(name, call)
@@ -116,12 +159,8 @@ class Engine:
         runtime = self.runtime
         if space != runtime.runner.model.key_space(space.tenant, space.codec):
             raise ModelError("this engine runs another model, or another dtype")
-        with runtime.pool.lease(Account(), segment.window_tokens, _HELP_SECONDS) as lease:
-            work = Workspace(runtime, space, lease, Transcript(), StreamingPolicy(), call, set())
-            try:
-                sum(read_segment(work, segment))
-            finally:
-                work.tidy()
+        with self._passing(space, segment.window_tokens, Policy(), call, _HELP_SECONDS) as work:
+            sum(read_segment(work, segment))
         runtime.backing.wait_for(work.saved)
         return work.meter.prefilled_tokens
 
@@ -146,13 +185,24 @@ class Engine:
         self.runtime.runner.close()
 
     @contextmanager
-    def _session(self, options: SessionOptions, call: Call) -> Iterator[Session]:
+    def _passing(
+        self, space: KeySpace, budget: int, policy: Policy, call: Call, timeout_seconds: float
+    ) -> Iterator[Workspace]:
+        """For work that belongs to no session, and leaves nothing hot."""
+        with self.runtime.pool.lease(Account(), budget, timeout_seconds) as lease:
+            try:
+                yield Workspace(self.runtime, space, lease, Transcript(), policy, call, set())
+            finally:
+                lease.leave([])
+
+    @contextmanager
+    def _session(self, options: SessionOptions, call: Call, resent: Resent | None = None) -> Iterator[Session]:
         with self._seat(options, call) as seat:
             call.check()
             try:
                 if seat.session is None:
                     session = Session(self.runtime, options.tenant, options.name)
-                    session.configure(options, call)
+                    session.configure(options, call, resent)
                     seat.session = session
                 yield seat.session
             except (StoreError, UnavailableError) as error:

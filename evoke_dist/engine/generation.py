@@ -12,8 +12,9 @@ from evoke_dist.engine.prompt import Composer, Prompt
 from evoke_dist.engine.search import Search
 from evoke_dist.engine.working_set import WorkingSet, chunks, parts
 from evoke_dist.engine.workspace import Origin, Part
-from evoke_dist.model.sampling import Logits, Sampler, TextStream
+from evoke_dist.model.sampling import Logits, Sampler, TextStream, logprob
 from evoke_dist.requests import Question
+from evoke_dist.results import Token
 
 
 class Generation:
@@ -60,10 +61,12 @@ class Generation:
             self.last_token_at = time.perf_counter()
             self.first_token_at = self.first_token_at or self.last_token_at
             if token in self._model.end_tokens and not question.ignore_eos:
+                self._tell(token, "", logits)
                 self.finish_reason = "stop"
                 return
+            self._tell(token, piece := stream.push(token), logits)
             self.tokens += 1
-            yield (piece := stream.push(token))
+            yield piece
             if stream.stopped or self.tokens == question.max_tokens:
                 return
             if piece and not piece[0].isalnum():
@@ -77,6 +80,12 @@ class Generation:
             if ends_block(len(written := self._attended.open_tokens), piece):
                 self._close_block()
                 self._recall(Search.resembling, self._model.template.decode(written))
+
+    def _tell(self, token: int, piece: str, logits: Logits) -> None:
+        if self._question.tells_tokens:
+            self._work.call.emit(
+                Token(self.tokens, token, piece, logprob(logits, token), token in self._model.end_tokens)
+            )
 
     def _recall(self, find: Callable[[Search, str, Collection[Summary]], Summary | None], text: str) -> None:
         search, place = self._prompt.search, self._prompt.recalls_before

@@ -1,5 +1,6 @@
 """Messages, and how text becomes one: framed by the chat template, then cut into spans."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -9,8 +10,9 @@ import numpy as np
 from evoke_dist.blocks import cutting
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.keys import BlockKey, Tokens
-from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens
-from evoke_dist.model.template import ChatTemplate
+from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens
+from evoke_dist.model import tools
+from evoke_dist.model.template import ChatTemplate, Framed
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +24,7 @@ class Message:
     name: str | None = None
     pinned: bool = False
     priority: float = 1.0
+    mark: bytes | None = None  # of a tool call or result: a digest of it as the client sent it
     opener: list[Summary] = field(default_factory=list)
     blocks: list[Summary] = field(default_factory=list)
     closer: list[Summary] = field(default_factory=list)
@@ -53,9 +56,10 @@ class Drafter:
         self._template = template
         self._next_id = next_id
 
-    def system(self, prompt: str | None) -> Message:
+    def system(self, prompt: str | None, tool_list: str | None = None) -> Message:
         message = Message(self._id(), "system", pinned=True)
-        message.opener = self._framing(message, self._template.preamble(prompt))
+        tokens = tools.preamble(self._template, prompt, tool_list) if tool_list else self._template.preamble(prompt)
+        message.opener = self._framing(message, tokens)
         return message
 
     def message(
@@ -66,9 +70,10 @@ class Drafter:
         pinned: bool = False,
         priority: float = 1.0,
         first_blocks: Sequence[Tokens] = (),
+        framed: Framed | None = None,
     ) -> Message:
         """For as long as the tokens agree with `first_blocks`, they are cut in the same places."""
-        framed = self._template.frame(role, text)
+        framed = framed or self._template.frame("user" if role == "tool" else role, text)
         message = Message(self._id(), role, name, pinned, priority)
         message.opener = self._framing(message, framed.opener)
         body, ranges, start = framed.body, [], 0
@@ -89,6 +94,17 @@ class Drafter:
             message.blocks.append(message.span(self._id(), body[first:end], framed.text[left:right]))
         message.closer = self._framing(message, framed.closer)
         message.segment_starts = segment_starts
+        return message
+
+    def copy(self, other: Message) -> Message:
+        """Another session's message, with its KV."""
+        message = Message(self._id(), other.role, other.name, other.pinned, other.priority, other.mark)
+        for own, spans in (
+            (message.opener, other.opener),
+            (message.blocks, other.blocks),
+            (message.closer, other.closer),
+        ):
+            own += [dataclasses.replace(span, id=self._id(), message=message.id, usage=Usage()) for span in spans]
         return message
 
     def _framing(self, message: Message, tokens: Tokens) -> list[Summary]:

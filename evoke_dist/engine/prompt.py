@@ -13,7 +13,7 @@ from evoke_dist.engine.folding import folder
 from evoke_dist.engine.message import Message, joined, scratch
 from evoke_dist.engine.reading import read_document
 from evoke_dist.engine.search import Search
-from evoke_dist.engine.working_set import parts, protected_parts, with_sink
+from evoke_dist.engine.working_set import in_order, parts, protected_parts, with_sink
 from evoke_dist.engine.workspace import Origin, Part, Workspace
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.policies.interface import Plan, TokenPolicy, Turn
@@ -22,6 +22,7 @@ from evoke_dist.recall.queries import queries_at_ends
 
 _LONGEST_QUERY_TOKENS = 256
 _LONGEST_NAME_TOKENS = 24
+_MOST_PARTNERS = 2
 # Around recalled text. Without them a small model carries the recalled conversation on, and ignores the question.
 _LABELS = ("Context:\n", "\n\nQuestion:\n")
 _SOURCE = ("\n\nFrom ", ":\n")
@@ -70,7 +71,7 @@ class Composer:
             if not bounded:
                 raise too_long(self.work, self.work.lease.budget_tokens - spare)
             return None
-        placed = parts((span for message in transcript.in_order() for span in message.spans), Origin.IN_PLACE)
+        placed = in_order(transcript)
         earlier = [part for part in placed if not transcript.protects(part.span)]
         header = self._header()
         return Prompt(placed + parts(self.asked.spans, Origin.FRESH) + header, header, earlier)
@@ -152,12 +153,17 @@ class Composer:
         room = (
             self.room - count_tokens([*opener, *question]) - len(self._template.generation_prompt) - self.label_tokens
         )
+        call = leading((s for each in transcript.partners(self.asked) for s in each.spans), room // 2)
+        room -= count_tokens(call)  # a tool's result makes no sense without its call
         focus = transcript.focus if not sources or transcript.focus in sources else None
         focused = _focused(focus, search, room * 3 // 4) if focus else []
         plan = work.policy.plan(turn := Turn(room - count_tokens(focused), latest, search.matches, search.follows_up))
         self._check(plan, turn)
-        recent = parts(transcript.framed(latest(plan.recent_tokens)), Origin.STORED)
-        others = ([block for block in passage if block not in focused] for passage in plan.recalled)
+        kept = latest(max(plan.recent_tokens, 0) + count_tokens(call))
+        while kept and kept[0].role == "tool":
+            del kept[0]
+        recent, room = parts(transcript.framed(kept) or call, Origin.STORED), room + count_tokens(call)
+        others = ([block for block in self._with_partners(run) if block not in focused] for run in plan.recalled)
         runs = [run for run in (*others, *neighbouring(focused)) if run]
         while tokens_in(recent, *(passages := self.passages(runs, plan))) > room:  # the sources' names need room too
             recent, runs = ([], runs) if len(runs) == 1 and recent else (recent, runs[1:])
@@ -187,6 +193,12 @@ class Composer:
         recent = parts(map(unkeyed, unfolded), Origin.IN_PLACE)
         protected = with_sink(protected_parts(self._transcript.protected()))
         return Prompt(protected + cache + recent + own, header, recent, other_tokens=tokens_in(cache))
+
+    def _with_partners(self, run: list[Summary]) -> list[Summary]:
+        """A recalled call brings the beginning of its results, and a result that of its call."""
+        message = self._transcript.messages.get(run[0].message) if run else None
+        firsts = [block for each in self._transcript.partners(message) for block in each.blocks[:1]] if message else []
+        return sorted(run + firsts[:_MOST_PARTNERS], key=lambda block: block.id) if firsts else run
 
     def _check(self, plan: Plan, turn: Turn) -> None:
         recalled, name = [block for passage in plan.recalled for block in passage], type(self.work.policy).__name__

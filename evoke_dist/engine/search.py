@@ -55,7 +55,9 @@ class Search:
                 searches.append(
                     self._index.search(self._rest, self._runner.embed([self._rest])[0], _CANDIDATES, only=self.named)
                 )
-                said = set(searches[-1][0].terms) if searches[-1] else set()  # another source that says no more misleads
+                said = (
+                    set(searches[-1][0].terms) if searches[-1] else set()
+                )  # another source that says no more misleads
                 searches[0] = [
                     match
                     for match in searches[0]

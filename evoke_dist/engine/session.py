@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
@@ -13,20 +13,21 @@ from evoke_dist.engine.call import Call
 from evoke_dist.engine.change import Change, Setup
 from evoke_dist.engine.folding import folder
 from evoke_dist.engine.foresight import Foresight
+from evoke_dist.engine.history import Resent, read_transcript, turns_of
 from evoke_dist.engine.message import Drafter, Message
 from evoke_dist.engine.pool import Account
 from evoke_dist.engine.prompt import Composer, too_long
 from evoke_dist.engine.reading import embed, read_document
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.engine.turn import take_turn
-from evoke_dist.engine.working_set import parts, protected_parts, with_sink, working_set
+from evoke_dist.engine.working_set import in_order, parts, protected_parts, with_sink, working_set
 from evoke_dist.engine.workspace import Origin, Runtime, Workspace
 from evoke_dist.errors import InputError, StoreFullError
 from evoke_dist.machine import process_name, return_free_memory
 from evoke_dist.policies import DEFAULT_POLICY, TokenPolicy, make_policy
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.requests import Addition, Question, SessionOptions
-from evoke_dist.results import Added, Progress, Reply, SessionInfo
+from evoke_dist.results import Added, Answered, Progress, Reply, SessionInfo
 
 _ADMISSION_SECONDS = 600.0
 _KEPT_OUTCOMES = 64
@@ -56,15 +57,23 @@ class Session:
         assert self.transcript.setup, "configure() comes first"
         return self.transcript.setup
 
-    def configure(self, options: SessionOptions, call: Call) -> None:
+    def configure(self, options: SessionOptions, call: Call, resent: Resent | None = None) -> None:
         """Logs whatever the options change. If the log was made with another tokenizer, its text is cut anew."""
-        transcript, old = self.transcript, self.transcript.setup
+        transcript, old, history = self.transcript, self.transcript.setup, resent and resent.history
         given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
         setup = dataclasses.replace(old or Setup(None, DEFAULT_POLICY, "raw", None, ""), dialect=self._dialect, **given)
+        if history and (history.anchored or history.system or history.tools):
+            changed = (history.system, history.tools) != (setup.system, setup.tools) and bool(transcript.text_tokens)
+            setup = dataclasses.replace(
+                setup, system=history.system, tools=history.tools, drifting=setup.drifting or changed
+            )
         make_policy(setup.policy)
         change, drafter, protected = Change(setup), self._drafter(), transcript.protected()
-        if old is None or (old.system, old.dialect) != (setup.system, setup.dialect):
-            change.removed, change.messages = [transcript.system.id] if old else [], [drafter.system(setup.system)]
+        if old is None or (old.system, old.tools, old.dialect) != (setup.system, setup.tools, setup.dialect):
+            change.removed, change.messages = (
+                [transcript.system.id] if old else [],
+                [drafter.system(setup.system, setup.tools)],
+            )
             protected[0] = change.messages[0]
         if old is not None and old.dialect != setup.dialect:
             for message in transcript.in_order()[1:]:
@@ -73,6 +82,10 @@ class Session:
                     drafter.message(message.role, message.text, message.name, message.pinned, message.priority)
                 )
             protected = [message for message in change.messages if message.pinned]
+        if resent:  # refused now, before anything has changed
+            protected = protected + resent.pinned(protected)
+            for name in resent.question.sources or ():
+                self._source(name)
         self._budget(protected, setup)
         if setup != old:
             self._commit(f"{call.request_id}/setup", change)
@@ -110,16 +123,20 @@ class Session:
         old = transcript.named.get(addition.name) if addition.name else None
         if old and all(getattr(old, name) == getattr(message, name) for name in ("text", "role", "pinned", "priority")):
             return Added(message.tokens, 0, transcript.tokens)
+        return self._take_in(message, old, addition.role is not None, call, call.request_id)
+
+    def _take_in(self, message: Message, old: Message | None, is_turn: bool, call: Call, request_id: str) -> Added:
+        transcript = self.transcript
         context_tokens = transcript.tokens + message.tokens - (old.tokens if old else 0)
         protected = transcript.protected(old) + ([message] if message.pinned else [])
         with self._workspace(call, protected, context_tokens) as work:
-            self._read(work, message, old, context_tokens, is_turn=addition.role is not None)
+            self._read(work, message, old, context_tokens, is_turn)
             self._runtime.backing.wait_for(work.saved)
             added = Added(message.tokens, work.meter.prefilled_tokens, context_tokens)
             change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
             call.check()
-            self._commit(call.request_id, change, work)
-        if addition.role is not None:
+            self._commit(request_id, change, work)
+        if is_turn:
             self._foresight.follow((), message)
         if len(message.segment_starts) > 1:
             return_free_memory()
@@ -142,12 +159,47 @@ class Session:
     def prefetch(self, text_or_name: str) -> None:
         self._foresight.hint(text_or_name)
 
-    def ask(self, question: Question, call: Call) -> Reply:
+    def converse(self, resent: Resent, call: Call) -> Answered:
+        """Brings the session's turns into line with the history, reading only what is new, and answers its end."""
+        last, prefilled = len(resent.messages) - 1, 0
+        if call.request_id not in self._outcomes:
+            turns = turns_of(self.transcript)
+            start, common = resent.in_common(turns)
+            if stale := turns[start + common :]:
+                self._commit(f"{call.request_id}/edit", Change(removed=[message.id for message in stale]))
+            for at in range(common, last):
+                message = resent.draft(self._drafter(), at)
+                prefilled += self._take_in(message, None, True, call, f"{call.request_id}/{at}").prefilled_tokens
+        reply = self.ask(resent.question, call, lambda drafter: resent.draft(drafter, last))
+        stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
+        header_tokens = len(self._model.template.generation_prompt)
+        return Answered(
+            dataclasses.replace(reply, stats=stats),
+            stats.context_tokens - turns_of(self.transcript)[-1].tokens + header_tokens,
+        )
+
+    def inherit(self, resent: Resent, call: Call) -> None:
+        """A session with no turns takes those that the history has in common with its parent, and their KV."""
+        if not resent.history.parent or turns_of(self.transcript):
+            return
+        parent = read_transcript(self._runtime.backing.storage, self._tenant, resent.history.parent)
+        if parent.setup and parent.setup.dialect == self._dialect:
+            turns, drafter = turns_of(parent), self._drafter()
+            drifting = parent.setup.drifting or (parent.setup.system, parent.setup.tools) != (
+                self.setup.system,
+                self.setup.tools,
+            )
+            messages = [drafter.copy(message) for message in turns[: resent.in_common(turns)[1]]]
+            self._commit(
+                f"{call.request_id}/fork", Change(dataclasses.replace(self.setup, drifting=drifting), messages=messages)
+            )
+
+    def ask(self, question: Question, call: Call, draft: Callable[[Drafter], Message] | None = None) -> Reply:
         if outcome := self._outcomes.get(call.request_id):
             return Reply.from_dict(outcome)
         transcript, drafter = self.transcript, self._drafter()
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
-        asked = drafter.message("user", question.text)
+        asked = draft(drafter) if draft else drafter.message("user", question.text)
         most_tokens = transcript.tokens + asked.tokens + question.max_tokens + 2 * BLOCK_TOKENS
         with self._workspace(call, transcript.protected(), most_tokens) as work:
             reply, change, matches = take_turn(Composer(work, self._index, asked, sources or None), question, drafter)
@@ -176,9 +228,7 @@ class Session:
                 work.call.emit(Progress(f"Reading {message.name or 'the text'}", done, message.tokens))
 
             work.on_prefill = report
-            placed = parts(
-                (span for each in (*transcript.in_order(old), message) for span in each.spans), Origin.IN_PLACE
-            )
+            placed = in_order(transcript, old) + parts(message.spans, Origin.IN_PLACE)
         elif not work.policy.bounded:
             raise too_long(work, context_tokens)
         elif isinstance(work.policy, TokenPolicy):
@@ -241,9 +291,7 @@ class Session:
 
     def _budget(self, protected: list[Message], setup: Setup) -> int:
         tokens = sum(message.tokens for message in protected)
-        window_tokens, hot_tokens = self._model.decoder.shape.window_tokens, self._model.hot_tokens
-        budget = setup.budget if make_policy(setup.policy).bounded else min(window_tokens, hot_tokens)
-        return budgets.resolve(budget, tokens, window_tokens, hot_tokens)
+        return budgets.resolve(setup.budget, make_policy(setup.policy), tokens, self._model)
 
     def _source(self, name: str) -> Message:
         if name not in self.transcript.named:

@@ -1,12 +1,14 @@
 """A session as its log describes it. Replaying the log and living through it give the same transcript."""
 
 from collections.abc import Callable, Iterable
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.caches import Folded
 from evoke_dist.engine.change import Change, Scores, Setup
 from evoke_dist.engine.message import Message
+
+_REREAD_TOKENS = 128
 
 
 class Transcript:
@@ -48,6 +50,10 @@ class Transcript:
     def refers_to(self, span: Summary) -> bool:
         return self.holds(span) or bool(self.folded and any(cache.span is span for cache in self.folded.caches))
 
+    def keeps_exact(self) -> bool:
+        """Whether a history that fits is read behind its true prefix. For a short one, that costs little."""
+        return not (self.setup and self.setup.drifting) or self.tokens - self.system.tokens <= _REREAD_TOKENS
+
     def has_folded(self, message: Message) -> bool:
         return bool(self.folded and not message.pinned and message.id < self.folded.through)
 
@@ -81,6 +87,16 @@ class Transcript:
                 break
             found.append((question, reply))
         return found
+
+    def partners(self, message: Message) -> list[Message]:
+        """The call that a tool's result answers, or the results of a call."""
+        if not message.mark:
+            return []
+        order = list(self.messages.values())
+        at = order.index(message) if message.id in self.messages else len(order)
+        if message.role == "tool":
+            return [each for each in order[:at] if each.role == "assistant"][-1:]
+        return list(takewhile(lambda each: each.role == "tool", order[at + 1 :]))
 
     def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
         """The blocks inside their messages' framing, so that a message that was cut is reopened."""

@@ -17,9 +17,11 @@ from evoke_dist.results import Recalled, Reply, Stats
 _LOGGED_MATCHES = 32
 
 
-def take_turn(composer: Composer, question: Question, drafter: Drafter) -> tuple[Reply, Change, Sequence[Match]]:
+def take_turn(
+    composer: Composer, question: Question, drafter: Drafter, prompt: Prompt | None = None
+) -> tuple[Reply, Change, Sequence[Match]]:
     work, asked, transcript = composer.work, composer.asked, composer.work.transcript
-    prompt = composer.whole(question.max_tokens)
+    prompt = prompt or composer.whole(question.max_tokens)
     if prompt is None:
         prompt = Sweep(composer, question).prompt() if question.scope == "all" else composer.bounded()
     matches, change = prompt.search.found if prompt.search else (), Change()
@@ -40,7 +42,7 @@ def take_turn(composer: Composer, question: Question, drafter: Drafter) -> tuple
         if question.remember:
             work.save([part for part in prompt.parts if part.origin is Origin.FRESH and part.span in asked.spans])
             change = Change(messages=[asked, generation.as_message(drafter)], scores=_scores(prompt, matches))
-    text_tokens = transcript.text_tokens + count_tokens(asked.blocks)
+    text_tokens = transcript.text_tokens + count_tokens(asked.blocks) * (asked.id not in transcript.messages)
     stats = Stats(
         context_tokens=transcript.tokens + sum(message.tokens for message in change.messages),
         generated_tokens=generation.tokens,

@@ -11,6 +11,7 @@ from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens, neighbouri
 from evoke_dist.engine.message import Message, joined, scratch
 from evoke_dist.engine.passes import Compacted, Mass, Pass
 from evoke_dist.engine.pool import Slots
+from evoke_dist.engine.transcript import Transcript
 from evoke_dist.engine.workspace import Origin, Part, Workspace
 from evoke_dist.model.sampling import Logits
 
@@ -24,6 +25,12 @@ def parts(spans: Iterable[Summary], origin: Origin) -> list[Part]:
 def protected_parts(protected: Sequence[Message]) -> list[Part]:
     system, *pinned = protected
     return parts(system.spans, Origin.IN_PLACE) + parts((s for each in pinned for s in each.spans), Origin.STORED)
+
+
+def in_order(transcript: Transcript, without: Message | None = None) -> list[Part]:
+    system, *others = transcript.in_order(without)
+    origin = Origin.IN_PLACE if transcript.keeps_exact() else Origin.STORED
+    return with_sink(parts(system.spans, Origin.IN_PLACE) + parts((s for each in others for s in each.spans), origin))
 
 
 def with_sink(placed: list[Part]) -> list[Part]:

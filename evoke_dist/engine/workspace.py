@@ -102,6 +102,8 @@ class Workspace:
         for part in parts:
             if part.key and part.key in hot:
                 part.slots = hot[part.key].slots
+                if self.transcript.holds(part.span):  # it may have been hot for a span that is gone
+                    hot[part.key].span = part.span
 
     def rekey(self, span: Summary, key: BlockKey) -> None:
         if span.key != key and self.transcript.holds(span):

@@ -28,6 +28,11 @@ class Sampler:
         return int(order[np.searchsorted(cumulative, self._random.random() * cumulative[kept], side="right")])
 
 
+def logprob(logits: Logits, token: int) -> float:
+    shifted = logits - logits.max()
+    return float(shifted[token] - np.log(np.exp(shifted).sum()))
+
+
 class TextStream:
     """Turns tokens into pieces of text, holding back half a character and what may become a stop string."""
 

@@ -44,10 +44,10 @@ class ChatTemplate:
             raise ModelError(
                 f"cannot run model {model!r} exactly: its chat template is not understood ({error})"
             ) from None
-        self.generation_prompt = self._encode_after(self._closers["user"], self._generation_prompt)
+        self.generation_prompt = self._encode_after(self.closers["user"], self._generation_prompt)
         self.end_tokens = {int(token) for token in self.frame("assistant", _REPLY).closer if token in self._special}
         vocabulary = sorted(self._markup.get_vocab().items())
-        self.fingerprint = digest(repr((vocabulary, self._openers, self._closers)).encode()).hex()
+        self.fingerprint = digest(repr((vocabulary, self.openers, self.closers)).encode()).hex()
 
     def _take_apart(self) -> None:
         single = self._render(user=[_FIRST])
@@ -57,11 +57,24 @@ class ChatTemplate:
         whole = self._render(user=[_FIRST, _SECOND], assistant=[_REPLY])
         self._before_reply, self._after_reply = whole.split(_REPLY)
         open_user = _between(self._after_reply, close_assistant, _SECOND + close_user)
-        self._openers = {"user": open_user, "assistant": _between(self._before_reply, single, "")}
-        self._closers = {"user": close_user, "assistant": close_assistant}
+        self.openers = {"user": open_user, "assistant": _between(self._before_reply, single, "")}
+        self.closers = {"user": close_user, "assistant": close_assistant}
         self._start = start
         self._preamble = _between(start, "", open_user)
         self._generation_prompt = _between(self._render(user=[_FIRST], prompt=True), single, "")
+
+    def marked(self, text: str, with_start: bool = False) -> Framed:
+        """Text in which the special tokens count as such."""
+        encoded = self._markup.encode(text, add_special_tokens=with_start)
+        tokens, offsets = np.array(encoded.ids, np.int32), np.array(encoded.offsets, np.int64).reshape(-1, 2)
+        return Framed(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": prompt}
+        return str(self._tokenizer.apply_chat_template(messages, tools, **options))
 
     def preamble(self, system: str | None) -> Tokens:
         """All that comes before the first message: the start token and the system prompt, or the model's own."""
@@ -71,17 +84,18 @@ class ChatTemplate:
             start = self._render(system=system, user=[_FIRST, _SECOND], assistant=[_REPLY]).rsplit(_FIRST, 1)[0]
         except Exception:  # the template refuses the system role
             start = ""
-        if system.strip() in start and start.endswith(self._openers["user"]):
-            return self._encode_after("", start.removesuffix(self._openers["user"]))
+        if system.strip() in start and start.endswith(self.openers["user"]):
+            return self._encode_after("", start.removesuffix(self.openers["user"]))
         framed = self.frame("user", system)
         return np.concatenate((self.preamble(None), framed.opener, framed.body, framed.closer))
 
     def frame(self, role: str, text: str) -> Framed:
         """One message's tokens, as they are in the tokenization of a whole conversation."""
-        text = self._as_written(role, text)
-        opener, closer = self._openers[role], self._closers[role]
-        before = self._closers["assistant" if role == "user" else "user"]
-        if any(special in text for special in self._special.values()):  # text never ends a turn
+        return self.enclose(role, self.openers[role], self.as_written(role, text), self.closers[role])
+
+    def enclose(self, role: str, opener: str, text: str, closer: str, is_markup: bool = False) -> Framed:
+        before = self.closers["user" if role == "assistant" else "assistant"]
+        if not is_markup and any(special in text for special in self._special.values()):  # text never ends a turn
             body = self._literal.encode(text, add_special_tokens=False)
             tokens, offsets = np.array(body.ids, np.int32), np.array(body.offsets, np.int64).reshape(-1, 2)
             return Framed(self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets)
@@ -97,11 +111,11 @@ class ChatTemplate:
     def decode(self, tokens: list[int]) -> str:
         return str(self._markup.decode(tokens, skip_special_tokens=True))
 
-    def _as_written(self, role: str, text: str) -> str:
+    def as_written(self, role: str, text: str) -> str:
         """Templates may trim a message, or drop an earlier reply's thinking."""
         try:
             if role == "user":
-                return _between(self._render(user=[text]), self._start, self._closers["user"])
+                return _between(self._render(user=[text]), self._start, self.closers["user"])
             return _between(
                 self._render(user=[_FIRST, _SECOND], assistant=[text]), self._before_reply, self._after_reply
             )
@@ -115,11 +129,7 @@ class ChatTemplate:
         messages[1:1] = [{"role": "assistant", "content": text} for text in assistant or ()]
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
-        return str(
-            self._tokenizer.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, add_generation_prompt=prompt
-            )
-        )
+        return self.render(messages, prompt=prompt)
 
     def _encode(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
         encoded = self._markup.encode(text, add_special_tokens=False)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
 from evoke_dist.errors import ModelError
+from evoke_dist.files import hash_files
 from evoke_kernels import Kernels, best_kernels
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -37,12 +37,7 @@ class Embedder:
             )
         except Exception as error:  # transformers raises many kinds
             raise ModelError(f"cannot load the embedder in {folder}: {' '.join(str(error).split())}") from None
-        hashed = xxhash.xxh3_128()
-        for path in sorted(folder.glob("model*.safetensors")):
-            with path.open("rb") as file:
-                while piece := file.read(1 << 20):
-                    hashed.update(piece)
-        self.fingerprint = hashed.hexdigest()
+        self.fingerprint = hash_files(sorted(folder.glob("model*.safetensors")))
         self.width: int = encoder.config.hidden_size
         kernels = best_kernels(device, torch.bfloat16 if device.type == "cpu" else torch.float32)  # float32 activations
         for name, module in list(encoder.named_modules()):

@@ -35,3 +35,6 @@ class Storage(Protocol):
 
     def open_log(self, tenant: str, name: str) -> SessionLog:
         """Creates the log or takes it over."""
+
+    def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
+        """Its entries' payloads, without taking it over."""

@@ -2,11 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.results import Tier
+from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members, Roster
 from evoke_dist.store.replicated_log import ReplicatedLog
@@ -64,6 +65,9 @@ class StorePool:
 
     def open_log(self, tenant: str, name: str) -> ReplicatedLog:
         return ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))
+
+    def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
+        return (entry.payload for entry in survey.read_log(self.members, tenant, name))
 
     def close(self) -> None:
         self.members.close()

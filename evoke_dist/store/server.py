@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.blocks.keys import UNLOGGED, BlockKey
 from evoke_dist.errors import StoreError
 from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.folder import DataFolder
@@ -121,7 +121,8 @@ class StoreServer:
         for part in parts:  # the grace comes last, so a stream that is cut short sweeps nothing
             referenced.update(part.referenced)
             grace_seconds = part.grace_seconds or math.inf
-        self.tiers.remove([key for key in self.tiers.cold.unused_for(grace_seconds) if key not in referenced])
+        unused = self.tiers.cold.unused_for(grace_seconds)
+        self.tiers.remove([key for key in unused if key not in referenced and not key.startswith(UNLOGGED)])
         return pb.Empty()
 
     def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:

@@ -4,7 +4,6 @@ import pytest
 
 from evoke_dist.engine.working_set import WorkingSet
 from evoke_dist.errors import BudgetError, InputError
-from evoke_dist.model.sampling import Sampler
 from evoke_dist.recall import notes, queries
 from tests import tiny
 
@@ -15,17 +14,6 @@ def recalled(reply):
 
 def scattered(*facts):
     return "\n\n".join(f"{tiny.text(300, start=number)}\n\n{fact}" for number, fact in enumerate((*facts, "")))
-
-
-@pytest.fixture
-def script(monkeypatch):
-    """Has the model write this text, whatever its logits."""
-
-    def script(text):
-        tokens = iter(tiny.tokenizer().encode(text))
-        monkeypatch.setattr(Sampler, "__call__", lambda self, logits: next(tokens, 2))
-
-    return script
 
 
 @pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(follow_ups=false)", False)])

@@ -1,0 +1,78 @@
+"""Another engine's prefix blocks in the store pool: what names them, and the way to the stores. It needs no vLLM."""
+
+import functools
+import json
+import logging
+import threading
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from evoke_dist.blocks.keys import digest
+from evoke_dist.engine.backing import Backing
+from evoke_dist.files import hash_files
+from evoke_dist.store.members import Roster
+from evoke_dist.store.pool import StorePool
+
+_REFRESH_SECONDS = 10.0
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
+_log = logging.getLogger(__name__)
+
+
+class RemotePool(Backing):
+    """The stores of the `evoke serve` at this URL. While it cannot be reached, the last that it named are used."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._pool, self._ended = url.rstrip("/"), StorePool(Roster({})), threading.Event()
+        super().__init__(self._pool, prefetch_bytes=0)
+        self._refresh()
+        threading.Thread(target=self._follow, name="evoke-roster", daemon=True).start()
+
+    def close(self) -> None:
+        self._ended.set()
+        super().close()
+
+    def _follow(self) -> None:
+        while not self._ended.wait(_REFRESH_SECONDS):
+            self._refresh()
+
+    def _refresh(self) -> None:
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"{self._url}/stores", timeout=5
+            ) as reply:
+                self._pool.update(Roster(**json.load(reply)))
+        except (OSError, ValueError, TypeError) as error:
+            _log.warning("EVOKE at %s did not name its stores: %s", self._url, error)
+
+
+def contexts(request: Any, block_tokens: int) -> list[bytes]:
+    """For each whole block of a vLLM request's prompt, a digest of all that the request contributes to its KV.
+
+    There are none if some of that cannot be known: for a prompt given as embeddings, or an adapter that is no folder.
+    """
+    tokens, lora = request.prompt_token_ids, request.lora_request
+    adapter = fingerprint(Path(lora.lora_path), ("adapter_config.json", *_WEIGHT_FILES)) if lora else ""
+    if tokens is None or request.prompt_embeds is not None or adapter is None:
+        return []
+    found, context = [], digest(adapter.encode(), repr(request.cache_salt).encode())
+    for end in range(block_tokens, len(tokens) + 1, block_tokens):
+        media = [
+            (each.identifier, place.offset, place.length)
+            for each in request.mm_features
+            if (place := each.mm_position).offset < end and place.offset + place.length > end - block_tokens
+        ]
+        found.append(context := digest(context, repr((list(tokens[end - block_tokens : end]), media)).encode()))
+    return found
+
+
+def fingerprint(folder: Path, endings: Sequence[str] = _WEIGHT_FILES) -> str | None:
+    """Of the content of a folder's weights, never of its name. None if it has none."""
+    files = sorted(path for path in folder.glob("*") if path.name.endswith(tuple(endings)))
+    return " ".join(_hashed(path, path.stat().st_ctime_ns, path.stat().st_size) for path in files) or None
+
+
+@functools.lru_cache(1024)
+def _hashed(path: Path, *_version: int) -> str:
+    return hash_files([path])

@@ -1,0 +1,196 @@
+"""A vLLM V1 connector that keeps prompts' prefix blocks in the store pool. docs/http.md says how to turn it on.
+
+vLLM makes one instance in its scheduler, which looks blocks up, and one in each worker, which moves them.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from evoke_dist.blocks.keys import KeySpace
+from evoke_dist.errors import InputError
+from evoke_dist.integrations.prefixes import RemotePool, contexts, fingerprint
+from evoke_dist.requests import DEFAULT_TENANT
+from evoke_dist.results import Tier
+
+Block = tuple[int, bytes]  # vLLM's id for it, and its context
+
+
+@dataclass
+class Transfers(base.KVConnectorMetadata):
+    loads: list[Block] = field(default_factory=list)
+    saves: list[tuple[list[int], list[Block]]] = field(default_factory=list)  # each after the ids of those before it
+
+
+@dataclass
+class Handshake(base.KVConnectorHandshakeMetadata):
+    """Only a worker knows its backend and layout."""
+
+    space: KeySpace
+
+
+class EvokeConnector(base.KVConnectorBase_V1):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._config, self._cache_config = vllm_config, kv_cache_config
+        transfer, groups = vllm_config.kv_transfer_config, kv_cache_config.kv_cache_groups
+        parallel = vllm_config.parallel_config
+        if transfer.kv_load_failure_policy != "recompute":
+            raise InputError('EvokeConnector needs "kv_load_failure_policy": "recompute", since any block may be lost')
+        if len(groups) != 1 or not isinstance(groups[0].kv_cache_spec, FullAttentionSpec):
+            raise InputError("EvokeConnector needs a model whose layers all keep their whole KV cache")
+        if (
+            vllm_config.speculative_config
+            or parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
+        ):
+            raise InputError("EvokeConnector supports neither speculative decoding nor context parallelism")
+        self._block_tokens: int = groups[0].kv_cache_spec.block_size
+        self._pool = RemotePool(transfer.get_from_extra_config("url", "http://127.0.0.1:8000"))
+        self._spaces: list[KeySpace] = []  # in the scheduler, every worker's; in a worker, its own
+        self._contexts: dict[str, list[bytes]] = {}  # by request id
+        self._found: dict[str, int] = {}  # the first block to load
+        self._next = Transfers()
+        self._layers: list[torch.Tensor] = []  # each [blocks, ...]
+        self._failed: set[int] = set()
+        self._suspect: set[int] = set()  # blocks that failed to load, or were computed behind one that did
+
+    def shutdown(self) -> None:
+        self._pool.close()
+
+    # In the scheduler
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._manager = kv_cache_manager
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+        self._spaces = [each.space for each in metadata.values()]
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        if request.request_id not in self._contexts:
+            self._contexts[request.request_id] = contexts(request, self._block_tokens)
+        first = self._found[request.request_id] = num_computed_tokens // self._block_tokens
+        if not self._spaces or request.skip_reading_prefix_cache or num_computed_tokens % self._block_tokens:
+            return 0, False
+        end = (request.num_tokens - 1) // self._block_tokens  # the last token is always computed
+        wanted = [
+            {space.prefix(each) for space in self._spaces} for each in self._contexts[request.request_id][first:end]
+        ]
+        stored = self._pool.has([key for keys in wanted for key in keys])
+        return next(
+            (at for at, keys in enumerate(wanted) if not keys <= stored), len(wanted)
+        ) * self._block_tokens, False
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if num_external_tokens:
+            placed = list(zip(blocks.get_block_ids()[0], self._contexts[request.request_id], strict=False))
+            self._next.loads += placed[self._found[request.request_id] :][: num_external_tokens // self._block_tokens]
+
+    def build_connector_meta(self, scheduler_output: Any) -> Transfers:
+        transfers, self._next, cached = self._next, Transfers(), scheduler_output.scheduled_cached_reqs
+        computed = {each.req_id: each.num_computed_tokens for each in scheduler_output.scheduled_new_reqs}
+        for id, before in (computed | dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))).items():
+            first, end = (
+                before // self._block_tokens,
+                (before + scheduler_output.num_scheduled_tokens[id]) // self._block_tokens,
+            )
+            if completed := self._contexts.get(id, [])[first:end]:
+                ids = self._manager.get_block_ids(id)[0]
+                transfers.saves.append((ids[:first], list(zip(ids[first:], completed, strict=False))))
+        return transfers
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        self._contexts.pop(request.request_id, None)
+        self._found.pop(request.request_id, None)
+        return False, None
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        config, model, blocks = self._config, self._config.model_config, self._cache_config.num_blocks
+        self._layers = [kv_caches[name].unflatten(0, (blocks, -1)) for name in sorted(kv_caches)]
+        folder = Path(model.model)
+        if not folder.is_dir():
+            folder = Path(
+                huggingface_hub.hf_hub_download(
+                    model.model,
+                    "config.json",
+                    revision=model.revision,
+                    cache_dir=config.load_config.download_dir,
+                    local_files_only=True,
+                )
+            ).parent
+        if not (weights := fingerprint(folder)) or config.load_config.load_format == "dummy":
+            raise InputError(f"EvokeConnector cannot tell which weights vLLM runs from the files in {folder}")
+        settings = {
+            name: value
+            for name, value in model.hf_config.to_dict().items()
+            if name not in ("_name_or_path", "transformers_version")
+        }
+        backends = [backend.get_name() for backend in get_current_attn_backends(config)]
+        shapes = [
+            (name, layer.shape[1:], layer.stride()[2:])
+            for name, layer in zip(sorted(kv_caches), self._layers, strict=True)
+        ]
+        rank = (
+            get_tensor_model_parallel_rank(),
+            config.parallel_config.tensor_parallel_size,
+            get_pp_group().rank_in_group,
+        )
+        layout = repr(
+            (vllm.__version__, backends, self._cache_config.kv_cache_layout, self._block_tokens, shapes, rank)
+        )
+        dtype = repr((model.dtype, config.cache_config.cache_dtype, model.quantization))
+        self._spaces = [KeySpace(weights, repr(sorted(settings.items())), dtype, layout, "opaque", DEFAULT_TENANT)]
+
+    def get_handshake_metadata(self) -> Handshake:
+        return Handshake(self._spaces[0])
+
+    def start_load_kv(self, forward_context: Any, **_: Any) -> None:
+        lacking = {id: self._spaces[0].prefix(context) for id, context in self._get_connector_metadata().loads}
+        wanted: dict[bytes, list[int]] = {}
+        for id, key in lacking.items():
+            wanted.setdefault(key, []).append(id)
+
+        def deliver(key: bytes, _: Tier, payload: memoryview) -> None:
+            sizes = [layer[0].nbytes for layer in self._layers]
+            if len(payload) == sum(sizes):
+                pieces = torch.frombuffer(bytearray(payload), dtype=torch.uint8).to(self._layers[0].device).split(sizes)
+                for id in wanted[key]:
+                    for layer, piece in zip(self._layers, pieces, strict=True):
+                        layer.detach()[id] = piece.view(layer.dtype).view(layer.shape[1:])
+                    self._suspect.discard(id)
+                    del lacking[id]
+
+        self._pool.get(list(set(lacking.values())), torch.inference_mode()(deliver))
+        self._failed |= lacking.keys()
+        self._suspect |= lacking.keys()
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        failed, self._failed = self._failed, set()
+        return failed
+
+    def wait_for_save(self) -> None:
+        """The blocks are copied now, and written behind the next steps."""
+        for before, blocks in self._get_connector_metadata().saves:
+            if not self._suspect.isdisjoint(before):
+                self._suspect.update(id for id, _ in blocks)
+                continue
+            for id, context in blocks:
+                self._suspect.discard(id)
+                payload = torch.cat([layer[id].flatten().view(torch.uint8) for layer in self._layers])
+                self._pool.save(self._spaces[0].prefix(context), payload.cpu().numpy().data)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Whole blocks are loaded before the pass."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **_: Any) -> None:
+        """Whole blocks are saved after the pass."""

@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes and TGI's. docs/http.md describes them."""

@@ -1,0 +1,101 @@
+"""Which session a resent history belongs to. The engine checks every message, so a wrong guess costs only time."""
+
+import contextlib
+import itertools
+import logging
+import operator
+import re
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from evoke_dist.blocks.keys import digest
+from evoke_dist.errors import EvokeError
+from evoke_dist.requests import DEFAULT_TENANT, Said, SessionOptions
+from evoke_dist.serving.backend import Backend
+
+PREFIX = "~http/"
+_NAME = re.compile(rf"{PREFIX}(\w+)/\w+")
+_THINKING = re.compile(r"\A.*</think>", re.DOTALL)
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Conversation:
+    name: str
+    marks: list[bytes] | None  # one for each turn; None until they have been read from the session's log
+    used: float
+    parent: str | None = None
+    busy: bool = False
+
+
+class Conversations:
+    def __init__(self, backend: Backend, idle_seconds: float) -> None:
+        self._backend, self._idle_seconds = backend, idle_seconds
+        self._lock = threading.Lock()
+        self._by_opening = defaultdict[str, list[Conversation]](list)
+        for name in backend.ask_router("sessions", DEFAULT_TENANT):
+            if match := _NAME.fullmatch(name):
+                self._by_opening[match[1]].append(Conversation(name, None, time.monotonic()))
+
+    @contextlib.contextmanager
+    def claimed(self, messages: Sequence[Said]) -> Iterator[Conversation]:
+        """An idle conversation that the messages continue, or else a new one that forks from the most alike."""
+        marks = [mark(said.role, said.text, bool(said.calls)) for said in messages]
+        opening = marks[0].hex()
+        self._read(opening if len(marks) > 1 else "")
+        with self._lock:
+
+            def likeness(other: Conversation) -> tuple[int, bool]:
+                known = other.marks or []
+                common = sum(itertools.takewhile(bool, map(operator.eq, known, marks[:-1])))
+                return common, 0 < common == len(known) and not other.busy
+
+            best = max(self._by_opening[opening], key=likeness, default=None)
+            if best is None or not likeness(best)[1]:
+                parent = best.name if best and likeness(best)[0] else None
+                best = Conversation(f"{PREFIX}{opening}/{uuid.uuid4().hex[:16]}", [], 0, parent)
+                self._by_opening[opening].append(best)
+            best.busy = True
+        try:
+            best.marks = marks  # the caller adds the reply's
+            yield best
+        except BaseException:
+            best.marks = None  # some of the history may have been taken in
+            raise
+        finally:
+            best.busy, best.used = False, time.monotonic()
+
+    def expire(self) -> None:
+        """Erases those that have been idle too long. A client that comes back has its history read again."""
+        with self._lock:
+            oldest, expired = time.monotonic() - self._idle_seconds, []
+            for opening, alike in list(self._by_opening.items()):
+                expired += (gone := [each for each in alike if not each.busy and each.used < oldest])
+                alike[:] = [each for each in alike if each not in gone]
+                if not alike:
+                    del self._by_opening[opening]
+        for conversation in expired:
+            try:
+                self._backend.call("delete", SessionOptions(conversation.name))
+            except EvokeError as error:  # the next server to start finds it again
+                _log.warning("the idle session %s was not erased: %s", conversation.name, error)
+
+    def _read(self, opening: str) -> None:
+        with self._lock:
+            unread = [each for each in self._by_opening.get(opening, ()) if each.marks is None and not each.busy]
+        if unread:
+            outlines = self._backend.call("outlines", SessionOptions(unread[0].name), [each.name for each in unread])
+            for conversation, turns in zip(unread, outlines, strict=True):
+                if conversation.marks is None:
+                    conversation.marks = [mark(*turn) for turn in turns]
+
+
+def mark(role: str, text: str, calls: bool = False) -> bytes:
+    """Tool calls and results are written differently by client and template, so only their kind counts here."""
+    if calls or role == "tool":
+        text = ""
+    return digest(role.encode(), (_THINKING.sub("", text) if role == "assistant" else text).strip().encode())[:8]

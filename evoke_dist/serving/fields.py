@@ -1,0 +1,51 @@
+"""What all routes' bodies share. A field that cannot be honoured is refused, unless its value asks for nothing."""
+
+import secrets
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from evoke_dist.requests import Question, SessionOptions
+from evoke_dist.serving.backend import Defaults
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # unsupported fields, and the values that change nothing
+    harmless: ClassVar[tuple[str, ...]] = ()  # labels that never affect a reply
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name in given.keys() & cls.neutral:
+            if given[name] is not None and given[name] not in cls.neutral[name]:
+                raise ValueError(f"{name} = {str(given[name])[:60]} is not supported: leave it out")
+        idle = {*cls.neutral, *cls.harmless}
+        return {name: value for name, value in given.items() if value is not None and name not in idle}
+
+
+class Sampling(Strict):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: str | list[str] = []
+    ignore_eos: bool = False
+    budget: int | None = None
+    policy: str | None = None
+    codec: str | None = None
+
+    def question(self, text: str, max_tokens: int, **others: Any) -> Question:
+        stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        seed = secrets.randbits(63) if self.seed is None else self.seed  # so that a retry samples the same reply
+        sampling: dict[str, Any] = {"temperature": self.temperature, "top_p": self.top_p, "seed": seed, "stop": stops}
+        return Question(text, max_tokens, ignore_eos=self.ignore_eos, **sampling | others)
+
+    def options(self, name: str, defaults: Defaults) -> SessionOptions:
+        return defaults.options(name, self.budget, self.policy, self.codec)
+
+    def raw_options(self, prompt: str, defaults: Defaults) -> SessionOptions:
+        """Prompts that begin alike go to the same engine."""
+        return self.options(f"prompt {hash(prompt[:256])}", defaults)

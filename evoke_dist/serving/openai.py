@@ -1,0 +1,131 @@
+"""OpenAI's routes."""
+
+import dataclasses
+import threading
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Request, Response
+from fastapi.responses import JSONResponse
+
+from evoke_dist.requests import ToolCall
+from evoke_dist.results import Answered
+from evoke_dist.serving import tool_calls
+from evoke_dist.serving.backend import Backend, Defaults, Output, Run, started
+from evoke_dist.serving.conversations import Conversations, mark
+from evoke_dist.serving.openai_bodies import Chat, Common, Completion
+from evoke_dist.serving.responses import event_stream
+
+Json = dict[str, Any]
+
+
+def routes(backend: Backend, conversations: Conversations, defaults: Defaults, model: str) -> APIRouter:
+    router, created = APIRouter(prefix="/v1"), int(time.time())
+
+    @router.get("/models")
+    def models() -> Json:
+        return {"object": "list", "data": [{"id": model, "object": "model", "created": created, "owned_by": "evoke"}]}
+
+    @router.post("/chat/completions")
+    async def chat(body: Chat, request: Request, x_evoke_session: Annotated[str | None, Header()] = None) -> Response:
+        history, names = body.history(), [tool.function.name for tool in body.offered]
+        options = body.options(x_evoke_session or "unnamed", defaults)
+        max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        text, sources = history.messages[-1].text, None if body.sources is None else tuple(body.sources)
+        question = body.question(text if text.strip() else "(nothing)", max_tokens, scope=body.scope, sources=sources)
+
+        def run(stopping: threading.Event) -> Run:
+            answered: Answered
+            if x_evoke_session:
+                named = dataclasses.replace(history, anchored=False)
+                answered = yield from backend.stream("converse", options, named, question, stopping=stopping)
+                return answered
+            with conversations.claimed(history.messages) as found:
+                own, forked = (
+                    dataclasses.replace(options, name=found.name),
+                    dataclasses.replace(history, parent=found.parent),
+                )
+                answered = yield from backend.stream("converse", own, forked, question, stopping=stopping)
+                content, calls = tool_calls.split(answered.text, names)
+                found.marks = [*(found.marks or ()), mark("assistant", content, bool(calls))]
+            return answered
+
+        def choice(text: str, calls: list[ToolCall], opening: bool) -> Json:
+            message: Json = {"role": "assistant"} if opening else {}
+            message |= {"content": (text or None) if calls else text} | (
+                {"tool_calls": _called(calls, body.stream)} if calls else {}
+            )
+            return {"delta" if body.stream else "message": message}
+
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        return await _respond(body, _head("chatcmpl", kind, model), await started(request, run), choice, names)
+
+    @router.post("/completions")
+    async def complete(body: Completion, request: Request) -> Response:
+        prompt = body.prompt if isinstance(body.prompt, str) else body.prompt[0]
+        question, options = body.question(prompt, body.max_tokens, remember=False), body.raw_options(prompt, defaults)
+        outputs = await started(
+            request, lambda stopping: backend.stream("complete", options, question, stopping=stopping)
+        )
+        return await _respond(
+            body, _head("cmpl", "text_completion", model), outputs, lambda text, *_: {"text": text}, []
+        )
+
+    return router
+
+
+async def _respond(
+    body: Common,
+    head: Json,
+    outputs: AsyncIterator[Output],
+    choice: Callable[[str, list[ToolCall], bool], Json],
+    names: list[str],
+) -> Response:
+    def chunk(text: str, calls: list[ToolCall], opening: bool, reason: str | None = None) -> Json:
+        return head | {
+            "choices": [{"index": 0, **choice(text, calls, opening), "logprobs": None, "finish_reason": reason}]
+        }
+
+    async def chunks() -> AsyncIterator[Json]:
+        text, sent = "", 0
+        async for output in outputs:
+            if isinstance(output, str) and body.stream:
+                if (ready := tool_calls.plain_length(text := text + output, names)) > sent:
+                    yield chunk(text[sent:ready], [], not sent)
+                    sent = ready
+            elif isinstance(output, Answered):
+                content, calls = tool_calls.split(output.text, names)
+                last = chunk(content[sent:], calls, not sent, "tool_calls" if calls else output.reply.finish_reason)
+                yield last if body.stream else last | _usage(output)
+                if body.stream and body.stream_options.include_usage:
+                    yield head | {"choices": []} | _usage(output)
+
+    return event_stream(chunks(), "[DONE]") if body.stream else JSONResponse([each async for each in chunks()][-1])
+
+
+def _head(prefix: str, kind: str, model: str) -> Json:
+    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def _called(calls: list[ToolCall], streamed: bool) -> list[Json]:
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        | ({"index": index} if streamed else {})
+        for index, call in enumerate(calls)
+    ]
+
+
+def _usage(answered: Answered) -> Json:
+    stats, prompt_tokens = answered.reply.stats, answered.prompt_tokens
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": stats.generated_tokens,
+        "total_tokens": prompt_tokens + stats.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": max(prompt_tokens - stats.prefilled_tokens, 0)},
+    }
+    return {
+        "usage": usage,
+        "evoke": dataclasses.asdict(stats) | {"recalled": list(map(dataclasses.asdict, answered.reply.recalled))},
+    }

@@ -1,0 +1,129 @@
+"""The bodies of OpenAI's requests, and what they ask of an engine."""
+
+import itertools
+import json
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from evoke_dist.errors import InputError
+from evoke_dist.requests import History, Said, ToolCall, check_text
+from evoke_dist.serving.fields import Sampling, Strict
+
+Pin = Annotated[bool, Field(validation_alias=AliasChoices("pin", "pinned"))]
+Priority = Annotated[float, Field(gt=0)]
+_SYSTEM = ("system", "developer")
+
+
+class Part(Strict):
+    harmless = ("cache_control",)
+    type: Literal["text"]
+    text: str
+
+
+class Function(Strict):
+    harmless = ("parsed_arguments",)
+    name: str
+    arguments: str
+
+
+class Called(Strict):
+    harmless = ("index",)
+    id: str
+    type: Literal["function"] = "function"
+    function: Function
+
+    def call(self) -> ToolCall:
+        try:
+            return ToolCall(self.id, self.function.name, json.dumps(json.loads(self.function.arguments or "{}")))
+        except (ValueError, RecursionError):
+            raise InputError(f"the arguments of the tool call {self.id!r} are not valid JSON") from None
+
+
+class Message(Strict):
+    harmless = ("name", "refusal", "annotations", "reasoning_content", "reasoning")
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[Part] | str = ""
+    tool_calls: list[Called] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    pin: Pin = False
+    priority: Priority = 1.0
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
+
+class Declared(Strict):
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"strict": (False,)}
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Declared
+
+
+class StreamOptions(Strict):
+    harmless = ("include_obfuscation",)
+    include_usage: bool = False
+
+
+class Common(Sampling):
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
+        **dict.fromkeys(("n", "best_of"), (1,)),
+        **dict.fromkeys(("logprobs", "echo", "store"), (False,)),
+        "logit_bias": ({},),
+        "suffix": ("",),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "parallel_tool_calls": (True,),
+    }
+    harmless = ("model", "user", "metadata", "service_tier", "prompt_cache_key", "safety_identifier")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class Completion(Common):
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)]
+    max_tokens: int = 16
+
+
+class Chat(Common):
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: int = 2048
+    max_completion_tokens: int | None = None
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none"] = "auto"
+    scope: str = "recall"
+    sources: list[str] | None = None
+    pin: Pin = False  # these two are for the last message
+    priority: Priority = 1.0
+
+    @property
+    def offered(self) -> list[Tool]:
+        return self.tools if self.tool_choice == "auto" else []
+
+    def history(self) -> History:
+        """Only a template's beginning has room for a system prompt, so a later one becomes a user's message."""
+        system = list(itertools.takewhile(lambda message: message.role in _SYSTEM, self.messages))
+        said, open_calls = list[Said](), set[str | None]()
+        for at, message in enumerate(self.messages):
+            role, last = "user" if message.role in _SYSTEM else message.role, at == len(self.messages) - 1
+            if message.text.strip() or (last and role == "user"):
+                check_text(message.text, f"messages[{at}]")
+            if role == "tool" and message.tool_call_id not in open_calls:
+                raise InputError(f"messages[{at}] answers no tool call of the message before it")
+            if message.tool_calls and role != "assistant":
+                raise InputError(f"messages[{at}] has tool calls, but is not the assistant's")
+            open_calls = open_calls if role == "tool" else {each.id for each in message.tool_calls}
+            pinned, priority = message.pin or (last and self.pin), message.priority * (self.priority if last else 1)
+            calls = tuple(each.call() for each in message.tool_calls)
+            said += [Said(role, message.text, pinned, priority, calls, message.tool_call_id)] * (at >= len(system))
+        if not said or said[-1].role == "assistant":
+            raise InputError("the last of the messages must be a user's or a tool's")
+        tools = json.dumps([tool.model_dump(exclude_unset=True) for tool in self.offered]) if self.offered else None
+        return History(tuple(said), "\n\n".join(each.text for each in system if each.text.strip()) or None, tools)

@@ -1,0 +1,208 @@
+"""OpenAI's routes, through OpenAI's own client."""
+
+import json
+import socket
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+
+from evoke_dist.serving import server
+from tests import tiny
+from tests.oracle import Oracle
+from tests.rig import until
+
+FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"
+
+
+def said(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def prefilled(response):
+    return response.usage.prompt_tokens - response.usage.prompt_tokens_details.cached_tokens
+
+
+def recalls(response):
+    return any("4711" in block["text"] for block in response.evoke["recalled"])
+
+
+def test_a_chat_is_transformers_own_whether_streamed_or_not(serve, tiny_model):
+    served, oracle = serve(), Oracle(tiny_model)
+    messages = [{"role": "system", "content": "Be kind."}, *said(tiny.text(90), "Yes.", "Why?")]
+    prompt = oracle.prompt(*((each["role"], each["content"]) for each in messages))
+    messages[-1]["content"] = [{"type": "text", "text": "Why?"}]
+    whole, chunks = (
+        served.chat(messages, 20),
+        list(served.chat(messages, 20, stream=True, stream_options={"include_usage": True})),
+    )
+    text = whole.choices[0].message.content
+    assert text == "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == oracle.greedy(prompt, 20)
+    assert (chunks[0].choices[0].delta.role, chunks[-2].choices[0].finish_reason) == ("assistant", "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 20)
+    assert prefilled(chunks[-1]) < 20 < prefilled(whole) == len(prompt)
+    stopped = served.chat(messages, 20, stop=text[9:12]).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (text.partition(text[9:12])[0], "stop")
+    sampled = [served.chat(messages, temperature=1, seed=seed).choices[0].message.content for seed in (1, 1, 2)]
+    assert sampled[0] == sampled[1] != sampled[2]
+    assert [model.id for model in served.client.models.list()] == [tiny_model]
+
+
+def test_a_raw_prompt_is_continued_exactly_and_a_long_one_recalls_its_middle(serve, tiny_model):
+    served, oracle, prompt = serve(), Oracle(tiny_model), tiny.text(300)
+    complete = served.client.completions.create
+    assert complete(model="any", prompt=prompt).choices[0].text == oracle.greedy(oracle.tokenizer.encode(prompt), 16)
+    assert prefilled(complete(model="any", prompt=prompt + " And so")) < 130
+    assert (
+        "".join(chunk.choices[0].text for chunk in complete(model="any", prompt=prompt, stream=True))
+        == complete(model="any", prompt=prompt).choices[0].text
+    )
+    long = complete(
+        model="any",
+        prompt=f"{tiny.with_fact(4000, FACT)}\n\n{QUESTION}",
+        max_tokens=500,
+        extra_body={"budget": 400, "ignore_eos": True},
+    )
+    assert recalls(long) and long.evoke["peak_hot_tokens"] <= 400
+    assert (served.sessions(), served.rig.engine.info().hot_tokens) == ([], 0)
+
+
+def test_200_turns_pass_the_window_prefill_only_what_is_new_and_outlast_a_restart(serve, script):
+    served, texts = serve(), []
+    for turn in range(200):
+        served = serve() if turn == 100 else served
+        script("Noted.")
+        texts.append(QUESTION if turn in (100, 199) else f"Crate {turn} weighs {turn * 7} kilos." if turn else FACT)
+        response = served.chat(said(*texts), extra={"budget": 1024})
+        texts.append(response.choices[0].message.content)
+        assert prefilled(response) < 70
+        assert turn not in (100, 199) or recalls(response)
+    assert response.usage.prompt_tokens > 2 * 2048
+    assert len(served.sessions()) == 1
+
+
+def test_a_system_prompt_that_changes_in_its_last_line_never_has_the_history_read_again(serve, script):
+    served, texts, costs = serve(), [], []
+    for turn in range(40):
+        script("Noted.")
+        texts.append(f"Crate {turn}. {tiny.TEXT[turn * 100 :][:100]}")
+        response = served.chat(
+            [{"role": "system", "content": f"{tiny.text(1000, 1)}\nIt is {turn} past."}, *said(*texts)]
+        )
+        texts.append(response.choices[0].message.content)
+        costs.append(prefilled(response))
+    assert response.usage.prompt_tokens > 3000
+    assert max(costs[1:]) < 300 and max(costs[5:]) < 200
+    assert len(served.sessions()) == 1
+
+
+def test_edits_and_simultaneous_turns_fork_and_share_what_came_before(serve, tiny_model, sampled):
+    served, oracle, history = serve(), Oracle(tiny_model), [tiny.text(300), "Yes.", tiny.text(100, 1), "No."]
+    served.chat(said(*history, "Why?"))
+    edited = said(*history[:2], "Something else.", "No.", "Why?")
+    sampled.clear()
+    assert prefilled(served.chat(edited)) < 70
+    expected = oracle.logits(oracle.prompt(*((each["role"], each["content"]) for each in edited)))[-1]
+    torch.testing.assert_close(sampled[0], expected, atol=1e-3, rtol=0)
+    with ThreadPoolExecutor(4) as threads:
+        branches = list(threads.map(lambda n: served.chat(said(*history, f"Branch {n}?"), 30), range(4)))
+    assert max(map(prefilled, branches)) < 30
+    for n, branch in enumerate(branches):
+        assert prefilled(served.chat(said(*history, f"Branch {n}?", branch.choices[0].message.content, "And?"))) < 30
+    assert len(served.sessions()) == 6
+
+
+@pytest.mark.parametrize("resent", ["<think>Long thoughts.</think>Yes.", "Yes."])
+def test_a_template_that_drops_earlier_thinking_still_reuses_the_history(serve, tmp_path, script, resent):
+    template = tiny.CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
+    served = serve(tiny.checkpoint(tmp_path / "model", template=template))
+    script("<think>Long thoughts.</think>Yes.")
+    served.chat(said(tiny.text(300)), 50)
+    assert prefilled(served.chat(said(tiny.text(300), resent, "Why?"))) < 20
+    assert len(served.sessions()) == 1
+
+
+@pytest.mark.parametrize("form", ["{0}\n\n{1}", "{1}\n\n{0}"])
+def test_the_question_of_one_huge_message_may_be_at_either_end(serve, form):
+    assert recalls(serve().chat(said(form.format(tiny.with_fact(5000, FACT), QUESTION)), extra={"budget": 512}))
+
+
+def test_a_header_names_a_session_whose_sources_stay_and_extra_fields_steer_it(serve):
+    served, named = serve(), {"extra_headers": {"X-Evoke-Session": "review"}}
+    served.rig.session("review").add(tiny.with_fact(2000, FACT), "notes")
+    first = served.chat(said(QUESTION), extra={"budget": 400, "pin": True}, **named)
+    assert recalls(first)
+    served.chat(said("Only this one is sent."), **named)
+    assert served.chat(said("Summarise."), extra={"scope": "all"}, **named).evoke["context_share"] == 1
+    served.chat(
+        said(QUESTION, first.choices[0].message.content, "An edit."),
+        extra={"policy": "streaming", "priority": 2},
+        **named,
+    )
+    session = served.rig.session("review")
+    asked = [(each.text, each.pinned, each.priority) for each in session.inner.transcript.in_order()[2::2]]
+    assert asked == [(QUESTION, True, 1), ("An edit.", False, 2)]
+    assert (session.info().sources, session.info().budget, session.info().policy) == (["notes"], 400, "streaming")
+
+
+def test_idle_conversations_expire_but_named_sessions_do_not(serve):
+    served = serve(idle_seconds=0.5)
+    served.chat(said("Hello."))
+    served.chat(said("Hello."), extra_headers={"X-Evoke-Session": "kept"})
+    until(lambda: served.sessions() == ["kept"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_cancels_its_work(serve, stream):
+    served = serve()
+    body = json.dumps({"messages": said("Go on."), "max_tokens": 10**7, "ignore_eos": True, "stream": stream})
+    with socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2]))) as connection:
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nX-Evoke-Session: s"
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        until(lambda: served.rig.engine.info().leases)
+    until(lambda: not served.rig.engine.info().leases, 10)
+    assert served.rig.session().info().turns == 0
+
+
+def test_bad_requests_are_named_and_leave_the_session_unchanged(serve, monkeypatch):
+    served, named = serve(), {"extra_headers": {"X-Evoke-Session": "s"}}
+    served.chat(said("Hello."), **named)
+    before = served.rig.session().info()
+    for extra, cause in [
+        ({"n": 2}, "n = 2 is not supported"),
+        ({"presence_penalty": 0.5}, "presence_penalty"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"top_k": 5}, "top_k: this field is not supported"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "cannot take these tools"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"budget": 10}, "budget of 10"),
+        ({"policy": "os:system"}, "unknown policy"),
+        ({"sources": ["gone"], "budget": 300}, "no source named"),
+        ({"messages": []}, "messages"),
+        ({"messages": said(" ")}, "is empty"),
+        ({"messages": said("Hello.", "Hi.")}, "last of the messages"),
+        ({"messages": said("Other.", "Hi.", tiny.text(3000)), "pin": True}, "pinned text"),
+        ({"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]}, "answers no tool call"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=cause) as refused:
+            served.chat(said("Hello."), extra=extra, **named)
+        assert refused.value.type == "invalid_request_error"
+    monkeypatch.setattr(server, "LARGEST_BODY_BYTES", 1000)
+    for body, status, cause in (
+        (b"{", 400, "not valid JSON"),
+        (b"[" * 2000, 413, "larger than"),
+        (rb'{"messages": [{"role": "user", "content": "\ud800"}]}', 400, "messages"),
+    ):
+        with pytest.raises(urllib.error.HTTPError) as raised:
+            urllib.request.urlopen(
+                urllib.request.Request(f"{served.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+            )
+        assert raised.value.code == status and cause in json.load(raised.value)["error"]["message"]
+    after = served.rig.session().info()
+    assert (after.context_tokens, after.budget, after.turns) == (before.context_tokens, before.budget, 1)

@@ -1,0 +1,84 @@
+"""`evoke serve` itself, on Ray, with TGI's client and OpenAI's."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+
+import openai
+import pytest
+from huggingface_hub import InferenceClient, constants
+from huggingface_hub.errors import ValidationError
+
+from tests import tiny
+from tests.oracle import Oracle
+
+PROMPT = tiny.text(100)
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory, tiny_model, tiny_embedder):
+    command = [
+        "serve",
+        "--port",
+        "0",
+        "--model",
+        tiny_model,
+        "--budget",
+        "512",
+        "--data-dir",
+        tmp_path_factory.mktemp("data"),
+    ]
+    environment = os.environ | {"EVOKE_EMBEDDER": tiny_embedder}
+    with subprocess.Popen(
+        [sys.executable, "-m", "evoke_dist", *command], env=environment, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+
+
+def fetch(url, body=None):
+    with urllib.request.urlopen(
+        urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    ) as reply:
+        return json.load(reply)
+
+
+def test_tgis_client_gets_transformers_text_streamed_and_not(url, tiny_model, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)  # or it would not even call this machine
+    client, oracle = InferenceClient(url), Oracle(tiny_model)
+    tokens = oracle.tokenizer.encode(PROMPT)
+    expected, logprobs = oracle.greedy(tokens, 12), oracle.logits(tokens)[-1].log_softmax(0)
+    assert client.text_generation(PROMPT, max_new_tokens=12) == expected
+    assert "".join(client.text_generation(PROMPT, max_new_tokens=12, stream=True)) == expected
+    *_, last = client.text_generation(PROMPT, max_new_tokens=12, stream=True, details=True)
+    assert (last.generated_text, last.details.finish_reason, last.details.generated_tokens) == (expected, "length", 12)
+    first = client.text_generation(PROMPT, max_new_tokens=12, details=True).details.tokens[0]
+    assert (first.id, first.logprob) == (logprobs.argmax(), pytest.approx(logprobs.max().item(), abs=1e-3))
+    assert client.text_generation(PROMPT, max_new_tokens=12, do_sample=True, seed=1) != expected
+    with pytest.raises(ValidationError, match="repetition_penalty"):
+        client.text_generation(PROMPT, repetition_penalty=1.3)
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 12, "return_full_text": True}}
+    assert fetch(f"{url}/generate", body) == {"generated_text": PROMPT + expected}
+    assert [token["id"] for token in fetch(f"{url}/tokenize", body)] == tokens
+    assert (fetch(f"{url}/info")["model_id"], fetch(f"{url}/health")) == (tiny_model, {"status": "ok"})
+
+
+def test_openais_client_continues_a_history_longer_than_the_servers_budget(url):
+    create, messages = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions.create, []
+    messages.append({"role": "user", "content": tiny.with_fact(3000, "The zebra keeper's code is 4711.")})
+    text = "".join(
+        chunk.choices[0].delta.content for chunk in create(model="any", messages=messages, max_tokens=8, stream=True)
+    )
+    messages += [
+        {"role": "assistant", "content": text},
+        {"role": "user", "content": "What is the zebra keeper's code?"},
+    ]
+    response = create(model="any", messages=messages, max_tokens=8)
+    assert response.usage.prompt_tokens - response.usage.prompt_tokens_details.cached_tokens < 60
+    assert any("4711" in block["text"] for block in response.evoke["recalled"])
