@@ -13,9 +13,9 @@ import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from evoke_dist.blocks.keys import KeySpace
+from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.errors import InputError
 from evoke_dist.integrations.prefixes import RemotePool, contexts, fingerprint
 from evoke_dist.requests import DEFAULT_TENANT
@@ -26,8 +26,8 @@ Block = tuple[int, bytes]  # vLLM's id for it, and its context
 
 @dataclass
 class Transfers(base.KVConnectorMetadata):
-    loads: list[Block] = field(default_factory=list)
-    saves: list[tuple[list[int], list[Block]]] = field(default_factory=list)  # each after the ids of those before it
+    loads: dict[str, list[Block]] = field(default_factory=dict)  # by request id
+    saves: list[Block] = field(default_factory=list)
 
 
 @dataclass
@@ -45,71 +45,66 @@ class EvokeConnector(base.KVConnectorBase_V1):
         parallel = vllm_config.parallel_config
         if transfer.kv_load_failure_policy != "recompute":
             raise InputError('EvokeConnector needs "kv_load_failure_policy": "recompute", since any block may be lost')
-        if len(groups) != 1 or not isinstance(groups[0].kv_cache_spec, FullAttentionSpec):
+        if len(groups) != 1 or groups[0].manager_config.manager_cls is not FullAttentionManager:
             raise InputError("EvokeConnector needs a model whose layers all keep their whole KV cache")
         if (
             vllm_config.speculative_config
             or parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
         ):
             raise InputError("EvokeConnector supports neither speculative decoding nor context parallelism")
-        self._block_tokens: int = groups[0].kv_cache_spec.block_size
+        self._block_tokens: int = groups[0].block_size
         self._pool = RemotePool(transfer.get_from_extra_config("url", "http://127.0.0.1:8000"))
         self._spaces: list[KeySpace] = []  # in the scheduler, every worker's; in a worker, its own
         self._contexts: dict[str, list[bytes]] = {}  # by request id
         self._found: dict[str, int] = {}  # the first block to load
+        self._loaded: set[str] = set()  # a request gets one try, so that a damaged block cannot hold it up for ever
         self._next = Transfers()
         self._layers: list[torch.Tensor] = []  # each [blocks, ...]
         self._failed: set[int] = set()
-        self._suspect: set[int] = set()  # blocks that failed to load, or were computed behind one that did
+        self._received: set[str] = set()
 
     def shutdown(self) -> None:
         self._pool.close()
 
     # In the scheduler
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        super().bind_kv_cache_manager(kv_cache_manager)
-        self._manager = kv_cache_manager
-
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         self._spaces = [each.space for each in metadata.values()]
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        if request.request_id not in self._contexts:
-            self._contexts[request.request_id] = contexts(request, self._block_tokens)
-        first = self._found[request.request_id] = num_computed_tokens // self._block_tokens
-        if not self._spaces or request.skip_reading_prefix_cache or num_computed_tokens % self._block_tokens:
+        """The request waits out its load. vLLM's runner cannot undo a pass that ran behind a failed one."""
+        id, size = request.request_id, self._block_tokens
+        if id not in self._contexts:
+            self._contexts[id] = contexts(request, size)
+        if not self._spaces or id in self._loaded or num_computed_tokens % size:
             return 0, False
-        end = (request.num_tokens - 1) // self._block_tokens  # the last token is always computed
-        wanted = [
-            {space.prefix(each) for space in self._spaces} for each in self._contexts[request.request_id][first:end]
-        ]
+        first = self._found[id] = num_computed_tokens // size
+        end = (request.num_tokens - 1) // size  # the last token is always computed
+        wanted = [{space.prefix(each) for space in self._spaces} for each in self._contexts[id][first:end]]
         stored = self._pool.has([key for keys in wanted for key in keys])
-        return next(
-            (at for at, keys in enumerate(wanted) if not keys <= stored), len(wanted)
-        ) * self._block_tokens, False
+        count = next((at for at, keys in enumerate(wanted) if not keys <= stored), len(wanted))
+        return count * size, count > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
-            placed = list(zip(blocks.get_block_ids()[0], self._contexts[request.request_id], strict=False))
-            self._next.loads += placed[self._found[request.request_id] :][: num_external_tokens // self._block_tokens]
+            self._loaded.add(id := request.request_id)
+            placed = list(zip(blocks.get_block_ids()[0], self._contexts[id], strict=False))
+            self._next.loads[id] = placed[self._found[id] :][: num_external_tokens // self._block_tokens]
 
     def build_connector_meta(self, scheduler_output: Any) -> Transfers:
         transfers, self._next, cached = self._next, Transfers(), scheduler_output.scheduled_cached_reqs
         computed = {each.req_id: each.num_computed_tokens for each in scheduler_output.scheduled_new_reqs}
         for id, before in (computed | dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))).items():
-            first, end = (
-                before // self._block_tokens,
-                (before + scheduler_output.num_scheduled_tokens[id]) // self._block_tokens,
-            )
-            if completed := self._contexts.get(id, [])[first:end]:
-                ids = self._manager.get_block_ids(id)[0]
-                transfers.saves.append((ids[:first], list(zip(ids[first:], completed, strict=False))))
+            after = before + scheduler_output.num_scheduled_tokens[id]
+            completed = slice(before // self._block_tokens, after // self._block_tokens)
+            if found := self._contexts.get(id, [])[completed]:
+                transfers.saves += zip(self._kv_cache_manager.get_block_ids(id)[0][completed], found, strict=False)
         return transfers
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         self._contexts.pop(request.request_id, None)
         self._found.pop(request.request_id, None)
+        self._loaded.discard(request.request_id)
         return False, None
 
     # In a worker
@@ -155,24 +150,13 @@ class EvokeConnector(base.KVConnectorBase_V1):
         return Handshake(self._spaces[0])
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
-        lacking = {id: self._spaces[0].prefix(context) for id, context in self._get_connector_metadata().loads}
-        wanted: dict[bytes, list[int]] = {}
-        for id, key in lacking.items():
-            wanted.setdefault(key, []).append(id)
+        for request_id, blocks in self._get_connector_metadata().loads.items():
+            self._load({self._spaces[0].prefix(context): id for id, context in blocks})
+            self._received.add(request_id)
 
-        def deliver(key: bytes, _: Tier, payload: memoryview) -> None:
-            sizes = [layer[0].nbytes for layer in self._layers]
-            if len(payload) == sum(sizes):
-                pieces = torch.frombuffer(bytearray(payload), dtype=torch.uint8).to(self._layers[0].device).split(sizes)
-                for id in wanted[key]:
-                    for layer, piece in zip(self._layers, pieces, strict=True):
-                        layer.detach()[id] = piece.view(layer.dtype).view(layer.shape[1:])
-                    self._suspect.discard(id)
-                    del lacking[id]
-
-        self._pool.get(list(set(lacking.values())), torch.inference_mode()(deliver))
-        self._failed |= lacking.keys()
-        self._suspect |= lacking.keys()
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        received, self._received = self._received, set()
+        return None, received
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         failed, self._failed = self._failed, set()
@@ -180,14 +164,22 @@ class EvokeConnector(base.KVConnectorBase_V1):
 
     def wait_for_save(self) -> None:
         """The blocks are copied now, and written behind the next steps."""
-        for before, blocks in self._get_connector_metadata().saves:
-            if not self._suspect.isdisjoint(before):
-                self._suspect.update(id for id, _ in blocks)
-                continue
-            for id, context in blocks:
-                self._suspect.discard(id)
-                payload = torch.cat([layer[id].flatten().view(torch.uint8) for layer in self._layers])
-                self._pool.save(self._spaces[0].prefix(context), payload.cpu().numpy().data)
+        for id, context in self._get_connector_metadata().saves:
+            payload = torch.cat([layer[id].flatten().view(torch.uint8) for layer in self._layers])
+            self._pool.save(self._spaces[0].prefix(context), payload.cpu().numpy().data)
+
+    def _load(self, lacking: dict[BlockKey, int]) -> None:
+        sizes = [layer[0].nbytes for layer in self._layers]
+
+        @torch.inference_mode()
+        def deliver(key: BlockKey, _: Tier, payload: memoryview) -> None:
+            if len(payload) == sum(sizes):
+                id, data = lacking.pop(key), torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+                for layer, piece in zip(self._layers, data.to(self._layers[0].device).split(sizes), strict=True):
+                    layer[id] = piece.view(layer.dtype).view(layer.shape[1:])
+
+        self._pool.get(list(lacking), deliver)
+        self._failed.update(lacking.values())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Whole blocks are loaded before the pass."""

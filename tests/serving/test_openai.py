@@ -51,6 +51,7 @@ def test_a_chat_is_transformers_own_whether_streamed_or_not(serve, tiny_model):
     assert [model.id for model in served.client.models.list()] == [tiny_model]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_raw_prompt_is_continued_exactly_and_a_long_one_recalls_its_middle(serve, tiny_model):
     served, oracle, prompt = serve(), Oracle(tiny_model), tiny.text(300)
     complete = served.client.completions.create

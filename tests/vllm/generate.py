@@ -15,6 +15,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
     TRITON_INTERPRET="1",
+    CUDA_VISIBLE_DEVICES="",  # or vLLM turns Triton off for having no driver
 )
 
 import torch

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.timeout(1200)
 def vllm(model, url):
     command = [ROOT / ".venv-vllm/bin/python", "-P", Path(__file__).with_name("generate.py"), model, url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes) as process:
+    with subprocess.Popen(
+        command, env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}, **pipes
+    ) as process:
 
         def generate(prompt, **others):
             print(json.dumps({"prompt": prompt, **others}), file=process.stdin, flush=True)
@@ -61,7 +63,7 @@ def test_a_second_vllm_loads_the_prefix_and_writes_the_same_text_whatever_befall
                 file.seek(client.info().stores[0].warm.used_bytes // 2)
                 file.write(b"damage")
             assert generate(prompt)[0] == text
-            assert generate(prompt) == (text, cached)  # nothing computed behind the damage was stored
+            assert generate(prompt) == (text, cached)  # the block has been stored anew
 
             assert generate(prompt, cache_salt="another tenant") == (text, 0)
             store.kill()
