@@ -142,8 +142,8 @@ class Engine:
         template = self.runtime.runner.model.template
         framed = template.marked(text, with_start=True)
         return [
-            (id, *place, template.is_special(id))
-            for id, place in zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
+            (id, start, end, template.is_special(id))
+            for id, (start, end) in zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
         ]
 
     def recall(self, options: SessionOptions, name: str, call: Call) -> None:

@@ -1,5 +1,6 @@
 """Decoding on CUDA, replayed from graphs. A graph reads its slots from a buffer, so evictions never outdate it."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from evoke_dist.model.decoder import Decoder, Step, View
 from evoke_kernels import PageTable
 
 _FEWEST_SLOTS = 512
+_log = logging.getLogger(__name__)
 
 
 class DecodeGraphs:
@@ -21,20 +23,26 @@ class DecodeGraphs:
     def __init__(self, decoder: Decoder, pages: HotPages) -> None:
         self._decoder, self._pages = decoder, pages
         self._memory = torch.cuda.graph_pool_handle()
-        self.graphs: dict[tuple[int, int], _Graph] = {}
+        self.graphs: dict[tuple[int, int], _Graph | None] = {}  # None where none could be captured
 
     def run(self, passes: Sequence[Pass]) -> list[Output]:
         decodes = [each for each in passes if _is_decode(each)]
+        if not decodes or (graph := self._graph(decodes)) is None:
+            return run_passes(self._decoder, self._pages, passes)
         others = [each for each in passes if not _is_decode(each)]
-        decoded = iter(self._graph(decodes).replay(decodes) if decodes else ())
+        decoded = iter(graph.replay(decodes))
         rest = iter(run_passes(self._decoder, self._pages, others) if others else ())
         return [next(decoded if _is_decode(each) else rest) for each in passes]
 
-    def _graph(self, decodes: list[Pass]) -> "_Graph":
+    def _graph(self, decodes: list[Pass]) -> "_Graph | None":
         slots = max(_FEWEST_SLOTS, *(len(each.slots) for each in decodes))
         size = (1 << (len(decodes) - 1).bit_length(), 1 << (slots - 1).bit_length())
         if size not in self.graphs:
-            self.graphs[size] = _Graph(self._decoder, self._pages, *size, decodes, self._memory)
+            try:
+                self.graphs[size] = _Graph(self._decoder, self._pages, *size, decodes, self._memory)
+            except RuntimeError:  # for want of memory, perhaps
+                _log.exception("batches of %d at %d tokens are decoded without a CUDA graph", *size)
+                self.graphs[size] = None
         return self.graphs[size]
 
 

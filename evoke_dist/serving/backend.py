@@ -27,7 +27,7 @@ class Backend(Protocol):
 
     def stream(
         self, method: str, options: SessionOptions, *arguments: Any, stopping: threading.Event | None = None
-    ) -> Generator[Event, None, Any]: ...
+    ) -> Run: ...
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,9 @@ def routes(backend: Backend, conversations: Conversations, defaults: Defaults, m
         question = body.question(text if text.strip() else "(nothing)", max_tokens, scope=body.scope, sources=sources)
 
         def run(stopping: threading.Event) -> Run:
-            answered: Answered
             if x_evoke_session:
                 named = dataclasses.replace(history, anchored=False)
-                answered = yield from backend.stream("converse", options, named, question, stopping=stopping)
-                return answered
+                return (yield from backend.stream("converse", options, named, question, stopping=stopping))
             with conversations.claimed(history.messages) as found:
                 own, forked = (
                     dataclasses.replace(options, name=found.name),

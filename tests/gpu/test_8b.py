@@ -131,7 +131,7 @@ def test_graphs_stay_right_after_evictions_and_in_batches(engine, monkeypatch):
     monkeypatch.setattr(DecodeGraphs, "run", checked)
     with ThreadPoolExecutor(3) as threads:
         assert max(threads.map(converse, range(3))) == 300
-    assert batches == {1, 2, 3}
+    assert batches == {1, 2, 3} and all(runner.graphs.graphs.values())
     assert len(agreement) > 600 and min(agreement) > 0.998
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from evoke_dist.engine.working_set import WorkingSet
+from evoke_dist.model.sampling import Sampler
 from evoke_dist.serving import tool_calls
 from tests import tiny
 from tests.oracle import Oracle
@@ -25,16 +26,17 @@ def template(family):
         .replace('{"city": "Oslo"}', "{{ c.function.arguments | tojson }}")
     )
     result = {
-        "qwen": "{% if messages[loop.index0 - 1].role != 'tool' %}<|im_start|>user{% endif %}{{ '\\n' }}<result>{{ m.content }}"
-        "</result>{% if loop.last or messages[loop.index].role != 'tool' %}<|im_end|>\n{% endif %}",
+        "qwen": "{% if messages[loop.index0 - 1].role != 'tool' %}<|im_start|>user{% endif %}{{ '\\n' }}"
+        "<result>{{ m.content }}</result>"
+        "{% if loop.last or messages[loop.index].role != 'tool' %}<|im_end|>\n{% endif %}",
         "llama": "<|im_start|>ipython\n{{ m.content | tojson }}<|im_end|>\n",
         "mistral": "<|endoftext|>{{ m.content }}, for {{ m.tool_call_id | length }}<|endoftext|>",
     }[family]
     return (
         "<|im_start|>system\nBe brief.{% if tools %} Tools: {{ tools | tojson }}{% endif %}<|im_end|>\n"
         f"{{% for m in messages %}}{{% if m.role == 'tool' %}}{result}{{% else %}}<|im_start|>{{{{ m.role }}}}\n"
-        f"{{{{ m.content or '' }}}}{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}<|im_end|>\n{{% endif %}}{{% endfor %}}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        f"{{{{ m.content or '' }}}}{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}<|im_end|>\n"
+        "{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
 
@@ -56,12 +58,12 @@ def test_a_call_makes_the_round_trip_through_the_models_own_template(
 ):
     folder = tiny.checkpoint(tmp_path / "model", template=template(family))
     served, oracle, messages = serve(folder), Oracle(folder), [{"role": "user", "content": tiny.text(200)}]
-    with monkeypatch.context() as patch:
-        patch.setattr("evoke_dist.model.sampling.Sampler.__call__", None)
-        script(CALLS[family])
-        streamed = [chunk.choices[0].delta for chunk in served.chat(messages, 99, tools=TOOLS, stream=True)]
-        script(CALLS[family])
-        (choice,) = served.chat(messages, 99, tools=TOOLS).choices
+    unscripted = Sampler.__call__
+    script(CALLS[family])
+    streamed = [chunk.choices[0].delta for chunk in served.chat(messages, 99, tools=TOOLS, stream=True)]
+    script(CALLS[family])
+    (choice,) = served.chat(messages, 99, tools=TOOLS).choices
+    monkeypatch.setattr(Sampler, "__call__", unscripted)
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.arguments) == (
         "tool_calls",
