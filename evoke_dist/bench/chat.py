@@ -14,7 +14,7 @@ from evoke_dist.client import connect
 from evoke_dist.results import Progress
 
 _BUDGET, _SYSTEM_TOKENS = 1024, 4000
-_REPLY_TOKENS = 24
+_REPLY_TOKENS = 16
 _QUARTERS = 4
 
 

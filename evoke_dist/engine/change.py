@@ -27,6 +27,10 @@ class Setup:
     tools: str | None = None  # JSON
     drifting: bool = False  # a client changes the preamble as it goes, so the history is not read again behind it
 
+    @property
+    def preamble(self) -> tuple[str | None, str | None]:
+        return self.system, self.tools
+
 
 @dataclass(frozen=True)
 class Scores:

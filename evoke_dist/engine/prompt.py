@@ -45,7 +45,16 @@ class Prompt:
 
 
 class Composer:
-    def __init__(self, work: Workspace, index: SummaryIndex, asked: Message, sources: list[Message] | None) -> None:
+    def __init__(
+        self,
+        work: Workspace,
+        index: SummaryIndex,
+        asked: Message,
+        sources: list[Message] | None,
+        may_be_known: bool = False,
+    ) -> None:
+        """A resent message `may_be_known`: its beginning is then looked for in the store."""
+        self._known_spans = len(asked.spans) - len(asked.closer) - 1 if may_be_known and len(asked.blocks) > 1 else 0
         self.work, self.asked, self._index, self._sources = work, asked, index, sources
         self._transcript, self._template = work.transcript, work.runtime.runner.model.template
         self.room = work.lease.budget_tokens - sum(message.tokens for message in work.transcript.protected())
@@ -74,7 +83,12 @@ class Composer:
         placed = in_order(transcript)
         earlier = [part for part in placed if not transcript.protects(part.span)]
         header = self._header()
-        return Prompt(placed + parts(self.asked.spans, Origin.FRESH) + header, header, earlier)
+        spans, known = self.asked.spans, self._known_spans
+        return Prompt(
+            placed + parts(spans[:known], Origin.IN_PLACE) + parts(spans[known:], Origin.FRESH) + header,
+            header,
+            earlier,
+        )
 
     def bounded(self) -> Prompt:
         """What the policy chooses of a history that does not fit."""

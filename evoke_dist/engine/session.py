@@ -63,17 +63,14 @@ class Session:
         given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
         setup = dataclasses.replace(old or Setup(None, DEFAULT_POLICY, "raw", None, ""), dialect=self._dialect, **given)
         if history and (history.anchored or history.system or history.tools):
-            changed = (history.system, history.tools) != (setup.system, setup.tools) and bool(transcript.text_tokens)
+            changed = (history.system, history.tools) != setup.preamble and bool(transcript.text_tokens)
             setup = dataclasses.replace(
                 setup, system=history.system, tools=history.tools, drifting=setup.drifting or changed
             )
         make_policy(setup.policy)
         change, drafter, protected = Change(setup), self._drafter(), transcript.protected()
-        if old is None or (old.system, old.tools, old.dialect) != (setup.system, setup.tools, setup.dialect):
-            change.removed, change.messages = (
-                [transcript.system.id] if old else [],
-                [drafter.system(setup.system, setup.tools)],
-            )
+        if old is None or (old.preamble, old.dialect) != (setup.preamble, setup.dialect):
+            change.removed, change.messages = [transcript.system.id] if old else [], [drafter.system(*setup.preamble)]
             protected[0] = change.messages[0]
         if old is not None and old.dialect != setup.dialect:
             for message in transcript.in_order()[1:]:
@@ -185,10 +182,7 @@ class Session:
         parent = read_transcript(self._runtime.backing.storage, self._tenant, resent.history.parent)
         if parent.setup and parent.setup.dialect == self._dialect:
             turns, drafter = turns_of(parent), self._drafter()
-            drifting = parent.setup.drifting or (parent.setup.system, parent.setup.tools) != (
-                self.setup.system,
-                self.setup.tools,
-            )
+            drifting = parent.setup.drifting or parent.setup.preamble != self.setup.preamble
             messages = [drafter.copy(message) for message in turns[: resent.in_common(turns)[1]]]
             self._commit(
                 f"{call.request_id}/fork", Change(dataclasses.replace(self.setup, drifting=drifting), messages=messages)
@@ -202,7 +196,8 @@ class Session:
         asked = draft(drafter) if draft else drafter.message("user", question.text)
         most_tokens = transcript.tokens + asked.tokens + question.max_tokens + 2 * BLOCK_TOKENS
         with self._workspace(call, transcript.protected(), most_tokens) as work:
-            reply, change, matches = take_turn(Composer(work, self._index, asked, sources or None), question, drafter)
+            composer = Composer(work, self._index, asked, sources or None, may_be_known=draft is not None)
+            reply, change, matches = take_turn(composer, question, drafter)
             if question.remember:
                 self._fold(work, transcript.in_order() + change.messages)
                 change.outcome = dataclasses.asdict(reply)

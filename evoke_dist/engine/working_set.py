@@ -98,7 +98,7 @@ class WorkingSet:
     def insert(self, new: list[Part], before: Part) -> None:
         """Makes parts hot in the middle, while no generated token is open. Later parts move down."""
         later = self.parts[self.parts.index(before) :]
-        self.drop(later)
+        del self.parts[-len(later) :]
         with self.work.holding(later):
             self.extend(new)
         self.parts += later

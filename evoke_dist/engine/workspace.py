@@ -152,7 +152,7 @@ class Workspace:
 
     def _eviction_order(self, needed: list[Part]) -> list[BlockKey]:
         """What the session does not refer to goes first, and protected blocks, if they are stale, last."""
-        kept = {part.key for part in needed}
+        kept = {part.key for part in needed if part.slots is not None or part.origin is not Origin.FRESH}
         idle = {key: block.span for key, block in self.lease.account.blocks.items() if key not in kept}
         current = {span: key for key, span in idle.items() if span.key == key and self.transcript.holds(span)}
         ranked = self.ranked([span for span in current if not self.transcript.protects(span)], needed)

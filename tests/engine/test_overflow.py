@@ -62,12 +62,12 @@ def test_only_the_question_is_prefilled_and_tiers_are_reported(start):
 
 
 def test_a_long_reply_gives_up_recent_text_then_recalls_then_itself(rig, monkeypatch):
-    session = rig.session(budget=512)
+    session = rig.session(budget=512, policy="evoke(recall_again=false)")
     session.add("Never forget this.", pinned=True)
     session.add(tiny.with_fact(3000, FACT))
     dropped, drop = [], WorkingSet.drop
     monkeypatch.setattr(WorkingSet, "drop", lambda self, gone: dropped.extend(gone) or drop(self, gone))
-    reply = session.ask(QUESTION, max_tokens=1000, remember=False)
+    reply = session.ask("What is the zebra code?", max_tokens=1000, remember=False)
     recalled = {block.text for block in reply.recalled}
     kinds = [2 if not p.span.text else int(p.span.text in recalled) for p in dropped if not p.span.framing]
     assert kinds == sorted(kinds)

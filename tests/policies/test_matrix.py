@@ -45,7 +45,7 @@ def test_the_budget_holds_memory_is_freed_and_the_right_things_are_kept(start, p
         pages = [page for table in last.compacted.tables for page in table.flat]
         assert len(set(pages)) == len(pages) == (last.compacted.end - last.compacted.start) * 2 * 2
     else:
-        assert inner.transcript.latest(100)[-1] in attended
+        assert (inner.transcript.latest(100)[-1] in attended) == (policy != "evoke")  # the question stands alone
     assert (reply.stats.context_share == 1) == (policy == "full")
     session.release()
     assert pool.hot_tokens == 0 and pool._free.all()

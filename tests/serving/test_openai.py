@@ -116,6 +116,15 @@ def test_edits_and_simultaneous_turns_fork_and_share_what_came_before(serve, tin
     assert len(served.sessions()) == 6
 
 
+def test_a_long_message_that_is_regenerated_or_ends_differently_is_not_read_again(serve):
+    served = serve()
+    first, again, other = (
+        served.chat(said(f"{tiny.text(900)}\n\n{question}")) for question in ("Why?", "Why?", "Who?")
+    )
+    assert again.choices[0].message.content == first.choices[0].message.content
+    assert max(prefilled(again), prefilled(other)) < 80 < 700 < prefilled(first)
+
+
 @pytest.mark.parametrize("resent", ["<think>Long thoughts.</think>Yes.", "Yes."])
 def test_a_template_that_drops_earlier_thinking_still_reuses_the_history(serve, tmp_path, script, resent):
     template = tiny.CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")

@@ -38,8 +38,8 @@ def url(tmp_path_factory, tiny_model, tiny_embedder):
         try:
             yield process.stdout.readline().split()[-1]
         finally:
-            process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
+            process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
 
 
 def fetch(url, body=None):
