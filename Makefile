@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/evoke_dist/transport/store.proto
 
-.PHONY: setup demo test test-cluster test-gpu test-vllm lint protos clean
+.PHONY: setup demo test test-cluster test-gpu test-targets test-vllm lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -20,7 +20,11 @@ demo: setup
 	$(BIN)/evoke demo
 
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore=tests/kernels/test_triton_targets.py
+
+# Compiles the Triton kernels for real GPUs, without one.
+test-targets: setup
+	$(BIN)/pytest -q tests/kernels/test_triton_targets.py
 
 # Needs root, sshd and rsync.
 test-cluster: setup

@@ -54,7 +54,8 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: Callable
         }
         head = shape.vocabulary * shape.hidden
         # The first round warms up; the sides alternate, so that noise hits all.
-        for done, (repeat, tokens) in enumerate(rounds := list(itertools.product(range(-1, repeats), contexts_tokens))):
+        rounds = [(-1, min(contexts_tokens)), *itertools.product(range(repeats), contexts_tokens)]
+        for done, (repeat, tokens) in enumerate(rounds):
             show(Progress("Generating", done, len(rounds)))
             text = corpus.exactly(repeat, tokens, tokenizer)
             prompt = tokenizer.apply_chat_template(
