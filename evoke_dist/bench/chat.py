@@ -35,7 +35,8 @@ def run(model: str, turns: int, show: Callable[[Progress], None]) -> Report:
                 url, title = client.serve(port=0).url, setting(client)
                 for text in half:
                     show(Progress("Chatting", len(chat), turns))
-                    chat.append(_take_turn(url, messages, text, budget=_BUDGET))
+                    max_tokens = _REPLY_TOKENS * (2 if text == fact.question else 1)
+                    chat.append(_take_turn(url, messages, text, budget=_BUDGET, max_tokens=max_tokens))
                 if len(chat) == turns:
                     messages = [{}]
                     for number, text in enumerate(asked[: turns // 5]):
