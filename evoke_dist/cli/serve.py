@@ -32,7 +32,7 @@ def serve(
         if host not in ("127.0.0.1", "localhost", "::1"):
             display.note("There is no authentication: whoever can reach this port can use and read every session.")
         print(f"Serving {client.info().engines[0].model} at {served.url}", flush=True)
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):  # a signal is how a server is meant to end
             while True:
                 time.sleep(_CHECK_SECONDS)
                 served.check()

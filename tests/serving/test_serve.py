@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import urllib.request
@@ -39,7 +38,7 @@ def url(tmp_path_factory, tiny_model, tiny_embedder):
             yield process.stdout.readline().split()[-1]
         finally:
             process.terminate()
-        assert process.wait(60) == 128 + signal.SIGTERM
+        assert process.wait(60) == 0
 
 
 def fetch(url, body=None):
