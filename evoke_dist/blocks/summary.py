@@ -55,7 +55,7 @@ class Summary:
     source: str | None = None
     priority: float = 1.0
     key: BlockKey | None = None  # its latest computation
-    embedding: NDArray[np.float16] | None = None
+    embedding: NDArray[np.floating] | None = None  # with float16's precision
     usage: Usage = field(default_factory=Usage)
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ from evoke_dist.recall.terms import terms
 
 # BM25's k1 and b. Blocks are short and of like length, so holding a term counts for more than repeating it.
 _SATURATION, _LENGTH_WEIGHT = 0.5, 0.3
+_SLAB_ROWS = 256
 
 Scores = NDArray[np.float32]
 
@@ -33,7 +34,7 @@ class SummaryIndex:
     def __init__(self, width: int) -> None:
         self._blocks: list[Summary | None] = []
         self._rows: dict[Summary, int] = {}
-        self._embeddings = np.empty((0, width), np.float32)
+        self._width, self._embeddings = width, list[Scores]()  # each [_SLAB_ROWS, width]
         self._lengths = array("f")  # in terms
         self._priorities = array("f")  # 0 once removed
         self._messages = array("q")
@@ -41,13 +42,14 @@ class SummaryIndex:
         self._postings: defaultdict[str, array[int]] = defaultdict(lambda: array("i"))  # row, count, row, count...
 
     def add(self, blocks: list[Summary]) -> None:
-        needed = len(self._blocks) + len(blocks)
-        if needed > len(self._embeddings):
-            self._embeddings = np.resize(self._embeddings, (needed + needed // 8, self._embeddings.shape[1]))
+        """Each block's embedding becomes a view of its row here, so that it is held once."""
         for block in blocks:
             row = self._rows[block] = len(self._blocks)
             self._blocks.append(block)
-            self._embeddings[row] = block.embedding
+            if not row % _SLAB_ROWS:
+                self._embeddings.append(np.zeros((_SLAB_ROWS, self._width), np.float32))
+            self._embeddings[-1][row % _SLAB_ROWS] = block.embedding
+            block.embedding = self._embeddings[-1][row % _SLAB_ROWS]
             counts = Counter(terms(block.text))
             self._lengths.append(counts.total())
             self._messages.append(block.message)
@@ -88,7 +90,8 @@ class SummaryIndex:
             live &= ~np.isin(self._messages, list(without))
         if not live.any():
             return []
-        meaning = np.einsum("rw,w->r", self._embeddings[: len(live)], embedding.astype(np.float32))
+        wide = embedding.astype(np.float32)
+        meaning = np.concatenate([np.einsum("rw,w->r", slab, wide) for slab in self._embeddings])[: len(live)]
         weights = dict.fromkeys(terms(context), CONTEXT_WEIGHT) | dict.fromkeys(terms(query), 1.0)
         asked = self._query_terms(weights, live)
         scores = _standardised(meaning[live]) + _standardised(self._bm25(asked, live))
