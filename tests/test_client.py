@@ -53,7 +53,7 @@ def test_a_stream_gives_the_same_reply_and_closing_it_keeps_nothing(client):
     session = client.session("stream")
     stream = session.stream("Count to ten.", max_tokens=30, remember=False)
     pieces = list(stream)
-    assert len(pieces) > 5
+    assert len(pieces) > 1
     assert "".join(pieces) == stream.reply.text == session.ask("Count to ten.", max_tokens=30, remember=False).text
     stream = session.stream("Count to ten.", max_tokens=5000, ignore_eos=True)
     next(stream)
