@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 
 import numpy as np
 
@@ -80,11 +81,14 @@ class WorkingSet:
         self.parts += new
         for part in stored:
             part.key = part.span.key if work.space.owns(part.span.key) else None
-        work.restore(stored)
-        self._recompute([part for part in stored if part.slots is None])
         known = {part for part in in_place if part.span.key is not None}
-        self._name_new_parts()
-        work.restore(in_place)
+        first = list(takewhile(lambda part: part.origin is Origin.IN_PLACE, new))  # no recompute can change their keys
+        if first:
+            self._name(self.parts[: len(self.parts) - len(new) + len(first)])
+        work.restore(first + stored)
+        self._recompute([part for part in stored if part.slots is None])
+        self._name(self.parts)
+        work.restore(in_place[len(first) :])
         missing = [part for part in in_place if part.slots is None]
         work.meter.recomputed_tokens += sum(len(part.span) for part in missing if part in known)
         for chunk in chunks(missing, work.runtime.runner.chunk_tokens):
@@ -124,7 +128,7 @@ class WorkingSet:
         """Makes the open tokens a block. Its key holds only if nothing was dropped since they began."""
         part = Part(Summary(SCRATCH, np.array(self.open_tokens, np.int32)), Origin.FRESH)
         self.parts.append(part)
-        self._name_new_parts()
+        self._name(self.parts)
         self._keep(part, np.concatenate(self._open_slots))
         self.open_tokens, self._open_slots = [], []
         return part
@@ -134,9 +138,9 @@ class WorkingSet:
             self.work.lease.free(slots)
         self.open_tokens, self._open_slots = [], []
 
-    def _name_new_parts(self) -> None:
+    def _name(self, beginning: list[Part]) -> None:
         context = NO_CONTEXT
-        for part in self.parts:
+        for part in beginning:
             part.key = part.key or self.work.space.block(context, part.span.tokens)
             context = behind(context, part.key)
             if part.origin is Origin.IN_PLACE:

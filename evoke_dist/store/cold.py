@@ -14,7 +14,9 @@ import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.store.database import PAGE_BYTES, open_database
+from evoke_dist.store.database import DATA_FILE, PAGE_BYTES, open_database, place_of
+from evoke_dist.store.warm import Extent
+from evoke_dist.transport.block_file import BlockFile
 
 _USE = struct.Struct("<Qd")
 _log = logging.getLogger(__name__)
@@ -32,11 +34,16 @@ class ColdTier:
         self.limit_bytes = limit_bytes
         self.damaged_blocks = 0
         self._environment, self._blocks, self._uses_table = open_database(folder, limit_bytes, "blocks", "uses")
+        self.path = folder.absolute() / DATA_FILE
+        self._file = BlockFile(self.path, on_disk=True)
+        self._page_bytes = self._environment.stat()["psize"]
         self._writing = threading.RLock()  # held across a commit
         self._counting = threading.Lock()  # held only for bookkeeping, so that reads never wait for the disk
         with self._environment.begin(self._uses_table) as transaction:
             uses = [(BlockKey(key), Use(*_USE.unpack(use))) for key, use in transaction.cursor()]
         self._uses = OrderedDict(sorted(uses, key=lambda item: item[1].touched))
+        self._extents: dict[BlockKey, Extent] = {}  # LMDB never moves a value that has pages of its own
+        self._find(list(self._uses))
         self._touched: set[BlockKey] = set()  # since the last commit
         self.used_bytes = sum(use.disk_bytes for use in self._uses.values())
         self._evict_to(limit_bytes)
@@ -61,20 +68,33 @@ class ColdTier:
             self._touched.add(key)
             return True
 
+    def extents(self, keys: Iterable[BlockKey]) -> dict[BlockKey, Extent]:
+        """Where the blocks lie in the file for now. The offset is 0 for one too small to have pages of its own."""
+        return {key: extent for key in keys if (extent := self._extents.get(key))}
+
     def get(self, key: BlockKey) -> bytes | None:
         return self.read(key, bytes)
 
     def read(self, key: BlockKey, copy: Callable[[Buffer], T]) -> T | None:
-        """Calls `copy` with a view of the map. A damaged block is counted and removed. This is no use of it."""
-        if key not in self:
+        """Calls `copy` while the block's bytes are valid. A damaged one is counted and removed. This is no use of it."""
+        if (copied := self.peek(key, copy)) is None:
+            with self._writing:  # it may only have been written again meanwhile
+                if key in self and self.peek(key, len) is None:
+                    self.damaged_blocks += 1
+                    _log.warning("block %s is damaged on disk, and was removed", key.hex())
+                    self.remove([key])
+        return copied
+
+    def peek(self, key: BlockKey, copy: Callable[[Buffer], T]) -> T | None:
+        """As `read`, but it leaves a damaged block where it is."""
+        if (extent := self._extents.get(key)) is None:
             return None
-        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks, buffers=True) as transaction:
-            if (block := transaction.get(key)) is None:
-                return None
-            if unpack(key, block) is not None:
-                return copy(block)
-        self.damaged_blocks += 1
-        self.remove([key])
+        if extent.offset:
+            with self._file.read(*extent) as block:
+                return None if unpack(key, block) is None else copy(block)
+        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks) as transaction:
+            if unpack(key, small := transaction.get(key, b"")) is not None:
+                return copy(small)
         return None
 
     def put(self, blocks: Mapping[BlockKey, Buffer]) -> None:
@@ -97,7 +117,7 @@ class ColdTier:
 
     def remove(self, keys: Iterable[BlockKey]) -> None:
         with self._writing:
-            keys = [key for key in keys if key in self._uses]
+            keys = self._uses.keys() & keys
             try:
                 with self._environment.begin(write=True) as transaction:
                     for key in keys:
@@ -108,11 +128,14 @@ class ColdTier:
             except lmdb.Error as error:
                 _log.warning("the cold tier could not remove %d blocks: %s", len(keys), error)
             with self._counting:
-                self.used_bytes -= sum(self._uses.pop(key).disk_bytes for key in keys)
+                for key in keys:
+                    self.used_bytes -= self._uses.pop(key).disk_bytes
+                    self._extents.pop(key, None)
 
     def close(self) -> None:
         self.put({})
         self._environment.close()
+        self._file.close()
 
     def _commit(self, blocks: Mapping[BlockKey, Buffer], sizes: dict[BlockKey, int]) -> None:
         new = {key: Use(size, time.time()) for key, size in sizes.items()}
@@ -124,10 +147,20 @@ class ColdTier:
                 transaction.put(key, blocks[key], db=self._blocks)
             for key, use in changed.items():
                 transaction.put(key, _USE.pack(*use), db=self._uses_table)
+        self._find(list(new))
         with self._counting:
             for key, use in new.items():
                 self.used_bytes += use.disk_bytes - self._uses.pop(key, Use(0, 0)).disk_bytes
                 self._uses[key] = use
+
+    def _find(self, keys: list[BlockKey]) -> None:
+        file_bytes = self.path.stat().st_size
+        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks, buffers=True) as transaction:
+            cursor = transaction.cursor()
+            for key in sorted(keys):
+                offset, size_bytes = place_of(cursor, key, self._page_bytes)
+                if 0 < size_bytes <= file_bytes - (offset or 0):
+                    self._extents[key] = Extent(offset or 0, size_bytes)
 
     def _evict_to(self, target_bytes: int) -> None:
         victims, excess = [], self.used_bytes - target_bytes

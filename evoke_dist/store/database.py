@@ -1,14 +1,20 @@
-"""Opens an LMDB environment the way both the cold tier and the logs need it."""
+"""LMDB the way both the cold tier and the logs need it."""
 
+import ctypes
+import struct
 from pathlib import Path
 from typing import Any
 
 import lmdb
+import numpy as np
 
 from evoke_dist.errors import StoreError
 
 PAGE_BYTES = 4096
+DATA_FILE = "data.mdb"
 _SLACK_BYTES = 4 << 20
+# LMDB 0.9's file format: a leaf's node is the value's size, flags, the key's size, the key, and the value or its page.
+_NODE, _PAGE_NUMBER, _ON_OWN_PAGES, _PAGE_HEADER_BYTES = struct.Struct("=IHH"), struct.Struct("=Q"), 1, 16
 
 
 def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ...]:
@@ -23,3 +29,18 @@ def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ..
         return environment, *(environment.open_db(table.encode()) for table in tables)
     except lmdb.Error as error:
         raise StoreError(f"cannot open {folder}: {error}") from None
+
+
+def place_of(cursor: Any, key: bytes, page_bytes: int) -> tuple[int | None, int]:
+    """A value's offset in the file, if it has pages of its own, and its size. The cursor must give buffers.
+
+    Asking LMDB for the value would fault it in page by page, several times slower than the disk can read it.
+    """
+    if not cursor.set_key(key):
+        return None, 0
+    address = np.frombuffer(cursor.key(), np.uint8).ctypes.data
+    size_bytes, flags, _ = _NODE.unpack(ctypes.string_at(address - _NODE.size, _NODE.size))
+    if not flags & _ON_OWN_PAGES:
+        return None, size_bytes
+    (page,) = _PAGE_NUMBER.unpack(ctypes.string_at(address + len(key), _PAGE_NUMBER.size))
+    return page * page_bytes + _PAGE_HEADER_BYTES, size_bytes

@@ -16,7 +16,7 @@ from evoke_dist.errors import StoreError
 from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs import Logs
-from evoke_dist.store.tiers import Tiers
+from evoke_dist.store.tiers import Place, Tiers
 from evoke_dist.store.ucx_service import UcxService
 from evoke_dist.store.warm import WarmTier
 from evoke_dist.transport import store_pb2 as pb
@@ -64,6 +64,7 @@ class StoreServer:
             damaged_blocks=cold.damaged_blocks,
             arena_path=warm.arena_path,
             arena_name=warm.arena_name,
+            cold_path=str(cold.path),
         )
 
     def PutBlocks(self, blocks: Iterator[tuple[int, memoryview]]) -> pb.Empty:
@@ -79,13 +80,8 @@ class StoreServer:
     def HasBlocks(self, request: pb.Keys) -> pb.Keys:
         return pb.Keys(keys=[key for key in _keys(request) if self.tiers.has(key)])
 
-    def LocateBlocks(self, request: pb.Keys) -> pb.Locations:
-        locations = []
-        for found in self.tiers.locate(_keys(request)):
-            tier, extent = found or (None, None)
-            offset, size = extent or (0, 0)
-            locations.append(pb.Location(tier=tier and _TIER_CODES[tier], offset=offset, size_bytes=size))
-        return pb.Locations(locations=locations)
+    def LocateBlocks(self, request: pb.Wanted) -> pb.Locations:
+        return _locations(self.tiers.locate(_keys(request), request.reads_file))
 
     def ReserveBlocks(self, request: pb.Transfer) -> pb.Locations:
         reserved = map(self.tiers.reserve, request.sizes_bytes)
@@ -100,7 +96,7 @@ class StoreServer:
         return self._ucx.connect(peer)
 
     def SendBlocks(self, transfer: pb.Transfer) -> pb.Locations:
-        self._ucx.send(transfer, found := self.LocateBlocks(pb.Keys(keys=transfer.keys)))
+        self._ucx.send(transfer, found := self.LocateBlocks(pb.Wanted(keys=transfer.keys)))
         return found
 
     def ReceiveBlocks(self, transfer: pb.Transfer) -> pb.Empty:
@@ -160,7 +156,17 @@ class StoreServer:
         return grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
 
 
-def _keys(request: pb.Keys) -> list[BlockKey]:
+def _locations(places: list[Place | None]) -> pb.Locations:
+    found = pb.Locations()
+    for place in places:
+        location = found.locations.add()
+        if place:
+            location.tier, location.in_file = _TIER_CODES[place.tier], place.in_file
+            location.offset, location.size_bytes = place.extent or (0, 0)
+    return found
+
+
+def _keys(request: pb.Keys | pb.Wanted) -> list[BlockKey]:
     return [BlockKey(key) for key in request.keys]
 
 

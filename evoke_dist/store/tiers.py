@@ -3,9 +3,10 @@
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
@@ -21,12 +22,19 @@ _GATHER_SECONDS = 0.2  # a sync costs the same for one block as for many
 T = TypeVar("T")
 
 
+class Place(NamedTuple):
+    tier: Tier  # that had the block
+    extent: Extent | None
+    in_file: bool  # or in the arena
+
+
 class Tiers:
     def __init__(self, warm: WarmTier, cold: ColdTier) -> None:
         self.warm, self.cold = warm, cold
         self._lock = threading.Lock()  # of the warm tier and _unsaved
         self._saving = threading.Lock()
         self._unsaved: dict[BlockKey, None] = {}  # warm blocks that are not cold yet, oldest first
+        self._promotions = deque[BlockKey]()
         self._arrived, self._closing = threading.Event(), threading.Event()
         self._readers = ThreadPoolExecutor(4, "evoke-disk")
         self._saver = threading.Thread(target=self._save_behind, name="evoke-cold", daemon=True)
@@ -101,15 +109,23 @@ class Tiers:
 
         return self.cold.read(key, promote) if self.cold.touch(key) else None
 
-    def locate(self, keys: list[BlockKey]) -> list[tuple[Tier, Extent | None] | None]:
-        """The tier that had each block, and where in the arena it lies for now. Several are read from disk at once."""
+    def locate(self, keys: list[BlockKey], reads_file: bool = False) -> list[Place | None]:
+        """Where each block lies for now. One that its reader takes from the file is brought into the arena later."""
+        cold = self.cold.extents([key for key in keys if key not in self.warm])
+        direct = {key: extent for key, extent in cold.items() if reads_file and extent.offset and self.cold.touch(key)}
 
         def tier_of(key: BlockKey) -> Tier | None:
-            return self.read(key, lambda tier, _: tier)
+            return "cold" if key in direct else self.read(key, lambda tier, _: tier)
 
-        tiers = list((map if all(key in self.warm for key in keys) else self._readers.map)(tier_of, keys))
+        tiers = list((self._readers.map if len(cold) > len(direct) + 1 else map)(tier_of, keys))
+        if direct:
+            self._promotions.extend(direct)
+            self._arrived.set()
         with self._lock:
-            return [tier and (tier, self.warm.find(key)) for key, tier in zip(keys, tiers, strict=True)]
+            return [
+                tier and Place(tier, direct.get(key) or self.warm.find(key), key in direct)
+                for key, tier in zip(keys, tiers, strict=True)
+            ]
 
     def flush(self) -> None:
         while self._save_some():
@@ -128,6 +144,8 @@ class Tiers:
         while self._arrived.wait() and not self._closing.wait(_GATHER_SECONDS):
             self._arrived.clear()
             self.flush()
+            while self._promotions and not self._closing.is_set():
+                self.read(self._promotions.popleft(), lambda tier, _: tier)
             self.warm.prepare()
             if self._closing.is_set():
                 return

@@ -1,18 +1,20 @@
-"""Moves blocks straight in and out of the warm arena of a store on this host. gRPC only says where they lie."""
+"""Moves blocks straight in and out of the memory and the file of a store on this host. gRPC says where they lie."""
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import wire
+from evoke_dist.transport.block_file import BlockFile
 from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.interface import Deliver
 
 _ARENA_SHARES = 16
+_helpers = ThreadPoolExecutor(4, "evoke-copy")
 
 
 class SameHost:
@@ -23,8 +25,7 @@ class SameHost:
         if not store.arena_path or os.readlink(store.arena_path) != store.arena_name:
             raise OSError("the store's arena is not on this host")
         self._channel, self._arena_bytes = channel, store.warm.limit_bytes
-        self._buffers = deque[bytearray](maxlen=4)
-        # Read, not mapped: mapped pages would count as this process's memory.
+        self._warm, self._cold = BlockFile(store.arena_path, on_disk=False), BlockFile(store.cold_path, on_disk=True)
         self._arena = open(store.arena_path, "r+b", buffering=0)  # noqa: SIM115
 
     def write(self, blocks: Sequence[Buffer], timeout_seconds: float) -> None:
@@ -44,27 +45,31 @@ class SameHost:
         return sum(map(len, blocks)) <= self._arena_bytes // _ARENA_SHARES
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:
-        found: pb.Locations = self._channel.call("LocateBlocks", pb.Keys(keys=keys), timeout_seconds)
-        moved = []
-        for key, location in zip(keys, found.locations, strict=True):
-            if location.tier == pb.TIER_ABSENT:
-                continue
-            with self._buffer(location.size_bytes) as block:
-                os.preadv(self._arena.fileno(), [block], location.offset)
-                if (payload := unpack(key, block)) is not None:
-                    deliver(key, wire.TIERS[location.tier], payload)
-                else:
+        found: pb.Locations = self._channel.call("LocateBlocks", pb.Wanted(keys=keys, reads_file=True), timeout_seconds)
+        waiting = deque(each for each in zip(keys, found.locations, strict=True) if each[1].tier != pb.TIER_ABSENT)
+        moved: list[BlockKey] = []
+
+        def take() -> None:
+            while True:
+                try:
+                    key, location = waiting.popleft()
+                except IndexError:
+                    return
+                if not self._copy(key, location, deliver):
                     moved.append(key)
+
+        helper = _helpers.submit(take) if len(waiting) > 2 else None  # one core cannot use all the memory's bandwidth
+        try:
+            take()
+        finally:
+            waiting.clear()
+            if helper and not helper.cancel():
+                helper.result()
         if moved:
             self._channel.read(moved, deliver, timeout_seconds)
 
-    @contextmanager
-    def _buffer(self, size_bytes: int) -> Iterator[memoryview]:
-        """One that was used lately, and so is in the processor's cache: a block is checked there, then unpacked."""
-        try:
-            buffer = self._buffers.pop()
-        except IndexError:
-            buffer = bytearray()
-        buffer = buffer if len(buffer) >= size_bytes else bytearray(size_bytes)
-        yield memoryview(buffer)[:size_bytes]
-        self._buffers.append(buffer)
+    def _copy(self, key: BlockKey, location: pb.Location, deliver: Deliver) -> bool:
+        with (self._cold if location.in_file else self._warm).read(location.offset, location.size_bytes) as block:
+            if (payload := unpack(key, block)) is not None:
+                deliver(key, wire.TIERS[location.tier], payload)
+            return payload is not None

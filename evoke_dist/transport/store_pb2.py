@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n evoke_dist/transport/store.proto\x12\x0e\x65voke.store.v1\"\x07\n\x05\x45mpty\"B\n\x07TierUse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\"\xd4\x01\n\x0b\x44\x65scription\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12%\n\x04warm\x18\x02 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04\x63old\x18\x03 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04logs\x18\x04 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12\x16\n\x0e\x64\x61maged_blocks\x18\x05 \x01(\x04\x12\x12\n\narena_path\x18\x06 \x01(\t\x12\x12\n\narena_name\x18\x07 \x01(\t\"\x14\n\x04Keys\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"9\n\x05\x42lock\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"b\n\x08Location\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06ticket\x18\x04 \x01(\x0c\"8\n\tLocations\x12+\n\tlocations\x18\x01 \x03(\x0b\x32\x18.evoke.store.v1.Location\"@\n\x07UcxPeer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x12\n\nconnection\x18\x03 \x01(\t\"T\n\x08Transfer\x12\x12\n\nconnection\x18\x01 \x01(\t\x12\x11\n\tfirst_tag\x18\x02 \x01(\x04\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0bsizes_bytes\x18\x04 \x03(\x04\"2\n\x05Sweep\x12\x12\n\nreferenced\x18\x01 \x03(\x0c\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\"\'\n\x07LogName\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x89\x01\n\tLogHeader\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x14\n\x0csealed_epoch\x18\x03 \x01(\x04\x12\x10\n\x08replicas\x18\x04 \x03(\t\x12\x0e\n\x06length\x18\x05 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x06 \x01(\x08\"\xc1\x01\n\x08LogEntry\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12<\n\nreferences\x18\x05 \x03(\x0b\x32(.evoke.store.v1.LogEntry.ReferencesEntry\x1a\x31\n\x0fReferencesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\";\n\x04Seal\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"s\n\x07LogPart\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.evoke.store.v1.LogHeader\x12\x14\n\x0ckept_entries\x18\x02 \x01(\x04\x12\'\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry\"W\n\x06\x41ppend\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\'\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry*5\n\x04Tier\x12\x0f\n\x0bTIER_ABSENT\x10\x00\x12\r\n\tTIER_WARM\x10\x01\x12\r\n\tTIER_COLD\x10\x02\x32\xf1\t\n\x05Store\x12>\n\x08\x44\x65scribe\x12\x15.evoke.store.v1.Empty\x1a\x1b.evoke.store.v1.Description\x12;\n\tPutBlocks\x12\x15.evoke.store.v1.Block\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tGetBlocks\x12\x14.evoke.store.v1.Keys\x1a\x15.evoke.store.v1.Block0\x01\x12\x37\n\tHasBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12?\n\x0cLocateBlocks\x12\x14.evoke.store.v1.Keys\x1a\x19.evoke.store.v1.Locations\x12\x44\n\rReserveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12:\n\x0c\x43ommitBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12>\n\nConnectUcx\x12\x17.evoke.store.v1.UcxPeer\x1a\x17.evoke.store.v1.UcxPeer\x12\x41\n\nSendBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12@\n\rReceiveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x15.evoke.store.v1.Empty\x12:\n\x0cLackedBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12?\n\x0eListReferences\x12\x15.evoke.store.v1.Empty\x1a\x14.evoke.store.v1.Keys0\x01\x12=\n\x0bSweepBlocks\x12\x15.evoke.store.v1.Sweep\x1a\x15.evoke.store.v1.Empty(\x01\x12\x42\n\x0cGetLogHeader\x12\x17.evoke.store.v1.LogName\x1a\x19.evoke.store.v1.LogHeader\x12>\n\x08ListLogs\x12\x15.evoke.store.v1.Empty\x1a\x19.evoke.store.v1.LogHeader0\x01\x12>\n\x07ReadLog\x12\x17.evoke.store.v1.LogName\x1a\x18.evoke.store.v1.LogEntry0\x01\x12:\n\x07SealLog\x12\x14.evoke.store.v1.Seal\x1a\x19.evoke.store.v1.LogHeader\x12>\n\nInstallLog\x12\x17.evoke.store.v1.LogPart\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tAppendLog\x12\x16.evoke.store.v1.Append\x1a\x15.evoke.store.v1.Empty\x12\x36\n\x07\x44ropLog\x12\x14.evoke.store.v1.Seal\x1a\x15.evoke.store.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n evoke_dist/transport/store.proto\x12\x0e\x65voke.store.v1\"\x07\n\x05\x45mpty\"B\n\x07TierUse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\"\xe7\x01\n\x0b\x44\x65scription\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12%\n\x04warm\x18\x02 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04\x63old\x18\x03 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04logs\x18\x04 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12\x16\n\x0e\x64\x61maged_blocks\x18\x05 \x01(\x04\x12\x12\n\narena_path\x18\x06 \x01(\t\x12\x12\n\narena_name\x18\x07 \x01(\t\x12\x11\n\tcold_path\x18\x08 \x01(\t\"\x14\n\x04Keys\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"*\n\x06Wanted\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x12\n\nreads_file\x18\x02 \x01(\x08\"9\n\x05\x42lock\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"s\n\x08Location\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06ticket\x18\x04 \x01(\x0c\x12\x0f\n\x07in_file\x18\x05 \x01(\x08\"8\n\tLocations\x12+\n\tlocations\x18\x01 \x03(\x0b\x32\x18.evoke.store.v1.Location\"@\n\x07UcxPeer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x12\n\nconnection\x18\x03 \x01(\t\"T\n\x08Transfer\x12\x12\n\nconnection\x18\x01 \x01(\t\x12\x11\n\tfirst_tag\x18\x02 \x01(\x04\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0bsizes_bytes\x18\x04 \x03(\x04\"2\n\x05Sweep\x12\x12\n\nreferenced\x18\x01 \x03(\x0c\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\"\'\n\x07LogName\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x89\x01\n\tLogHeader\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x14\n\x0csealed_epoch\x18\x03 \x01(\x04\x12\x10\n\x08replicas\x18\x04 \x03(\t\x12\x0e\n\x06length\x18\x05 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x06 \x01(\x08\"\xc1\x01\n\x08LogEntry\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12<\n\nreferences\x18\x05 \x03(\x0b\x32(.evoke.store.v1.LogEntry.ReferencesEntry\x1a\x31\n\x0fReferencesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\";\n\x04Seal\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"s\n\x07LogPart\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.evoke.store.v1.LogHeader\x12\x14\n\x0ckept_entries\x18\x02 \x01(\x04\x12\'\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry\"W\n\x06\x41ppend\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\'\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry*5\n\x04Tier\x12\x0f\n\x0bTIER_ABSENT\x10\x00\x12\r\n\tTIER_WARM\x10\x01\x12\r\n\tTIER_COLD\x10\x02\x32\xf3\t\n\x05Store\x12>\n\x08\x44\x65scribe\x12\x15.evoke.store.v1.Empty\x1a\x1b.evoke.store.v1.Description\x12;\n\tPutBlocks\x12\x15.evoke.store.v1.Block\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tGetBlocks\x12\x14.evoke.store.v1.Keys\x1a\x15.evoke.store.v1.Block0\x01\x12\x37\n\tHasBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12\x41\n\x0cLocateBlocks\x12\x16.evoke.store.v1.Wanted\x1a\x19.evoke.store.v1.Locations\x12\x44\n\rReserveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12:\n\x0c\x43ommitBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12>\n\nConnectUcx\x12\x17.evoke.store.v1.UcxPeer\x1a\x17.evoke.store.v1.UcxPeer\x12\x41\n\nSendBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12@\n\rReceiveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x15.evoke.store.v1.Empty\x12:\n\x0cLackedBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12?\n\x0eListReferences\x12\x15.evoke.store.v1.Empty\x1a\x14.evoke.store.v1.Keys0\x01\x12=\n\x0bSweepBlocks\x12\x15.evoke.store.v1.Sweep\x1a\x15.evoke.store.v1.Empty(\x01\x12\x42\n\x0cGetLogHeader\x12\x17.evoke.store.v1.LogName\x1a\x19.evoke.store.v1.LogHeader\x12>\n\x08ListLogs\x12\x15.evoke.store.v1.Empty\x1a\x19.evoke.store.v1.LogHeader0\x01\x12>\n\x07ReadLog\x12\x17.evoke.store.v1.LogName\x1a\x18.evoke.store.v1.LogEntry0\x01\x12:\n\x07SealLog\x12\x14.evoke.store.v1.Seal\x1a\x19.evoke.store.v1.LogHeader\x12>\n\nInstallLog\x12\x17.evoke.store.v1.LogPart\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tAppendLog\x12\x16.evoke.store.v1.Append\x1a\x15.evoke.store.v1.Empty\x12\x36\n\x07\x44ropLog\x12\x14.evoke.store.v1.Seal\x1a\x15.evoke.store.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,42 +33,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LOGENTRY_REFERENCESENTRY']._loaded_options = None
   _globals['_LOGENTRY_REFERENCESENTRY']._serialized_options = b'8\001'
-  _globals['_TIER']._serialized_start=1431
-  _globals['_TIER']._serialized_end=1484
+  _globals['_TIER']._serialized_start=1511
+  _globals['_TIER']._serialized_end=1564
   _globals['_EMPTY']._serialized_start=52
   _globals['_EMPTY']._serialized_end=59
   _globals['_TIERUSE']._serialized_start=61
   _globals['_TIERUSE']._serialized_end=127
   _globals['_DESCRIPTION']._serialized_start=130
-  _globals['_DESCRIPTION']._serialized_end=342
-  _globals['_KEYS']._serialized_start=344
-  _globals['_KEYS']._serialized_end=364
-  _globals['_BLOCK']._serialized_start=366
-  _globals['_BLOCK']._serialized_end=423
-  _globals['_LOCATION']._serialized_start=425
-  _globals['_LOCATION']._serialized_end=523
-  _globals['_LOCATIONS']._serialized_start=525
-  _globals['_LOCATIONS']._serialized_end=581
-  _globals['_UCXPEER']._serialized_start=583
-  _globals['_UCXPEER']._serialized_end=647
-  _globals['_TRANSFER']._serialized_start=649
-  _globals['_TRANSFER']._serialized_end=733
-  _globals['_SWEEP']._serialized_start=735
-  _globals['_SWEEP']._serialized_end=785
-  _globals['_LOGNAME']._serialized_start=787
-  _globals['_LOGNAME']._serialized_end=826
-  _globals['_LOGHEADER']._serialized_start=829
-  _globals['_LOGHEADER']._serialized_end=966
-  _globals['_LOGENTRY']._serialized_start=969
-  _globals['_LOGENTRY']._serialized_end=1162
-  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_start=1113
-  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_end=1162
-  _globals['_SEAL']._serialized_start=1164
-  _globals['_SEAL']._serialized_end=1223
-  _globals['_LOGPART']._serialized_start=1225
-  _globals['_LOGPART']._serialized_end=1340
-  _globals['_APPEND']._serialized_start=1342
-  _globals['_APPEND']._serialized_end=1429
-  _globals['_STORE']._serialized_start=1487
-  _globals['_STORE']._serialized_end=2752
+  _globals['_DESCRIPTION']._serialized_end=361
+  _globals['_KEYS']._serialized_start=363
+  _globals['_KEYS']._serialized_end=383
+  _globals['_WANTED']._serialized_start=385
+  _globals['_WANTED']._serialized_end=427
+  _globals['_BLOCK']._serialized_start=429
+  _globals['_BLOCK']._serialized_end=486
+  _globals['_LOCATION']._serialized_start=488
+  _globals['_LOCATION']._serialized_end=603
+  _globals['_LOCATIONS']._serialized_start=605
+  _globals['_LOCATIONS']._serialized_end=661
+  _globals['_UCXPEER']._serialized_start=663
+  _globals['_UCXPEER']._serialized_end=727
+  _globals['_TRANSFER']._serialized_start=729
+  _globals['_TRANSFER']._serialized_end=813
+  _globals['_SWEEP']._serialized_start=815
+  _globals['_SWEEP']._serialized_end=865
+  _globals['_LOGNAME']._serialized_start=867
+  _globals['_LOGNAME']._serialized_end=906
+  _globals['_LOGHEADER']._serialized_start=909
+  _globals['_LOGHEADER']._serialized_end=1046
+  _globals['_LOGENTRY']._serialized_start=1049
+  _globals['_LOGENTRY']._serialized_end=1242
+  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_start=1193
+  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_end=1242
+  _globals['_SEAL']._serialized_start=1244
+  _globals['_SEAL']._serialized_end=1303
+  _globals['_LOGPART']._serialized_start=1305
+  _globals['_LOGPART']._serialized_end=1420
+  _globals['_APPEND']._serialized_start=1422
+  _globals['_APPEND']._serialized_end=1509
+  _globals['_STORE']._serialized_start=1567
+  _globals['_STORE']._serialized_end=2834
 # @@protoc_insertion_point(module_scope)

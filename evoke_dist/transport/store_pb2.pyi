@@ -31,7 +31,7 @@ class TierUse(_message.Message):
     def __init__(self, blocks: _Optional[int] = ..., used_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("store_id", "warm", "cold", "logs", "damaged_blocks", "arena_path", "arena_name")
+    __slots__ = ("store_id", "warm", "cold", "logs", "damaged_blocks", "arena_path", "arena_name", "cold_path")
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
     COLD_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class Description(_message.Message):
     DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ARENA_PATH_FIELD_NUMBER: _ClassVar[int]
     ARENA_NAME_FIELD_NUMBER: _ClassVar[int]
+    COLD_PATH_FIELD_NUMBER: _ClassVar[int]
     store_id: str
     warm: TierUse
     cold: TierUse
@@ -46,13 +47,22 @@ class Description(_message.Message):
     damaged_blocks: int
     arena_path: str
     arena_name: str
-    def __init__(self, store_id: _Optional[str] = ..., warm: _Optional[_Union[TierUse, _Mapping]] = ..., cold: _Optional[_Union[TierUse, _Mapping]] = ..., logs: _Optional[_Union[TierUse, _Mapping]] = ..., damaged_blocks: _Optional[int] = ..., arena_path: _Optional[str] = ..., arena_name: _Optional[str] = ...) -> None: ...
+    cold_path: str
+    def __init__(self, store_id: _Optional[str] = ..., warm: _Optional[_Union[TierUse, _Mapping]] = ..., cold: _Optional[_Union[TierUse, _Mapping]] = ..., logs: _Optional[_Union[TierUse, _Mapping]] = ..., damaged_blocks: _Optional[int] = ..., arena_path: _Optional[str] = ..., arena_name: _Optional[str] = ..., cold_path: _Optional[str] = ...) -> None: ...
 
 class Keys(_message.Message):
     __slots__ = ("keys",)
     KEYS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("keys", "reads_file")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    READS_FILE_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    reads_file: bool
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., reads_file: _Optional[bool] = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ("tier", "data")
@@ -63,16 +73,18 @@ class Block(_message.Message):
     def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Location(_message.Message):
-    __slots__ = ("tier", "offset", "size_bytes", "ticket")
+    __slots__ = ("tier", "offset", "size_bytes", "ticket", "in_file")
     TIER_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    IN_FILE_FIELD_NUMBER: _ClassVar[int]
     tier: Tier
     offset: int
     size_bytes: int
     ticket: bytes
-    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+    in_file: bool
+    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., offset: _Optional[int] = ..., size_bytes: _Optional[int] = ..., ticket: _Optional[bytes] = ..., in_file: _Optional[bool] = ...) -> None: ...
 
 class Locations(_message.Message):
     __slots__ = ("locations",)

@@ -188,8 +188,8 @@ def test_a_failure_between_look_up_and_load_gives_a_recompute_and_never_unfilled
     rig.engine.runtime.runner.pages.tensor.fill_(torch.nan)
     tiers, locate = rig.store.tiers, rig.store.tiers.locate
 
-    def locate_then_lose_some(keys):
-        located = locate(keys)
+    def locate_then_lose_some(keys, reads_file):
+        located = locate(keys, reads_file)
         for key, found in list(zip(keys, located, strict=True))[::2]:
             if found:
                 tiers.warm.view(key)[:] = bytes(found[1].size_bytes)
