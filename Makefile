@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/evoke_dist/transport/store.proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(wildcard protos/evoke_dist/transport/*.proto)
 
-.PHONY: setup demo test test-cluster test-gpu test-targets test-vllm lint protos clean
+.PHONY: setup demo test test-chaos test-cluster test-gpu test-install test-operations test-soak test-targets test-vllm lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -26,7 +26,24 @@ test: setup
 test-targets: setup
 	$(BIN)/pytest -q tests/kernels/test_triton_targets.py
 
-# Needs root, sshd and rsync.
+# Inspection, tenants and the docs' examples, on three nodes. Two of its tests need grpcurl and promtool.
+test-operations: setup
+	$(BIN)/pytest -q tests/operations
+
+# Builds a wheel, and installs it and the git repository outside the checkout.
+test-install: setup
+	$(BIN)/pytest -q tests/install
+
+# These three need root, sshd and rsync. With FAULTS=0, each kind of fault comes once.
+FAULTS ?= 200
+SEED ?= 0
+test-chaos: setup
+	FAULTS=$(FAULTS) SEED=$(SEED) tests/isolated $(BIN)/pytest -q -s tests/chaos/test_faults.py
+
+MINUTES ?= 20
+test-soak: setup
+	MINUTES=$(MINUTES) tests/isolated $(BIN)/pytest -q -s tests/chaos/test_soak.py
+
 test-cluster: setup
 	tests/isolated $(BIN)/pytest -q -x tests/ray_up --junitxml=build/cluster-tests.xml
 

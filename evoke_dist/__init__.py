@@ -3,7 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from evoke_dist.errors import BudgetError, EvokeError, InputError, ModelError, StoreError, UnavailableError
+from evoke_dist.errors import (
+    BudgetError,
+    BusyError,
+    EvokeError,
+    InputError,
+    ModelError,
+    NotFoundError,
+    QuotaError,
+    StoreError,
+    TooLargeError,
+    UnavailableError,
+)
 from evoke_dist.jobs.spec import JobStatus
 from evoke_dist.requests import Addition
 from evoke_dist.results import Added, Progress, Recalled, Reply, Stats
@@ -16,13 +27,16 @@ __all__ = [
     "Added",
     "Addition",
     "BudgetError",
+    "BusyError",
     "Client",
     "EvokeError",
     "InputError",
     "Job",
     "JobStatus",
     "ModelError",
+    "NotFoundError",
     "Progress",
+    "QuotaError",
     "Recalled",
     "Reply",
     "Session",
@@ -31,6 +45,7 @@ __all__ = [
     "Stats",
     "StoreError",
     "Stream",
+    "TooLargeError",
     "UnavailableError",
     "connect",
 ]

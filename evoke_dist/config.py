@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,7 +16,10 @@ from evoke_dist.files import read_text
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-CLIENT_SETTINGS = frozenset({"address", "budget", "policy", "codec", "idle_seconds"})  # the others are the service's
+# The others are the service's.
+CLIENT_SETTINGS = frozenset({"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds"})
+GRPC_PORT = 50051
+_PATHS = ("model", "embedder", "keys_file", "tls_cert", "tls_key")
 
 
 def parse_bytes(value: Any) -> Any:
@@ -57,6 +61,13 @@ class Settings(BaseModel):
     repair_after_seconds: Seconds = 30
     collect_after_seconds: Seconds = 86_400
     idle_seconds: Seconds = 86_400
+    grpc_address: str | None = None
+    keys_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_ca: Path | None = None
+    api_key: str | None = Field(default=None, repr=False)
+    tenant: str | None = None
     budget: Count | None = None
     policy: str | None = None
     codec: str | None = None
@@ -64,19 +75,29 @@ class Settings(BaseModel):
     def data_folder(self) -> Path:
         return (self.data_dir or _user_folder("XDG_DATA_HOME", ".local/share")).expanduser().absolute()
 
+    def on_this_machine(self) -> "Settings":
+        """With its paths made absolute, for a service that runs here."""
+        paths = {name: Path(getattr(self, name)).expanduser() for name in _PATHS if getattr(self, name)}
+        found = {
+            name: type(getattr(self, name))(os.path.abspath(path))
+            for name, path in paths.items()
+            if os.path.exists(path)
+        }
+        return self.model_copy(update={"data_dir": Path(os.path.abspath(self.data_folder())), **found})
+
 
 def load_settings(**given: Any) -> Settings:
     """Arguments that are None count as not given."""
     named = os.environ.get("EVOKE_CONFIG")
     path = Path(named) if named else _user_folder("XDG_CONFIG_HOME", ".config") / "config.toml"
-    try:
-        from_file = tomllib.loads(read_text(path, may_be_empty=True)) if named or path.exists() else {}
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    for where, names in ((f" in {path}", from_file), ("", given)):
-        for name in names.keys() - Settings.model_fields.keys():
-            nearest = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]
-            raise InputError(f"unknown setting {name!r}{where}: the nearest is {nearest!r}")
+    from_file = read_toml(path) if named or path.exists() else {}
+    check_names(from_file, Settings.model_fields, f" in {path}")
+    check_names(given, Settings.model_fields, "")
+    variables = [f"EVOKE_{name.upper()}" for name in (*Settings.model_fields, "config")]
+    # Only near misses, since Kubernetes, for one, sets variables with any service's prefix.
+    ours = [name for name in os.environ if name.startswith("EVOKE_")]
+    suffixes = [name.removeprefix("EVOKE_") for name in variables]
+    check_names([name for name in ours if difflib.get_close_matches(name[6:], suffixes, cutoff=0.8)], variables, "")
     from_variables = {
         name: value for name in Settings.model_fields if (value := os.environ.get(f"EVOKE_{name.upper()}"))
     }
@@ -91,3 +112,27 @@ def load_settings(**given: Any) -> Settings:
         raise InputError(
             f"bad value {first['input']!r} for {first['loc'][0]}: {reason[0].lower()}{reason[1:]}"
         ) from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, may_be_empty=True))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def check_names(given: Iterable[str], known: Collection[str], where: str) -> None:
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise InputError(f"unknown setting {name!r}{where}: the nearest is {nearest!r}")
+
+
+def split_address(address: str, default_port: int) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(?:\[([^]]+)\]|([^:/\s]+))(?::(\d{1,5}))?", address)) or int(match[3] or 0) > 65535:
+        raise InputError(f"{address!r} is not an address such as HOST:{default_port}")
+    return match[1] or match[2], int(match[3] or default_port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -9,6 +9,26 @@ class InputError(EvokeError, ValueError):
     """A text, file, argument or setting is not valid."""
 
 
+class TooLargeError(InputError):
+    """A request, a text or a session would pass one of the limits."""
+
+
+class NotFoundError(InputError):
+    """There is no such session, source, block or node."""
+
+
+class AccessError(EvokeError):
+    """The key is missing or not known."""
+
+
+class ForbiddenError(AccessError):
+    """The key is known, but may not do this."""
+
+
+class BusyError(EvokeError):
+    """The queue is full. Nothing was done, and the request may be sent again later."""
+
+
 class ModelError(EvokeError):
     """The model cannot be found, cannot be run exactly, or does not fit in memory."""
 
@@ -23,6 +43,18 @@ class StoreError(EvokeError):
 
 class StoreFullError(StoreError):
     """The space reserved for session logs is used up."""
+
+
+class QuotaError(StoreFullError):
+    """The tenant's quota of stored bytes is used up."""
+
+
+class DiskError(StoreError):
+    """A store's disk is full or failing."""
+
+
+class DamagedError(StoreError):
+    """A stored log fails its checks."""
 
 
 class FolderInUseError(StoreError):

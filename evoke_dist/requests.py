@@ -1,9 +1,11 @@
 """What callers ask of an engine. Each request checks itself, so that bad input fails where it is written."""
 
 import math
+import re
 from dataclasses import dataclass
 
-from evoke_dist.errors import InputError
+from evoke_dist import limits
+from evoke_dist.errors import InputError, TooLargeError
 
 CODECS = {"raw": 0, "int8": 8, "int4": 4}  # bits a number; 0 is the engine's own dtype
 SCOPES = ("recall", "all")
@@ -23,7 +25,8 @@ class SessionOptions:
     tenant: str = DEFAULT_TENANT
 
     def __post_init__(self) -> None:
-        check_text(self.name, "the session's name")
+        check_name(self.name, "the session's name")
+        check_tenant(self.tenant)
         if self.budget is not None:
             _check_count(self.budget, "budget")
         if self.codec is not None and self.codec not in CODECS:
@@ -42,7 +45,7 @@ class Addition:
 
     def __post_init__(self) -> None:
         if self.name is not None:
-            check_text(self.name, "the source's name")
+            check_name(self.name, "the source's name")
         check_text(self.text, repr(self.name) if self.name else "the text")
         _check_number(self.priority, "priority", "above 0", self.priority != 0)
         if self.role is not None and self.role not in ROLES:
@@ -72,6 +75,10 @@ class Question:
             raise InputError(f"seed must be a whole number, not {self.seed!r}")
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InputError(f"each stop string must be text that is not empty, not {self.stop!r}")
+        if len(self.stop) > limits.STOP_STRINGS:
+            raise TooLargeError(f"there are more stop strings than the limit of {limits.STOP_STRINGS}")
+        for stop in self.stop:
+            limits.check_bytes("a stop string", len(stop), limits.NAME_BYTES)
         if self.scope not in SCOPES:
             raise InputError(f"unknown scope {self.scope!r}: choose from {', '.join(SCOPES)}")
         if self.sources is not None and not (self.sources and all(isinstance(name, str) for name in self.sources)):
@@ -108,13 +115,24 @@ class History:
     anchored: bool = True  # if not, the history may begin anywhere in the session, or after its end
 
 
-def check_text(text: str, what: str) -> None:
+def check_tenant(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+        raise InputError(
+            f"a tenant's name has up to 64 letters, digits, dots, dashes and underscores, not {name!r:.80}"
+        )
+
+
+def check_name(name: str, what: str) -> None:
+    check_text(name, what, limits.NAME_BYTES)
+
+
+def check_text(text: str, what: str, limit_bytes: int = limits.TEXT_BYTES) -> None:
     if not isinstance(text, str):
         raise InputError(f"{what} must be a str, not {type(text).__name__}")
     if not text or text.isspace():
         raise InputError(f"{what} is empty")
     try:
-        text.encode()
+        limits.check_bytes(what, len(text[: limit_bytes + 1].encode()), limit_bytes)
     except UnicodeEncodeError as error:
         raise InputError(f"{what} is not valid Unicode at character {error.start}") from None
 

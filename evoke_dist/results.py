@@ -1,6 +1,6 @@
 """What an engine gives back."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Tier = Literal["hot", "warm", "cold", "recomputed"]
@@ -122,6 +122,19 @@ class EngineInfo:
     hot_tokens: int
     leases: int
     resident_bytes: int
+    queued_requests: int = 0  # that wait for their session, or for room in the hot tier
+    counters: dict[str, float] = field(default_factory=dict)  # see Tally
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """What only an engine knows of a session."""
+
+    engine: str  # empty if the session is not open on it
+    hot_keys: frozenset[bytes]
+    hot_tokens: int
+    budget: int
+    trace: dict[str, Any] | None  # of its last turn there
 
 
 @dataclass(frozen=True)
@@ -148,3 +161,4 @@ class ServiceInfo:
     absent_stores: list[str]  # that may hold logs, and are not running
     whole: bool  # whether every block and log has all its copies, on the stores that should have them
     errors: list[str]  # of the engines and stores that could not start
+    inspection_address: str | None = None  # where `evoke inspect` reaches it, if it was given one

@@ -31,4 +31,4 @@ class LocalSession:
     @property
     def inner(self):
         self.info()
-        return self.engine._seats[self.options.tenant, self.options.name].session
+        return self.engine.oversight.seats.sessions()[self.options.tenant, self.options.name]

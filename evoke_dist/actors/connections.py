@@ -1,4 +1,4 @@
-"""The ways to a service: start a private one, deploy one on a cluster, or reach one that is deployed."""
+"""The ways to a service: start a private one, attach to another command's, deploy one, or reach one on a cluster."""
 
 import contextlib
 import logging
@@ -9,16 +9,20 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist.actors.embedded import forget_token, local_ray
+from evoke_dist import instance
+from evoke_dist.access import Access, load_access
+from evoke_dist.actors.attachment import Attachment
+from evoke_dist.actors.embedded import forget_token, join, local_ray
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, Handle
 from evoke_dist.actors.router import Router
 from evoke_dist.actors.service import Service, answer
-from evoke_dist.config import CLIENT_SETTINGS, Settings
+from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, Settings, split_address
 from evoke_dist.errors import InputError, ModelError, StoreError, UnavailableError
 from evoke_dist.results import Progress, ServiceInfo
 
@@ -36,22 +40,26 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
     """The same actors as on a cluster, on this machine alone, for as long as the block lasts."""
     if _clients:
         raise InputError(f"this process is connected to {_clients[0]}: close that client first")
-    folders = {
-        name: os.path.abspath(os.path.expanduser(value))
-        for name in ("model", "embedder")
-        if (value := getattr(settings, name)) and os.path.isdir(os.path.expanduser(value))
-    }
-    settings = settings.model_copy(update={"data_dir": settings.data_folder(), **folders})
-    home = os.path.expanduser("~")
+    settings, home = settings.on_this_machine(), os.path.expanduser("~")
+    access = _checked_access(settings)
     with local_ray():
         node_id = ray.get_runtime_context().get_node_id()
-        deployment = Deployment(settings, node_id, home, uuid.uuid4().hex)
+        deployment = Deployment(settings, access, node_id, home, uuid.uuid4().hex)
         router = _start_router(deployment, node_id)
         try:
             yield Service(deployment.namespace)
         finally:
             if ray.is_initialized():
                 _stop_router(router)
+
+
+@contextlib.contextmanager
+def attached_service(folder: Path, owner: instance.Instance) -> Iterator[Service]:
+    with (
+        _cluster(owner.ray_address, lambda _: join(owner)),
+        contextlib.closing(Attachment(folder, owner)) as attachment,
+    ):
+        yield Service(owner.namespace, calling=attachment.calling)
 
 
 @contextlib.contextmanager
@@ -66,15 +74,20 @@ def deploy(
     address: str, settings: Settings, report: Callable[[Progress], None], forget_absent: bool = False
 ) -> ServiceInfo:
     """Leaves the service running. One that runs with other settings is stopped cleanly and replaced."""
-    settings = settings.model_copy(update={name: getattr(Settings(), name) for name in CLIENT_SETTINGS})
+    own = {name: getattr(Settings(), name) for name in CLIENT_SETTINGS}
+    settings = settings.model_copy(update=own | {"grpc_address": settings.grpc_address or f"127.0.0.1:{GRPC_PORT}"})
+    access = _checked_access(settings)
     with _cluster(address):
         router = _deployed_router()
-        if router is not None and answer(router.settings.remote(), "the router", 120) != settings:
+        if router is not None and answer([router.settings.remote(), router.access.remote()], "the router", 120) != [
+            settings,
+            access,
+        ]:
             _stop_router(router)
             router = None
         if router is None:
             head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
-            _start_router(Deployment(settings), head["NodeID"], lifetime="detached", max_restarts=-1)
+            _start_router(Deployment(settings, access), head["NodeID"], lifetime="detached", max_restarts=-1)
         service = Service(NAMESPACE)
         try:
             service.wait_until_ready(report)
@@ -93,6 +106,13 @@ def undeploy(address: str) -> None:
             _stop_router(router)
 
 
+def _checked_access(settings: Settings) -> Access:
+    access = load_access(settings)
+    if settings.grpc_address:
+        access.check_host(split_address(settings.grpc_address, GRPC_PORT)[0])
+    return access
+
+
 def _deployed_router() -> Handle | None:
     try:
         return ray.get_actor(ROUTER, NAMESPACE)
@@ -104,7 +124,12 @@ def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Handl
     placed = NodeAffinitySchedulingStrategy(node_id, soft=False)
     named = {"name": ROUTER, "namespace": deployment.namespace, "get_if_exists": True}
     router = ray.remote(Router).options(
-        num_cpus=0, max_concurrency=_ROUTER_THREADS, scheduling_strategy=placed, **named, **options
+        num_cpus=0,
+        enable_task_events=False,
+        max_concurrency=_ROUTER_THREADS,
+        scheduling_strategy=placed,
+        **named,
+        **options,
     )
     return router.remote(deployment)
 
@@ -120,12 +145,14 @@ def _stop_router(router: Handle) -> None:
 
 
 @contextlib.contextmanager
-def _cluster(address: str) -> Iterator[None]:
+def _cluster(address: str, connect: Callable[[str], None] | None = None) -> Iterator[None]:
     with _lock:
         if _clients and address != _clients[0]:
             raise InputError(f"this process is connected to {_clients[0]}: close that client first")
         if not _clients:
-            _connect(address)
+            if ray.is_initialized():
+                raise InputError(f"cannot connect to {address}: this process already uses another Ray")
+            (connect or _connect)(address)
         _clients.append(address)
     try:
         yield
@@ -137,8 +164,6 @@ def _cluster(address: str) -> Iterator[None]:
 
 
 def _connect(address: str) -> None:
-    if ray.is_initialized():
-        raise InputError(f"cannot connect to {address}: this process already uses another Ray")
     if address != "auto":  # Ray itself would try for a minute
         host, _, port = address.removeprefix(_CLIENT_SCHEME).partition(":")
         if "/" in host or not host or not (port or "0").isdigit():

@@ -14,15 +14,19 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from evoke_dist.instance import Instance
+
 _LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep under it, and a socket's path ends at about 100 bytes
 _OBJECT_STORE_BYTES = 512 << 20  # only documents pass through it
 _EXIT_SECONDS = 5.0
+_SILENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}
 
 _lock = threading.Lock()
 _running = contextlib.ExitStack()
@@ -45,6 +49,17 @@ def local_ray() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _running.close()
+
+
+def join(instance: Instance) -> None:
+    """Makes this process a driver on another's Ray, and as private as that is."""
+    was_cluster = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER &= instance.ray_variables.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
+    try:
+        with _interrupt_deferred():
+            _init(instance.ray_variables | _SILENT, address=instance.ray_address, namespace=instance.namespace)
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
 
 
 @contextlib.contextmanager
@@ -100,25 +115,27 @@ def _start(home: Path) -> None:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        **_SILENT,
         "RAY_worker_niceness": "0",
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    saved = {name: os.environ.get(name) for name in private}
-    os.environ.update(private)
+    _init(
+        private,
+        address="local",
+        num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        _temp_dir=str(home),
+    )
+
+
+def _init(variables: dict[str, str], **options: Any) -> None:
+    saved = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     forget_token()
     try:
         with warnings.catch_warnings(action="ignore"):
-            ray.init(
-                address="local",
-                num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                _temp_dir=str(home),
-            )
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     finally:
         for name, value in saved.items():
             if value is None:

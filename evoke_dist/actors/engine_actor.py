@@ -1,6 +1,7 @@
 """An engine as an actor. It answers at once, and loads its model in the background."""
 
 import asyncio
+import dataclasses
 import functools
 import logging
 import os
@@ -8,12 +9,22 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from evoke_dist import journal
 from evoke_dist.actors.operations import Operations
 from evoke_dist.actors.protocol import Deployment, EngineState, Request, Update
 from evoke_dist.actors.service import Service
 from evoke_dist.engine.call import Call
-from evoke_dist.errors import EvokeError, ModelError, UnavailableError
+from evoke_dist.errors import (
+    BusyError,
+    CancelledError,
+    EvokeError,
+    InputError,
+    ModelError,
+    StoreFullError,
+    UnavailableError,
+)
 from evoke_dist.machine import usable_cores
+from evoke_dist.requests import SessionOptions
 from evoke_dist.results import Progress
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
@@ -22,6 +33,7 @@ if TYPE_CHECKING:
     from evoke_dist.engine.engine import Engine
 
 _CANCEL_SECONDS = 20.0
+_OUTCOMES = {CancelledError: "cancelled", InputError: "refused", StoreFullError: "refused", BusyError: "refused"}
 _log = logging.getLogger(__name__)
 
 
@@ -29,7 +41,8 @@ class EngineActor:
     def __init__(self, deployment: Deployment) -> None:
         if deployment.home is not None:
             os.environ["HOME"] = deployment.home  # the model cache is there
-        self._settings = deployment.settings
+        self._settings, self._quotas_bytes = deployment.settings, deployment.access.quotas_bytes
+        self._journal = journal.Journal()
         self._stores = StorePool(Roster({}), self._settings.transport)
         self._namespace, self._idle_peers = deployment.namespace, list[str]()
         self._operations = Operations()
@@ -41,17 +54,14 @@ class EngineActor:
         self._stores.update(roster, local_store)
         self._idle_peers = idle_peers
         self._operations.drop_abandoned()
-        if self._engine is None:
-            return self._state
-        return EngineState(self._engine.info(), requests=self._operations.running)
+        state = EngineState(self._engine.info(), requests=self._operations.running) if self._engine else self._state
+        return dataclasses.replace(state, entries=self._journal.take())
+
+    async def oversee(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.to_thread(getattr(self._ready().oversight, method), *arguments)
 
     async def start(self, request: Request, streams: bool) -> Update:
-        def work(call: Call) -> Any:
-            if self._engine is None:
-                raise UnavailableError("the engine is restarting")
-            return getattr(self._engine, request.method)(*request.arguments, call)
-
-        self._operations.start(request, streams, work)
+        self._operations.start(request, streams, functools.partial(self._run, request))
         return await self._operations.poll(request.id, 0)
 
     async def poll(self, request_id: str, seen_events: int) -> Update:
@@ -64,6 +74,29 @@ class EngineActor:
         await self._operations.cancel(None, _CANCEL_SECONDS)
         if self._engine is not None:
             await asyncio.to_thread(self._engine.close)
+
+    def _ready(self) -> "Engine":
+        if self._engine is None:
+            raise UnavailableError("the engine is restarting")
+        return self._engine
+
+    def _run(self, request: Request, call: Call) -> Any:
+        engine, first, outcome = self._ready(), request.arguments[0], "failed"
+        with journal.about(
+            request.id, *((first.tenant, first.name) if isinstance(first, SessionOptions) else ("", ""))
+        ):
+            try:
+                result, outcome = getattr(engine, request.method)(*request.arguments, call), "done"
+                return result
+            except EvokeError as error:
+                outcome = next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), outcome)
+                journal.tell(outcome, f"{request.method}: {error}")
+                raise
+            except Exception as error:
+                _log.exception("%s failed", request.method)
+                raise EvokeError(f"the engine failed: {type(error).__name__}: {error}") from None
+            finally:
+                engine.runtime.tally.add(f"requests/{outcome}")
 
     def _helpers(self) -> list[Callable[..., int]]:
         return [functools.partial(Service(self._namespace).call_engine, peer, "help_read") for peer in self._idle_peers]
@@ -87,7 +120,13 @@ class EngineActor:
             torch.set_num_threads(threads)
             model = load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report)
             self._engine = Engine(
-                model, self._stores, settings.embedder, report, settings.prefetch_bytes, self._helpers
+                model,
+                self._stores,
+                settings.embedder,
+                report,
+                settings.prefetch_bytes,
+                self._helpers,
+                self._quotas_bytes,
             )
         except EvokeError as error:
             self._state = EngineState(error=error)

@@ -1,6 +1,7 @@
 """Keeps a store on every node and an engine on every GPU, and tells the engines which stores there are."""
 
 import contextlib
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,9 +12,11 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from evoke_dist import journal
 from evoke_dist.actors.engine_actor import EngineActor
-from evoke_dist.actors.protocol import Deployment, EngineState, Handle, Membership, StoreState
+from evoke_dist.actors.protocol import Deployment, EngineState, Handle, StoreState
 from evoke_dist.actors.store_actor import StoreActor
+from evoke_dist.store.folder import Membership
 from evoke_dist.store.members import Roster
 
 _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
@@ -48,26 +51,47 @@ class Fleet:
         self.engines: dict[str, Member[EngineState]] = {}
         self.membership = Membership()
         self.roster = Roster({})
+        self.hosts: dict[str, str] = {}  # of every store that has run, by its id
         self._settled: Membership | None = None
+        self._ready_names: set[str] = set()
+        self._drains: dict[str, bool] = {}
 
     def ready_engines(self) -> dict[str, Member[EngineState]]:
         return {name: engine for name, engine in self.engines.items() if engine.answering and engine.state.info}
 
-    def reconcile(self) -> None:
+    def serving_engines(self) -> dict[str, Member[EngineState]]:
+        """Those that may be given work: the ready ones, unless their node is being drained."""
+        draining = {store.node_id for store in self.stores.values() if store.state.store_id in self.roster.draining}
+        ready = self.ready_engines()
+        return {name: engine for name, engine in ready.items() if engine.node_id not in draining} or ready
+
+    def reconcile(self) -> list[journal.Entry]:
+        """Returns what the actors have journalled since the last round."""
         only = self._deployment.only_node
         nodes = [node for node in ray.nodes() if node["Alive"] and only in (None, node["NodeID"])]
         on_host = Counter(node["NodeManagerAddress"] for node in nodes)
         self._place(nodes)
-        _ask(self.stores.values(), lambda store: store.handle.sync.remote(self.membership, on_host[store.host]))
+        secret = self._deployment.secret
+        entries = _ask(
+            self.stores.values(), lambda store: store.handle.sync.remote(self.membership, on_host[store.host], secret)
+        )
         self._learn_stores()
-        idle = [name for name, engine in self.ready_engines().items() if not engine.state.requests]
+        idle = [name for name, engine in self.serving_engines().items() if not engine.state.requests]
         local = {store.node_id: store.state.store_id for store in self.stores.values()}
-        _ask(
+        entries += _ask(
             self.engines.values(),
             lambda engine: engine.handle.sync.remote(
                 self.roster, local.get(engine.node_id), [name for name in idle if self.engines[name] is not engine]
             ),
         )
+        self._ready_names = _tell_changes(
+            "engine", self._ready_names, [e.state.info.name for e in self.ready_engines().values() if e.state.info]
+        )
+        return entries
+
+    def set_draining(self, store_id: str, draining: bool) -> None:
+        """From the next round on. Not while one is under way."""
+        self._drains[store_id] = draining
 
     def settle(self, stores: tuple[str, ...], log_copies: int) -> None:
         """Every log now has so many copies on these stores, so the others need no longer be waited for."""
@@ -111,6 +135,7 @@ class Fleet:
                 lifetime=None if self._deployment.only_node else "detached",
                 max_restarts=-1,
                 num_cpus=0,
+                enable_task_events=False,  # or Ray's head would keep a record of every call
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
                 **options,
             )
@@ -128,21 +153,35 @@ class Fleet:
         stores, copies = {*newest.stores}, newest.log_copies
         if self._settled:
             stores, copies, self._settled = {*self._settled.stores}, self._settled.log_copies, None
-        stores.update(state.store_id for state in running)
-        if (stores, copies) != ({*newest.stores}, newest.log_copies):
-            newest = Membership(newest.version + 1, tuple(sorted(stores)), copies)
-        self.membership = newest
+        drains, self._drains = dict.fromkeys(newest.draining, True) | self._drains, {}
+        draining = frozenset(id for id in drains if drains[id])
         addresses = {state.store_id: state.address for state in running}
+        stores.update(addresses.keys() - draining)
+        replicas = self._deployment.settings.replicas
+        if draining:
+            replicas = max(min(replicas, len(stores - draining)), 1)
+        wanted = Membership(newest.version, tuple(sorted(stores)), min(copies, replicas), tuple(sorted(draining)))
+        self.membership = newest if wanted == newest else dataclasses.replace(wanted, version=newest.version + 1)
+        self.hosts = self.hosts | {
+            store.state.store_id: store.host for store in self.stores.values() if store.state.store_id
+        }
+        _tell_changes("store", set(self.roster.addresses.values()), addresses.values())
         absent = frozenset(stores) - addresses.keys()
-        self.roster = Roster(addresses, self._deployment.settings.replicas, absent, newest.log_copies)
+        self.roster = Roster(addresses, replicas, absent, wanted.log_copies, draining, self._deployment.secret)
+
+
+def _tell_changes(kind: str, before: set[str], now: Iterable[str]) -> set[str]:
+    for name in sorted(before ^ (now := set(now))):
+        journal.tell(kind, f"the {kind} {name} {'has joined' if name in now else 'has gone, or does not answer'}")
+    return now
 
 
 def _holds_data(state: EngineState | StoreState) -> bool:
     return bool(state.info if isinstance(state, EngineState) else state.store_id)
 
 
-def _ask(members: Iterable[Member[Any]], call: Callable[[Member[Any]], Any]) -> None:
-    members = list(members)
+def _ask(members: Iterable[Member[Any]], call: Callable[[Member[Any]], Any]) -> list[journal.Entry]:
+    members, entries = list(members), []
     for member in members:
         if member.pending is None:
             member.pending, member.asked_at = call(member), time.monotonic()
@@ -153,4 +192,6 @@ def _ask(members: Iterable[Member[Any]], call: Callable[[Member[Any]], Any]) -> 
             answer, member.pending, failed = member.pending, None, True
             with contextlib.suppress(RayError):
                 member.state, failed = ray.get(answer), False
+                entries += member.state.entries
             member.failed = failed
+    return entries

@@ -2,22 +2,21 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from evoke_dist import limits
 from evoke_dist.actors.protocol import Request, Update
 from evoke_dist.engine.call import Call
-from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_dist.errors import BusyError, EvokeError, UnavailableError
 from evoke_dist.results import Event
 
 POLL_SECONDS = 2.0
 _GATHER_SECONDS = 0.01  # for each request: every poll takes a core from the model for a moment
 _ABANDONED_SECONDS = 120.0
 _FORGOTTEN_SECONDS = 3600.0
-_log = logging.getLogger(__name__)
 
 
 class _Operation:
@@ -34,9 +33,6 @@ class _Operation:
             self.outcome = Update(result=work(self.call))
         except EvokeError as error:
             self.outcome = Update(error=error)
-        except Exception as error:
-            _log.exception("request %s failed", self.call.request_id)
-            self.outcome = Update(error=EvokeError(f"the engine failed: {type(error).__name__}: {error}"))
         for event in (self.changed, self.ended):
             self._loop.call_soon_threadsafe(event.set)
 
@@ -57,7 +53,12 @@ class Operations:
         return sum(operation.outcome is None for operation in self._operations.values())
 
     def start(self, request: Request, streams: bool, work: Callable[[Call], Any]) -> None:
+        """`work` may raise only EvokeError."""
         if request.id not in self._operations:
+            if self.running >= limits.QUEUED_REQUESTS:
+                raise BusyError(
+                    f"the engine has {limits.QUEUED_REQUESTS} requests, which is the limit: try again later"
+                )
             operation = self._operations[request.id] = _Operation(request, streams)
             threading.Thread(target=operation.run, args=(work,), name="evoke-request", daemon=True).start()
 

@@ -1,11 +1,16 @@
 """What the actors and their clients say to one another."""
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from evoke_dist.access import Access
 from evoke_dist.config import Settings
 from evoke_dist.errors import EvokeError
+from evoke_dist.journal import Entry
 from evoke_dist.results import EngineInfo, Event, Progress
+from evoke_dist.store.folder import Membership
 
 NAMESPACE, ROUTER = "evoke", "router"
 
@@ -15,9 +20,11 @@ Handle = Any  # an actor's handle, from Ray or from Ray Client
 @dataclass(frozen=True)
 class Deployment:
     settings: Settings
+    access: Access
     only_node: str | None = None  # set for an embedded service, which also ends with its client
     home: str | None = None  # the user's own, where Ray's daemons were given another
     namespace: str = NAMESPACE  # of the actors' names
+    secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # that the stores demand
 
 
 @dataclass(frozen=True)
@@ -48,20 +55,13 @@ class EngineState:
     progress: Progress | None = None
     error: EvokeError | None = None
     requests: int = 0
-
-
-@dataclass(frozen=True)
-class Membership:
-    """Which stores may hold logs. Every store keeps a copy, so that a new router can tell who is missing."""
-
-    version: int = 0
-    stores: tuple[str, ...] = ()
-    log_copies: int = 1
+    entries: Sequence[Entry] = ()  # of its journal, since it was last asked
 
 
 @dataclass(frozen=True)
 class StoreState:
     store_id: str = ""
     address: str = ""
-    membership: Membership = Membership()
+    membership: Membership = field(default_factory=Membership)
     error: EvokeError | None = None
+    entries: Sequence[Entry] = ()

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from evoke_dist.access import Access
 from evoke_dist.actors.fleet import Fleet
 from evoke_dist.actors.protocol import Deployment, Route
 from evoke_dist.actors.service import Service
@@ -17,6 +18,7 @@ from evoke_dist.actors.upkeep import Upkeep
 from evoke_dist.config import Settings
 from evoke_dist.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.jobs.board import JobBoard
+from evoke_dist.journal import Journal
 from evoke_dist.results import Progress, ServiceInfo
 from evoke_dist.store import survey
 from evoke_dist.store.members import Roster
@@ -31,39 +33,46 @@ _log = logging.getLogger(__name__)
 
 class Router:
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
-        self._fleet = Fleet(deployment)
-        self._pool = StorePool(self._fleet.roster)
-        self._board = JobBoard(self._pool, Service(deployment.namespace, self).call)
+        from evoke_dist.actors.inspection import Inspection  # clients import this module too, and need none of that
+
+        self._deployment, self._journal = deployment, Journal()
+        self._node_id = str(ray.get_runtime_context().get_node_id())
+        self.fleet, self.service = Fleet(deployment), Service(deployment.namespace, self)
+        self._inspection = Inspection(self, deployment)
+        self._pool = StorePool(self.fleet.roster)
+        self._board = JobBoard(self._pool, self.service.call)
         self._board_loaded, self._loading = False, threading.Lock()
-        self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, self._find_jobs)
+        self.upkeep = Upkeep(self.fleet, self._pool.members, deployment.settings, self._find_jobs)
         self._routes: OrderedDict[tuple[str, str], Route] = OrderedDict()
         self._routed = Counter[str]()  # sessions sent to each engine since it last reported its load
         self._lock, self._reconciling = threading.Lock(), threading.Lock()
         self._closing = threading.Event()
-        for task in (self._reconcile, self._upkeep.step, self._tend_jobs):
+        for task in (self._reconcile, self.upkeep.step, self._tend_jobs):
             threading.Thread(target=self._repeat, args=(task,), name="evoke-router", daemon=True).start()
 
     def settings(self) -> Settings:
         return self._deployment.settings
 
+    def access(self) -> Access:
+        return self._deployment.access
+
     def readiness(self) -> Progress | EvokeError | None:
         """None once requests can be served; else what the service is waiting for, or why it cannot start."""
-        stores, engines = ([m.state for m in members.values()] for members in (self._fleet.stores, self._fleet.engines))
+        stores, engines = ([m.state for m in members.values()] for members in (self.fleet.stores, self.fleet.engines))
         for states in (stores, engines):
             if states and all(state.error for state in states):
                 return states[0].error
-        members = self._fleet.engines.values()
+        members = self.fleet.engines.values()
         if members and all(engine.false_starts >= _FALSE_STARTS for engine in members):
             return ModelError("the engine keeps dying while it loads the model: it may be out of memory")
-        if self._fleet.ready_engines() and self._fleet.roster.addresses:
+        if self.fleet.ready_engines() and self.fleet.roster.addresses:
             return None
-        steps = (engine.state.progress for engine in self._fleet.engines.values())
+        steps = (engine.state.progress for engine in self.fleet.engines.values())
         return next(filter(None, steps), Progress("Starting"))
 
     def route(self, tenant: str, name: str, avoid: str | None = None) -> Route | None:
         """The engine that has the session's hot blocks, else the least loaded. None while there is none."""
-        engines = self._fleet.ready_engines()
+        engines = self.fleet.serving_engines()
         with self._lock:
             route = self._routes.pop((tenant, name), None)
             if route is None or route.engine not in engines or route.engine == avoid:
@@ -78,6 +87,10 @@ class Router:
                 self._routes.popitem(last=False)
             return route
 
+    def engine_of(self, tenant: str, name: str) -> str | None:
+        route = self._routes.get((tenant, name))
+        return route.engine if route else None
+
     def unroute(self, tenant: str, name: str) -> None:
         """The session has no hot blocks anywhere, so its next request may go to any engine."""
         with self._lock:
@@ -85,8 +98,8 @@ class Router:
 
     def info(self) -> ServiceInfo:
         self._reconcile()
-        engines = [engine.state.info for engine in self._fleet.ready_engines().values()]
-        fleet = self._fleet
+        engines = [engine.state.info for engine in self.fleet.ready_engines().values()]
+        fleet = self.fleet
         errors = [(m.host, m.state.error) for m in fleet.engines.values()] + [
             (m.host, m.state.error) for m in fleet.stores.values()
         ]
@@ -94,17 +107,27 @@ class Router:
             engines=[engine for engine in engines if engine],
             stores=survey.describe(self._pool.members),
             absent_stores=sorted(fleet.roster.absent),
-            whole=self._upkeep.whole
+            whole=self.upkeep.whole
             and not fleet.roster.absent
-            and fleet.membership.log_copies == min(self.settings().replicas, len(fleet.roster.addresses)),
-            errors=[f"{host}: {error}" for host, error in errors if error],
+            and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
+            errors=[f"{host}: {error}" for host, error in (*errors, ("the head", self._inspection.error)) if error],
+            inspection_address=self._inspection.address,
         )
 
     def node_id(self) -> str:
-        return str(ray.get_runtime_context().get_node_id())
+        return self._node_id
+
+    def inspection(self, method: str, *arguments: Any) -> Any:
+        """Calls `listen`, `stop_listening` or `metrics`."""
+        return getattr(self._inspection, method)(*arguments)
+
+    def set_draining(self, store_id: str, draining: bool) -> None:
+        with self._reconciling:
+            self.fleet.set_draining(store_id, draining)
+        self._reconcile()
 
     def roster(self) -> Roster:
-        return self._fleet.roster
+        return self.fleet.roster
 
     def sessions(self, tenant: str) -> list[str]:
         return sorted(header.log.name for header in survey.live_logs(self._pool.members) if header.log.tenant == tenant)
@@ -122,14 +145,16 @@ class Router:
 
     def forget_absent_stores(self) -> None:
         """Gives up whatever only they had."""
-        self._fleet.settle(tuple(self._fleet.roster.addresses), log_copies=1)
+        self.fleet.settle(tuple(self.fleet.roster.serving), log_copies=1)
         self._reconcile()
 
     def close(self) -> None:
         self._board.close()
         self._closing.set()
         with self._reconciling:
-            self._fleet.close()
+            self._inspection.close()
+            self._inspection.events.add(self.fleet.reconcile() + self._journal.take())
+            self.fleet.close()
 
     def _repeat(self, task: Callable[[], None]) -> None:
         while not self._closing.is_set():
@@ -140,7 +165,7 @@ class Router:
             self._closing.wait(_STARTING_ROUND_SECONDS if isinstance(self.readiness(), Progress) else _ROUND_SECONDS)
 
     def _tend_jobs(self) -> None:
-        self._board.tend(_JOBS_PER_ENGINE * len(self._fleet.ready_engines()))
+        self._board.tend(_JOBS_PER_ENGINE * len(self.fleet.serving_engines()))
 
     def _find_jobs(self) -> None:
         """A cluster resumes its jobs by itself. An embedded service does so only once it is asked about jobs."""
@@ -148,11 +173,13 @@ class Router:
             self._board.load()
         elif self._deployment.only_node is None:
             with contextlib.suppress(UnavailableError):
-                self.jobs("statuses", [])
+                self.jobs("statuses", "", [])
 
     def _reconcile(self) -> None:
         with self._reconciling:
             if not self._closing.is_set():
-                self._fleet.reconcile()
-                self._pool.update(self._fleet.roster)
+                entries = self.fleet.reconcile()
+                self._pool.update(self.fleet.roster)
+                self._inspection.tend(self._node_id, ready=self.readiness() is None)
+                self._inspection.events.add(entries + self._journal.take())
                 self._routed = Counter()

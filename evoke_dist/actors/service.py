@@ -24,9 +24,14 @@ _RETRY_SECONDS = 0.25
 
 
 class Service:
-    def __init__(self, namespace: str, router: object = None) -> None:
-        """The router passes itself, and is then called directly."""
-        self.namespace = namespace
+    def __init__(
+        self,
+        namespace: str,
+        router: object = None,
+        calling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        """The router passes itself, and is then called directly. `calling` encloses each call through Ray."""
+        self.namespace, self.calling = namespace, calling
         self._router = router
         self._handles: dict[str, Handle] = {}
 
@@ -105,7 +110,8 @@ class Service:
                             check()
                 if update.error:
                     route = None  # the engine itself is fine
-                    raise update.error
+                    with self.calling():  # which may know a better reason
+                        raise update.error
                 yield from told.rest(getattr(update.result, "text", "") if streams else "")
                 if method in ("release", "delete"):
                     self._ask(ROUTER, "unroute", options.tenant, options.name)
@@ -132,12 +138,16 @@ class Service:
             yield update
         finally:
             if not done and ray.is_initialized():
-                with contextlib.suppress(UnavailableError):
+                with contextlib.suppress(EvokeError):
                     self._ask(engine, "cancel", request.id, timeout_seconds=_CANCEL_SECONDS)
 
     def _ask(self, actor: str, method: str, *arguments: Any, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
         if actor == ROUTER and self._router is not None:
             return getattr(self._router, method)(*arguments)
+        with self.calling():
+            return self._ask_through_ray(actor, method, arguments, timeout_seconds)
+
+    def _ask_through_ray(self, actor: str, method: str, arguments: tuple[Any, ...], timeout_seconds: float) -> Any:
         who = f"the {actor.partition('-')[0]}"
         if not ray.is_initialized():  # any call would start a Ray of its own
             raise EvokeError("the connection to Ray is closed")

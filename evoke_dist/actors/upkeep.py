@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from evoke_dist.actors.fleet import Fleet
 from evoke_dist.config import Settings
 from evoke_dist.store import upkeep
-from evoke_dist.store.members import Members
+from evoke_dist.store.members import Members, Roster
 
 _SETTLE_SECONDS = 2.0  # for every engine to have heard of a change
 _RETRY_SECONDS = 5.0
@@ -25,28 +25,32 @@ class Upkeep:
     def __init__(self, fleet: Fleet, members: Members, settings: Settings, on_repair: Callable[[], None]) -> None:
         self._fleet, self._members, self._settings, self._on_repair = fleet, members, settings, on_repair
         self._seen: object = None
-        self._repaired: frozenset[tuple[str, str]] | None = None
+        self._repaired: object = None
         self._repair_at = 0.0
         self._collect_at = time.monotonic() + min(_FIRST_COLLECTION_SECONDS, self._collection_gap_seconds)
 
     @property
     def whole(self) -> bool:
         """Whether everything has all its copies on the stores that now run."""
-        return self._repaired == frozenset(self._fleet.roster.addresses.items())
+        return self._repaired == _layout(self._fleet.roster)
+
+    def again(self) -> None:
+        if self.whole:
+            self._repaired, self._repair_at = None, 0.0
 
     def step(self) -> None:
         roster, now = self._members.roster, time.monotonic()
-        if (stores := frozenset(roster.addresses.items()), roster.absent) != self._seen:
-            self._seen, self._repaired = (stores, roster.absent), None
+        if (layout := _layout(roster), roster.absent) != self._seen:
+            self._seen, self._repaired = (layout, roster.absent), None
             self._repair_at = now + (self._settings.repair_after_seconds if roster.absent else _SETTLE_SECONDS)
-        if stores and now >= self._repair_at:
-            done = upkeep.repair_logs(self._members) and self._members.roster.addresses == roster.addresses
+        if roster.serving and now >= self._repair_at:
+            done = upkeep.repair_logs(self._members) and _layout(self._members.roster) == layout
             if done:
-                self._fleet.settle(tuple(roster.addresses), min(roster.replicas, len(roster.addresses)))
+                self._fleet.settle(tuple(roster.serving), min(roster.replicas, len(roster.serving)))
             self._on_repair()
-            done = done and self._rebalance()
-            self._repaired = stores if done else None
+            done = done and self._rebalance(roster)
             self._repair_at = time.monotonic() + (_RECHECK_SECONDS if done else _RETRY_SECONDS)
+            self._repaired = layout if done else None
         if self.whole and now >= self._collect_at:
             upkeep.collect(self._members, self._settings.collect_after_seconds)
             self._collect_at = time.monotonic() + self._collection_gap_seconds
@@ -55,11 +59,19 @@ class Upkeep:
     def _collection_gap_seconds(self) -> float:
         return min(self._settings.collect_after_seconds / 2, _LONGEST_COLLECTION_GAP_SECONDS)
 
-    def _rebalance(self) -> bool:
-        roster = self._members.roster
+    def _rebalance(self, roster: Roster) -> bool:
+        """Gives up once the stores change, since one that has frozen would be waited for in vain."""
         stores = [store for store in self._fleet.stores.values() if store.state.store_id in roster.addresses]
+        calls = [store.handle.rebalance.remote(roster) for store in stores if len(stores) > 1]
+        deadline = time.monotonic() + _REBALANCE_SECONDS
+        while ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
+            if time.monotonic() > deadline or _layout(self._members.roster) != _layout(roster):
+                return False
         try:
-            calls = [store.handle.rebalance.remote(roster) for store in stores if len(stores) > 1]
-            return all(ray.get(calls, timeout=_REBALANCE_SECONDS))
+            return all(ray.get(calls))
         except RayError:
             return False
+
+
+def _layout(roster: Roster) -> object:
+    return frozenset(roster.addresses.items()), roster.draining

@@ -16,7 +16,7 @@ Context = NewType("Context", bytes)  # a digest of the keys that a block was com
 KEY_BYTES = 32
 NO_CONTEXT = Context(b"")
 UNLOGGED = b"unlogged"
-_SPACE_BYTES = 8
+SPACE_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,22 @@ class KeySpace:
 
     def prefix(self, context: bytes) -> BlockKey:
         """For another engine's block. No log refers to it, so its key tells the stores not to collect it."""
-        return BlockKey(UNLOGGED + self._key(b"prefix", context)[_SPACE_BYTES:])
+        return BlockKey(UNLOGGED + self._key(b"prefix", context)[SPACE_BYTES:])
+
+    @property
+    def mark(self) -> bytes:
+        """What its keys begin with."""
+        return self._digest[:SPACE_BYTES]
 
     def owns(self, key: BlockKey | None) -> bool:
-        return key is not None and key[:_SPACE_BYTES] == self._digest[:_SPACE_BYTES]
+        return key is not None and key.startswith(self.mark)
 
     @cached_property
     def _digest(self) -> bytes:
         return digest(*(field.encode() for field in astuple(self)))
 
     def _key(self, *parts: bytes) -> BlockKey:
-        return BlockKey(self._digest[:_SPACE_BYTES] + digest(self._digest, *parts)[: KEY_BYTES - _SPACE_BYTES])
+        return BlockKey(self.mark + digest(self._digest, *parts)[: KEY_BYTES - SPACE_BYTES])
 
 
 def behind(context: Context, key: BlockKey) -> Context:

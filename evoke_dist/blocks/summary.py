@@ -68,6 +68,8 @@ class Match:
     score: float  # in standard deviations above the session's mean
     terms: tuple[str, ...] = ()  # those of the query's that it holds, the rarest first
     coverage: float = 0.0  # their share, by rarity, of the query's terms that any block holds
+    meaning: float = 0.0  # the score's two parts, before the block's priority
+    words: float = 0.0
 
 
 def count_tokens(spans: Iterable[Summary]) -> int:

@@ -2,17 +2,14 @@
 
 import itertools
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from evoke_dist.bench.report import Report
-from evoke_dist.cli import display, options
+from evoke_dist.cli import display, options, tables
 from evoke_dist.errors import EvokeError, InputError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,6 +109,14 @@ def search(model: Model = SMALL_MODEL, tokens: Count = 1_000_000, as_json: optio
 
 
 @app.command()
+def listing(blocks: Count = 20_000, repeats: Count = 5, as_json: options.Json = False) -> Report:
+    """Start `evoke inspect`, and list a session of many blocks with it."""
+    from evoke_dist.bench.listing import run
+
+    return _show(as_json, run, blocks, repeats)
+
+
+@app.command()
 def read(
     model: Model = SMALL_MODEL,
     short: Count = 5000,
@@ -195,7 +200,7 @@ def everything(
     """Run every benchmark but `locomo` with its defaults, and write their tables and plots into a page."""
     from evoke_dist.bench import page
 
-    plain = (engine, sessions, full, restore, latency, chat, search, read, share, transfer, recall)
+    plain = (engine, sessions, full, restore, latency, chat, search, listing, read, share, transfer, recall)
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in plain}
     if locomo_path:
         known["prefetch"] = lambda: prefetch(locomo_path)
@@ -217,13 +222,9 @@ def _show(as_json: bool, run: Callable[..., Report], *arguments: object) -> Repo
     if as_json:
         print(json.dumps(report.as_json()))
         return report
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 240)
-    console.print(report.title, soft_wrap=True)
+    print(report.title)
     for columns, rows in itertools.groupby(report.rows, tuple):
-        table = Table(*columns, box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*map(str, row.values()))
-        console.print(table)
+        print(tables.table(columns, (list(row.values()) for row in rows)))
     for bar in report.bars:
-        console.print(f"{bar.name}: {bar.value:.4g} ({bar.verdict})", soft_wrap=True)
+        print(f"{bar.name}: {bar.value:.4g} ({bar.verdict})")
     return report

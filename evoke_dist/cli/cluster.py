@@ -16,6 +16,12 @@ def deploy(
     dtype: options.DType = None,
     data_dir: Annotated[Path | None, Option(metavar="DIR", help="A lasting folder on every node.")] = None,
     replicas: Annotated[int | None, Option(help="Copies of each block and log. [default: 2]")] = None,
+    grpc_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="On the head, for `evoke inspect`. [default: 127.0.0.1:50051]")
+    ] = None,
+    keys_file: options.KeysFile = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
     stop: Annotated[bool, Option("--stop", help="Write everything to disk, and stop the service.")] = False,
     forget_absent_stores: Annotated[
         bool, Option("--forget-absent-stores", help="Go on without lost nodes, giving up what only they had.")
@@ -27,7 +33,16 @@ def deploy(
     if stop:
         connections.undeploy(address)
         return display.note("Stopped.")
-    settings = load_settings(model=model, dtype=dtype, data_dir=data_dir, replicas=replicas)
+    settings = load_settings(
+        model=model,
+        dtype=dtype,
+        data_dir=data_dir,
+        replicas=replicas,
+        grpc_address=grpc_address,
+        keys_file=keys_file,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
     with display.progress_bar() as show:
         info = connections.deploy(address, settings, show, forget_absent_stores)
     for engine in info.engines:
@@ -35,6 +50,8 @@ def deploy(
     for store in info.stores:
         warm, cold = format_bytes(store.warm.limit_bytes), format_bytes(store.cold.limit_bytes)
         print(f"store at {store.address}: {warm} warm, {cold} cold")
+    if info.inspection_address:
+        print(f"inspection on the head at {info.inspection_address}")
     for error in info.errors:
         display.note(f"error on {error}")
     if info.absent_stores:

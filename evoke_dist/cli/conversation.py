@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import sys
 import uuid
 from collections.abc import Iterator
@@ -14,9 +13,8 @@ from typer import Option
 
 from evoke_dist.cli import display, options
 from evoke_dist.config import load_settings
-from evoke_dist.errors import EvokeError, InputError
-from evoke_dist.files import read_text
-from evoke_dist.policies import DEFAULT_POLICY, check_policy
+from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
+from evoke_dist.files import read_documents
 from evoke_dist.requests import Addition, Question, SessionOptions
 
 if TYPE_CHECKING:
@@ -96,7 +94,8 @@ def chat(
             command, _, argument = line.partition(" ")
             try:
                 if command == "/add":
-                    _read(opened, _document(Path(argument.strip()).expanduser()))
+                    for document in _documents_at(Path(argument.strip()).expanduser()):
+                        _read(opened, document)
                 elif command == "/remove":
                     opened.remove(argument.strip())
                 elif command == "/all":
@@ -107,7 +106,7 @@ def chat(
                     _answer(opened, dataclasses.replace(pattern, text=line))
             except KeyboardInterrupt:
                 display.note("\nStopped.")
-            except InputError as error:
+            except (InputError, StoreFullError, BusyError) as error:
                 display.note(f"error: {error}")
 
 
@@ -125,6 +124,8 @@ def _options(
     name: str | None, budget: int | None, policy: str | None, codec: str | None, system: str | None
 ) -> SessionOptions:
     """Checked now, so that a mistake is reported before the model has loaded."""
+    from evoke_dist.policies import DEFAULT_POLICY, check_policy  # imports numpy, which `evoke inspect` does without
+
     settings = load_settings(budget=budget, policy=policy, codec=codec)
     check_policy(settings.policy or DEFAULT_POLICY)
     name = f"temporary-{uuid.uuid4().hex}" if name is None else name
@@ -132,12 +133,12 @@ def _options(
 
 
 def _documents(files: list[Path] | None, pinned: list[Path] | None) -> list[Addition]:
-    return [*(_document(path, pinned=True) for path in pinned or ()), *map(_document, files or ())]
+    return [each for paths in (pinned, files) for path in paths or () for each in _documents_at(path, paths is pinned)]
 
 
-def _document(path: Path, pinned: bool = False) -> Addition:
-    name = os.fsencode(path).decode(errors="replace")
-    return Addition(read_text(path), None if name == "-" else name, pinned)
+def _documents_at(path: Path, pinned: bool = False) -> list[Addition]:
+    texts = read_documents(path, display.skipped)
+    return [Addition(text, None if name == "-" else name, pinned) for name, text in texts.items()]
 
 
 @contextlib.contextmanager

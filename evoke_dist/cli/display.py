@@ -24,6 +24,10 @@ def note(text: str) -> None:
     notes.print(plain(text), style="dim")
 
 
+def skipped(reason: str) -> None:
+    note(f"Skipped: {reason}")
+
+
 def plain(text: str) -> str:
     """Documents and replies must not be able to steer a terminal."""
     return text.translate(_CONTROLS)
@@ -68,7 +72,7 @@ def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
 
 def connected(address: str | None, **settings: Any) -> "Client":
     with progress_bar() as show:
-        return evoke_dist.connect(address, progress=show, **settings)
+        return evoke_dist.connect(address, progress=show, attach=True, **settings)
 
 
 def summary(reply: Reply) -> str:

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from evoke_dist.cli import display, options
+from evoke_dist.cli import display, options, tables
 from evoke_dist.errors import InputError
 from evoke_dist.jobs.file import job_lines, parse_job
 from evoke_dist.jobs.spec import JobStatus
@@ -51,7 +49,7 @@ def submit(
         try:
             for number, line in lines:
                 try:
-                    jobs[number] = client.submit(**parse_job(line, file.parent))
+                    jobs[number] = client.submit(**parse_job(line, file.parent, display.skipped))
                 except InputError as error:
                     failed = True
                     _report(file, {"line": number, "error": str(error)})
@@ -133,19 +131,19 @@ def _list(statuses: list[JobStatus], as_json: bool) -> None:
         for status in statuses:
             _print(dataclasses.asdict(status))
         return
-    table = Table("job", "name", "state", "submitted", "documents", "answers", "error", box=None, pad_edge=False)
-    table.columns[0].no_wrap = True
-    for status in statuses:
-        table.add_row(
+    rows = (
+        (
             status.id,
-            display.plain(status.name or ""),
+            status.name or "",
             f"running, {status.share_done:.0%}" if status.state == "running" else status.state,
             time.strftime("%Y-%m-%d %H:%M", time.localtime(status.submitted)),
             f"{status.documents_read}/{status.documents}",
             f"{status.answers}/{status.questions}",
-            display.plain(status.error or ""),
+            status.error or "",
         )
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200).print(table)
+        for status in statuses
+    )
+    print(tables.table(["job", "name", "state", "submitted", "documents", "answers", "error"], rows))
 
 
 def _report(file: Path, failure: dict[str, Any]) -> None:

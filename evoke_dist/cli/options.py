@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Text files to read; - is standard input.")]
+Files = Annotated[
+    list[Path] | None, Argument(metavar="[FILE]...", help="Text files, or folders of them; - is standard input.")
+]
 Pinned = Annotated[list[Path] | None, Option("--pin", metavar="FILE", help="A file that always stays hot.")]
 SessionName = Annotated[str | None, Option("--session", metavar="NAME", help="Create or resume a lasting session.")]
 Budget = Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that may be hot.")]
@@ -18,6 +20,10 @@ Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A hub name or a 
 DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, bfloat16 or float16.")]
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="Where sessions and blocks are kept.")]
 Address = Annotated[str | None, Option(metavar="ray://HOST:PORT", help="A cluster to use, in place of this machine.")]
+Tenant = Annotated[str | None, Option(metavar="NAME", help="Whose sessions, if not the default tenant's or your own.")]
+KeysFile = Annotated[Path | None, Option(metavar="FILE", help="The API keys, tenants and quotas.")]
+TlsCert = Annotated[Path | None, Option(metavar="FILE", help="Serve HTTP and gRPC over TLS, with this certificate.")]
+TlsKey = Annotated[Path | None, Option(metavar="FILE", help="Its private key.")]
 MaxTokens = Annotated[int, Option(metavar="N", help="The longest reply.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 TopP = Annotated[float, Option(help="Sample from the likeliest tokens that add up to this.")]

@@ -6,7 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
+from evoke_dist import instance
+from evoke_dist.access import load_access
 from evoke_dist.cli import display, options
+from evoke_dist.config import GRPC_PORT, load_settings
 
 _CHECK_SECONDS = 2.0
 
@@ -14,6 +17,12 @@ _CHECK_SECONDS = 2.0
 def serve(
     host: Annotated[str, Option(help="On a cluster, an address of the head.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    grpc_port: Annotated[
+        int | None, Option(min=0, max=65535, help=f"For `evoke inspect`. [default: {GRPC_PORT}, or else a free one]")
+    ] = None,
+    keys_file: options.KeysFile = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
     budget: options.Budget = None,
     policy: options.PolicyName = None,
     codec: options.Codec = None,
@@ -25,13 +34,17 @@ def serve(
     data_dir: options.DataDir = None,
     address: options.Address = None,
 ) -> None:
-    """Serve OpenAI's and TGI's routes, until interrupted."""
+    """Serve OpenAI's and TGI's routes, metrics and inspection, until interrupted."""
     defaults = {"budget": budget, "policy": policy, "codec": codec, "idle_seconds": idle_seconds}
-    with display.connected(address, model=model, dtype=dtype, data_dir=data_dir, **defaults) as client:
-        served = client.serve(host, port)
-        if host not in ("127.0.0.1", "localhost", "::1"):
-            display.note("There is no authentication: whoever can reach this port can use and read every session.")
-        print(f"Serving {client.info().engines[0].model} at {served.url}", flush=True)
+    own = {"model": model, "dtype": dtype, "data_dir": data_dir}
+    guards = {"keys_file": keys_file, "tls_cert": tls_cert, "tls_key": tls_key}
+    settings = load_settings(address=address, **own, **guards)
+    if not settings.address and not instance.find(settings.data_folder()):  # refused before the model has loaded
+        load_access(settings).check_host(host)
+    with display.connected(address, **own, **guards, **defaults) as client:
+        served = client.serve(host, port, (GRPC_PORT, 0) if grpc_port is None else grpc_port)
+        print(f"Serving {client.info().engines[0].model} at {served.url}")
+        print(f"Inspect it with: evoke inspect cluster --address {served.grpc_address}", flush=True)
         with contextlib.suppress(KeyboardInterrupt, SystemExit):  # a signal is how a server is meant to end
             while True:
                 time.sleep(_CHECK_SECONDS)

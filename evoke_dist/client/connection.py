@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from evoke_dist.actors.connections import cluster_service, embedded_service
+from evoke_dist import instance
+from evoke_dist.actors.connections import attached_service, cluster_service, embedded_service
 from evoke_dist.actors.service import Service
 from evoke_dist.client.job import Documents, Job, additions, send
 from evoke_dist.client.session import OnProgress, Session, make_question
 from evoke_dist.config import CLIENT_SETTINGS, Settings, load_settings
-from evoke_dist.errors import EvokeError, InputError
+from evoke_dist.errors import EvokeError, FolderInUseError, InputError
 from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
 from evoke_dist.policies import check_policy
-from evoke_dist.requests import DEFAULT_TENANT, Question, SessionOptions, check_text
+from evoke_dist.requests import DEFAULT_TENANT, Question, SessionOptions, check_name, check_tenant
 from evoke_dist.results import ServiceInfo
 
 if TYPE_CHECKING:
@@ -29,29 +30,52 @@ def connect(
     data_dir: str | Path | None = None,
     dtype: str | None = None,
     progress: OnProgress | None = None,
+    attach: bool = False,
     **settings: Any,
 ) -> "Client":
-    """Connects to the service at `ray://HOST:PORT`, or starts a private one. Returns once it can answer."""
+    """Connects to the service at `ray://HOST:PORT`, or starts a private one. Returns once it can answer.
+
+    With `attach`, a service that already owns the data folder is used, for as long as its own program lets it run.
+    """
     given = {"address": address, "model": model, "data_dir": data_dir, "dtype": dtype, **settings}
-    loaded = load_settings(**given)
+    loaded, named = load_settings(**given), {name for name, value in given.items() if value is not None}
+    check_tenant(loaded.tenant or DEFAULT_TENANT)
+    if loaded.address:
+        return _connected(cluster_service(loaded.address), loaded, named, progress)
+    loaded, folder = loaded.on_this_machine(), loaded.data_folder()
+    if not (attach and (owner := instance.find(folder))):
+        try:
+            return _connected(embedded_service(loaded), loaded, set(), progress)
+        except FolderInUseError:  # another command was quicker, and has announced itself by now
+            if not (attach and (owner := instance.find(folder))):
+                raise
+    return _connected(attached_service(folder, owner), loaded, named - {"data_dir"}, progress)
+
+
+def _connected(
+    way: contextlib.AbstractContextManager[Service], settings: Settings, checked: set[str], progress: OnProgress | None
+) -> "Client":
     with contextlib.ExitStack() as opened:
-        service = opened.enter_context(cluster_service(loaded.address) if loaded.address else embedded_service(loaded))
+        service = opened.enter_context(way)
         service.wait_until_ready(progress or (lambda _: None))
-        if loaded.address:
-            _check_agreement(service, loaded, {name for name, value in given.items() if value is not None})
-        return Client(service, loaded, opened.pop_all())
+        _check_agreement(service, settings, checked)
+        return Client(service, settings, opened.pop_all())
 
 
 def _check_agreement(service: Service, wanted: Settings, given: set[str]) -> None:
-    """A cluster's settings are its deployment's. Asking for others is an error, so that none is silently ignored."""
+    """A running service has its own settings. Asking for others is an error, so that none is silently ignored."""
     if names := given - CLIENT_SETTINGS:
         engine = service.ask_router("info").engines[0]
         actual = service.ask_router("settings").model_copy(update={"model": engine.model, "dtype": engine.dtype})
+        place, remedy = (
+            wanted.address or wanted.data_folder(),
+            "`evoke deploy`" if wanted.address else "its own command",
+        )
         for name in sorted(names):
             if getattr(wanted, name) != getattr(actual, name):
                 raise InputError(
-                    f"the service at {wanted.address} has {name} {getattr(actual, name)}, not {getattr(wanted, name)}: "
-                    "leave it out, or change it with `evoke deploy`"
+                    f"the service at {place} has {name} {getattr(actual, name)}, not {getattr(wanted, name)}: "
+                    f"leave it out, or change it with {remedy}"
                 )
 
 
@@ -61,7 +85,7 @@ class Client:
     def __init__(self, service: Service, settings: Settings, opened: contextlib.ExitStack) -> None:
         self._open_service: Service | None = service
         self._settings, self._opened = settings, opened
-        self.address = settings.address
+        self.address, self.tenant = settings.address, settings.tenant or DEFAULT_TENANT
         atexit.register(self.close)
 
     def session(
@@ -74,7 +98,7 @@ class Client:
     ) -> "Session":
         """Creates the session, or resumes it. What is not given stays as the session had it."""
         self._service().call("open", self._options(name, budget, policy, codec, system))
-        return Session(self._service, name)
+        return Session(self._service, name, self.tenant)
 
     def submit(
         self,
@@ -98,7 +122,7 @@ class Client:
         if not asked and not (added and session):
             raise InputError("a job needs questions, or documents and a session to keep them in")
         if name is not None:
-            check_text(name, "the job's name")
+            check_name(name, "the job's name")
         options = self._options(f"job-{id}" if session is None else session, budget, policy, codec, system)
         described = tuple(Document(each.name, each.pinned, each.priority) for each in added)
         send(
@@ -107,22 +131,25 @@ class Client:
         return self.job(id)
 
     def job(self, id: str) -> Job:
-        return Job(self._service, id)
+        return Job(self._service, id, self.tenant)
 
     def jobs(self, ids: Sequence[str] | None = None) -> list[JobStatus]:
         """Of these jobs, or of all in the order of their submission."""
-        return list(self._service().ask_router("jobs", "statuses", None if ids is None else list(ids)))
+        return list(self._service().ask_router("jobs", "statuses", self.tenant, None if ids is None else list(ids)))
 
     def sessions(self) -> list[str]:
         """The names of the stored sessions."""
-        return list(self._service().ask_router("sessions", DEFAULT_TENANT))
+        return list(self._service().ask_router("sessions", self.tenant))
 
     def info(self) -> ServiceInfo:
         info: ServiceInfo = self._service().ask_router("info")
         return info
 
-    def serve(self, host: str = "127.0.0.1", port: int = 8000) -> "Served":
-        """Serves OpenAI's and TGI's routes at the result's `url`, from a cluster's head, until this client closes."""
+    def serve(self, host: str = "127.0.0.1", port: int = 8000, grpc_port: int | Sequence[int] = ()) -> "Served":
+        """Serves HTTP at the result's `url`, from a cluster's head, until this client closes.
+
+        With a `grpc_port`, or several to try in turn, it serves inspection at the result's `grpc_address` too.
+        """
         from evoke_dist.actors.http_actor import http_server  # imports FastAPI
         from evoke_dist.serving.backend import Defaults
         from evoke_dist.serving.server import Listening
@@ -130,7 +157,11 @@ class Client:
         options = self._options("default", None, None, None, None)
         defaults = Defaults(options.budget, options.policy, options.codec)
         return self._opened.enter_context(
-            http_server(self._service(), Listening(host, port, self._settings.idle_seconds, defaults))
+            http_server(
+                self._service(),
+                Listening(host, port, self._settings.idle_seconds, defaults),
+                [grpc_port] if isinstance(grpc_port, int) else grpc_port,
+            )
         )
 
     def close(self) -> None:
@@ -152,7 +183,7 @@ class Client:
         if policy := policy or defaults.policy:
             check_policy(policy)
         return SessionOptions(
-            name, defaults.budget if budget is None else budget, policy, codec or defaults.codec, system
+            name, defaults.budget if budget is None else budget, policy, codec or defaults.codec, system, self.tenant
         )
 
     def _service(self) -> Service:

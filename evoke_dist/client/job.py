@@ -1,5 +1,6 @@
 """Submitting a job, and following it."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -7,25 +8,27 @@ from typing import Any
 
 from evoke_dist.actors.service import Service
 from evoke_dist.errors import InputError
-from evoke_dist.files import read_text
+from evoke_dist.files import read_documents
+from evoke_dist.jobs.records import JobKey
 from evoke_dist.jobs.spec import JobSpec, JobStatus
-from evoke_dist.requests import Addition
+from evoke_dist.requests import DEFAULT_TENANT, Addition
 
 Documents = str | Path | Addition | Mapping[str, str] | Sequence[str | Path | Addition]
 
 _PIECE_CHARACTERS = 1 << 20
 _POLL_SECONDS = 0.25
+_log = logging.getLogger(__name__)
 
 
 class Job:
     """A job belongs to the service: it goes on after this client has gone."""
 
-    def __init__(self, service: Callable[[], Service], id: str) -> None:
-        self.id = id
+    def __init__(self, service: Callable[[], Service], id: str, tenant: str = DEFAULT_TENANT) -> None:
+        self.id, self._key = id, JobKey(tenant, id)
         self._service = service
 
     def status(self) -> JobStatus:
-        status: JobStatus = self._ask("statuses", [self.id])[0]
+        status: JobStatus = self._ask("statuses", self._key.tenant, [self.id])[0]
         return status
 
     def wait(self, timeout: float | None = None, progress: Callable[[JobStatus], None] | None = None) -> JobStatus:
@@ -41,22 +44,22 @@ class Job:
 
     def results(self) -> list[dict[str, Any]]:
         """The answers so far, each as `evoke ask --json` prints it."""
-        return list(self._ask("results", self.id))
+        return list(self._ask("results", self._key))
 
     def cancel(self) -> None:
         """Answers that the job already has are kept."""
-        self._ask("cancel", self.id)
+        self._ask("cancel", self._key)
 
     def delete(self) -> None:
         """Cancels the job, and erases it with its answers."""
-        self._ask("delete", self.id)
+        self._ask("delete", self._key)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return self._service().ask_router("jobs", method, *arguments)
 
 
 def additions(documents: Documents) -> list[Addition]:
-    """A str is a text and a Path a file; a mapping gives texts by name."""
+    """A str is a text and a Path a file or a folder; a mapping gives texts by name."""
     if isinstance(documents, Mapping):
         return [Addition(text, name) for name, text in documents.items()]
     if isinstance(documents, str | Path | Addition):
@@ -65,14 +68,13 @@ def additions(documents: Documents) -> list[Addition]:
         raise InputError(
             f"documents must be texts, paths or a mapping of names to texts, not {type(documents).__name__}"
         )
-    return [
-        each
-        if isinstance(each, Addition)
-        else Addition(read_text(each), str(each))
-        if isinstance(each, Path)
-        else Addition(each)
-        for each in documents
-    ]
+    added = []
+    for each in documents:
+        if isinstance(each, Path):
+            added += [Addition(text, name) for name, text in read_documents(each, _log.warning).items()]
+        else:
+            added.append(each if isinstance(each, Addition) else Addition(each))
+    return added
 
 
 def send(service: Service, spec: JobSpec, texts: list[str]) -> None:
@@ -83,5 +85,5 @@ def send(service: Service, spec: JobSpec, texts: list[str]) -> None:
         for start in range(0, len(text), _PIECE_CHARACTERS)
     )
     for number, (index, piece) in enumerate(pieces):
-        service.ask_router("jobs", "upload", spec.id, number, index, piece)
+        service.ask_router("jobs", "upload", JobKey(spec.session.tenant, spec.id), number, index, piece)
     service.ask_router("jobs", "submit", spec)

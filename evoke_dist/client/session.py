@@ -5,17 +5,17 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from evoke_dist.actors.service import Service
-from evoke_dist.requests import Addition, Question, SessionOptions, check_text
+from evoke_dist.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, check_text
 from evoke_dist.results import Added, Event, Progress, Reply, SessionInfo
 
 OnProgress = Callable[[Progress], None]
 
 
 class Session:
-    def __init__(self, service: Callable[[], Service], name: str) -> None:
+    def __init__(self, service: Callable[[], Service], name: str, tenant: str = DEFAULT_TENANT) -> None:
         self.name = name
         self._service = service
-        self._options = SessionOptions(name)
+        self._options = SessionOptions(name, tenant=tenant)
 
     def add(
         self,

@@ -50,6 +50,9 @@ class Backing:
             if not self._changed.wait_for(lambda: awaited.isdisjoint(self._queue), _WAIT_SECONDS):
                 raise UnavailableError(f"the store did not take the new blocks in {_WAIT_SECONDS:g} s")
 
+    def flush(self) -> None:
+        self.wait_for(self._queue.copy())
+
     def has(self, keys: Sequence[BlockKey]) -> set[BlockKey]:
         queued = {key for key in keys if key in self._queue}
         return queued | self.storage.has([key for key in keys if key not in queued])
@@ -67,6 +70,7 @@ class Backing:
                 else:
                     remote.append(key)
             self.storage.get(remote, deliver)
+        self.prefetcher.used(prefetched)
         return prefetched
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """A log entry's payload: everything that one request changed. docs/formats.md describes the encoding."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,7 +12,7 @@ from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.caches import Folded
 from evoke_dist.engine.message import Message
-from evoke_dist.errors import StoreError
+from evoke_dist.errors import DamagedError, StoreError
 
 VERSION = 1
 _PARTS = ("opener", "blocks", "closer")
@@ -26,6 +28,7 @@ class Setup:
     dialect: str  # a fingerprint of the tokenizer, template and embedder that made the spans
     tools: str | None = None  # JSON
     drifting: bool = False  # a client changes the preamble as it goes, so the history is not read again behind it
+    token_bytes: int = 0  # of raw KV, on the engine that last had it
 
     @property
     def preamble(self) -> tuple[str | None, str | None]:
@@ -49,7 +52,9 @@ class Change:
     remaps: dict[int, BlockKey] = field(default_factory=dict)  # new keys, by span id
     scores: Scores | None = None
     focus: int | None = None  # the message that the next turn is to attend to
+    pins: dict[int, bool] = field(default_factory=dict)  # by message id
     folded: Folded | None = None
+    trace: dict[str, Any] | None = None  # of a turn, for operators
     outcome: dict[str, Any] | None = None  # what the caller was told, in case it asks again
 
     def references(self, gone: list[Message]) -> dict[int, bytes]:
@@ -74,15 +79,21 @@ class Change:
             "scores": self.scores and asdict(self.scores),
             "focus": self.focus,
             "folded": self.folded and self.folded.encode(),
+            "pins": self.pins,
+            "trace": self.trace,
             "outcome": self.outcome,
         }
         return bytes(msgpack.packb(fields))
 
     @staticmethod
     def decode(payload: bytes) -> "Change":
-        fields = msgpack.unpackb(payload, strict_map_key=False)
+        with checked():
+            return Change._from(msgpack.unpackb(payload, strict_map_key=False))
+
+    @staticmethod
+    def _from(fields: dict[str, Any]) -> "Change":
         if fields["version"] != VERSION:
-            raise StoreError(f"a session's log has format {fields['version']}, and this release reads {VERSION}")
+            raise StoreError(f"a session's log has format {fields['version']!r:.20}, not {VERSION}: upgrade evoke-dist")
         return Change(
             setup=fields["setup"] and Setup(**fields["setup"]),
             removed=fields["removed"],
@@ -91,8 +102,21 @@ class Change:
             scores=fields["scores"] and Scores(**fields["scores"]),
             focus=fields["focus"],
             folded=Folded.decode(fields["folded"]) if fields.get("folded") else None,
+            pins=fields["pins"],
+            trace=fields["trace"],
             outcome=fields["outcome"],
         )
+
+
+@contextmanager
+def checked() -> Iterator[None]:
+    """Around whatever trusts an entry's content."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException) as error:
+        raise DamagedError(
+            f"an entry of a session's log is not valid ({type(error).__name__}: {error!s:.80})"
+        ) from None
 
 
 def _encode_message(message: Message) -> dict[str, Any]:

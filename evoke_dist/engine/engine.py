@@ -1,32 +1,30 @@
 """An engine: one model on one device, and the sessions that are open on it. Every method is thread-safe."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
-import psutil
-
+from evoke_dist import journal
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.keys import KeySpace
-from evoke_dist.engine import budgets
+from evoke_dist.engine import budgets, conversing
 from evoke_dist.engine.backing import Backing
 from evoke_dist.engine.call import Call
 from evoke_dist.engine.completion import raw_prompt
 from evoke_dist.engine.history import Resent, read_transcript, turns_of
 from evoke_dist.engine.message import Drafter
+from evoke_dist.engine.oversight import Oversight
 from evoke_dist.engine.pool import Account, PagePool
 from evoke_dist.engine.prompt import Composer
 from evoke_dist.engine.reading import read_segment
 from evoke_dist.engine.runner import Runner
+from evoke_dist.engine.seats import TURN_SECONDS, Seats
 from evoke_dist.engine.segments import Segment
 from evoke_dist.engine.session import Session
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.engine.turn import take_turn
 from evoke_dist.engine.workspace import Helper, Runtime, Workspace
-from evoke_dist.errors import ModelError, StoreError, StoreFullError, UnavailableError
-from evoke_dist.machine import process_name, return_free_memory
+from evoke_dist.errors import AccessError, DamagedError, ModelError, StoreError, StoreFullError, UnavailableError
+from evoke_dist.machine import return_free_memory
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
 from evoke_dist.policies import DEFAULT_POLICY, Policy, make_policy
@@ -35,18 +33,9 @@ from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.requests import Addition, History, Question, SessionOptions
 from evoke_dist.results import Added, Answered, EngineInfo, Progress, Reply, SessionInfo
 from evoke_dist.store.interface import Storage
+from evoke_dist.tally import Tally
 
-_OPEN_SESSIONS = 256  # past this, the longest idle is closed; its log opens it again
-_TURN_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # an engine that is busy does not help
-
-
-@dataclass
-class _Seat:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    users: int = 0
-    session: Session | None = None
-    tenure: str = ""
 
 
 class Engine:
@@ -58,39 +47,24 @@ class Engine:
         report: Callable[[Progress], None] = lambda _: None,
         prefetch_bytes: int = 256 << 20,
         helpers: Callable[[], Sequence[Helper]] = list,
+        quotas_bytes: Mapping[str, int] | None = None,
     ) -> None:
         name = embedder or DEFAULT_EMBEDDER
         folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
         runner = Runner(model, Embedder(folder, model.decoder.kernels.device))
-        self.runtime = Runtime(runner, PagePool(model.hot_tokens), Backing(storage, prefetch_bytes), helpers)
-        self._lock = threading.Lock()
-        self._seats: OrderedDict[tuple[str, str], _Seat] = OrderedDict()
+        pool = PagePool(model.hot_tokens, tally := Tally())
+        self.runtime = Runtime(runner, pool, Backing(storage, prefetch_bytes), helpers, quotas_bytes or {}, tally)
+        self._seats = Seats(pool)
+        self.oversight = Oversight(self.runtime, self._seats)
         return_free_memory()
 
     def info(self) -> EngineInfo:
-        runner, pool = self.runtime.runner, self.runtime.pool
-        kernels = runner.model.decoder.kernels
-        return EngineInfo(
-            name=process_name(),
-            model=runner.model.name,
-            device=kernels.device.type,
-            dtype=str(runner.model.dtype).removeprefix("torch."),
-            kernels=kernels.name,
-            moved_bytes=self.runtime.backing.storage.moved_bytes(),
-            prefilled_tokens=runner.prefilled_tokens,
-            window_tokens=runner.model.decoder.shape.window_tokens,
-            kv_bytes_per_token=runner.token_bytes,
-            hot_capacity_tokens=pool.capacity_tokens,
-            hot_tokens=pool.hot_tokens,
-            leases=pool.leases,
-            resident_bytes=psutil.Process().memory_info().rss,
-        )
+        return self.oversight.info()
 
     def open(self, options: SessionOptions, call: Call) -> SessionInfo:
         """Creates or resumes a session, and applies the options that are not None."""
-        with self._session(options, call) as session:
-            session.configure(options, call)
-            if session.account.hot_tokens > session.info().budget:
+        with self._session(options, call, configures=True) as session:
+            if session.account.hot_tokens > session.budget_tokens:
                 self.runtime.pool.release(session.account)
             session.account.peak_tokens = session.account.hot_tokens
             return session.info()
@@ -101,7 +75,11 @@ class Engine:
 
     def add(self, options: SessionOptions, addition: Addition, call: Call) -> Added:
         with self._session(options, call) as session:
-            return session.add(addition, call)
+            added = session.add(addition, call)
+            journal.tell(
+                "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
+            )
+            return added
 
     def remove(self, options: SessionOptions, name: str, call: Call) -> None:
         with self._session(options, call) as session:
@@ -114,10 +92,9 @@ class Engine:
     def converse(self, options: SessionOptions, history: History, question: Question, call: Call) -> Answered:
         """Answers the history's last message. `question` only says how."""
         resent = Resent(self.runtime.runner.model.template, history, question)
-        with self._session(options, call, resent) as session:
-            session.configure(options, call, resent)
-            session.inherit(resent, call)
-            return session.converse(resent, call)
+        with self._session(options, call, resent, configures=True) as session:
+            conversing.inherit(session, resent, self.runtime.backing.storage, call)
+            return conversing.converse(session, resent, call)
 
     def outlines(self, options: SessionOptions, names: list[str], call: Call) -> list[list[tuple[str, str, bool]]]:
         """Each turn of these sessions: its role, its text, and whether it is a tool's call or result."""
@@ -133,7 +110,7 @@ class Engine:
             budgets.resolve(options.budget, policy, 0, model), message.tokens + question.max_tokens + BLOCK_TOKENS
         )
         space = model.key_space(options.tenant, options.codec or "raw")
-        with self._passing(space, budget, policy, call, _TURN_SECONDS) as work:
+        with self._passing(space, budget, policy, call, TURN_SECONDS) as work:
             composer = Composer(work, index, message, None)
             return Answered(take_turn(composer, question, drafter, raw_prompt(composer, index))[0], message.tokens)
 
@@ -164,20 +141,31 @@ class Engine:
         runtime.backing.wait_for(work.saved)
         return work.meter.prefilled_tokens
 
+    def pin(self, options: SessionOptions, name: str, pinned: bool, call: Call) -> None:
+        with self._session(options, call) as session:
+            session.pin(name, pinned, call)
+
+    def evict(self, options: SessionOptions, name: str | None, call: Call) -> int:
+        with self._session(options, call) as session:
+            return session.evict(name)
+
     def release(self, options: SessionOptions, call: Call) -> None:
         """Takes a session out of the hot tier and out of memory. Its next request opens it again."""
-        with self._seat(options, call) as seat:
-            self._vacate(seat)
+        with self._seats.taken((options.tenant, options.name), call.tenure) as seat:
+            self._seats.vacate(seat)
 
     def delete(self, options: SessionOptions, call: Call) -> None:
-        with self._seat(options, call) as seat:
-            log = (
-                seat.session.log
-                if seat.session
-                else self.runtime.backing.storage.open_log(options.tenant, options.name)
-            )
-            self._vacate(seat)
-            log.delete()
+        with self._seats.taken(identity := (options.tenant, options.name), call.tenure) as seat:
+            storage, session = self.runtime.backing.storage, seat.session
+            self._seats.vacate(seat)
+            try:
+                log = session.record.log if session else storage.open_log(*identity)
+                call.check()  # one that comes late must not erase a successor of the same name
+                log.delete()
+            except DamagedError:
+                storage.erase_log(*identity)
+            self.runtime.traces.keep(identity, None)
+            journal.tell("deleted", "the session's log was erased")
 
     def close(self) -> None:
         """Sends the store the blocks that are still queued."""
@@ -189,54 +177,28 @@ class Engine:
         self, space: KeySpace, budget: int, policy: Policy, call: Call, timeout_seconds: float
     ) -> Iterator[Workspace]:
         """For work that belongs to no session, and leaves nothing hot."""
-        with self.runtime.pool.lease(Account(), budget, timeout_seconds) as lease:
+        with (
+            self.runtime.pool.lease(Account(), budget, timeout_seconds) as lease,
+            Workspace(self.runtime, space, lease, Transcript(), policy, call, set()) as work,
+        ):
             try:
-                yield Workspace(self.runtime, space, lease, Transcript(), policy, call, set())
+                yield work
             finally:
                 lease.leave([])
 
     @contextmanager
-    def _session(self, options: SessionOptions, call: Call, resent: Resent | None = None) -> Iterator[Session]:
-        with self._seat(options, call) as seat:
+    def _session(
+        self, options: SessionOptions, call: Call, resent: Resent | None = None, configures: bool = False
+    ) -> Iterator[Session]:
+        with self._seats.taken((options.tenant, options.name), call.tenure) as seat:
             call.check()
             try:
-                if seat.session is None:
-                    session = Session(self.runtime, options.tenant, options.name)
+                session = seat.session or Session(self.runtime, options.tenant, options.name)
+                if configures or seat.session is None:
                     session.configure(options, call, resent)
-                    seat.session = session
-                yield seat.session
-            except (StoreError, UnavailableError) as error:
+                seat.session = session
+                yield session
+            except (StoreError, UnavailableError, AccessError) as error:
                 if not isinstance(error, StoreFullError):  # the log may hold more than this engine knows
-                    self._vacate(seat)
+                    self._seats.vacate(seat)
                 raise
-
-    @contextmanager
-    def _seat(self, options: SessionOptions, call: Call) -> Iterator[_Seat]:
-        identity = (options.tenant, options.name)
-        with self._lock:
-            seat = self._seats.setdefault(identity, _Seat())
-            seat.users += 1
-            self._seats.move_to_end(identity)
-        acquired = seat.lock.acquire(timeout=_TURN_SECONDS)
-        try:
-            if not acquired:
-                raise UnavailableError(f"session {options.name!r} has been busy for {_TURN_SECONDS:g} s")
-            if seat.tenure != call.tenure:
-                self._vacate(seat)
-                seat.tenure = call.tenure
-            yield seat
-        finally:
-            if acquired:
-                seat.lock.release()
-            with self._lock:
-                seat.users -= 1
-                if not seat.users and seat.session is None:
-                    del self._seats[identity]
-                if len(self._seats) > _OPEN_SESSIONS:
-                    for idle in [identity for identity, other in self._seats.items() if not other.users][:1]:
-                        self._vacate(self._seats.pop(idle))
-
-    def _vacate(self, seat: _Seat) -> None:
-        if seat.session is not None:
-            self.runtime.pool.release(seat.session.account)
-            seat.session = None

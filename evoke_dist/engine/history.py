@@ -1,11 +1,9 @@
 """A history that a client resends whole: which of it a session already has, and how the rest becomes messages."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 
 from evoke_dist.blocks.keys import digest
-from evoke_dist.engine.change import Change
 from evoke_dist.engine.message import Drafter, Message
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.errors import UnavailableError
@@ -19,7 +17,7 @@ class Resent:
     def __init__(self, template: ChatTemplate, history: History, question: Question) -> None:
         """Refuses tools that the template cannot take."""
         self._template, self.history, self.question = template, history, question
-        self.messages = history.messages
+        self.messages, self.header_tokens = history.messages, len(template.generation_prompt)
         self._framed: dict[int, Framed] = {}
         if history.tools:
             tools.preamble(template, history.system, history.tools)
@@ -76,11 +74,10 @@ def turns_of(transcript: Transcript) -> list[Message]:
 
 def read_transcript(storage: Storage, tenant: str, name: str) -> Transcript:
     """Without taking the session over. It is empty if the session is gone."""
-    transcript = Transcript()
-    with contextlib.suppress(UnavailableError):
-        for payload in storage.peek_log(tenant, name):
-            transcript.apply(Change.decode(payload))
-    return transcript
+    try:
+        return Transcript.replayed(storage.peek_log(tenant, name))
+    except UnavailableError:
+        return Transcript()
 
 
 def _is_result(said: Said) -> bool:

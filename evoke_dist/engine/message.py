@@ -30,7 +30,7 @@ class Message:
     closer: list[Summary] = field(default_factory=list)
     # These two are known only until the message is logged.
     segment_starts: Sequence[int] = ()  # indices into blocks
-    summary_keys: list[BlockKey] = field(default_factory=list)  # where its segments' embeddings are stored
+    summary_keys: list[BlockKey] = field(default_factory=list)  # of its segments' embeddings, and of their sinks
 
     @property
     def spans(self) -> list[Summary]:

@@ -13,9 +13,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from evoke_dist import journal
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.errors import UnavailableError
+from evoke_dist.machine import format_count
+from evoke_dist.tally import Tally
 
 Slots = NDArray[np.int32]
 
@@ -40,12 +43,14 @@ class Account:
     blocks: dict[BlockKey, HotBlock] = field(default_factory=dict)  # while idle, the first is the first to go
     hot_tokens: int = 0
     peak_tokens: int = 0
+    owner: tuple[str, str] = ("", "")  # the tenant, and the session's name
 
 
 class PagePool:
-    def __init__(self, capacity_tokens: int) -> None:
+    def __init__(self, capacity_tokens: int, tally: Tally | None = None) -> None:
         self.capacity_tokens = capacity_tokens
         self.hot_tokens = 0
+        self.tally = tally or Tally()
         self._free = np.ones(capacity_tokens, bool)
         self._changed = threading.Condition()
         self._reserved: dict[Account, int] = {}
@@ -56,6 +61,10 @@ class PagePool:
     @property
     def leases(self) -> int:
         return len(self._reserved)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
 
     @contextmanager
     def lease(self, account: Account, budget_tokens: int, timeout_seconds: float) -> Iterator["Lease"]:
@@ -75,7 +84,7 @@ class PagePool:
             finally:
                 self._queue.remove(ticket)
                 self._changed.notify_all()
-            self._trim(account, budget_tokens)
+            self._trim(account, budget_tokens, "budget")
             self._reserved[account] = budget_tokens
             self._idle.pop(account, None)
         lease = Lease(self, account, budget_tokens)
@@ -92,14 +101,27 @@ class PagePool:
     def release(self, account: Account) -> None:
         """Evicts all of an idle account."""
         with self._changed:
-            self._trim(account, 0)
+            self._trim(account, 0, "released")
             self._idle.pop(account, None)
+
+    def evict(self, account: Account, keys: Iterable[BlockKey]) -> int:
+        """On an operator's word, from an idle account. Returns the number of blocks of text."""
+        with self._changed:
+            evicted = sum(self._evict(account, key, "asked") for key in account.blocks.keys() & keys)
+            if not account.blocks:
+                self._idle.pop(account, None)
+            return evicted
 
     def _take(self, account: Account, count: int) -> Slots:
         with self._changed:
             while (lacking := self.hot_tokens + count - self.capacity_tokens) > 0:
                 oldest = next(iter(self._idle))  # there is one, since every lease stays within its reservation
-                self._trim(oldest, oldest.hot_tokens - lacking)
+                if evicted := self._trim(oldest, oldest.hot_tokens - lacking, "pool"):
+                    with journal.about("", *oldest.owner):
+                        journal.tell(
+                            "evicted",
+                            f"{format_count(evicted, 'block')} left the hot tier, which other sessions needed",
+                        )
                 if not oldest.blocks:
                     del self._idle[oldest]
             # The lowest slots first: runs stay long, and memory that was never needed is never touched.
@@ -116,20 +138,26 @@ class PagePool:
             self.hot_tokens -= len(slots)
             account.hot_tokens -= len(slots)
 
-    def _trim(self, account: Account, tokens: int) -> None:
+    def _trim(self, account: Account, tokens: int, reason: str) -> int:
+        evicted = 0
         while account.hot_tokens > tokens and account.blocks:
-            self._evict(account, next(iter(account.blocks)))
+            evicted += self._evict(account, next(iter(account.blocks)), reason)
+        return evicted
 
-    def _evict(self, account: Account, key: BlockKey) -> None:
+    def _evict(self, account: Account, key: BlockKey, reason: str | None) -> bool:
+        """Whether it counts as an eviction: framing does not, nor what nobody would use again."""
         with self._changed:
-            slots, shared = account.blocks.pop(key).slots, self._shared.get(key)
-            if shared and shared.slots is slots:
+            block, shared = account.blocks.pop(key), self._shared.get(key)
+            if shared and shared.slots is block.slots and shared.accounts > 1:
                 shared.accounts -= 1
-                if shared.accounts:
-                    account.hot_tokens -= len(slots)
-                    return
-                del self._shared[key]
-            self._give(account, slots)
+                account.hot_tokens -= len(block.slots)
+            else:
+                if shared and shared.slots is block.slots:
+                    del self._shared[key]
+                self._give(account, block.slots)
+        if counts := bool(reason) and not block.span.framing:
+            self.tally.add(f"evictions/{reason}")
+        return counts
 
 
 class Lease:
@@ -185,11 +213,11 @@ class Lease:
             return True
 
     def evict(self, key: BlockKey) -> None:
-        self._pool._evict(self.account, key)
+        self._pool._evict(self.account, key, "budget")
 
     def leave(self, order: Iterable[BlockKey]) -> None:
         """Keeps only these blocks. If other sessions need the room, they go in this order."""
         kept = {key: self.account.blocks[key] for key in order}
         for key in self.account.blocks.keys() - kept.keys():
-            self.evict(key)
+            self._pool._evict(self.account, key, None)
         self.account.blocks = kept

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from evoke_dist.blocks.keys import BlockKey
@@ -12,6 +12,7 @@ from evoke_dist.store.interface import Storage
 
 _BATCH_BLOCKS = 4  # a demand read never waits behind more than this
 _WAITING_SESSIONS = 64
+_FETCH_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -19,11 +20,14 @@ class Prefetcher:
     def __init__(self, storage: Storage, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
+        self.staged_blocks = self.used_blocks = 0  # ever; a block is used at most once for each time it is staged
         self._storage = storage
+        self._unused: set[BlockKey] = set()
         self._staged: OrderedDict[BlockKey, tuple[Tier, bytes]] = OrderedDict()  # the first is the first to go
         self._wishes: OrderedDict[Hashable, list[BlockKey]] = OrderedDict()
         self._demands = 0
-        self._fetching = self._closed = False
+        self._fetching: list[BlockKey] = []
+        self._closed = False
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="evoke-prefetch", daemon=True).start()
 
@@ -43,6 +47,20 @@ class Prefetcher:
     def staged(self, key: BlockKey) -> tuple[Tier, bytes] | None:
         """The tier that the block came from, and its payload."""
         return self._staged.get(key)
+
+    def used(self, keys: list[BlockKey]) -> None:
+        with self._changed:
+            self.used_blocks += len(self._unused.intersection(keys))
+            self._unused.difference_update(keys)
+
+    def discard(self, unwanted: Callable[[BlockKey], bool]) -> None:
+        """Such blocks leave the buffer and the wishes."""
+        with self._changed:
+            kept = {session: [key for key in keys if not unwanted(key)] for session, keys in self._wishes.items()}
+            self._wishes = OrderedDict((session, keys) for session, keys in kept.items() if keys)
+            self._changed.wait_for(lambda: not any(map(unwanted, self._fetching)), _FETCH_SECONDS)
+            for key in list(filter(unwanted, self._staged)):
+                self._unstage(key)
 
     @contextmanager
     def giving_way(self) -> Iterator[None]:
@@ -65,7 +83,7 @@ class Prefetcher:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._fetching, 10)
+            self._changed.wait_for(lambda: not self._fetching, _FETCH_SECONDS)
 
     def _run(self) -> None:
         while batch := self._next_batch():
@@ -76,7 +94,7 @@ class Prefetcher:
 
     def _next_batch(self) -> list[BlockKey]:
         with self._changed:
-            self._fetching = False
+            self._fetching = []
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._closed or (self._wishes and not self._demands))
             if self._closed:
@@ -84,13 +102,19 @@ class Prefetcher:
             session, keys = self._wishes.popitem(last=False)
             if keys[_BATCH_BLOCKS:]:
                 self._wishes[session] = keys[_BATCH_BLOCKS:]  # sessions take turns
-            self._fetching = True
-            return keys[:_BATCH_BLOCKS]
+            self._fetching = keys[:_BATCH_BLOCKS]
+            return self._fetching
 
     def _stage(self, key: BlockKey, tier: Tier, payload: memoryview) -> None:
         with self._changed:
             if key not in self._staged and len(payload) <= self.limit_bytes:
                 while self.used_bytes + len(payload) > self.limit_bytes:
-                    self.used_bytes -= len(self._staged.popitem(last=False)[1][1])
+                    self._unstage(next(iter(self._staged)))
                 self._staged[key] = (tier, bytes(payload))
                 self.used_bytes += len(payload)
+                self.staged_blocks += 1
+                self._unused.add(key)
+
+    def _unstage(self, key: BlockKey) -> None:
+        self.used_bytes -= len(self._staged.pop(key)[1])
+        self._unused.discard(key)

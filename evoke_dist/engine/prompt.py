@@ -1,7 +1,7 @@
 """Lays out what a question attends to, from the log, the settings and the question: never from what is hot."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +38,7 @@ class Prompt:
     recalls_before: Part | None = None  # where the reply may put more passages, if it may
     other_tokens: int = 0  # of text that the reply sees by way of a cache or of notes
     answer: Tokens | None = None  # the reply, if it is already known
+    passed_over: Mapping[Summary, str] = field(default_factory=dict)  # the policy's reasons
 
     @property
     def recalled(self) -> list[Part]:
@@ -183,6 +184,7 @@ class Composer:
             recent, runs = ([], runs) if len(runs) == 1 and recent else (recent, runs[1:])
         prompt = self.around(passages, opener + question, recent)
         prompt.search, prompt.recalls_before = search, prompt.recalls_before if plan.recalls_again else None
+        prompt.passed_over = plan.passed_over
         if plan.sinks or (transcript.setup and transcript.setup.system):
             with_sink(prompt.parts)
         else:

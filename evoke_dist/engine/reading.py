@@ -26,7 +26,9 @@ def read_document(work: Workspace, message: Message, room_tokens: int) -> None:
         segment: segment.name(work.space)
         for segment in segments(message, runtime.runner.model.template.preamble(None), room_tokens)
     }
-    stored = runtime.backing.has(list({key for needed in keys.values() for key in needed}))
+    wanted = list({key for needed in keys.values() for key in needed})
+    work.claimed += [*wanted, *(_summary_key(work, segment) for segment in keys)]
+    stored = runtime.backing.has(wanted)
     known = [segment for segment, needed in keys.items() if stored.issuperset(needed)]
     message.summary_keys = _summarise(work, known)
     done = sum(count_tokens(segment.blocks) for segment in known)
@@ -37,6 +39,7 @@ def read_document(work: Workspace, message: Message, room_tokens: int) -> None:
             for tokens in read_segment(work, segment):
                 work.call.emit(Progress(step, done := done + tokens, total))
             message.summary_keys.append(_summary_key(work, segment))
+    message.summary_keys += [sink.key for segment in list(keys)[:1] for sink in segment.sinks if sink.key]
     work.meter.prefilled_tokens += share.helped_tokens
 
 

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+from evoke_dist import journal
 from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.summary import Summary, leading
 from evoke_dist.engine import budgets
@@ -13,24 +12,22 @@ from evoke_dist.engine.call import Call
 from evoke_dist.engine.change import Change, Setup
 from evoke_dist.engine.folding import folder
 from evoke_dist.engine.foresight import Foresight
-from evoke_dist.engine.history import Resent, read_transcript, turns_of
+from evoke_dist.engine.history import Resent
 from evoke_dist.engine.message import Drafter, Message
 from evoke_dist.engine.pool import Account
 from evoke_dist.engine.prompt import Composer, too_long
-from evoke_dist.engine.reading import embed, read_document
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.reading import read_document
+from evoke_dist.engine.record import Record
 from evoke_dist.engine.turn import take_turn
 from evoke_dist.engine.working_set import in_order, parts, protected_parts, with_sink, working_set
 from evoke_dist.engine.workspace import Origin, Runtime, Workspace
-from evoke_dist.errors import InputError, StoreFullError
+from evoke_dist.errors import InputError, NotFoundError, StoreFullError
 from evoke_dist.machine import process_name, return_free_memory
 from evoke_dist.policies import DEFAULT_POLICY, TokenPolicy, make_policy
-from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.requests import Addition, Question, SessionOptions
-from evoke_dist.results import Added, Answered, Progress, Reply, SessionInfo
+from evoke_dist.results import Added, Progress, Reply, SessionInfo
 
 _ADMISSION_SECONDS = 600.0
-_KEPT_OUTCOMES = 64
 _TURN_CONTEXT_TOKENS = 256
 
 
@@ -38,19 +35,11 @@ class Session:
     """Not thread-safe: the engine gives it one request at a time."""
 
     def __init__(self, runtime: Runtime, tenant: str, name: str) -> None:
-        self._runtime, self._tenant, self.name = runtime, tenant, name
-        self._model = runtime.runner.model
-        self._dialect = f"{self._model.template.fingerprint} {runtime.runner.embedder.fingerprint}"
-        self.account = Account()
-        self.transcript = Transcript()
-        self._index = SummaryIndex(runtime.runner.embedder.width)
-        self._foresight = Foresight(runtime, self.account, self.transcript, self._index)
-        self._outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()
-        self._remapped: set[Summary] = set()  # recomputed, and not yet logged
+        self._runtime, self._model, self.name = runtime, runtime.runner.model, name
+        self.record, self.account = Record(runtime, tenant, name), Account(owner=(tenant, name))
+        self.transcript = self.record.transcript
+        self._foresight = Foresight(runtime, self.account, self.transcript, self.record.index)
         self._notice: str | None = None
-        self.log = runtime.backing.storage.open_log(tenant, name)
-        for request_id, payload in self.log.read():
-            self._apply(request_id, Change.decode(payload))
 
     @property
     def setup(self) -> Setup:
@@ -61,14 +50,19 @@ class Session:
         """Logs whatever the options change. If the log was made with another tokenizer, its text is cut anew."""
         transcript, old, history = self.transcript, self.transcript.setup, resent and resent.history
         given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
-        setup = dataclasses.replace(old or Setup(None, DEFAULT_POLICY, "raw", None, ""), dialect=self._dialect, **given)
+        setup = dataclasses.replace(
+            old or Setup(None, DEFAULT_POLICY, "raw", None, ""),
+            dialect=self.record.dialect,
+            token_bytes=self._runtime.runner.token_bytes,
+            **given,
+        )
         if history and (history.anchored or history.system or history.tools):
             changed = (history.system, history.tools) != setup.preamble and bool(transcript.text_tokens)
             setup = dataclasses.replace(
                 setup, system=history.system, tools=history.tools, drifting=setup.drifting or changed
             )
         make_policy(setup.policy)
-        change, drafter, protected = Change(setup), self._drafter(), transcript.protected()
+        change, drafter, protected = Change(setup), self.drafter(), transcript.protected()
         if old is None or (old.preamble, old.dialect) != (setup.preamble, setup.dialect):
             change.removed, change.messages = [transcript.system.id] if old else [], [drafter.system(*setup.preamble)]
             protected[0] = change.messages[0]
@@ -86,19 +80,29 @@ class Session:
         self._budget(protected, setup)
         if setup != old:
             self._commit(f"{call.request_id}/setup", change)
-        space = self._model.key_space(self._tenant, setup.codec)
+        space = self._model.key_space(self.record.tenant, setup.codec)
         if old and (
             old.dialect != setup.dialect or not all(space.owns(s.key) for s in transcript.spans.values() if s.key)
         ):
-            self._notice = (
+            notice = (
                 f"session {self.name!r} was stored with another model, dtype or codec: its KV is recomputed as needed"
             )
+            if notice != self._notice:
+                journal.tell("rebuilt", notice)
+            self._notice = notice
+
+    @property
+    def budget_tokens(self) -> int:
+        return self._budget(self.transcript.protected(), self.setup)
+
+    def drafter(self) -> Drafter:
+        return Drafter(self._model.template, self.transcript.next_id)
 
     def info(self) -> SessionInfo:
         transcript, setup = self.transcript, self.setup
         return SessionInfo(
             name=self.name,
-            budget=self._budget(transcript.protected(), setup),
+            budget=self.budget_tokens,
             policy=setup.policy,
             codec=setup.codec,
             context_tokens=transcript.tokens,
@@ -111,21 +115,22 @@ class Session:
         )
 
     def add(self, addition: Addition, call: Call) -> Added:
-        if outcome := self._outcomes.get(call.request_id):
+        if outcome := self.record.outcomes.get(call.request_id):
             return Added(**outcome)
         transcript = self.transcript
-        message = self._drafter().message(
+        message = self.drafter().message(
             addition.role or "user", addition.text, addition.name, addition.pinned, addition.priority
         )
         old = transcript.named.get(addition.name) if addition.name else None
         if old and all(getattr(old, name) == getattr(message, name) for name in ("text", "role", "pinned", "priority")):
             return Added(message.tokens, 0, transcript.tokens)
-        return self._take_in(message, old, addition.role is not None, call, call.request_id)
+        return self.take_in(message, old, addition.role is not None, call, call.request_id)
 
-    def _take_in(self, message: Message, old: Message | None, is_turn: bool, call: Call, request_id: str) -> Added:
+    def take_in(self, message: Message, old: Message | None, is_turn: bool, call: Call, request_id: str) -> Added:
         transcript = self.transcript
         context_tokens = transcript.tokens + message.tokens - (old.tokens if old else 0)
         protected = transcript.protected(old) + ([message] if message.pinned else [])
+        self.record.check_room(context_tokens)
         with self._workspace(call, protected, context_tokens) as work:
             self._read(work, message, old, context_tokens, is_turn)
             self._runtime.backing.wait_for(work.saved)
@@ -140,7 +145,7 @@ class Session:
         return added
 
     def remove(self, name: str, call: Call) -> None:
-        if call.request_id not in self._outcomes:
+        if call.request_id not in self.record.outcomes:
             self._commit(call.request_id, Change(removed=[self._source(name).id], outcome={}))
 
     def recall(self, name: str, call: Call) -> None:
@@ -156,58 +161,51 @@ class Session:
     def prefetch(self, text_or_name: str) -> None:
         self._foresight.hint(text_or_name)
 
-    def converse(self, resent: Resent, call: Call) -> Answered:
-        """Brings the session's turns into line with the history, reading only what is new, and answers its end."""
-        last, prefilled = len(resent.messages) - 1, 0
-        if call.request_id not in self._outcomes:
-            turns = turns_of(self.transcript)
-            start, common = resent.in_common(turns)
-            if stale := turns[start + common :]:
-                self._commit(f"{call.request_id}/edit", Change(removed=[message.id for message in stale]))
-            for at in range(common, last):
-                message = resent.draft(self._drafter(), at)
-                prefilled += self._take_in(message, None, True, call, f"{call.request_id}/{at}").prefilled_tokens
-        reply = self.ask(resent.question, call, lambda drafter: resent.draft(drafter, last))
-        stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
-        header_tokens = len(self._model.template.generation_prompt)
-        return Answered(
-            dataclasses.replace(reply, stats=stats),
-            stats.context_tokens - turns_of(self.transcript)[-1].tokens + header_tokens,
-        )
+    def pin(self, name: str, pinned: bool, call: Call) -> None:
+        source = self._source(name)
+        protected = sorted({*self.transcript.protected(source), *[source] * pinned}, key=lambda each: each.id)
+        self._budget(protected, self.setup)
+        if source.pinned != pinned:
+            self._commit(call.request_id, Change(pins={source.id: pinned}))
+        if pinned:
+            with self._workspace(call, protected) as work, working_set(work) as attended:
+                attended.extend(protected_parts(self.transcript.protected()))
 
-    def inherit(self, resent: Resent, call: Call) -> None:
-        """A session with no turns takes those that the history has in common with its parent, and their KV."""
-        if not resent.history.parent or turns_of(self.transcript):
-            return
-        parent = read_transcript(self._runtime.backing.storage, self._tenant, resent.history.parent)
-        if parent.setup and parent.setup.dialect == self._dialect:
-            turns, drafter = turns_of(parent), self._drafter()
-            drifting = parent.setup.drifting or parent.setup.preamble != self.setup.preamble
-            messages = [drafter.copy(message) for message in turns[: resent.in_common(turns)[1]]]
-            self._commit(
-                f"{call.request_id}/fork", Change(dataclasses.replace(self.setup, drifting=drifting), messages=messages)
-            )
+    def evict(self, name: str | None) -> int:
+        """Takes a source, or all that is not protected, out of the hot tier. Returns the number of its blocks."""
+        if name is not None and self._source(name).pinned:
+            raise InputError(f"{name!r} is pinned: unpin it first")
+        messages = self.transcript.in_order() if name is None else [self._source(name)]
+        keys = [span.key for message in messages if not message.pinned for span in message.spans if span.key]
+        if name is None and self.transcript.folded:
+            keys += [key for cache in self.transcript.folded.caches for key in cache.keys]
+        self._runtime.backing.wait_for(keys)
+        self._runtime.backing.prefetcher.discard(set(keys).__contains__)
+        return self._runtime.pool.evict(self.account, keys)
 
     def ask(self, question: Question, call: Call, draft: Callable[[Drafter], Message] | None = None) -> Reply:
-        if outcome := self._outcomes.get(call.request_id):
+        if outcome := self.record.outcomes.get(call.request_id):
             return Reply.from_dict(outcome)
-        transcript, drafter = self.transcript, self._drafter()
+        transcript, drafter = self.transcript, self.drafter()
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
         asked = draft(drafter) if draft else drafter.message("user", question.text)
+        if question.remember:
+            self.record.check_room(transcript.tokens + asked.tokens)
         most_tokens = transcript.tokens + asked.tokens + question.max_tokens + 2 * BLOCK_TOKENS
         with self._workspace(call, transcript.protected(), most_tokens) as work:
-            composer = Composer(work, self._index, asked, sources or None, may_be_known=draft is not None)
+            composer = Composer(work, self.record.index, asked, sources or None, may_be_known=draft is not None)
             reply, change, matches = take_turn(composer, question, drafter)
             if question.remember:
                 self._fold(work, transcript.in_order() + change.messages)
                 change.outcome = dataclasses.asdict(reply)
                 call.check()
                 self._commit(call.request_id, change, work)
+        self._runtime.traces.keep(self.account.owner, change.trace)
         self._foresight.follow(matches, *change.messages[1:])
         return reply
 
     def _fold(self, work: Workspace, history: list[Message]) -> None:
-        if isinstance(work.policy, TokenPolicy) and sum(each.tokens for each in history) > self.info().budget:
+        if isinstance(work.policy, TokenPolicy) and sum(each.tokens for each in history) > self.budget_tokens:
             with folder(work, work.policy, history):
                 pass
 
@@ -247,42 +245,22 @@ class Session:
         """A request that cannot need its whole budget reserves only `most_tokens`, so that more can run at once."""
         setup, transcript = self.setup, self.transcript
         budget = min(budget := self._budget(protected, setup), most_tokens or budget)
-        space = self._model.key_space(self._tenant, setup.codec)
+        space = self._model.key_space(self.record.tenant, setup.codec)
         with self._runtime.pool.lease(self.account, budget, _ADMISSION_SECONDS) as lease:
-            policy = make_policy(setup.policy)
-            work = Workspace(self._runtime, space, lease, transcript, policy, call, self._remapped, transcript.folded)
-            try:
+            policy, remapped = make_policy(setup.policy), self.record.remapped
+            with Workspace(self._runtime, space, lease, transcript, policy, call, remapped, transcript.folded) as work:
                 yield work
                 if work.folded and work.folded.through >= transcript.next_id:  # it holds a question that is not kept
                     work.folded = transcript.folded
-                if self._remapped or work.folded is not transcript.folded:
+                if remapped or work.folded is not transcript.folded:
                     with contextlib.suppress(StoreFullError):  # it only saves computing them again
                         self._commit(f"{call.request_id}/remap", Change(), work)
-            finally:
-                work.tidy()
 
     def _commit(self, request_id: str, change: Change, work: Workspace | None = None) -> None:
         change.folded = work.folded if work and work.folded is not self.transcript.folded else None
-        embed(self._runtime.runner, [block for message in change.messages for block in message.blocks])
-        change.remaps = {span.id: span.key for span in self._remapped if span.key}
-        self.log.append(
-            request_id, change.encode(), change.references([self.transcript.messages[id] for id in change.removed])
-        )
-        self._remapped.clear()
-        self._apply(request_id, change)
+        self.record.commit(request_id, change)
         if work:
             work.folded = self.transcript.folded
-
-    def _apply(self, request_id: str, change: Change) -> None:
-        for id in change.removed:
-            self._index.remove(self.transcript.messages[id].blocks)
-        self.transcript.apply(change)
-        if self.setup.dialect == self._dialect:  # otherwise configure() is about to replace them
-            self._index.add([block for message in change.messages if not message.pinned for block in message.blocks])
-        if change.outcome is not None:
-            self._outcomes[request_id] = change.outcome
-            if len(self._outcomes) > _KEPT_OUTCOMES:
-                self._outcomes.popitem(last=False)
 
     def _budget(self, protected: list[Message], setup: Setup) -> int:
         tokens = sum(message.tokens for message in protected)
@@ -290,8 +268,5 @@ class Session:
 
     def _source(self, name: str) -> Message:
         if name not in self.transcript.named:
-            raise InputError(f"session {self.name!r} has no source named {name!r}")
+            raise NotFoundError(f"session {self.name!r} has no source named {name!r}")
         return self.transcript.named[name]
-
-    def _drafter(self) -> Drafter:
-        return Drafter(self._model.template, self.transcript.next_id)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from itertools import groupby, islice, takewhile
+from typing import Any
 
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.caches import Folded
-from evoke_dist.engine.change import Change, Scores, Setup
+from evoke_dist.engine.change import Change, Scores, Setup, checked
 from evoke_dist.engine.message import Message
 
 _REREAD_TOKENS = 128
@@ -21,15 +22,27 @@ class Transcript:
         self.pinned: list[Message] = []
         self.focus: Message | None = None  # until the next remembered turn
         self.folded: Folded | None = None
+        self.trace: dict[str, Any] | None = None  # of the last remembered turn
         self.tokens = 0
         self.text_tokens = 0  # without the framing
         self.turns = 0
         self.next_id = 0
 
+    @staticmethod
+    def replayed(payloads: Iterable[bytes]) -> "Transcript":
+        transcript = Transcript()
+        for payload in payloads:
+            with checked():
+                transcript.apply(Change.decode(payload))
+        return transcript
+
     def apply(self, change: Change) -> None:
+        self.trace = change.trace or self.trace
         self.setup = change.setup or self.setup
         for id in change.removed:
             self._remove(self.messages.pop(id))
+        for id, pinned in change.pins.items():
+            self._pin(self.messages[id], pinned)
         self.folded = change.folded or self.folded
         for id, key in change.remaps.items():
             if id in self.spans:
@@ -138,6 +151,12 @@ class Transcript:
             self.pinned.remove(message)
         if message.name is not None:
             del self.named[message.name]
+
+    def _pin(self, message: Message, pinned: bool) -> None:
+        message.pinned = pinned
+        self.pinned = [each for each in self.in_order()[1:] if each.pinned]
+        if self.folded and message.id < self.folded.through:
+            self.folded = None
 
     def _score(self, scores: Scores) -> None:
         for id, share in scores.attention.items():

@@ -1,16 +1,20 @@
 """One question, from its prompt to what the caller is told and what the log is to keep."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 
+from evoke_dist import journal
 from evoke_dist.blocks.summary import Match, count_tokens
 from evoke_dist.engine.change import Change, Scores
+from evoke_dist.engine.explanation import explain
 from evoke_dist.engine.generation import Generation
 from evoke_dist.engine.message import Drafter
 from evoke_dist.engine.prompt import Composer, Prompt
 from evoke_dist.engine.sweep import Sweep
 from evoke_dist.engine.working_set import working_set
 from evoke_dist.engine.workspace import Origin, attention_shares
+from evoke_dist.machine import format_count
 from evoke_dist.requests import Question
 from evoke_dist.results import Recalled, Reply, Stats
 
@@ -25,6 +29,8 @@ def take_turn(
     if prompt is None:
         prompt = Sweep(composer, question).prompt() if question.scope == "all" else composer.bounded()
     matches, change = prompt.search.found if prompt.search else (), Change()
+    search_seconds = time.perf_counter() - work.admitted - work.meter.prefill_seconds - work.meter.restore_seconds
+    planned = [part.span for part in prompt.recalled]
     with working_set(work) as attended:
         generation = Generation(attended, composer, prompt, question)
         generation.run(work.call.emit)
@@ -52,7 +58,17 @@ def take_turn(
         context_share=min((count_tokens(seen.values()) + prompt.other_tokens) / max(text_tokens, 1), 1.0),
         **dataclasses.asdict(meter),
     )
-    return Reply(generation.text, stats, recalled, generation.finish_reason), change, matches
+    reply = Reply(generation.text, stats, recalled, generation.finish_reason)
+    change.trace = explain(work, question, prompt, reply, planned, max(search_seconds, 0.0))
+    work.runtime.tally.observe("first_token_seconds", stats.first_token_seconds)
+    work.runtime.tally.add("work/generated_tokens", stats.generated_tokens)
+    journal.tell(
+        "turn",
+        f"recalled {format_count(len(recalled), 'block')} and evicted {len(work.evicted)}; "
+        f"restored {stats.restored_tokens} tokens, prefilled {stats.prefilled_tokens}, "
+        f"recomputed {stats.recomputed_tokens}; first token in {stats.first_token_seconds:.3f} s",
+    )
+    return reply, change, matches
 
 
 def _scores(prompt: Prompt, matches: Sequence[Match]) -> Scores:

@@ -90,7 +90,8 @@ class WorkingSet:
         self._name(self.parts)
         work.restore(in_place[len(first) :])
         missing = [part for part in in_place if part.slots is None]
-        work.meter.recomputed_tokens += sum(len(part.span) for part in missing if part in known)
+        work.meter.recomputed_tokens += count_tokens(again := [part.span for part in missing if part in known])
+        work.count("recomputed", again)
         for chunk in chunks(missing, work.runtime.runner.chunk_tokens):
             self._prefill(chunk)
             work.save(chunk)
@@ -199,6 +200,7 @@ class WorkingSet:
                 aside.extend([*parts(warm_up, Origin.FRESH), *again])
                 work.save(again)
                 work.meter.recomputed_tokens += count_tokens(run)
+                work.count("recomputed", run)
                 for done in again:
                     assert done.key
                     work.tiers[done.key] = "recomputed"

@@ -1,10 +1,11 @@
 """One request's use of the hot tier: it makes room within the budget, restores blocks and saves them."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Self
 
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.blocks.summary import Summary, count_tokens
@@ -15,11 +16,13 @@ from evoke_dist.engine.pages import Table
 from evoke_dist.engine.pool import Lease, PagePool, Slots
 from evoke_dist.engine.runner import Runner
 from evoke_dist.engine.segments import Segment
+from evoke_dist.engine.trace import Traces
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.errors import InputError
 from evoke_dist.policies.interface import Policy, Pressure
 from evoke_dist.requests import CODECS
 from evoke_dist.results import Tier
+from evoke_dist.tally import Tally
 
 Helper = Callable[[KeySpace, Segment], int]  # reads a segment into the store; returns the tokens it prefilled
 
@@ -32,6 +35,10 @@ class Runtime:
     pool: PagePool
     backing: Backing
     helpers: Callable[[], Sequence[Helper]]  # the other engines that have nothing to do
+    quotas_bytes: Mapping[str, int]  # by tenant
+    tally: Tally
+    traces: Traces = field(default_factory=Traces)
+    working: set["Workspace"] = field(default_factory=set)
 
 
 class Origin(Enum):
@@ -54,7 +61,7 @@ class Part:
     tables: Sequence[Table] | None = None  # of a token policy's cache, whose span stands only for its size
 
 
-@dataclass
+@dataclass(eq=False)
 class Workspace:
     runtime: Runtime
     space: KeySpace
@@ -67,8 +74,29 @@ class Workspace:
     meter: Meter = field(default_factory=Meter)
     tiers: dict[BlockKey, Tier] = field(default_factory=dict)  # where blocks that were not hot came from
     saved: list[BlockKey] = field(default_factory=list)
+    claimed: list[BlockKey] = field(default_factory=list)  # besides those: what its log entry may come to refer to
+    evicted: dict[Summary, float | None] = field(default_factory=dict)  # each block's worth when it went
+    admitted: float = field(default_factory=time.perf_counter)
     on_prefill: Callable[[Sequence[Summary]], None] = lambda _: None
     _held: list[list[Part]] = field(default_factory=list)
+
+    def __enter__(self) -> Self:
+        self.runtime.working.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Evicts what the session will not use again, and leaves the rest in the policy's order."""
+        self.runtime.working.remove(self)
+        for name in ("restored_tokens", "prefill_seconds", "restore_seconds"):
+            self.runtime.tally.add(f"work/{name}", getattr(self.meter, name))
+        if self.meter.restored_tokens:
+            self.runtime.tally.observe("restore_seconds", self.meter.restore_seconds)
+        hot = self.lease.account.blocks
+        self.lease.leave(key for key in self._eviction_order([]) if self.transcript.refers_to(hot[key].span))
+
+    def count(self, tier: Tier, spans: Iterable[Summary]) -> None:
+        """Blocks that were needed, by where they were found."""
+        self.runtime.tally.add(f"blocks/{tier}", sum(not span.framing for span in spans))
 
     @contextmanager
     def holding(self, parts: list[Part]) -> Iterator[None]:
@@ -88,7 +116,10 @@ class Workspace:
 
     def _make_room(self, tokens: int) -> None:
         if tokens > self.lease.room_tokens:
-            for key in self._eviction_order(self._needed()):
+            pressure = self._pressure(needed := self._needed())
+            for key in self._eviction_order(needed):
+                if self.transcript.holds(span := self.lease.account.blocks[key].span) and not span.framing:
+                    self.evicted[span] = sum(parts.values()) if (parts := self.policy.worth(span, pressure)) else None
                 self.lease.evict(key)
                 if tokens <= self.lease.room_tokens:
                     break
@@ -97,6 +128,8 @@ class Workspace:
         """Gives slots to each of the parts whose key is hot or stored."""
         hot = self.lease.account.blocks
         wanted = {part.key: part.span for part in parts if part.key and part.key not in hot}
+        self.claimed += [part.key for part in parts if part.key]
+        self.count("hot", (part.span for part in parts if part.key in hot))
         if wanted:
             self._fetch(wanted)
         for part in parts:
@@ -134,18 +167,15 @@ class Workspace:
             self.saved.append(part.key)
 
     def ranked(self, blocks: Sequence[Summary], needed: Sequence[Part]) -> list[Summary]:
-        pressure = Pressure(self.transcript.turns, [part.span for part in needed], attention_shares(needed))
-        order = self.policy.eviction_order(blocks, pressure)
+        order = self.policy.eviction_order(blocks, self._pressure(needed))
         if len(order) != len(blocks) or set(order) != set(blocks):
             raise InputError(
                 f"{type(self.policy).__name__}.eviction_order must return just the blocks that it is given"
             )
         return order
 
-    def tidy(self) -> None:
-        """Evicts what the session will not use again, and leaves the rest in the policy's order."""
-        hot = self.lease.account.blocks
-        self.lease.leave(key for key in self._eviction_order([]) if self.transcript.refers_to(hot[key].span))
+    def _pressure(self, needed: Sequence[Part]) -> Pressure:
+        return Pressure(self.transcript.turns, [part.span for part in needed], attention_shares(needed))
 
     def _needed(self) -> list[Part]:
         return [part for parts in self._held for part in parts]
@@ -162,7 +192,9 @@ class Workspace:
     def _fetch(self, wanted: dict[BlockKey, Summary]) -> None:
         started, pages = time.perf_counter(), self.runtime.runner.pages
         self._make_room(count_tokens(wanted.values()))
-        wanted = {key: span for key, span in wanted.items() if not self.lease.borrow(key, span)}
+        borrowed = {key: span for key, span in wanted.items() if self.lease.borrow(key, span)}
+        self.count("hot", borrowed.values())
+        wanted = {key: span for key, span in wanted.items() if key not in borrowed}
         room, slots = self.lease.allocate(count_tokens(wanted.values())), {}
         for key, span in wanted.items():
             slots[key], room = room[: len(span)], room[len(span) :]
@@ -183,6 +215,7 @@ class Workspace:
                 self.lease.keep(key, span, slots[key])
                 self.lease.settle(key)
                 self.meter.restored_tokens += len(span)
+                self.count(arrived[key], [span])
             else:
                 self.lease.free(slots[key])
         self.tiers |= arrived

@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 class RemotePool(Backing):
     """The stores of the `evoke serve` at this URL. While it cannot be reached, the last that it named are used."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._url, self._pool, self._ended = url.rstrip("/"), StorePool(Roster({})), threading.Event()
         super().__init__(self._pool, prefetch_bytes=0)
         self._refresh()
@@ -39,9 +40,8 @@ class RemotePool(Backing):
 
     def _refresh(self) -> None:
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"{self._url}/stores", timeout=5
-            ) as reply:
+            request = urllib.request.Request(f"{self._url}/stores", headers=self._headers)
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as reply:
                 self._pool.update(Roster(**json.load(reply)))
         except (OSError, ValueError, TypeError) as error:
             _log.warning("EVOKE at %s did not name its stores: %s", self._url, error)

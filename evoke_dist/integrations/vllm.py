@@ -3,6 +3,7 @@
 vLLM makes one instance in its scheduler, which looks blocks up, and one in each worker, which moves them.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,9 @@ class EvokeConnector(base.KVConnectorBase_V1):
         ):
             raise InputError("EvokeConnector supports neither speculative decoding nor context parallelism")
         self._block_tokens: int = groups[0].block_size
-        self._pool = RemotePool(transfer.get_from_extra_config("url", "http://127.0.0.1:8000"))
+        self._pool = RemotePool(
+            transfer.get_from_extra_config("url", "http://127.0.0.1:8000"), os.environ.get("EVOKE_API_KEY")
+        )
         self._spaces: list[KeySpace] = []  # in the scheduler, every worker's; in a worker, its own
         self._contexts: dict[str, list[bytes]] = {}  # by request id
         self._found: dict[str, int] = {}  # the first block to load

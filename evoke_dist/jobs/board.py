@@ -9,9 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from evoke_dist.errors import CancelledError, EvokeError, FencedError, InputError, StoreFullError, UnavailableError
+from evoke_dist.errors import (
+    BusyError,
+    CancelledError,
+    EvokeError,
+    FencedError,
+    NotFoundError,
+    StoreFullError,
+    UnavailableError,
+)
 from evoke_dist.jobs import records
-from evoke_dist.jobs.records import JobRecord, Upload
+from evoke_dist.jobs.records import JobKey, JobRecord, Upload
 from evoke_dist.jobs.spec import JobSpec, JobStatus, State
 from evoke_dist.results import Progress, Reply
 from evoke_dist.store.pool import StorePool
@@ -25,6 +33,7 @@ Perform = Callable[..., Any]  # as Service.call
 
 @dataclass
 class _Job:
+    key: JobKey
     status: JobStatus
     session: str
     stopping: threading.Event = field(default_factory=threading.Event)
@@ -35,81 +44,86 @@ class JobBoard:
     def __init__(self, pool: StorePool, perform: Perform) -> None:
         self._pool, self._perform = pool, perform
         self._lock = threading.Condition()
-        self._jobs: dict[str, _Job] = {}
-        self._waiting: dict[str, _Job] = {}  # in order of submission
-        self._running: dict[str, _Job] = {}
-        self._uploads: dict[str, Upload] = {}
-        self._strays: dict[str, float] = {}  # documents that no waiting job owns, and when they were found
+        self._jobs: dict[JobKey, _Job] = {}
+        self._waiting: dict[JobKey, _Job] = {}  # in order of submission
+        self._running: dict[JobKey, _Job] = {}
+        self._uploads: dict[JobKey, Upload] = {}
+        self._strays: dict[JobKey, float] = {}  # documents that no waiting job owns, and when they were found
         self._places, self._closed = 0, False
 
     def load(self) -> None:
         """Learns of the jobs that the pool has and this board does not."""
-        ids, with_documents = records.stored_ids(self._pool)
-        for id in ids:
-            if id not in self._jobs:
+        keys, with_documents = records.stored_ids(self._pool)
+        for key in keys:
+            if key not in self._jobs:
                 try:
-                    self._enter(_Job(*records.status(self._pool, id)))
+                    self._enter(_Job(key, *records.status(self._pool, key)))
                 except EvokeError as error:
-                    _log.warning("job %s cannot be read: %s", id, error)
-        for id in with_documents:
-            self._strays.setdefault(id, time.monotonic())
+                    _log.warning("job %s cannot be read: %s", key, error)
+        for key in with_documents:
+            self._strays.setdefault(key, time.monotonic())
 
     def tend(self, places: int) -> None:
         """Called every second or so, with the number of jobs that may run at once."""
         with self._lock:
             self._places = places
             self._start_waiting()
-        last_seen = self._strays | {id: upload.touched for id, upload in list(self._uploads.items())}
-        for id, seen in last_seen.items():
+        last_seen = self._strays | {key: upload.touched for key, upload in list(self._uploads.items())}
+        for key, seen in last_seen.items():
             if time.monotonic() - seen > _ABANDONED_UPLOAD_SECONDS:
-                if id not in self._jobs or self._jobs[id].status.ended:
-                    records.discard_documents(self._pool, id)
-                self._uploads.pop(id, None)
-                self._strays.pop(id, None)
+                if key not in self._jobs or self._jobs[key].status.ended:
+                    records.discard_documents(self._pool, key)
+                self._uploads.pop(key, None)
+                self._strays.pop(key, None)
 
-    def upload(self, id: str, number: int, document: int, piece: str) -> None:
-        upload = self._uploads.pop(id, None) or Upload(self._pool, id)  # one that fails is opened anew
+    def upload(self, key: JobKey, number: int, document: int, piece: str) -> None:
+        upload = self._uploads.pop(key, None) or Upload(self._pool, key)  # one that fails is opened anew
         upload.add(number, document, piece)
-        self._uploads[id] = upload
+        self._uploads[key] = upload
 
     def submit(self, spec: JobSpec) -> None:
         """Durable on return. Submitting the same id again does nothing."""
-        if spec.id not in self._jobs:
-            record = JobRecord(self._pool, spec.id)
+        if (key := JobKey(spec.session.tenant, spec.id)) not in self._jobs:
+            record = JobRecord(self._pool, key)
             record.begin(spec)
-            self._uploads.pop(spec.id, None)
-            self._enter(_Job(record.status, spec.session.name))
+            self._uploads.pop(key, None)
+            self._enter(_Job(key, record.status, spec.session.name))
 
-    def statuses(self, ids: list[str] | None) -> list[JobStatus]:
+    def statuses(self, tenant: str, ids: list[str] | None) -> list[JobStatus]:
         with self._lock:
-            jobs = list(self._jobs.values()) if ids is None else [self._job(id) for id in ids]
+            own = (
+                [key for key in self._jobs if key.tenant == tenant]
+                if ids is None
+                else [JobKey(tenant, id) for id in ids]
+            )
+            jobs = [self._job(key) for key in own]
         return [job.status for job in jobs] if ids else sorted((job.status for job in jobs), key=lambda s: s.submitted)
 
-    def results(self, id: str) -> list[dict[str, Any]]:
-        self._job(id)
-        return records.results(self._pool, id)
+    def results(self, key: JobKey) -> list[dict[str, Any]]:
+        self._job(key)
+        return records.results(self._pool, key)
 
-    def cancel(self, id: str) -> None:
+    def cancel(self, key: JobKey) -> None:
         """Durable on return. Answers that the job already has are kept."""
         with self._lock:
-            job = self._job(id)
+            job = self._job(key)
             job.stopping.set()
-            if not self._lock.wait_for(lambda: id not in self._running, 20):
-                raise UnavailableError(f"job {id} has not stopped yet")
-            if self._waiting.pop(id, None) is None:
+            if not self._lock.wait_for(lambda: key not in self._running, 20):
+                raise UnavailableError(f"job {key} has not stopped yet")
+            if self._waiting.pop(key, None) is None:
                 return
         try:
-            self._end(job, JobRecord(self._pool, id), "cancelled")
+            self._end(job, JobRecord(self._pool, key), "cancelled")
         except EvokeError:
             with self._lock:
-                self._waiting[id] = job
+                self._waiting[key] = job
             raise
 
-    def delete(self, id: str) -> None:
-        self.cancel(id)
-        records.delete(self._pool, id)
+    def delete(self, key: JobKey) -> None:
+        self.cancel(key)
+        records.delete(self._pool, key)
         with self._lock:
-            self._jobs.pop(id, None)
+            self._jobs.pop(key, None)
 
     def close(self) -> None:
         """Running jobs stop where they are, for the next board to resume."""
@@ -119,41 +133,45 @@ class JobBoard:
                 job.stopping.set()
             self._lock.wait_for(lambda: not self._running, 20)
 
-    def _job(self, id: str) -> _Job:
-        if id not in self._jobs:
-            raise InputError(f"there is no job {id!r}")
-        return self._jobs[id]
+    def _job(self, key: JobKey) -> _Job:
+        if key not in self._jobs:
+            raise NotFoundError(f"there is no job {key.id!r}")
+        return self._jobs[key]
 
     def _enter(self, job: _Job) -> None:
         with self._lock:
-            if self._jobs.setdefault(job.status.id, job) is job and not job.status.ended:
-                self._waiting[job.status.id] = job
+            if self._jobs.setdefault(job.key, job) is job and not job.status.ended:
+                self._waiting[job.key] = job
                 self._start_waiting()
 
     def _start_waiting(self) -> None:
         """Jobs of one session run in the order of their submission."""
         if self._closed or len(self._running) >= self._places:
             return
-        busy = {job.session for job in self._running.values()}
+        busy = {(job.key.tenant, job.session) for job in self._running.values()}
         for job in sorted(self._waiting.values(), key=lambda job: job.status.submitted):
-            ready = job.session not in busy and time.monotonic() >= job.not_before and not job.stopping.is_set()
+            ready = (
+                (job.key.tenant, job.session) not in busy
+                and time.monotonic() >= job.not_before
+                and not job.stopping.is_set()
+            )
             if ready and len(self._running) < self._places:
-                self._running[job.status.id] = self._waiting.pop(job.status.id)
+                self._running[job.key] = self._waiting.pop(job.key)
                 threading.Thread(target=self._attempt, args=(job,), name="evoke-job", daemon=True).start()
-            busy.add(job.session)
+            busy.add((job.key.tenant, job.session))
 
     def _attempt(self, job: _Job) -> None:
         try:
-            self._run(job, JobRecord(self._pool, job.status.id))
+            self._run(job, JobRecord(self._pool, job.key))
         except Exception as error:  # the job is durable, so whatever went wrong, it can go on later
             if not isinstance(error, CancelledError):
-                _log.warning("job %s will be tried again: %r", job.status.id, error)
+                _log.warning("job %s will be tried again: %r", job.key, error)
         with self._lock:
-            del self._running[job.status.id]
+            del self._running[job.key]
             if not job.status.ended:
                 job.status = dataclasses.replace(job.status, state="queued")
                 job.not_before = time.monotonic() + _RETRY_SECONDS
-                self._waiting[job.status.id] = job
+                self._waiting[job.key] = job
             self._start_waiting()
             self._lock.notify_all()
 
@@ -161,7 +179,7 @@ class JobBoard:
         try:
             if not record.status.ended:
                 self._steps(job, record)
-        except (UnavailableError, FencedError, CancelledError):
+        except (UnavailableError, FencedError, CancelledError, BusyError):
             raise
         except EvokeError as error:
             return self._end(job, record, "failed", str(error))
@@ -184,7 +202,7 @@ class JobBoard:
         perform("open", "open")
         if before.documents_read < before.documents:
             for index, (document, text) in enumerate(
-                zip(spec.documents, records.documents(self._pool, spec.id), strict=True)
+                zip(spec.documents, records.documents(self._pool, job.key), strict=True)
             ):
                 if index >= before.documents_read:
                     perform(f"add {index}", "add", document.with_text(text), report=show)
@@ -198,7 +216,7 @@ class JobBoard:
         spec = record.spec
         if not record.status.ended:
             self._perform("release" if spec.keeps_session else "delete", spec.session)
-            records.discard_documents(self._pool, spec.id)
+            records.discard_documents(self._pool, job.key)
             with contextlib.suppress(StoreFullError):
                 record.end(state, error)
         job.status = (

@@ -2,12 +2,13 @@
 
 import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from evoke_dist import limits
 from evoke_dist.errors import InputError
-from evoke_dist.files import read_text
+from evoke_dist.files import read_documents, read_text
 from evoke_dist.requests import Addition
 
 _FIELDS: dict[str, tuple[type, ...]] = {
@@ -48,34 +49,41 @@ _JSON_NAMES = {
 
 def job_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    return ((number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip())
+    return (
+        (number, line)
+        for number, line in enumerate(read_text(path, limit_bytes=limits.FILES_BYTES).split("\n"), 1)
+        if line.strip()
+    )
 
 
-def parse_job(line: str, folder: Path) -> dict[str, Any]:
+def parse_job(line: str, folder: Path, on_skip: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
     """The arguments of `Client.submit`. Paths are relative to `folder`."""
+    limits.check_json("the line", line.encode())
     try:
         given = json.loads(line)
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON: {error.msg} at column {error.colno}") from None
-    except (RecursionError, ValueError):
-        raise InputError("not valid JSON: it is nested too deeply, or has too long a number") from None
+    except ValueError:
+        raise InputError("not valid JSON: it has too long a number") from None
     fields = _checked(given, _FIELDS, "a job", _ALIASES)
     documents = fields.get("documents", [])
-    fields["documents"] = [
-        _document(each, folder) for each in (documents if isinstance(documents, list) else [documents])
-    ]
+    listed = documents if isinstance(documents, list) else [documents]
+    fields["documents"] = [addition for each in listed for addition in _documents(each, folder, on_skip)]
     if "name" in fields:
         fields["name"] = str(fields["name"])
     return fields
 
 
-def _document(given: Any, folder: Path) -> Addition:
+def _documents(given: Any, folder: Path, on_skip: Callable[[str], None]) -> list[Addition]:
     fields = _checked({"path": given} if isinstance(given, str) else given, _DOCUMENT_FIELDS, "a document", {})
     if ("path" in fields) == ("text" in fields):
         raise InputError('a document needs either "path" or "text"')
-    if (path := fields.pop("path", None)) is not None:
-        fields = {"name": path, "text": read_text((folder / Path(path).expanduser()).absolute())} | fields
-    return Addition(**fields)
+    if (written := fields.pop("path", None)) is None:
+        return [Addition(**fields)]
+    path, name = (folder / Path(written).expanduser()).absolute(), fields.pop("name", written)
+    texts = read_documents(path, on_skip)
+    inside = {file: Path(file).relative_to(path) for file in texts} if path.is_dir() else {}
+    return [Addition(text, str(name / inside[file]) if inside else name, **fields) for file, text in texts.items()]
 
 
 def _checked(given: Any, known: dict[str, tuple[type, ...]], what: str, aliases: dict[str, str]) -> dict[str, Any]:

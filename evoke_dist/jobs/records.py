@@ -4,26 +4,33 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
 from evoke_dist.errors import StoreError
 from evoke_dist.jobs.spec import JobSpec, JobStatus, State
-from evoke_dist.requests import DEFAULT_TENANT
 from evoke_dist.store import survey
 from evoke_dist.store.interface import SessionLog
 from evoke_dist.store.pool import StorePool
 
 VERSION = 1
-_JOBS, _INPUTS = f"{DEFAULT_TENANT}/jobs", f"{DEFAULT_TENANT}/job inputs"
+_JOBS, _INPUTS = "/jobs", "/job inputs"  # after the tenant's name
+
+
+class JobKey(NamedTuple):
+    tenant: str
+    id: str
+
+    def __str__(self) -> str:
+        return self.id
 
 
 class JobRecord:
     """The right to write one job's log."""
 
-    def __init__(self, pool: StorePool, id: str) -> None:
-        self._log = pool.open_log(_JOBS, id)
+    def __init__(self, pool: StorePool, job: JobKey) -> None:
+        self._log = pool.open_log(job.tenant + _JOBS, job.id)
         self.entries = _decoded(payload for _, payload in self._log.read())
 
     @property
@@ -56,8 +63,8 @@ class JobRecord:
 class Upload:
     """A job's documents as they arrive, piece by piece."""
 
-    def __init__(self, pool: StorePool, id: str) -> None:
-        self._log: SessionLog = pool.open_log(_INPUTS, id)
+    def __init__(self, pool: StorePool, job: JobKey) -> None:
+        self._log: SessionLog = pool.open_log(job.tenant + _INPUTS, job.id)
         self._pieces = sum(1 for _ in self._log.read())
         self.touched = time.monotonic()
 
@@ -71,38 +78,44 @@ class Upload:
         self.touched = time.monotonic()
 
 
-def documents(pool: StorePool, id: str) -> Iterator[str]:
-    entries = list(survey.read_log(pool.members, _INPUTS, id))  # at once, since the stream has a deadline
+def documents(pool: StorePool, job: JobKey) -> Iterator[str]:
+    entries = list(
+        survey.read_log(pool.members, job.tenant + _INPUTS, job.id)
+    )  # at once, since the stream has a deadline
     for _, pieces in itertools.groupby(entries, lambda entry: entry.request_id):
         yield b"".join(piece.payload for piece in pieces).decode()
 
 
-def discard_documents(pool: StorePool, id: str) -> None:
-    pool.open_log(_INPUTS, id).delete()
+def discard_documents(pool: StorePool, job: JobKey) -> None:
+    pool.open_log(job.tenant + _INPUTS, job.id).delete()
 
 
-def delete(pool: StorePool, id: str) -> None:
-    pool.open_log(_JOBS, id).delete()
+def delete(pool: StorePool, job: JobKey) -> None:
+    pool.open_log(job.tenant + _JOBS, job.id).delete()
 
 
-def stored_ids(pool: StorePool) -> tuple[list[str], list[str]]:
+def stored_ids(pool: StorePool) -> tuple[list[JobKey], list[JobKey]]:
     """Of the jobs, and of those whose documents are kept."""
     logs = [header.log for header in survey.live_logs(pool.members)]
-    return [log.name for log in logs if log.tenant == _JOBS], [log.name for log in logs if log.tenant == _INPUTS]
+    jobs, inputs = (
+        [JobKey(log.tenant.removesuffix(kind), log.name) for log in logs if log.tenant.endswith(kind)]
+        for kind in (_JOBS, _INPUTS)
+    )
+    return jobs, inputs
 
 
-def status(pool: StorePool, id: str) -> tuple[JobStatus, str]:
+def status(pool: StorePool, job: JobKey) -> tuple[JobStatus, str]:
     """With the name of the job's session."""
-    entries = _peek(pool, id)
+    entries = _peek(pool, job)
     return _status(entries), entries[0]["spec"]["session"]["name"]
 
 
-def results(pool: StorePool, id: str) -> list[dict[str, Any]]:
-    return [entry["result"] for entry in _peek(pool, id) if "result" in entry]
+def results(pool: StorePool, job: JobKey) -> list[dict[str, Any]]:
+    return [entry["result"] for entry in _peek(pool, job) if "result" in entry]
 
 
-def _peek(pool: StorePool, id: str) -> list[dict[str, Any]]:
-    return _decoded(entry.payload for entry in survey.read_log(pool.members, _JOBS, id))
+def _peek(pool: StorePool, job: JobKey) -> list[dict[str, Any]]:
+    return _decoded(entry.payload for entry in survey.read_log(pool.members, job.tenant + _JOBS, job.id))
 
 
 def _decoded(payloads: Iterable[bytes]) -> list[dict[str, Any]]:

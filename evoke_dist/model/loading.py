@@ -59,7 +59,7 @@ def load_model(
     place = _device(device)
     name = name or DEFAULT_MODELS[place.type]
     shape = read_architecture(name, hub.read_config(name))
-    precision = _dtype(dtype, shape, place)
+    precision = choose_dtype(dtype, shape, place)
     kernels = best_kernels(place, precision)
     weight_bytes = shape.parameters * kernels.weight_dtype(shape.stored_dtype).itemsize
     hot_tokens = _hot_tokens(name, shape, place, weight_bytes, shape.kv_bytes_per_token(precision), hot_bytes)
@@ -93,7 +93,7 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _dtype(name: str | None, shape: Architecture, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str | None, shape: Architecture, device: torch.device) -> torch.dtype:
     if name is None:
         if device.type == "cuda" and shape.stored_dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
             return torch.float16

@@ -3,7 +3,10 @@
 The parts are found by rendering probe conversations, so one message can be framed without rendering the history.
 """
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +15,14 @@ from tokenizers import Tokenizer
 
 from evoke_dist.blocks.keys import Tokens, digest
 from evoke_dist.errors import ModelError
+from evoke_dist.model.tokenizing import tokenized
 
 _PLAIN = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 _FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
+_MASK = "\ue000"  # of private use; stands for the first character of markup that is only text
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class ChatTemplate:
             raise ModelError(
                 f"cannot run model {model!r} exactly: its chat template is not understood ({error})"
             ) from None
+        self._find_markup()
         self.generation_prompt = self._encode_after(self.closers["user"], self._generation_prompt)
         self.end_tokens = {int(token) for token in self.frame("assistant", _REPLY).closer if token in self._special}
         vocabulary = sorted(self._markup.get_vocab().items())
@@ -63,10 +69,25 @@ class ChatTemplate:
         self._preamble = _between(start, "", open_user)
         self._generation_prompt = _between(self._render(user=[_FIRST], prompt=True), single, "")
 
+    def _find_markup(self) -> None:
+        """Some tokenizers do not call the tokens that frame a turn special."""
+        framing = " ".join((*self.openers.values(), *self.closers.values()))
+        added = [token.content for token in self._markup.get_added_tokens_decoder().values()]
+        markup = {*self._special.values(), *(token for token in added if token.strip() and token in framing)}
+        self._literal.add_special_tokens(sorted(markup - {*self._special.values()}))
+        self._masked = {_MASK + token[1:]: token for token in markup if token}
+        self._markup_pattern, self._mask_pattern = _any_of(self._masked.values()), _any_of(self._masked)
+
+    def masked(self, text: str) -> str:
+        """A user's text as it must go into `render`, so that the markup in it stays text. Its length is the same."""
+        return self._markup_pattern.sub(lambda found: _MASK + found[0][1:], text)
+
+    def rendered_tokens(self, text: str) -> Tokens:
+        return self._encode(text)[0]
+
     def marked(self, text: str, with_start: bool = False) -> Framed:
         """Text in which the special tokens count as such."""
-        encoded = self._markup.encode(text, add_special_tokens=with_start)
-        tokens, offsets = np.array(encoded.ids, np.int32), np.array(encoded.offsets, np.int64).reshape(-1, 2)
+        tokens, offsets = tokenized(self._markup, text, with_start)
         return Framed(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
 
     def is_special(self, token: int) -> bool:
@@ -81,10 +102,12 @@ class ChatTemplate:
         if system is None:
             return self._encode_after("", self._preamble)
         try:
-            start = self._render(system=system, user=[_FIRST, _SECOND], assistant=[_REPLY]).rsplit(_FIRST, 1)[0]
+            start = self._render(system=self.masked(system), user=[_FIRST, _SECOND], assistant=[_REPLY]).rsplit(
+                _FIRST, 1
+            )[0]
         except Exception:  # the template refuses the system role
             start = ""
-        if system.strip() in start and start.endswith(self.openers["user"]):
+        if self.masked(system).strip() in start and start.endswith(self.openers["user"]):
             return self._encode_after("", start.removesuffix(self.openers["user"]))
         framed = self.frame("user", system)
         return np.concatenate((self.preamble(None), framed.opener, framed.body, framed.closer))
@@ -95,18 +118,17 @@ class ChatTemplate:
 
     def enclose(self, role: str, opener: str, text: str, closer: str, is_markup: bool = False) -> Framed:
         before = self.closers["user" if role == "assistant" else "assistant"]
-        if not is_markup and any(special in text for special in self._special.values()):  # text never ends a turn
-            body = self._literal.encode(text, add_special_tokens=False)
-            tokens, offsets = np.array(body.ids, np.int32), np.array(body.offsets, np.int64).reshape(-1, 2)
+        if not is_markup and self._markup_pattern.search(text):  # text never ends a turn
+            tokens, offsets = tokenized(self._literal, text)
             return Framed(self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets)
         tokens, offsets = self._encode(before + opener + text + closer)
         start = len(before) + len(opener)
         first, opened, ended = np.searchsorted(offsets[:, 1], (len(before), start, start + len(text)), side="right")
         inside = (offsets[opened:ended] - start).clip(0)
-        return Framed(tokens[first:opened], tokens[opened:ended], tokens[ended:], text, inside)
+        return Framed(tokens[first:opened], tokens[opened:ended], tokens[ended:], self._unmasked(text), inside)
 
     def encode(self, text: str) -> Tokens:
-        return np.array(self._literal.encode(text, add_special_tokens=False).ids, np.int32)
+        return tokenized(self._literal, text)[0]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._markup.decode(tokens, skip_special_tokens=True))
@@ -132,13 +154,28 @@ class ChatTemplate:
         return self.render(messages, prompt=prompt)
 
     def _encode(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
-        encoded = self._markup.encode(text, add_special_tokens=False)
-        return np.array(encoded.ids, np.int32), np.array(encoded.offsets, np.int64).reshape(-1, 2)
+        """Markup counts as such, unless it is masked."""
+        if not self._mask_pattern.search(text):
+            return tokenized(self._markup, text)
+        cuts = [0, *(place for found in self._markup_pattern.finditer(text) for place in found.span()), len(text)]
+        plain, tokens, offsets = self._unmasked(text), [], []
+        for number, (start, end) in enumerate(pairwise(cuts)):  # text and markup take turns
+            ids, places = tokenized(self._markup if number % 2 else self._literal, plain[start:end])
+            tokens.append(ids)
+            offsets.append(places + start)
+        return np.concatenate(tokens), np.concatenate(offsets)
+
+    def _unmasked(self, text: str) -> str:
+        return self._mask_pattern.sub(lambda found: self._masked[found[0]], text)
 
     def _encode_after(self, before: str, text: str) -> Tokens:
         """Tokenizers treat the start of a text specially, so framing is encoded behind what precedes it."""
         tokens, offsets = self._encode(before + text)
         return tokens[offsets[:, 1] > len(before)] if before else tokens
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _between(text: str, prefix: str, suffix: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.errors import InputError
@@ -16,15 +17,15 @@ _USER = {"role": "user", "content": _ASKED}
 
 def preamble(template: ChatTemplate, system: str | None, tools: str) -> Tokens:
     """Where a template puts the tools into the first user message, they become a user message of their own."""
-    messages = [*([{"role": "system", "content": system}] if system else []), _USER]
+    messages = [*([{"role": "system", "content": template.masked(system)}] if system else []), _USER]
     with _refusals():
-        start = template.render(messages, json.loads(tools)).rpartition(_ASKED)[0]
+        start = template.render(messages, _masked_json(template, tools)).rpartition(_ASKED)[0]
         if start == template.render(messages).rpartition(_ASKED)[0]:
             raise ValueError("it ignores them")
     opener = template.openers["user"]
-    return template.marked(
+    return template.rendered_tokens(
         start.removesuffix(opener) if start.endswith(opener) else start + template.closers["user"]
-    ).body
+    )
 
 
 def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> list[Framed]:
@@ -34,7 +35,7 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
         {
             "id": ids[each.id],
             "type": "function",
-            "function": {"name": each.name, "arguments": json.loads(each.arguments)},
+            "function": {"name": template.masked(each.name), "arguments": _masked_json(template, each.arguments)},
         }
         for each in call.calls
     ]
@@ -44,7 +45,9 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
             {"role": "tool", "tool_call_id": ids[result.call_id or ""], "content": content}
             for result, content in zip(results, contents, strict=False)
         ]
-        whole = template.render([_USER, {"role": "assistant", "content": call.text, "tool_calls": calls}, *answers])
+        whole = template.render(
+            [_USER, {"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}, *answers]
+        )
         return whole.partition(_ASKED + template.closers["user"])[2]
 
     probes = [f"{_RESULT}{number}x" for number in range(len(results))]
@@ -53,7 +56,7 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
         head, *between = re.split(rf"{_RESULT}\d+x", rendered(probes))
         alone = rendered([])
         called = alone if head.startswith(alone) else head[: head.index(closer) + len(closer)]
-        if len(between) != len(results) or not all(each.name in called for each in call.calls):
+        if len(between) != len(results) or not all(template.masked(each.name) in called for each in call.calls):
             raise ValueError("it ignores them")
         opener, closer = opener * called.startswith(opener), closer * called.endswith(closer)
         text = called.removeprefix(opener).removesuffix(closer)
@@ -66,6 +69,10 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
             text = rendered([*probes[:at], result.text, *probes[at + 1 :]]).removeprefix(before).removesuffix(after)
             framed.append(template.enclose("tool", openers[at], text, between[-1] * (at == len(results) - 1)))
     return framed
+
+
+def _masked_json(template: ChatTemplate, text: str) -> Any:
+    return json.loads(template.masked(json.dumps(json.loads(text), ensure_ascii=False)))  # escapes could hide markup
 
 
 @contextlib.contextmanager

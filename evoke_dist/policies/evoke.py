@@ -8,6 +8,7 @@ from evoke_dist.blocks.summary import Match, Summary, neighbouring
 from evoke_dist.policies.interface import Plan, Policy, Pressure, Turn, check_range
 
 _PLACEMENTS = ("best_last", "best_first", "time")
+_EXPLAINED_MATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -47,27 +48,31 @@ class EvokePolicy(Policy):
             chosen.append(match)
             room -= len(match.block)
         refreshed = {match.block for match in chosen[: self.refresh_blocks]}
-        return Plan(recent_tokens, _passages(chosen, self.placement), refreshed, self.recall_again)
+        left_out = {match.block: self._why_not(match, found[0]) for match in found[: len(chosen) + _EXPLAINED_MATCHES]}
+        passages = _passages(chosen, self.placement)
+        return Plan(recent_tokens, passages, refreshed, self.recall_again, passed_over=left_out)
 
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:
-        needed = {block.id for block in pressure.needed if not block.framing}
-        sources = {block.message for block in pressure.needed if not block.framing}
+        return sorted(blocks, key=lambda block: (sum(self.worth(block, pressure).values()), block.id))
 
-        def worth(block: Summary) -> float:
-            usage = block.usage
-            attention = pressure.attention.get(block, usage.attention)
-            links = (
-                bool(needed & {block.id - 1, block.id + 1}) + (block.message in sources) + bool(needed & {*usage.links})
-            )
-            return block.priority * (
-                self.attention_weight * _saturated(attention)
-                + self.recency_weight * math.exp2((usage.last_turn - pressure.turn) / 4)
-                + self.frequency_weight * _saturated(usage.uses)
-                + self.link_weight * links / 3
-                + self.expectation_weight * _saturated(usage.expectation(pressure.turn))
-            )
+    def worth(self, block: Summary, pressure: Pressure) -> dict[str, float]:
+        usage, (needed, sources) = block.usage, pressure.ids
+        links = bool(needed & {block.id - 1, block.id + 1}) + (block.message in sources) + bool(needed & {*usage.links})
+        parts = {
+            "attention": self.attention_weight * _saturated(pressure.attention.get(block, usage.attention)),
+            "recency": self.recency_weight * math.exp2((usage.last_turn - pressure.turn) / 4),
+            "frequency": self.frequency_weight * _saturated(usage.uses),
+            "links": self.link_weight * links / 3,
+            "expectation": self.expectation_weight * _saturated(usage.expectation(pressure.turn)),
+        }
+        return {name: block.priority * part for name, part in parts.items()}
 
-        return sorted(blocks, key=lambda block: (worth(block), block.id))
+    def _why_not(self, match: Match, best: Match) -> str:
+        if _looks_alike(match, best):
+            return f"it lacks {best.terms[0]!r}, which the best match has"
+        if match.score < self.weakest_match * best.score:
+            return f"its score is under {self.weakest_match:.0%} of the best"
+        return "the budget had no room left"
 
 
 def _looks_alike(match: Match, best: Match) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -33,6 +34,7 @@ class Plan:
     refreshed: Collection[Summary] = ()  # recalled blocks to prefill again, in place of restoring them
     recalls_again: bool = False  # whether the reply may bring more blocks back as it goes
     sinks: bool = True  # without them, the model's own preamble goes; a system prompt that the user gave stays
+    passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why good matches were left out, for operators
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class Pressure:
     turn: int
     needed: Sequence[Summary]  # the working set
     attention: Mapping[Summary, float]  # each block's share in this turn so far, where 1 is even for its length
+
+    @cached_property
+    def ids(self) -> tuple[set[int], set[int]]:
+        """Of the working set's blocks, and of their messages."""
+        blocks = [block for block in self.needed if not block.framing]
+        return {block.id for block in blocks}, {block.message for block in blocks}
 
 
 class Policy:
@@ -56,6 +64,10 @@ class Policy:
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:
         """The same blocks, with the first to go first. Protected ones are never offered."""
         return sorted(blocks, key=lambda block: block.id)
+
+    def worth(self, block: Summary, pressure: Pressure) -> dict[str, float]:
+        """The named parts of the score by which it evicts, if it has one. `evoke inspect` shows them."""
+        return {}
 
 
 @dataclass(frozen=True)

@@ -94,18 +94,20 @@ class SummaryIndex:
         meaning = np.concatenate([np.einsum("rw,w->r", slab, wide) for slab in self._embeddings])[: len(live)]
         weights = dict.fromkeys(terms(context), CONTEXT_WEIGHT) | dict.fromkeys(terms(query), 1.0)
         asked = self._query_terms(weights, live)
-        scores = _standardised(meaning[live]) + _standardised(self._bm25(asked, live))
+        meaning, words = _standardised(meaning[live]), _standardised(self._bm25(asked, live))
+        scores = meaning + words
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
         rows, rarity = np.flatnonzero(live), sum(term.rarity for term in asked) or 1.0
         best = np.flatnonzero(scores >= np.partition(scores, -min(limit, len(scores)))[-min(limit, len(scores))])
         best = best[np.lexsort((-best, -scores[best]))[:limit]]  # of equals, the newest first
         holds = np.array([term.counts[rows[best]] > 0 for term in asked]).reshape(-1, len(best)).T.tolist()
         matches = []
-        for row, score, flags in zip(rows[best].tolist(), scores[best].tolist(), holds, strict=True):
+        numbers = np.stack((scores[best], meaning[best], words[best]), axis=1).tolist()
+        for row, (score, *parts), flags in zip(rows[best].tolist(), numbers, holds, strict=True):
             block, held = self._blocks[row], list(itertools.compress(asked, flags))
             assert block is not None
             coverage = sum(term.rarity for term in held) / rarity
-            matches.append(Match(block, score, tuple(term.text for term in held), coverage))
+            matches.append(Match(block, score, tuple(term.text for term in held), coverage, *parts))
         return matches
 
     def _query_terms(self, weights: dict[str, float], live: NDArray[np.bool_]) -> list[_Term]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 from collections.abc import AsyncIterator, Callable, Generator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _WATCH_SECONDS = 0.25
 
 Run = Generator[Event, None, Answered]
 Output = str | Token | Answered
+Stream = Callable[..., Run]  # Backend.stream, tied to one request
 
 
 class Backend(Protocol):
@@ -26,7 +28,12 @@ class Backend(Protocol):
     def call(self, method: str, options: SessionOptions, *arguments: Any) -> Any: ...
 
     def stream(
-        self, method: str, options: SessionOptions, *arguments: Any, stopping: threading.Event | None = None
+        self,
+        method: str,
+        options: SessionOptions,
+        *arguments: Any,
+        request_id: str | None = None,
+        stopping: threading.Event | None = None,
     ) -> Run: ...
 
 
@@ -38,19 +45,21 @@ class Defaults:
     policy: str | None = None
     codec: str | None = None
 
-    def options(self, name: str, budget: int | None, policy: str | None, codec: str | None) -> SessionOptions:
+    def options(
+        self, tenant: str, name: str, budget: int | None, policy: str | None, codec: str | None
+    ) -> SessionOptions:
         if policy and policy != self.policy:
             if policy.partition("(")[0].strip() not in POLICIES:  # a request must not be able to import a module
                 raise InputError(f"unknown policy {policy!r}: choose from {', '.join(POLICIES)}")
             check_policy(policy)
         return SessionOptions(
-            name, self.budget if budget is None else budget, policy or self.policy, codec or self.codec
+            name, self.budget if budget is None else budget, policy or self.policy, codec or self.codec, tenant=tenant
         )
 
 
-async def started(request: Request, run: Callable[[threading.Event], Run]) -> AsyncIterator[Output]:
+async def started(backend: Backend, request: Request, run: Callable[[Stream], Run]) -> AsyncIterator[Output]:
     """Returns once there is a first output, so that a refusal can still be given its status. The last is the answer."""
-    first = await anext(outputs := _outputs(request, run))
+    first = await anext(outputs := _outputs(backend, request, run))
 
     async def every() -> AsyncIterator[Output]:
         async with contextlib.aclosing(outputs):
@@ -61,13 +70,15 @@ async def started(request: Request, run: Callable[[threading.Event], Run]) -> As
     return every()
 
 
-async def _outputs(request: Request, run: Callable[[threading.Event], Run]) -> Any:
+async def _outputs(backend: Backend, request: Request, run: Callable[[Stream], Run]) -> Any:
     loop, queue, stopping = asyncio.get_running_loop(), asyncio.Queue[Output | Exception](), threading.Event()
+
+    stream = functools.partial(backend.stream, request_id=request.state.id, stopping=stopping)
 
     def work() -> None:
         output: Output | Exception
         try:
-            with contextlib.closing(events := run(stopping)):
+            with contextlib.closing(events := run(stream)):
                 while not stopping.is_set():
                     if not isinstance(event := next(events), Progress):
                         loop.call_soon_threadsafe(queue.put_nowait, event)

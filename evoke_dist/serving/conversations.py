@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from evoke_dist.blocks.keys import digest
 from evoke_dist.errors import EvokeError
-from evoke_dist.requests import DEFAULT_TENANT, Said, SessionOptions
+from evoke_dist.requests import Said, SessionOptions
 from evoke_dist.serving.backend import Backend
 
 PREFIX = "~http/"
@@ -33,11 +33,13 @@ class Conversation:
 
 
 class Conversations:
-    def __init__(self, backend: Backend, idle_seconds: float) -> None:
-        self._backend, self._idle_seconds = backend, idle_seconds
+    """Of one tenant."""
+
+    def __init__(self, backend: Backend, tenant: str, idle_seconds: float) -> None:
+        self._backend, self._tenant, self._idle_seconds = backend, tenant, idle_seconds
         self._lock = threading.Lock()
         self._by_opening = defaultdict[str, list[Conversation]](list)
-        for name in backend.ask_router("sessions", DEFAULT_TENANT):
+        for name in backend.ask_router("sessions", tenant):
             if match := _NAME.fullmatch(name):
                 self._by_opening[match[1]].append(Conversation(name, None, time.monotonic()))
 
@@ -80,7 +82,7 @@ class Conversations:
                     del self._by_opening[opening]
         for conversation in expired:
             try:
-                self._backend.call("delete", SessionOptions(conversation.name))
+                self._backend.call("delete", SessionOptions(conversation.name, tenant=self._tenant))
             except EvokeError as error:  # the next server to start finds it again
                 _log.warning("the idle session %s was not erased: %s", conversation.name, error)
 
@@ -88,7 +90,9 @@ class Conversations:
         with self._lock:
             unread = [each for each in self._by_opening.get(opening, ()) if each.marks is None and not each.busy]
         if unread:
-            outlines = self._backend.call("outlines", SessionOptions(unread[0].name), [each.name for each in unread])
+            outlines = self._backend.call(
+                "outlines", SessionOptions(unread[0].name, tenant=self._tenant), [each.name for each in unread]
+            )
             for conversation, turns in zip(unread, outlines, strict=True):
                 if conversation.marks is None:
                     conversation.marks = [mark(*turn) for turn in turns]

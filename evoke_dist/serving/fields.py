@@ -1,12 +1,18 @@
 """What all routes' bodies share. A field that cannot be honoured is refused, unless its value asks for nothing."""
 
 import secrets
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from evoke_dist.requests import Question, SessionOptions
 from evoke_dist.serving.backend import Defaults
+
+_MOST_FIELDS = 100
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Strict(BaseModel):
@@ -20,6 +26,8 @@ class Strict(BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MOST_FIELDS:  # each would get an error of its own
+            raise ValueError("it has far more fields than any request does")
         for name in given.keys() & cls.neutral:
             if given[name] is not None and given[name] not in cls.neutral[name]:
                 raise ValueError(f"{name} = {str(given[name])[:60]} is not supported: leave it out")
@@ -31,7 +39,7 @@ class Sampling(Strict):
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
-    stop: str | list[str] = []
+    stop: str | Items[str] = []
     ignore_eos: bool = False
     budget: int | None = None
     policy: str | None = None
@@ -43,9 +51,9 @@ class Sampling(Strict):
         sampling: dict[str, Any] = {"temperature": self.temperature, "top_p": self.top_p, "seed": seed, "stop": stops}
         return Question(text, max_tokens, ignore_eos=self.ignore_eos, **sampling | others)
 
-    def options(self, name: str, defaults: Defaults) -> SessionOptions:
-        return defaults.options(name, self.budget, self.policy, self.codec)
+    def options(self, request: Request, name: str, defaults: Defaults) -> SessionOptions:
+        return defaults.options(request.state.caller.tenant, name, self.budget, self.policy, self.codec)
 
-    def raw_options(self, prompt: str, defaults: Defaults) -> SessionOptions:
+    def raw_options(self, request: Request, prompt: str, defaults: Defaults) -> SessionOptions:
         """Prompts that begin alike go to the same engine."""
-        return self.options(f"prompt {hash(prompt[:256])}", defaults)
+        return self.options(request, f"prompt {hash(prompt[:256])}", defaults)

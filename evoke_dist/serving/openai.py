@@ -1,7 +1,6 @@
 """OpenAI's routes."""
 
 import dataclasses
-import threading
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +12,7 @@ from fastapi.responses import JSONResponse
 from evoke_dist.requests import ToolCall
 from evoke_dist.results import Answered
 from evoke_dist.serving import tool_calls
-from evoke_dist.serving.backend import Backend, Defaults, Output, Run, started
+from evoke_dist.serving.backend import Backend, Defaults, Output, Run, Stream, started
 from evoke_dist.serving.conversations import Conversations, mark
 from evoke_dist.serving.openai_bodies import Chat, Common, Completion
 from evoke_dist.serving.responses import event_stream
@@ -21,7 +20,7 @@ from evoke_dist.serving.responses import event_stream
 Json = dict[str, Any]
 
 
-def routes(backend: Backend, conversations: Conversations, defaults: Defaults, model: str) -> APIRouter:
+def routes(backend: Backend, conversations: dict[str, Conversations], defaults: Defaults, model: str) -> APIRouter:
     router, created = APIRouter(prefix="/v1"), int(time.time())
 
     @router.get("/models")
@@ -31,21 +30,21 @@ def routes(backend: Backend, conversations: Conversations, defaults: Defaults, m
     @router.post("/chat/completions")
     async def chat(body: Chat, request: Request, x_evoke_session: Annotated[str | None, Header()] = None) -> Response:
         history, names = body.history(), [tool.function.name for tool in body.offered]
-        options = body.options(x_evoke_session or "unnamed", defaults)
+        options = body.options(request, x_evoke_session or "unnamed", defaults)
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         text, sources = history.messages[-1].text, None if body.sources is None else tuple(body.sources)
         question = body.question(text if text.strip() else "(nothing)", max_tokens, scope=body.scope, sources=sources)
 
-        def run(stopping: threading.Event) -> Run:
+        def run(stream: Stream) -> Run:
             if x_evoke_session:
                 named = dataclasses.replace(history, anchored=False)
-                return (yield from backend.stream("converse", options, named, question, stopping=stopping))
-            with conversations.claimed(history.messages) as found:
+                return (yield from stream("converse", options, named, question))
+            with conversations[options.tenant].claimed(history.messages) as found:
                 own, forked = (
                     dataclasses.replace(options, name=found.name),
                     dataclasses.replace(history, parent=found.parent),
                 )
-                answered = yield from backend.stream("converse", own, forked, question, stopping=stopping)
+                answered = yield from stream("converse", own, forked, question)
                 content, calls = tool_calls.split(answered.text, names)
                 found.marks = [*(found.marks or ()), mark("assistant", content, bool(calls))]
             return answered
@@ -58,15 +57,16 @@ def routes(backend: Backend, conversations: Conversations, defaults: Defaults, m
             return {"delta" if body.stream else "message": message}
 
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        return await _respond(body, _head("chatcmpl", kind, model), await started(request, run), choice, names)
+        return await _respond(body, _head("chatcmpl", kind, model), await started(backend, request, run), choice, names)
 
     @router.post("/completions")
     async def complete(body: Completion, request: Request) -> Response:
         prompt = body.prompt if isinstance(body.prompt, str) else body.prompt[0]
-        question, options = body.question(prompt, body.max_tokens, remember=False), body.raw_options(prompt, defaults)
-        outputs = await started(
-            request, lambda stopping: backend.stream("complete", options, question, stopping=stopping)
+        question, options = (
+            body.question(prompt, body.max_tokens, remember=False),
+            body.raw_options(request, prompt, defaults),
         )
+        outputs = await started(backend, request, lambda stream: stream("complete", options, question))
         return await _respond(
             body, _head("cmpl", "text_completion", model), outputs, lambda text, *_: {"text": text}, []
         )

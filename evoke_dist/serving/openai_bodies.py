@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
+from evoke_dist import limits
 from evoke_dist.errors import InputError
 from evoke_dist.requests import History, Said, ToolCall, check_text
-from evoke_dist.serving.fields import Sampling, Strict
+from evoke_dist.serving.fields import Items, Sampling, Strict
 
 Pin = Annotated[bool, Field(validation_alias=AliasChoices("pin", "pinned"))]
 Priority = Annotated[float, Field(gt=0)]
@@ -34,17 +35,18 @@ class Called(Strict):
     function: Function
 
     def call(self) -> ToolCall:
+        limits.check_json(f"the tool call {self.id!r:.80}", self.function.arguments.encode(errors="replace"))
         try:
             return ToolCall(self.id, self.function.name, json.dumps(json.loads(self.function.arguments or "{}")))
-        except (ValueError, RecursionError):
+        except ValueError:
             raise InputError(f"the arguments of the tool call {self.id!r} are not valid JSON") from None
 
 
 class Message(Strict):
     harmless = ("name", "refusal", "annotations", "reasoning_content", "reasoning")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] | str = ""
-    tool_calls: list[Called] = Field(default_factory=list)
+    content: Items[Part] | str = ""
+    tool_calls: Items[Called] = Field(default_factory=list)
     tool_call_id: str | None = None
     pin: Pin = False
     priority: Priority = 1.0
@@ -93,13 +95,13 @@ class Completion(Common):
 
 
 class Chat(Common):
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     max_tokens: int = 2048
     max_completion_tokens: int | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none"] = "auto"
     scope: str = "recall"
-    sources: list[str] | None = None
+    sources: Items[str] | None = None
     pin: Pin = False  # these two are for the last message
     priority: Priority = 1.0
 
@@ -126,4 +128,7 @@ class Chat(Common):
         if not said or said[-1].role == "assistant":
             raise InputError("the last of the messages must be a user's or a tool's")
         tools = json.dumps([tool.model_dump(exclude_unset=True) for tool in self.offered]) if self.offered else None
-        return History(tuple(said), "\n\n".join(each.text for each in system if each.text.strip()) or None, tools)
+        prompt = "\n\n".join(each.text for each in system if each.text.strip()) or None
+        for text, what in ((prompt, "the system prompt"), (tools, "the list of tools")):
+            check_text(text or "none", what)
+        return History(tuple(said), prompt, tools)

@@ -4,11 +4,25 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any
 
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from evoke_dist.errors import CancelledError, EvokeError, InputError, StoreFullError, UnavailableError
+from evoke_dist import errors
+from evoke_dist.errors import EvokeError
 
-_STATUSES = {InputError: 400, CancelledError: 499, UnavailableError: 503, StoreFullError: 507}
+_STATUSES: dict[type[EvokeError], int] = {  # a kind comes before its base
+    errors.TooLargeError: 413,
+    errors.InputError: 400,
+    errors.ForbiddenError: 403,
+    errors.AccessError: 401,
+    errors.BusyError: 429,
+    errors.QuotaError: 429,
+    errors.CancelledError: 499,
+    errors.UnavailableError: 503,
+    errors.StoreFullError: 507,
+    errors.DiskError: 507,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def status_of(error: EvokeError) -> int:
@@ -20,6 +34,13 @@ def failure(status: int, message: str, for_openai: bool, field: str | None = Non
         return {"error": message, "error_type": "validation" if status < 500 else "generation"}
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": field, "code": None}}
+
+
+def failed(request: Request, status: int, message: str, field: str | None = None) -> Response:
+    for_openai = request.scope["path"].startswith("/v1/")
+    content = json.dumps(failure(status, message, for_openai, field))  # escaped, since it may quote broken Unicode
+    status = 422 if status == 400 and not for_openai else status
+    return Response(content, status, _HEADERS.get(status), "application/json")
 
 
 def event_stream(events: AsyncIterator[dict[str, Any]], last: str | None) -> StreamingResponse:

@@ -1,8 +1,8 @@
-"""The HTTP server: its own routes, its limits, and how failures are told."""
+"""The HTTP server: its own routes, and how failures are told."""
 
-import json
 import logging
 import socket
+import tempfile
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,18 +10,19 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
+from evoke_dist.access import Access
+from evoke_dist.config import join_address
 from evoke_dist.errors import EvokeError, InputError, UnavailableError
-from evoke_dist.machine import format_bytes
 from evoke_dist.serving import openai, tgi
 from evoke_dist.serving.backend import Backend, Defaults
 from evoke_dist.serving.conversations import Conversations
-from evoke_dist.serving.responses import failure, status_of
+from evoke_dist.serving.guard import Guard
+from evoke_dist.serving.responses import failed, status_of
 
-LARGEST_BODY_BYTES = 64 << 20
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GRACE_SECONDS = 5
 
 
@@ -36,8 +37,10 @@ class Listening:
 class HttpServer:
     def __init__(self, backend: Backend, listening: Listening) -> None:
         """Takes requests from the moment that it returns."""
-        host, conversations = listening.host, Conversations(backend, listening.idle_seconds)
-        app = _app(backend, conversations, listening.defaults)
+        host, access = listening.host, backend.ask_router("access")
+        access.check_host(host)
+        conversations = {tenant: Conversations(backend, tenant, listening.idle_seconds) for tenant in access.tenants}
+        config = _config(_app(backend, access, conversations, listening.defaults), access)
         try:
             bound = socket.create_server(
                 (host, listening.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -45,15 +48,15 @@ class HttpServer:
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{listening.port}: {error.strerror}") from None
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{bound.getsockname()[1]}"
-        config = uvicorn.Config(app, log_level=logging.ERROR, loop="asyncio", timeout_graceful_shutdown=_GRACE_SECONDS)
+        self.url = f"http{'s' * bool(access.certificate)}://{join_address(host, bound.getsockname()[1])}"
         self._server, self._closing = uvicorn.Server(config), threading.Event()
         self._thread = threading.Thread(target=self._server.run, args=([bound],), name="evoke-http", daemon=True)
         self._thread.start()
 
         def expire() -> None:
             while not self._closing.wait(min(listening.idle_seconds / 4, 60)):
-                conversations.expire()
+                for own in conversations.values():
+                    own.expire()
 
         threading.Thread(target=expire, name="evoke-expire", daemon=True).start()
 
@@ -63,7 +66,7 @@ class HttpServer:
         self._thread.join(2 * _GRACE_SECONDS)
 
 
-def _app(backend: Backend, conversations: Conversations, defaults: Defaults) -> ASGIApp:
+def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], defaults: Defaults) -> ASGIApp:
     app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.ask_router("info").engines[0]
     app.include_router(openai.routes(backend, conversations, defaults, engine.model))
     app.include_router(tgi.routes(backend, defaults, engine))
@@ -75,23 +78,30 @@ def _app(backend: Backend, conversations: Conversations, defaults: Defaults) -> 
         return {"status": "ok"}
 
     @app.get("/stores")
-    def stores() -> dict[str, Any]:
+    def stores(request: Request) -> dict[str, Any]:
+        request.state.caller.require_admin()
         roster = backend.ask_router("roster")
-        return {"addresses": roster.addresses, "replicas": roster.replicas}
+        addresses = {id: roster.addresses[id] for id in roster.serving}
+        return {"addresses": addresses, "replicas": roster.replicas, "secret": roster.secret}
+
+    @app.get("/metrics")
+    def metrics(request: Request) -> Response:
+        request.state.caller.require_admin()
+        return Response(backend.ask_router("inspection", "metrics"), media_type=_METRICS_TYPE)
 
     @app.exception_handler(EvokeError)
     def refused(request: Request, error: EvokeError) -> Response:
-        return _failed(request, status_of(error), str(error))
+        return failed(request, status_of(error), str(error))
 
     @app.exception_handler(HTTPException)
     def unroutable(request: Request, error: HTTPException) -> Response:
-        return _failed(request, error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+        return failed(request, error.status_code, f"{request.method} {request.url.path}: {error.detail}")
 
     @app.exception_handler(RequestValidationError)
     def malformed(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         if first["type"] == "json_invalid":
-            return _failed(request, 400, f"the body is not valid JSON: {first['ctx']['error']}")
+            return failed(request, 400, f"the body is not valid JSON: {first['ctx']['error']}")
         place = ".".join(str(step) for step in first["loc"][1:] if "[" not in str(step))
         reason = (
             "this field is not supported"
@@ -99,28 +109,28 @@ def _app(backend: Backend, conversations: Conversations, defaults: Defaults) -> 
             else first["msg"].removeprefix("Value error, ")
         )
         given = f", not {first['input']!r:.60}" if first["type"] == "literal_error" else ""
-        return _failed(request, 400, f"{place or 'the body'}: {reason}{given}", place or None)
+        return failed(
+            request,
+            413 if first["type"] == "too_long" and place == "messages" else 400,
+            f"{place or 'the body'}: {reason}{given}",
+            place or None,
+        )
 
-    return _limited(app)
+    return Guard(app, access)
 
 
-def _failed(request: Request, status: int, message: str, place: str | None = None) -> Response:
-    for_openai = request.url.path.startswith("/v1/")
-    content = json.dumps(failure(status, message, for_openai, place))  # escaped, since it may quote broken Unicode
-    return Response(content, 422 if status == 400 and not for_openai else status, media_type=JSONResponse.media_type)
-
-
-def _limited(app: ASGIApp) -> ASGIApp:
-    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
-        received_bytes = 0
-
-        async def counted() -> Message:
-            nonlocal received_bytes
-            received_bytes += len((message := await receive()).get("body", b""))
-            if received_bytes > LARGEST_BODY_BYTES:
-                raise HTTPException(413, f"the body is larger than {format_bytes(LARGEST_BODY_BYTES)}")
-            return message
-
-        await app(scope, counted, send)
-
-    return limited
+def _config(app: ASGIApp, access: Access) -> uvicorn.Config:
+    """Python's ssl takes a certificate only from a file."""
+    with tempfile.NamedTemporaryFile() as pem:
+        pem.write(access.certificate + b"\n" + access.private_key)
+        pem.flush()
+        config = uvicorn.Config(
+            app,
+            log_level=logging.ERROR,
+            loop="asyncio",
+            ws="none",
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+            ssl_certfile=pem.name if access.certificate else None,
+        )
+        config.load()
+    return config

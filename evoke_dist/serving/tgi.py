@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from evoke_dist import limits
 from evoke_dist.requests import check_text
 from evoke_dist.results import Answered, EngineInfo, Token
 from evoke_dist.serving.backend import Backend, Defaults, started
@@ -54,10 +55,8 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
             temperature=temperature,
             tells_tokens=streamed or given.details,
         )
-        options = given.raw_options(body.inputs, defaults)
-        outputs = await started(
-            request, lambda stopping: backend.stream("complete", options, question, stopping=stopping)
-        )
+        options = given.raw_options(request, body.inputs, defaults)
+        outputs = await started(backend, request, lambda stream: stream("complete", options, question))
 
         async def told() -> AsyncIterator[Json]:
             tokens: list[Json] = []
@@ -96,9 +95,9 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
         return await generate_stream(body, request) if body.stream else JSONResponse([await whole(body, request)])
 
     @router.post("/tokenize")
-    def tokenize(body: Generate) -> list[Json]:
-        check_text(body.inputs, "inputs")
-        found = backend.call("tokenize", body.parameters.raw_options("", defaults), body.inputs)
+    def tokenize(body: Generate, request: Request) -> list[Json]:
+        check_text(body.inputs, "inputs", limits.TOKENIZED_BYTES)
+        found = backend.call("tokenize", body.parameters.raw_options(request, "", defaults), body.inputs)
         return [
             {"id": id, "text": body.inputs[start:stop], "start": start, "stop": stop, "special": special}
             for id, start, stop, special in found

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import struct
 import threading
 import time
@@ -14,11 +15,12 @@ import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.store.database import DATA_FILE, PAGE_BYTES, open_database, place_of
+from evoke_dist.store.database import DATA_FILE, PAGE_BYTES, is_broken, open_database, place_of
 from evoke_dist.store.warm import Extent
 from evoke_dist.transport.block_file import BlockFile
 
 _USE = struct.Struct("<Qd")
+_SPARED_DISK_BYTES = 32 << 20  # for the logs, which may be on the same disk
 _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ class Use(NamedTuple):
 class ColdTier:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self.damaged_blocks = 0
+        self.damaged_blocks, self.broken = 0, False
         self._environment, self._blocks, self._uses_table = open_database(folder, limit_bytes, "blocks", "uses")
         self.path = folder.absolute() / DATA_FILE
         self._file = BlockFile(self.path, on_disk=True)
@@ -40,7 +42,9 @@ class ColdTier:
         self._writing = threading.RLock()  # held across a commit
         self._counting = threading.Lock()  # held only for bookkeeping, so that reads never wait for the disk
         with self._environment.begin(self._uses_table) as transaction:
-            uses = [(BlockKey(key), Use(*_USE.unpack(use))) for key, use in transaction.cursor()]
+            uses = [
+                (BlockKey(key), Use(*_USE.unpack(use))) for key, use in transaction.cursor() if len(use) == _USE.size
+            ]
         self._uses = OrderedDict(sorted(uses, key=lambda item: item[1].touched))
         self._extents: dict[BlockKey, Extent] = {}  # LMDB never moves a value that has pages of its own
         self._find(list(self._uses))
@@ -76,14 +80,19 @@ class ColdTier:
         return self.read(key, bytes)
 
     def read(self, key: BlockKey, copy: Callable[[Buffer], T]) -> T | None:
-        """Calls `copy` while the block's bytes are valid. A damaged one is counted and removed. This is no use of it."""
+        """Calls `copy` while the bytes are valid. A damaged block is counted and removed. This is no use of it."""
         if (copied := self.peek(key, copy)) is None:
-            with self._writing:  # it may only have been written again meanwhile
-                if key in self and self.peek(key, len) is None:
-                    self.damaged_blocks += 1
-                    _log.warning("block %s is damaged on disk, and was removed", key.hex())
-                    self.remove([key])
+            self.is_damaged(key, removes=True)
         return copied
+
+    def is_damaged(self, key: BlockKey, removes: bool) -> bool:
+        with self._writing:  # or a block that is being written again would seem so
+            damaged = key in self and self.peek(key, len) is None
+            if damaged and removes:
+                self.damaged_blocks += 1
+                _log.warning("block %s is damaged on disk, and was removed", key.hex())
+                self.remove([key])
+            return damaged
 
     def peek(self, key: BlockKey, copy: Callable[[Buffer], T]) -> T | None:
         """As `read`, but it leaves a damaged block where it is."""
@@ -104,6 +113,10 @@ class ColdTier:
             del sizes[next(iter(sizes))]
         with self._writing:
             target_bytes = self.limit_bytes - sum(sizes.values())
+            if sizes and shutil.disk_usage(self.path).free < sum(sizes.values()) + _SPARED_DISK_BYTES:
+                target_bytes = min(target_bytes, self.used_bytes - sum(sizes.values()))  # the file must not grow
+                if target_bytes < 0:
+                    return _log.warning("the disk is nearly full: the cold tier dropped %d blocks", len(sizes))
             while True:
                 self._evict_to(target_bytes)
                 try:
@@ -113,6 +126,7 @@ class ColdTier:
                         return _log.warning("the cold tier's map is too small for %d blocks", len(sizes))
                     target_bytes = self.used_bytes * 3 // 4
                 except lmdb.Error as error:
+                    self.broken |= is_broken(error)
                     return _log.warning("the cold tier dropped %d blocks: %s", len(sizes), error)
 
     def remove(self, keys: Iterable[BlockKey]) -> None:
@@ -126,6 +140,7 @@ class ColdTier:
                 with self._environment.begin(write=True) as transaction:  # freed pages are reusable one commit later
                     transaction.put(b"removed", struct.pack("<d", time.time()))
             except lmdb.Error as error:
+                self.broken |= is_broken(error)
                 _log.warning("the cold tier could not remove %d blocks: %s", len(keys), error)
             with self._counting:
                 for key in keys:
@@ -133,7 +148,8 @@ class ColdTier:
                     self._extents.pop(key, None)
 
     def close(self) -> None:
-        self.put({})
+        if not self.broken:
+            self.put({})
         self._environment.close()
         self._file.close()
 

@@ -31,6 +31,19 @@ def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ..
         raise StoreError(f"cannot open {folder}: {error}") from None
 
 
+def is_broken(error: lmdb.Error) -> bool:
+    """Whether LMDB has found its own structure damaged, as opposed to the disk or the memory being short."""
+    return isinstance(
+        error,
+        lmdb.CorruptedError
+        | lmdb.PageNotFoundError
+        | lmdb.PanicError
+        | lmdb.BadTxnError
+        | lmdb.PageFullError
+        | lmdb.CursorFullError,
+    )
+
+
 def place_of(cursor: Any, key: bytes, page_bytes: int) -> tuple[int | None, int]:
     """A value's offset in the file, if it has pages of its own, and its size. The cursor must give buffers.
 

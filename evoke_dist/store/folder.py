@@ -1,14 +1,29 @@
 """A store's data folder: its format version, its identity, and the lock that keeps it to one owner."""
 
+import contextlib
+import dataclasses
 import fcntl
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from evoke_dist.errors import FolderInUseError, StoreError
 
 FORMAT = 1
+_MEMBERSHIP = "membership.json"
+
+
+@dataclass(frozen=True)
+class Membership:
+    """Which stores may hold logs. Every store keeps a copy, so that a new router can tell who is missing."""
+
+    version: int = 0
+    stores: tuple[str, ...] = ()
+    log_copies: int = 1
+    draining: tuple[str, ...] = ()  # these are to hold nothing, and their nodes' engines to serve nothing
 
 
 class DataFolder:
@@ -28,14 +43,44 @@ class DataFolder:
         except OSError as error:
             raise StoreError(f"cannot use the data folder {path}: {error.strerror}") from None
 
+    @property
+    def was_left_in_use(self) -> bool:
+        """Whether its last owner died."""
+        return os.fstat(self._lock.fileno()).st_size > 0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._lock.truncate(1)  # which even a full disk allows
+        yield
+        self._lock.truncate(0)
+
     def subfolder(self, name: str) -> Path:
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
         return self.path / name
 
-    def read(self, name: str) -> bytes | None:
-        return (self.path / name).read_bytes() if (self.path / name).exists() else None
+    def membership(self) -> Membership:
+        if not (path := self.path / _MEMBERSHIP).exists():
+            return Membership()
+        try:
+            kept = json.loads(path.read_bytes())
+            return Membership(
+                kept["version"], tuple(kept["stores"]), kept["log_copies"], tuple(kept.get("draining", ()))
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            raise StoreError(
+                f"{path} is damaged: copy another store's over it, or delete it if there is none"
+            ) from None
 
-    def write(self, name: str, content: bytes) -> None:
+    def keep_membership(self, membership: Membership) -> None:
+        self._write(_MEMBERSHIP, json.dumps(dataclasses.asdict(membership)).encode())
+
+    def renew_id(self) -> None:
+        self.store_id = self._create()
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _write(self, name: str, content: bytes) -> None:
         """Replaces a small file durably, and all at once."""
         draft = self.path / f"{name}.new"
         with draft.open("wb") as file:
@@ -48,9 +93,6 @@ class DataFolder:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-    def close(self) -> None:
-        self._lock.close()
 
     def _read_id(self) -> str | None:
         if not self._manifest.exists():
@@ -68,5 +110,5 @@ class DataFolder:
 
     def _create(self) -> str:
         store_id = uuid.uuid4().hex
-        self.write(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
+        self._write(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
         return store_id

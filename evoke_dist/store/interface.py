@@ -14,7 +14,7 @@ class SessionLog(Protocol):
     def read(self) -> Iterator[tuple[str, bytes]]:
         """Each entry's request id and payload."""
 
-    def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes]) -> None:
+    def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes], kv_bytes: int = 0) -> None:
         """Durable on return. After any error but StoreFullError, the log must be opened again."""
 
     def delete(self) -> None: ...
@@ -33,8 +33,14 @@ class Storage(Protocol):
     def moved_bytes(self) -> dict[str, int]:
         """By transport. Where gRPC stands in for UCX, its name gives the reason."""
 
+    def stored_bytes(self, tenant: str) -> int:
+        """What the tenant's logs and their KV take, as one copy."""
+
     def open_log(self, tenant: str, name: str) -> SessionLog:
         """Creates the log or takes it over."""
+
+    def erase_log(self, tenant: str, name: str) -> None:
+        """Even a damaged one."""
 
     def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
         """Its entries' payloads, without taking it over."""

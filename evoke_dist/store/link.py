@@ -10,7 +10,7 @@ from typing import Any
 
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import UnavailableError
+from evoke_dist.errors import AccessError, DiskError, UnavailableError
 from evoke_dist.results import Tier
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.channel import Channel
@@ -28,10 +28,10 @@ _log = logging.getLogger(__name__)
 
 
 class Link:
-    def __init__(self, store_id: str, address: str, preferred: str, moved_bytes: Counter[str]) -> None:
+    def __init__(self, store_id: str, address: str, secret: str, preferred: str, moved_bytes: Counter[str]) -> None:
         """`preferred` is auto, ucx or grpc. What travels is added to `moved_bytes`, by transport."""
         self.store_id = store_id
-        self.channel = Channel(address)
+        self.channel = Channel(address, secret)
         self._preferred, self._moved_bytes = preferred, moved_bytes
         self._transport: Transport = self.channel
         self._name = self.channel.name
@@ -47,9 +47,9 @@ class Link:
         with self._watched():
             return self.channel.call(method, request, timeout_seconds)
 
-    def stream(self, method: str, request: Any) -> Iterator[Any]:
+    def stream(self, method: str, request: Any, timeout_seconds: float = BULK_SECONDS) -> Iterator[Any]:
         with self._watched():
-            yield from self.channel.stream(method, request, BULK_SECONDS)
+            yield from self.channel.stream(method, request, timeout_seconds)
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
         def counted(key: BlockKey, tier: Tier, payload: memoryview) -> None:
@@ -106,7 +106,7 @@ class Link:
     def _watched(self) -> Iterator[None]:
         try:
             yield
-        except UnavailableError:
+        except (UnavailableError, DiskError, AccessError):
             self._shunned_until = time.monotonic() + _SHUN_SECONDS
             raise
         self._shunned_until = 0.0

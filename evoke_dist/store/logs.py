@@ -1,6 +1,7 @@
 """One store's copies of session logs. They have their own space, and are never evicted."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,9 @@ import lmdb
 import xxhash
 
 from evoke_dist.blocks.keys import KEY_BYTES
-from evoke_dist.errors import FencedError, StoreError, StoreFullError
+from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError
 from evoke_dist.machine import format_bytes
-from evoke_dist.store.database import open_database
+from evoke_dist.store.database import is_broken, open_database
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
 
@@ -21,27 +22,39 @@ _CHECKSUM_BYTES = 8
 
 class Logs:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
-        self.limit_bytes = limit_bytes
+        self.limit_bytes, self.broken = limit_bytes, False
         self._environment, self._headers, self._entries = open_database(folder, limit_bytes, "headers", "entries")
         self._lock = threading.Lock()
+        self._shares = Counter[str]()  # bytes by tenant
+        self._uncommitted = Counter[str]()
+        for header in self.headers():
+            self._shares.update(_share(header))
 
     @property
     def used_bytes(self) -> int:
-        with self._environment.begin() as transaction:
+        with self._reading() as transaction:
             return self._used_bytes(transaction)
 
     def header(self, log: pb.LogName) -> pb.LogHeader:
-        with self._environment.begin() as transaction:
+        with self._reading() as transaction:
             return self._header(transaction, log)
 
     def headers(self) -> list[pb.LogHeader]:
-        with self._environment.begin(self._headers) as transaction:
-            bodies = [_checked(value) for _, value in transaction.cursor()]
-        return [pb.LogHeader.FromString(body) for body in bodies if body is not None]
+        """Those that are not damaged."""
+        return [header for _, header in self._listed() if header is not None]
+
+    def share_bytes(self, tenant: str) -> int:
+        """Of what a tenant stores, counted once over all replicas."""
+        return self._shares[tenant]
+
+    def verify(self) -> tuple[int, list[pb.LogHeader]]:
+        """The number of logs, and those that are damaged."""
+        listed = [(id, header) for id, header in self._listed() if header is None or header.length]
+        return len(listed), [header or pb.LogHeader(id=id) for id, header in listed if not self._is_whole(header)]
 
     def entries(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
         for sequence in range(self.header(log).length):
-            with self._environment.begin() as transaction:  # a long reader would make the file grow
+            with self._reading() as transaction:  # a long reader would make the file grow
                 entry = self._entry(transaction, log, sequence)
             yield entry
 
@@ -62,13 +75,21 @@ class Logs:
     def install(self, new: pb.LogHeader, kept_entries: int, entries: Iterable[pb.LogEntry]) -> None:
         entries = list(entries)  # a slow sender must not hold up other sessions
         with self._writing() as transaction:
-            old = self._header(transaction, new.log)
+            try:
+                old = self._header(transaction, new.log)
+            except DamagedError:
+                old = pb.LogHeader(log=new.log)
             _check_epoch(old, new.epoch)
             if kept_entries > old.length or new.length != kept_entries + len(entries):
                 raise StoreError(f"the copy of session {new.log.name!r} is not whole")
-            self._truncate(transaction, old, kept_entries)
+            self._truncate(transaction, log_id(new.log), kept_entries)
+            if kept_entries:
+                new.log_bytes, new.kv_bytes = old.log_bytes, old.kv_bytes
+                if kept_entries < old.length:
+                    kept = [self._entry(transaction, new.log, sequence) for sequence in range(kept_entries)]
+                    new.log_bytes, new.kv_bytes = sum(len(entry.payload) for entry in kept), kept[-1].kv_bytes
             for sequence, entry in enumerate(entries, kept_entries):
-                self._put_entry(transaction, new.log, sequence, entry)
+                self._put_entry(transaction, new, sequence, entry)
             new.sealed_epoch = new.epoch
             self._put_header(transaction, new)
 
@@ -80,7 +101,7 @@ class Logs:
                 return
             if (entry.epoch, entry.sequence) != (header.epoch, header.length) or header.deleted:
                 raise FencedError(f"session {log.name!r} has moved on: entry {entry.sequence} does not follow its log")
-            self._put_entry(transaction, log, entry.sequence, entry)
+            self._put_entry(transaction, header, entry.sequence, entry)
             header.length += 1
             self._put_header(transaction, header)
 
@@ -89,48 +110,89 @@ class Logs:
         with self._writing() as transaction:
             old = self._header(transaction, log)
             if old.epoch < epoch:
-                self._truncate(transaction, old, 0)
+                self._truncate(transaction, log_id(log), 0)
                 self._put_header(transaction, pb.LogHeader(log=log, sealed_epoch=max(epoch, old.sealed_epoch)))
+
+    def drop_damaged(self, ids: Iterable[bytes]) -> None:
+        """Forgets these headers if they are damaged, and their entries."""
+        with self._writing() as transaction:
+            for id in ids:
+                if _listed_header(id, transaction.get(id, b"", db=self._headers)) is None:
+                    transaction.delete(id, db=self._headers)
+                    self._truncate(transaction, id, 0)
 
     def close(self) -> None:
         self._environment.close()
 
     @contextmanager
+    def _reading(self) -> Iterator[Any]:
+        try:
+            with self._environment.begin() as transaction:
+                yield transaction
+        except lmdb.Error as error:
+            self.broken |= is_broken(error)
+            raise DamagedError(f"cannot read the session logs: {error}") from None
+
+    @contextmanager
     def _writing(self) -> Iterator[Any]:
         try:
-            with self._lock, self._environment.begin(write=True) as transaction:
-                yield transaction
+            with self._lock:
+                self._uncommitted.clear()
+                with self._environment.begin(write=True) as transaction:
+                    yield transaction
+                self._shares.update(self._uncommitted)
         except lmdb.MapFullError:
             raise self._full() from None
         except lmdb.Error as error:
-            raise StoreError(f"cannot write the session log: {error}") from None
+            self.broken |= is_broken(error)
+            raise DiskError(f"the disk is full or failing, and took no session log ({error})") from None
+
+    def _listed(self) -> list[tuple[bytes, pb.LogHeader | None]]:
+        with self._reading() as transaction:
+            return [(id, _listed_header(id, value)) for id, value in transaction.cursor(self._headers)]
+
+    def _is_whole(self, header: pb.LogHeader | None) -> bool:
+        try:
+            return header is not None and all(entry is not None for entry in self.entries(header.log))
+        except DamagedError:  # it may only have been replaced meanwhile
+            return header is not None and self.header(header.log).epoch != header.epoch
 
     def _header(self, transaction: Any, log: pb.LogName) -> pb.LogHeader:
         value = transaction.get(log_id(log), db=self._headers)
         if value is None:
             return pb.LogHeader(log=log)
-        if (body := _checked(value)) is None:
-            raise StoreError(f"the log of session {log.name!r} has a damaged header")
-        return pb.LogHeader.FromString(body)
+        if (body := _checked(log_id(log), value)) is None:
+            raise DamagedError(f"the log of session {log.name!r} has a damaged header")
+        (header := pb.LogHeader.FromString(body)).log.CopyFrom(log)
+        return header
 
     def _entry(self, transaction: Any, log: pb.LogName, sequence: int) -> pb.LogEntry:
-        body = _checked(transaction.get(_entry_key(log, sequence), b"", db=self._entries))
+        key = _entry_key(log_id(log), sequence)
+        body = _checked(key, transaction.get(key, b"", db=self._entries))
         if body is None:
-            raise StoreError(f"the log of session {log.name!r} is damaged at entry {sequence}")
+            raise DamagedError(f"the log of session {log.name!r} is damaged at entry {sequence}")
         return pb.LogEntry.FromString(body)
 
-    def _truncate(self, transaction: Any, header: pb.LogHeader, length: int) -> None:
-        for sequence in range(length, header.length):
-            transaction.delete(_entry_key(header.log, sequence), db=self._entries)
+    def _truncate(self, transaction: Any, id: bytes, length: int) -> None:
+        cursor = transaction.cursor(self._entries)
+        while cursor.set_range(_entry_key(id, length)) and cursor.key().startswith(id):
+            cursor.delete()
 
     def _put_header(self, transaction: Any, header: pb.LogHeader) -> None:
-        transaction.put(log_id(header.log), _with_checksum(header.SerializeToString()), db=self._headers)
+        id, kept = log_id(header.log), pb.LogHeader.FromString(header.SerializeToString())
+        if not header.length:
+            kept.log.name = ""
+        if old := _listed_header(id, transaction.get(id, b"", db=self._headers)):
+            self._uncommitted.subtract(_share(old))
+        self._uncommitted.update(_share(header))
+        transaction.put(id, _with_checksum(id, kept.SerializeToString()), db=self._headers)
 
-    def _put_entry(self, transaction: Any, log: pb.LogName, sequence: int, entry: pb.LogEntry) -> None:
-        value = _with_checksum(entry.SerializeToString())
+    def _put_entry(self, transaction: Any, header: pb.LogHeader, sequence: int, entry: pb.LogEntry) -> None:
+        value = _with_checksum(key := _entry_key(log_id(header.log), sequence), entry.SerializeToString())
         if self._used_bytes(transaction) + len(value) > self.limit_bytes:
             raise self._full()
-        transaction.put(_entry_key(log, sequence), value, db=self._entries)
+        transaction.put(key, value, db=self._entries)
+        header.log_bytes, header.kv_bytes = header.log_bytes + len(entry.payload), entry.kv_bytes
 
     def _used_bytes(self, transaction: Any) -> int:
         pages = transaction.stat(self._entries)
@@ -147,14 +209,27 @@ def _check_epoch(header: pb.LogHeader, epoch: int) -> None:
         raise FencedError(f"session {header.log.name!r} has been taken over by another writer")
 
 
-def _entry_key(log: pb.LogName, sequence: int) -> bytes:
-    return log_id(log) + sequence.to_bytes(8, "big")
+def _entry_key(id: bytes, sequence: int) -> bytes:
+    return id + sequence.to_bytes(8, "big")
 
 
-def _with_checksum(body: bytes) -> bytes:
-    return xxhash.xxh3_64_digest(body) + body
+def _share(header: pb.LogHeader) -> dict[str, int]:
+    """A tenant's jobs, which are logs of `TENANT/...`, count as its own."""
+    return {header.log.tenant.partition("/")[0]: (header.log_bytes + header.kv_bytes) // max(len(header.replicas), 1)}
 
 
-def _checked(value: bytes) -> bytes | None:
+def _listed_header(id: bytes, value: bytes) -> pb.LogHeader | None:
+    if (body := _checked(id, value)) is None:
+        return None
+    (header := pb.LogHeader.FromString(body)).id = id
+    return header
+
+
+def _with_checksum(key: bytes, body: bytes) -> bytes:
+    """It covers the key, so that a value cannot pass for another log's."""
+    return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(key)) + body
+
+
+def _checked(key: bytes, value: bytes) -> bytes | None:
     body = value[_CHECKSUM_BYTES:]
-    return body if xxhash.xxh3_64_digest(body) == value[:_CHECKSUM_BYTES] else None
+    return body if xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(key)) == value[:_CHECKSUM_BYTES] else None

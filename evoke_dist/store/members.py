@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 
 from evoke_dist.errors import EvokeError
 from evoke_dist.store import placement
-from evoke_dist.store.link import Link
+from evoke_dist.store.link import CONTROL_SECONDS, Link
+from evoke_dist.transport import store_pb2 as pb
 
 T = TypeVar("T")
 
@@ -19,6 +20,16 @@ class Roster:
     replicas: int = 1  # how many copies of each block and log are wanted
     absent: frozenset[str] = frozenset()  # stores that may hold logs, but are not running
     log_copies: int = 1  # how many copies every log is known to have: so many silent stores could hide one
+    draining: frozenset[str] = frozenset()  # stores that are read from, but given nothing
+    secret: str = field(default="", repr=False)
+
+    @property
+    def serving(self) -> list[str]:
+        return [id for id in self.addresses if id not in self.draining]
+
+    def homes(self, key: bytes) -> list[str]:
+        """The stores that should have it."""
+        return placement.ranked(key, self.serving)[: self.replicas]
 
 
 @dataclass
@@ -42,17 +53,28 @@ class Members:
         self.update(roster)
 
     def update(self, roster: Roster) -> None:
-        kept = {id: link for id, link in self.links.items() if roster.addresses.get(id) == link.channel.address}
+        kept = {
+            id: link
+            for id, link in self.links.items()
+            if (link.channel.address, link.channel.secret) == (roster.addresses.get(id), roster.secret)
+        }
         self.links = {
-            id: kept.get(id) or Link(id, address, self._transport, self.moved_bytes)
+            id: kept.get(id) or Link(id, address, roster.secret, self._transport, self.moved_bytes)
             for id, address in roster.addresses.items()
         }
         self.roster = roster
 
     def ranked(self, key: bytes) -> list[Link]:
-        """The responsive stores, in this key's order of preference."""
+        """The responsive stores that take data, in this key's order of preference."""
+        links, draining = self.links, self.roster.draining
+        return [links[id] for id in placement.ranked(key, links) if links[id].responsive and id not in draining]
+
+    def reachable(self, timeout_seconds: float = CONTROL_SECONDS, shunned: bool = True) -> dict[Link, pb.Description]:
+        """The stores that answer now. A long call goes only to these, so that a frozen one costs a short deadline."""
         links = self.links
-        return [links[id] for id in placement.ranked(key, links) if links[id].responsive]
+        asked = [link for link in links.values() if shunned or link.responsive] or links.values()
+        answers = self.ask(asked, lambda link: link.call("Describe", pb.Empty(), timeout_seconds))
+        return {links[id]: description for id, description in sorted(answers.results.items())}
 
     def ask(self, links: Iterable[Link], call: Callable[[Link], T]) -> Answers[T]:
         """Calls them all at once, and returns when every call has ended."""

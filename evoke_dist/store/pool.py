@@ -63,8 +63,17 @@ class StorePool:
     def moved_bytes(self) -> dict[str, int]:
         return dict(self.members.moved_bytes)
 
+    def stored_bytes(self, tenant: str) -> int:
+        links, asked = [link for link in self.members.links.values() if link.responsive], pb.LogName(tenant=tenant)
+        return sum(
+            self.members.ask(links, lambda link: int(link.call("MeasureTenant", asked).used_bytes)).results.values()
+        )
+
     def open_log(self, tenant: str, name: str) -> ReplicatedLog:
         return ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))
+
+    def erase_log(self, tenant: str, name: str) -> None:
+        ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name), erases=True)
 
     def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
         return (entry.payload for entry in survey.read_log(self.members, tenant, name))
@@ -78,8 +87,11 @@ class StorePool:
         """Asks each key's best store, all stores at once, and then the next best for what `found` still lacks."""
         replicas = self.members.roster.replicas
         choices = {key: self.members.ranked(key)[: replicas + _SPARE_CHOICES] for key in keys}
+        draining = [link for id, link in self.members.links.items() if id in self.members.roster.draining]
         for links in choices.values():
             links[:replicas] = sorted(links[:replicas], key=lambda link: link.store_id != self._local_store)
+            if draining:  # a block may move between two looks, so its home is asked again last
+                links += draining + links[:1]
         shares = defaultdict[Link, list[BlockKey]](list)
         while choices := {key: links for key, links in choices.items() if links and key not in found}:
             shares.clear()

@@ -1,10 +1,11 @@
 """A store: one data folder, its tiers and its logs, served over gRPC."""
 
-import inspect
+import hmac
+import ipaddress
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,16 @@ from typing import Any
 import grpc
 
 from evoke_dist.blocks.keys import UNLOGGED, BlockKey
-from evoke_dist.errors import StoreError
+from evoke_dist.errors import AccessError, StoreError
 from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs import Logs
+from evoke_dist.store.recovery import check_databases, mark_broken
 from evoke_dist.store.tiers import Place, Tiers
 from evoke_dist.store.ucx_service import UcxService
 from evoke_dist.store.warm import WarmTier
+from evoke_dist.transport import rpc, wire
 from evoke_dist.transport import store_pb2 as pb
-from evoke_dist.transport import wire
 
 _THREADS = 64
 _KEYS_PER_MESSAGE = 10_000
@@ -36,22 +38,39 @@ class Limits:
 
 
 class StoreServer:
-    def __init__(self, path: Path, limits: Limits, host: str = "127.0.0.1") -> None:
+    def __init__(self, path: Path, limits: Limits, host: str = "127.0.0.1", secret: str = "") -> None:
+        if not secret and not ipaddress.ip_address(host).is_loopback:
+            raise StoreError(f"a store will not listen on {host} without the cluster's secret")
+        self.secret = secret
         with ExitStack() as opened:
             self.folder = opened.enter_context(closing(DataFolder(path)))
+            self.membership = self.folder.membership()  # as it was kept
+            check_databases(self.folder)
+            opened.enter_context(self.folder.in_use())
             self.logs = opened.enter_context(closing(Logs(self.folder.subfolder("logs"), limits.log_bytes)))
             cold = ColdTier(self.folder.subfolder("blocks"), limits.cold_bytes)
             self.tiers = opened.enter_context(closing(Tiers(WarmTier(limits.warm_bytes), cold)))
             self._ucx = opened.enter_context(closing(UcxService(self.tiers, host)))
             threads = opened.enter_context(ThreadPoolExecutor(_THREADS, "evoke-store"))
-            server = grpc.server(threads, [self._handler()], options=wire.OPTIONS)
+            handlers = rpc.handlers(
+                wire.SERVICE, lambda name: lambda request, _: getattr(self, name)(request), wire.SERIALIZERS
+            )
+            server = grpc.server(threads, [handlers], [rpc.Gate(self._check_secret)], rpc.OPTIONS)
             self.address = f"{host}:{server.add_insecure_port(f'{host}:0')}"
             server.start()
             opened.callback(lambda: server.stop(_GRACE_SECONDS).wait())
             self._opened = opened.pop_all()
 
+    @property
+    def must_start_anew(self) -> bool:
+        """Whether it has a broken database that closing and opening it would replace."""
+        return self.tiers.cold.broken or (self.logs.broken and self.folder.membership().log_copies > 1)
+
     def close(self) -> None:
         """Writes every warm block to the cold tier, and gives the folder up."""
+        for name, database in (("blocks", self.tiers.cold), ("logs", self.logs)):
+            if database.broken:
+                mark_broken(self.folder.path / name)
         self._opened.close()
 
     def Describe(self, _: pb.Empty) -> pb.Description:
@@ -108,18 +127,37 @@ class StoreServer:
 
     def ListReferences(self, _: pb.Empty) -> Iterator[pb.Keys]:
         for header in self.logs.headers():
-            keys = self.logs.references(header.log)
-            for start in range(0, len(keys), _KEYS_PER_MESSAGE):
-                yield pb.Keys(keys=keys[start : start + _KEYS_PER_MESSAGE])
+            yield from _in_messages(self.logs.references(header.log) if header.length else [])
 
     def SweepBlocks(self, parts: Iterator[pb.Sweep]) -> pb.Empty:
-        referenced, grace_seconds = set[bytes](), math.inf
-        for part in parts:  # the grace comes last, so a stream that is cut short sweeps nothing
-            referenced.update(part.referenced)
-            grace_seconds = part.grace_seconds or math.inf
-        unused = self.tiers.cold.unused_for(grace_seconds)
-        self.tiers.remove([key for key in unused if key not in referenced and not key.startswith(UNLOGGED)])
+        referenced, last = set[bytes](), pb.Sweep()
+        for last in parts:  # the grace comes last, so a stream that is cut short sweeps nothing
+            referenced.update(last.referenced)
+        unused, spaces = self.tiers.cold.unused_for(last.grace_seconds or math.inf), tuple(last.spaces) or b""
+        self.tiers.remove(
+            [key for key in unused if key.startswith(spaces) and key not in referenced and not key.startswith(UNLOGGED)]
+        )
         return pb.Empty()
+
+    def ListBlocks(self, _: pb.Empty) -> Iterator[pb.Keys]:
+        yield from _in_messages(self.tiers.saved_keys())
+
+    def StatBlocks(self, request: pb.Keys) -> pb.Locations:
+        return _locations(self.tiers.stat(_keys(request)))
+
+    def CoolBlocks(self, request: pb.Keys) -> pb.Empty:
+        self.tiers.cool(_keys(request))
+        return pb.Empty()
+
+    def Verify(self, check: pb.Check) -> pb.Findings:
+        if check.dropped_headers:
+            self.logs.drop_damaged(check.dropped_headers)
+        blocks, damaged_blocks = self.tiers.verify(check.removes_damaged_blocks)
+        logs, damaged_logs = self.logs.verify()
+        return pb.Findings(blocks=blocks, logs=logs, damaged_blocks=damaged_blocks, damaged_logs=damaged_logs)
+
+    def MeasureTenant(self, log: pb.LogName) -> pb.TierUse:
+        return pb.TierUse(used_bytes=self.logs.share_bytes(log.tenant))
 
     def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:
         return self.logs.header(log)
@@ -146,14 +184,14 @@ class StoreServer:
         self.logs.drop(request.log, request.epoch)
         return pb.Empty()
 
-    def _handler(self) -> Any:
-        handlers = {
-            method.name: getattr(grpc, f"{method.kind}_rpc_method_handler")(
-                _with_statuses(getattr(self, method.name)), method.request[1], method.response[0]
-            )
-            for method in wire.METHODS
-        }
-        return grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
+    def _check_secret(self, _: str, authorization: str) -> None:
+        if self.secret and not hmac.compare_digest(authorization.encode(), f"Bearer {self.secret}".encode()):
+            raise AccessError(f"the store at {self.address} takes requests only with the cluster's secret")
+
+
+def _in_messages(keys: Sequence[bytes]) -> Iterator[pb.Keys]:
+    for start in range(0, len(keys), _KEYS_PER_MESSAGE):
+        yield pb.Keys(keys=keys[start : start + _KEYS_PER_MESSAGE])
 
 
 def _locations(places: list[Place | None]) -> pb.Locations:
@@ -168,22 +206,3 @@ def _locations(places: list[Place | None]) -> pb.Locations:
 
 def _keys(request: pb.Keys | pb.Wanted) -> list[BlockKey]:
     return [BlockKey(key) for key in request.keys]
-
-
-def _with_statuses(method: Callable[[Any], Any]) -> Callable[[Any, grpc.ServicerContext], Any]:
-    @contextmanager
-    def statuses(context: grpc.ServicerContext) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:
-            context.abort(wire.STATUSES[type(error)], str(error))
-
-    def unary(request: Any, context: grpc.ServicerContext) -> Any:
-        with statuses(context):
-            return method(request)
-
-    def streaming(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-        with statuses(context):
-            yield from method(request)
-
-    return streaming if inspect.isgeneratorfunction(method) else unary

@@ -1,55 +1,82 @@
 """Questions put to every store of a pool."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
-from evoke_dist.errors import UnavailableError
+from evoke_dist.errors import DamagedError, UnavailableError
 from evoke_dist.results import StoreInfo, TierUse
+from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
-from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
+
+Copies = dict[str, pb.LogHeader]  # of one log, by store id
 
 
 def describe(members: Members) -> list[StoreInfo]:
     """The stores that answer."""
-    links = members.links
-    found: dict[str, pb.Description] = members.ask(
-        links.values(), lambda link: link.call("Describe", pb.Empty())
-    ).results
     return [
-        StoreInfo(
-            id, links[id].channel.address, _use(store.warm), _use(store.cold), _use(store.logs), store.damaged_blocks
-        )
-        for id, store in sorted(found.items())
+        StoreInfo(link.store_id, link.channel.address, _use(it.warm), _use(it.cold), _use(it.logs), it.damaged_blocks)
+        for link, it in members.reachable().items()
     ]
 
 
-def log_copies(members: Members) -> tuple[dict[bytes, dict[str, pb.LogHeader]], int]:
-    """Each log's headers by store, and the number of stores that did not answer."""
-    answers = members.ask(members.links.values(), lambda link: list(link.stream("ListLogs", pb.Empty())))
-    copies: dict[bytes, dict[str, pb.LogHeader]] = {}
+def log_copies(members: Members, links: Collection[Link] | None = None) -> tuple[dict[bytes, Copies], int]:
+    """Each log's headers, and the number of stores that did not answer."""
+    asked = members.reachable() if links is None else links
+    answers = members.ask(asked, lambda link: list(link.stream("ListLogs", pb.Empty())))
+    copies: dict[bytes, Copies] = {}
     for store_id, headers in answers.results.items():
         for header in headers:
             if header.epoch:
-                copies.setdefault(log_id(header.log), {})[store_id] = header
-    return copies, len(answers.errors) + len(members.roster.absent)
+                copies.setdefault(header.id, {})[store_id] = header
+    return copies, len(members.links) - len(answers.results) + len(members.roster.absent)
 
 
-def read_log(members: Members, tenant: str, name: str) -> Iterator[pb.LogEntry]:
-    """The entries of the newest copy that answers, without taking the log over."""
+def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
+    """How many of these stores have each block."""
+    listed = members.ask(
+        links, lambda link: [key for part in link.stream("ListBlocks", pb.Empty()) for key in part.keys]
+    )
+    return Counter(key for keys in listed.results.values() for key in keys)
+
+
+def stat(members: Members, links: Collection[Link], keys: Sequence[bytes]) -> dict[bytes, dict[str, pb.Location]]:
+    """Each block's copies, by store id."""
+    found: dict[bytes, dict[str, pb.Location]] = {}
+    for id, answer in members.ask(links, lambda link: link.call("StatBlocks", pb.Keys(keys=keys))).results.items():
+        for key, location in zip(keys, answer.locations, strict=True):
+            if location.tier:
+                found.setdefault(key, {})[id] = location
+    return found
+
+
+def copies_of(members: Members, log: pb.LogName, links: Collection[Link] | None = None) -> Copies:
+    if links is None:
+        links = [link for link in members.links.values() if link.responsive] or members.links.values()
+    return members.ask(links, lambda link: link.call("GetLogHeader", log)).results
+
+
+def read_log(members: Members, tenant: str, name: str, copies: Copies | None = None) -> Iterator[pb.LogEntry]:
+    """The entries of the newest copy that answers and is whole, without taking the log over."""
     log, links = pb.LogName(tenant=tenant, name=name), members.links
-    asked = members.ranked(log_id(log)) or links.values()
-    headers: dict[str, pb.LogHeader] = members.ask(asked, lambda link: link.call("GetLogHeader", log)).results
-    if not headers or not (best := newest(headers)).epoch:
+    copies = copies or copies_of(members, log)
+    if not copies or not (best := newest(copies)).epoch:
         raise UnavailableError(f"no store that answers has the log of {name!r}")
-    return links[next(id for id, header in headers.items() if header is best)].stream("ReadLog", log)
+    *others, last = sorted((id for id in copies if copies[id].epoch == best.epoch), key=lambda id: -copies[id].length)
+    for id in others:
+        try:
+            return iter(list(links[id].stream("ReadLog", log)))
+        except (DamagedError, UnavailableError):
+            continue
+    return links[last].stream("ReadLog", log)
 
 
-def newest(copies: dict[str, pb.LogHeader]) -> pb.LogHeader:
+def newest(copies: Copies) -> pb.LogHeader:
     return max(copies.values(), key=lambda header: (header.epoch, header.length))
 
 
-def live_logs(members: Members) -> list[pb.LogHeader]:
-    return [header for header in map(newest, log_copies(members)[0].values()) if header.length]
+def live_logs(members: Members, links: Collection[Link] | None = None) -> list[pb.LogHeader]:
+    return [header for header in map(newest, log_copies(members, links)[0].values()) if header.length]
 
 
 def _use(tier: pb.TierUse) -> TierUse:

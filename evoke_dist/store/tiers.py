@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from evoke_dist.blocks.format import Buffer, key_of
+from evoke_dist.blocks.format import Buffer, key_of, unpack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import StoreError
 from evoke_dist.results import Tier
@@ -32,7 +32,7 @@ class Tiers:
     def __init__(self, warm: WarmTier, cold: ColdTier) -> None:
         self.warm, self.cold = warm, cold
         self._lock = threading.Lock()  # of the warm tier and _unsaved
-        self._saving = threading.Lock()
+        self._saving, self._promoting = threading.Lock(), threading.Lock()
         self._unsaved: dict[BlockKey, None] = {}  # warm blocks that are not cold yet, oldest first
         self._promotions = deque[BlockKey]()
         self._arrived, self._closing = threading.Event(), threading.Event()
@@ -81,7 +81,7 @@ class Tiers:
 
     def remove(self, keys: list[BlockKey]) -> None:
         """Spares any that has just been written again."""
-        with self._saving:
+        with self._saving, self._promoting:
             with self._lock:
                 keys = [key for key in keys if key not in self._unsaved]
                 for key in keys:
@@ -102,7 +102,7 @@ class Tiers:
 
         def promote(block: Buffer) -> T:
             with self._lock:
-                if not self.warm.find(key):
+                if key in self.cold and not self.warm.find(key):
                     self.warm.put(key, block, self._unsaved)
             self._arrived.set()
             return copy("cold", block)
@@ -127,6 +127,34 @@ class Tiers:
                 for key, tier in zip(keys, tiers, strict=True)
             ]
 
+    def stat(self, keys: list[BlockKey]) -> list[Place | None]:
+        """Where each block is, without moving or using it."""
+        cold = {key: Place("cold", extent, True) for key, extent in self.cold.extents(keys).items()}
+        with self._lock:
+            return [Place("warm", extent, False) if (extent := self.warm.peek(key)) else cold.get(key) for key in keys]
+
+    def cool(self, keys: list[BlockKey]) -> None:
+        self.flush()
+        cooled = set(keys)
+        with self._promoting, self._lock:
+            self._promotions = deque(key for key in list(self._promotions) if key not in cooled)
+            for key in cooled.difference(self._unsaved):
+                if key in self.cold:
+                    self.warm.remove(key)
+
+    def verify(self, removes: bool) -> tuple[int, list[BlockKey]]:
+        """The number of blocks, and those of which a copy is damaged."""
+        keys, damaged = self.saved_keys(), []
+        for key in keys:
+            with self._lock:
+                in_memory = key in self.warm and unpack(key, self.warm.view(key)) is None
+                if in_memory and removes and key not in self._unsaved:
+                    self.warm.remove(key)
+                    self.cold.damaged_blocks += 1
+            on_disk = self.cold.is_damaged(key, removes)
+            damaged += [key] * (in_memory or on_disk)
+        return len(keys), damaged
+
     def flush(self) -> None:
         while self._save_some():
             pass
@@ -144,11 +172,17 @@ class Tiers:
         while self._arrived.wait() and not self._closing.wait(_GATHER_SECONDS):
             self._arrived.clear()
             self.flush()
-            while self._promotions and not self._closing.is_set():
-                self.read(self._promotions.popleft(), lambda tier, _: tier)
+            self._promote()
             self.warm.prepare()
             if self._closing.is_set():
                 return
+
+    def _promote(self) -> None:
+        while not self._closing.is_set():
+            with self._promoting:
+                if not self._promotions:
+                    return
+                self.read(self._promotions.popleft(), lambda tier, _: tier)
 
     def _save_some(self) -> bool:
         with self._saving:

@@ -2,11 +2,13 @@
 
 import itertools
 import logging
+import time
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import EvokeError
-from evoke_dist.store import placement, survey
+from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.store.members import Members
 from evoke_dist.store.replicated_log import ReplicatedLog
@@ -16,6 +18,7 @@ from evoke_dist.transport import store_pb2 as pb
 _KEYS_PER_ROUND = 1024
 _BLOCKS_PER_WRITE = 8
 _KEYS_PER_MESSAGE = 10_000
+_MARKS = 3
 _log = logging.getLogger(__name__)
 
 
@@ -23,12 +26,12 @@ def rebalance_blocks(tiers: Tiers, store_id: str, members: Members) -> bool:
     """Run by each store. It sends its blocks to their replicas, and drops those that it should not have once they
     are all there. Returns whether that is done.
     """
-    links, replicas = members.links, members.roster.replicas
-    keys, done = tiers.saved_keys(), store_id in links
+    links, roster = members.links, members.roster
+    keys, done = tiers.saved_keys(), store_id in links and bool(roster.serving)
     for start in range(0, len(keys) if done else 0, _KEYS_PER_ROUND):
         shares, foreign = defaultdict[Link, list[BlockKey]](list), set()
         for key in keys[start : start + _KEYS_PER_ROUND]:
-            homes = placement.ranked(key, links)[:replicas]
+            homes = roster.homes(key)
             for home in homes:
                 if home != store_id:
                     shares[links[home]].append(key)
@@ -58,17 +61,17 @@ def repair_logs(members: Members) -> bool:
     Moving a log takes it over. An engine that has it open is fenced, and opens it again.
     """
     logs, silent = survey.log_copies(members)
-    done = silent == len(members.roster.absent) and silent < members.roster.log_copies
+    done = silent == len(members.roster.absent) and silent < members.roster.log_copies and bool(members.roster.serving)
     for id, copies in logs.items() if done else ():
         newest = survey.newest(copies)
         holders = {store for store, header in copies.items() if header.epoch == newest.epoch}
-        homes = set(placement.ranked(id, members.links)[: members.roster.replicas])
+        homes = set(members.roster.homes(id))
         try:
             if newest.length and not holders == homes == set(newest.replicas):
                 ReplicatedLog(members, newest.log, replicas=len(homes))
-            elif holders == set(newest.replicas):
-                for stale in copies.keys() - holders:
-                    members.links[stale].call("DropLog", pb.Seal(log=newest.log, epoch=newest.epoch))
+            elif newest.deleted or holders == set(newest.replicas):
+                for stale in [store for store in copies.keys() - holders if copies[store].length]:
+                    members.links[stale].call("DropLog", pb.Seal(log=copies[stale].log, epoch=newest.epoch))
         except EvokeError as error:
             _log.warning("the log of %r was not repaired: %s", newest.log.name, error)
             done = False
@@ -77,20 +80,48 @@ def repair_logs(members: Members) -> bool:
 
 def collect(members: Members, grace_seconds: float) -> bool:
     """Marks from the logs, then sweeps. Not while a store is silent: it may hold the only log that needs a block."""
-    links, referenced = members.links.values(), set[bytes]()
+    return _sweep(members, (), lambda: pb.Sweep(grace_seconds=grace_seconds))
+
+
+def purge(members: Members, spaces: Collection[bytes], in_use: Callable[[], Iterable[bytes]]) -> int | None:
+    """Collects these key spaces with no grace. Returns the number of blocks that went, or None if a store is silent.
+
+    A request that has not been logged yet is spared: by `in_use` for the blocks that it has, and by their time for
+    those that it gets from then on.
+    """
+    links = members.reachable()
+    if len(links) < len(members.links) or not spaces:
+        return None
+    before = survey.block_copies(members, links)  # this also writes them to disk, where they get their time
+    started = time.monotonic()
+    if not _sweep(members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces)):
+        return None
+    return len(before.keys() - survey.block_copies(members, links).keys())
+
+
+def _sweep(members: Members, spared: Iterable[bytes], last: Callable[[], pb.Sweep]) -> bool:
+    links, referenced = members.links.values(), set(spared)
 
     def mark(link: Link) -> None:
         for part in link.stream("ListReferences", pb.Empty()):
             referenced.update(part.keys)
 
-    if members.roster.absent or members.ask(links, mark).errors:
+    def holders() -> dict[bytes, set[str]] | None:
+        logs, silent = survey.log_copies(members)
+        return None if silent else {id: set(copies) for id, copies in logs.items()}
+
+    for _ in range(_MARKS):  # a log that moves between stores meanwhile may be seen on neither
+        if (before := holders()) is None or members.ask(links, mark).errors or (after := holders()) is None:
+            return False
+        if all(stores & after[id] for id, stores in before.items() if id in after):
+            break
+    else:
         return False
     keys = list(referenced)
 
-    def sweep(link: Link) -> None:
-        parts = (
-            pb.Sweep(referenced=keys[at : at + _KEYS_PER_MESSAGE]) for at in range(0, len(keys), _KEYS_PER_MESSAGE)
-        )
-        link.call("SweepBlocks", itertools.chain(parts, [pb.Sweep(grace_seconds=grace_seconds)]), BULK_SECONDS)
+    def parts() -> Iterator[pb.Sweep]:
+        for at in range(0, len(keys), _KEYS_PER_MESSAGE):
+            yield pb.Sweep(referenced=keys[at : at + _KEYS_PER_MESSAGE])
+        yield last()
 
-    return not members.ask(links, sweep).errors
+    return not members.ask(links, lambda link: link.call("SweepBlocks", parts(), BULK_SECONDS)).errors

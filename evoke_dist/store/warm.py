@@ -50,6 +50,9 @@ class WarmTier:
             self._blocks.move_to_end(key)
         return self._blocks.get(key)
 
+    def peek(self, key: BlockKey) -> Extent | None:
+        return self._blocks.get(key)
+
     def view(self, key: BlockKey) -> memoryview:
         """Valid until the tier next changes."""
         offset, size = self._blocks[key]

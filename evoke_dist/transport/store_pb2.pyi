@@ -115,12 +115,34 @@ class Transfer(_message.Message):
     def __init__(self, connection: _Optional[str] = ..., first_tag: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., sizes_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sweep(_message.Message):
-    __slots__ = ("referenced", "grace_seconds")
+    __slots__ = ("referenced", "grace_seconds", "spaces")
     REFERENCED_FIELD_NUMBER: _ClassVar[int]
     GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SPACES_FIELD_NUMBER: _ClassVar[int]
     referenced: _containers.RepeatedScalarFieldContainer[bytes]
     grace_seconds: float
-    def __init__(self, referenced: _Optional[_Iterable[bytes]] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
+    spaces: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, referenced: _Optional[_Iterable[bytes]] = ..., grace_seconds: _Optional[float] = ..., spaces: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Check(_message.Message):
+    __slots__ = ("removes_damaged_blocks", "dropped_headers")
+    REMOVES_DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_HEADERS_FIELD_NUMBER: _ClassVar[int]
+    removes_damaged_blocks: bool
+    dropped_headers: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, removes_damaged_blocks: _Optional[bool] = ..., dropped_headers: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Findings(_message.Message):
+    __slots__ = ("blocks", "logs", "damaged_blocks", "damaged_logs")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LOGS_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_LOGS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    logs: int
+    damaged_blocks: _containers.RepeatedScalarFieldContainer[bytes]
+    damaged_logs: _containers.RepeatedCompositeFieldContainer[LogHeader]
+    def __init__(self, blocks: _Optional[int] = ..., logs: _Optional[int] = ..., damaged_blocks: _Optional[_Iterable[bytes]] = ..., damaged_logs: _Optional[_Iterable[_Union[LogHeader, _Mapping]]] = ...) -> None: ...
 
 class LogName(_message.Message):
     __slots__ = ("tenant", "name")
@@ -131,23 +153,29 @@ class LogName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class LogHeader(_message.Message):
-    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted")
+    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes")
     LOG_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SEALED_EPOCH_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     log: LogName
     epoch: int
     sealed_epoch: int
     replicas: _containers.RepeatedScalarFieldContainer[str]
     length: int
     deleted: bool
-    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ...) -> None: ...
+    id: bytes
+    log_bytes: int
+    kv_bytes: int
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ...) -> None: ...
 
 class LogEntry(_message.Message):
-    __slots__ = ("epoch", "sequence", "request_id", "payload", "references")
+    __slots__ = ("epoch", "sequence", "request_id", "payload", "references", "kv_bytes")
     class ReferencesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -160,12 +188,14 @@ class LogEntry(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     REFERENCES_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     sequence: int
     request_id: str
     payload: bytes
     references: _containers.ScalarMap[int, bytes]
-    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    kv_bytes: int
+    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ..., kv_bytes: _Optional[int] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("log", "epoch")

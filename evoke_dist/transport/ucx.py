@@ -1,6 +1,7 @@
 """Blocks over UCX: from the store's arena straight into this side's buffers. gRPC says which, and how large."""
 
 import itertools
+import secrets
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -32,11 +33,13 @@ class _Lane:
         except StoreError as error:
             raise UcxError(f"at the store, {error}") from None
         self.connection.connect(peer.address, peer.settings)
-        self._id, self._next_tag = peer.connection, 0
+        self._id, self._next_tag = peer.connection, secrets.randbits(62)
         self._buffers = [memoryview(bytearray()) for _ in range(_AHEAD)]
 
     def transfer(self, blocks: int, **fields: Any) -> pb.Transfer:
-        """No tag is used twice, so a late block can never be taken for another."""
+        """No tag is used twice, so a late block can never be taken for another. Nor can a stranger's: the store
+        takes only the tags that it was told of over gRPC, and they cannot be guessed.
+        """
         self._next_tag += blocks
         return pb.Transfer(connection=self._id, first_tag=self._next_tag - blocks, **fields)
 

@@ -20,7 +20,7 @@ def test_slots_are_never_shared_or_leaked(requests):
                     slots = lease.allocate(count)
                     assert len(slots) == count
                     if kept:
-                        lease.keep(next(keys), None, slots)
+                        lease.keep(next(keys), Summary(1, slots), slots)
         held = np.concatenate([[], *(block.slots for account in accounts for block in account.blocks.values())])
         assert len(set(held)) == len(held) == pool.hot_tokens == sum(account.hot_tokens for account in accounts)
         assert max(account.peak_tokens for account in accounts) <= 60

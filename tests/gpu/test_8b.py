@@ -55,7 +55,7 @@ class HostMemory(dict):
 
     def open_log(self, tenant, name):
         entries = self.setdefault(name, [])
-        return SimpleNamespace(read=lambda: iter(entries), append=lambda id, payload, _: entries.append((id, payload)))
+        return SimpleNamespace(read=lambda: iter(entries), append=lambda id, payload, *_: entries.append((id, payload)))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Hosts made of namespaces: each has its own network, processes, home and sshd, and no route beyond their bridge."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -34,12 +35,13 @@ def make_network(folder):
 
 
 class Host:
-    def __init__(self, folder, number):
+    def __init__(self, folder, number, installs=True):
         self.name, self.address = f"host{number}", f"{NETWORK}.{number}"
         self.folder, self._key, self._boots = folder / self.name, folder / "key", 0
         self.home = self.folder / "home"
         self.home.mkdir(parents=True)
-        self._seed_environment()
+        if installs:
+            self._seed_environment()
         users = [line for line in Path("/etc/passwd").read_text().splitlines() if not line.startswith("root:")]
         (self.folder / "passwd").write_text("\n".join([f"root:*:0:0::{self.home}:/bin/bash", *users, ""]))
         (self.folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
@@ -50,7 +52,8 @@ class Host:
 
     def boot(self):
         self._boots += 1
-        root, link = self.folder / f"boot{self._boots}", f"v{self.name}b{self._boots}"
+        root = self.folder / f"boot{self._boots}"
+        link = self.link = f"v{self.name}b{self._boots}"
         (root / "tmp").mkdir(parents=True)
         shared = [
             path
@@ -80,10 +83,28 @@ class Host:
         self._process.stdin.close()
         until(self._answers, 20, f"sshd on {self.name}")
 
+    def ssh(self, command):
+        options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
+        words = ["ssh", "-n", "-i", self._key, *(f"-o{option}" for option in options), f"root@{self.address}", command]
+        done = subprocess.run(words, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def processes(self, title=""):
+        """Those whose command line begins so."""
+        found = []
+        for process in psutil.Process(self._process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE and "".join(process.cmdline()[:1]).startswith(title):
+                    found.append(process)
+        return found
+
     def kill(self):
         """As a power cut does."""
+        inside = self.processes() if self._process.poll() is None else []
         self._process.kill()
         self._process.wait()
+        psutil.wait_procs(inside, 10)
+        subprocess.run(["ip", "link", "delete", self.link], capture_output=True)
 
     def _answers(self):
         with socket.socket() as probe:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from evoke_dist.access import Access
 from evoke_dist.engine.call import Call
 from evoke_dist.serving.server import HttpServer, Listening
 from evoke_dist.store import survey
@@ -20,15 +21,22 @@ class Direct:
 
     def ask_router(self, method, *_):
         names = [header.log.name for header in survey.live_logs(self.rig.pool.members)]
-        return {"sessions": names, "info": SimpleNamespace(engines=[self.rig.engine.info()]), "readiness": None}[method]
+        return {
+            "sessions": names,
+            "info": SimpleNamespace(engines=[self.rig.engine.info()]),
+            "readiness": None,
+            "access": Access(),
+        }[method]
 
     def call(self, method, *arguments):
         return getattr(self.rig.engine, method)(*arguments, Call())
 
-    def stream(self, method, *arguments, stopping):
+    def stream(self, method, *arguments, request_id, stopping):
         events = queue.SimpleQueue()
         with ThreadPoolExecutor(1) as threads:
-            done = threads.submit(getattr(self.rig.engine, method), *arguments, Call(events.put, cancelled=stopping))
+            done = threads.submit(
+                getattr(self.rig.engine, method), *arguments, Call(events.put, request_id, cancelled=stopping)
+            )
             done.add_done_callback(lambda _: events.put(None))
             yield from iter(events.get, None)
             return done.result()

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 
-from evoke_dist.serving import server
+from evoke_dist import limits
 from tests import tiny
 from tests.oracle import Oracle
 from tests.rig import until
@@ -203,7 +203,7 @@ def test_bad_requests_are_named_and_leave_the_session_unchanged(serve, monkeypat
         with pytest.raises(openai.BadRequestError, match=cause) as refused:
             served.chat(said("Hello."), extra=extra, **named)
         assert refused.value.type == "invalid_request_error"
-    monkeypatch.setattr(server, "LARGEST_BODY_BYTES", 1000)
+    monkeypatch.setattr(limits, "BODY_BYTES", 1000)
     for body, status, cause in (
         (b"{", 400, "not valid JSON"),
         (b"[" * 2000, 413, "larger than"),

@@ -163,7 +163,9 @@ def test_10000_look_ups_without_a_load_pin_nothing(tmp_path):
     (connection,) = client.members.links.values()
     for _ in range(500):
         assert (
-            len(client.has(KEYS[:10])) == len(connection.call("LocateBlocks", pb.Wanted(keys=KEYS[:10])).locations) == 10
+            len(client.has(KEYS[:10]))
+            == len(connection.call("LocateBlocks", pb.Wanted(keys=KEYS[:10])).locations)
+            == 10
         )
     client.put(BLOCKS[10:])
     store.tiers.flush()

@@ -49,7 +49,7 @@ def read(transport, keys, seconds=10):
 def test_blocks_come_back_whole_with_their_tier_and_absent_ones_do_not(transport):
     got = read(transport, [b"?" * 32, *KEYS])
     assert {key: payload for key, (_, payload) in got.items()} == PAYLOADS
-    assert [tier for tier, _ in got.values()] == ["warm"] * 4 + ["cold"]
+    assert [got[key][0] for key in KEYS] == ["warm"] * 4 + ["cold"]
 
 
 def test_a_block_damaged_in_memory_is_not_delivered(transport, store):

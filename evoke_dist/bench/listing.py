@@ -1,0 +1,63 @@
+"""`evoke inspect` as a command: how soon it starts, and how long it takes to list a very long session."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from evoke_dist.bench import corpus
+from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
+from evoke_dist.client import connect
+from evoke_dist.errors import EvokeError
+from evoke_dist.results import Progress
+
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DOCUMENT_TOKENS = 50_000
+
+
+def run(blocks: int, repeats: int, show: Callable[[Progress], None]) -> Report:
+    """The session is real, and so are its stored blocks. Tiny random models make them, since a list reads no KV."""
+    tokenizer, seconds = tokenizer_of(_TOKENIZER), defaultdict[str, list[float]](list)
+    with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
+        shape = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        kinds: dict[str, Any] = {"llama": transformers.AutoModelForCausalLM, "bert": transformers.AutoModel}
+        for name, kind in kinds.items():
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(name, num_attention_heads=1, **shape)
+            kind.from_config(config).save_pretrained(Path(folder, name))
+            tokenizer.save_pretrained(Path(folder, name))
+
+        def inspect(*arguments: str) -> str:
+            command = [sys.executable, "-m", "evoke_dist", "inspect", *arguments, "--data-dir", folder]
+            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+                raise EvokeError(done.stderr.strip())
+            return done.stdout
+
+        with connect("", model=Path(folder, "llama"), embedder=Path(folder, "bert"), data_dir=folder) as client:
+            session, held = client.session("long", 1024), 0
+            while held < blocks:
+                show(Progress("Reading", held, blocks))
+                session.add(corpus.exactly(held, _DOCUMENT_TOKENS, tokenizer), f"{held}.md")
+                held = json.loads(inspect("session", "long", "--json"))["blocks"]
+            cases = {"the table": ("blocks", "--session", "long"), "--json": ("blocks", "--session", "long", "--json")}
+            for repeat in range(repeats):
+                for case, arguments in (cases | {"`events`, which is all start-up": ("events",)}).items():
+                    session.add(f"Note {repeat}, {case}.")  # so that the service must read the log again
+                    started = time.perf_counter()
+                    inspect(*arguments)
+                    seconds[case].append(time.perf_counter() - started)
+    *listings, start = map(statistics.median, seconds.values())
+    rows = [{"command": case, "seconds": spread(runs, 2)} for case, runs in seconds.items()]
+    bars = [Bar("seconds to list", max(listings), 2, at_least=False), Bar("seconds to start", start, 1, at_least=False)]
+    return Report(
+        f"`evoke inspect blocks` on a session of {held:,} blocks, from the command's start to its end", rows, bars
+    )

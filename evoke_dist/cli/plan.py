@@ -1,0 +1,94 @@
+"""`evoke plan`."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from evoke_dist.cli import options
+from evoke_dist.cli.tables import shown, table
+from evoke_dist.errors import BudgetError, InputError
+from evoke_dist.requests import SessionOptions
+
+_DEFAULT_BUDGET_TOKENS = 4096
+
+
+def _count(text: str | int) -> int:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([km]?)", re.sub("[,_]", "", str(text).lower()))
+    count = float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]] if match else 0
+    if count < 1 or abs(count - round(count)) > 1e-3:
+        raise BadParameter(f"{text!r} is not a count such as 100000 or 100k")
+    return round(count)
+
+
+def plan(
+    model: Annotated[str, Option(metavar="ID_OR_DIR", help="A hub name, a folder, or its config.json.")],
+    context: Annotated[int, Option(parser=_count, metavar="TOKENS", help="Of each session.")],
+    sessions: Annotated[int, Option(parser=_count, metavar="N")] = 1,
+    budget: Annotated[int | None, Option(parser=_count, metavar="TOKENS", help="[default: 4096]")] = None,
+    active: Annotated[int | None, Option(parser=_count, metavar="N", help="In use at once. [default: all]")] = None,
+    dtype: options.DType = None,
+    codec: options.Codec = None,
+    replicas: Annotated[int, Option(min=1, help="1 for a single machine.")] = 2,
+    restore_ms: Annotated[int, Option(min=1, help="What a turn may spend on restoring.")] = 100,
+    prefill_rate: Annotated[int, Option(parser=_count, metavar="N", help="An engine's, in tokens a second.")] = 10_000,
+    as_json: options.Json = False,
+) -> None:
+    """Work out what each tier and link needs, from a model's config alone."""
+    codec = SessionOptions("plan", codec=codec).codec or "raw"
+    if (active := active or sessions) > sessions:
+        raise InputError(f"--active is {active}, but there are only {sessions} sessions")
+
+    import torch  # it takes seconds
+
+    from evoke_dist.model import hub
+    from evoke_dist.model.architecture import read_architecture
+    from evoke_dist.model.capacity import Workload, capacity
+    from evoke_dist.model.loading import choose_dtype
+
+    is_file = model.endswith(".json") and Path(model).is_file()
+    shape = read_architecture(model, hub.read_json(Path(model)) if is_file else hub.read_config(model))
+    if (budget := budget or min(_DEFAULT_BUDGET_TOKENS, shape.window_tokens)) > shape.window_tokens:
+        raise BudgetError(f"the budget of {budget} tokens exceeds the model's window of {shape.window_tokens}")
+    precision = choose_dtype(dtype, shape, torch.device("cpu"))
+    load = Workload(context, sessions, budget, active, codec, replicas, restore_ms / 1000, prefill_rate)
+    need, dtype = capacity(shape, precision, load), str(precision).removeprefix("torch.")
+    if as_json:
+        return print(
+            json.dumps({"model": model, "dtype": dtype, **dataclasses.asdict(load), **dataclasses.asdict(need)})
+        )
+    stored = f", or {need.stored_bytes_per_token:,} stored as {codec}" * (codec != "raw")
+    print(shown(f"{model}, {dtype}: {need.kv_bytes_per_token:,} bytes of KV a token{stored}"))
+    print(f"One session of {context:,} tokens has {_size(need.session_bytes)} of KV.\n")
+    copies, turn = f"x {replicas} replicas", _size(need.restore_bytes_per_turn)
+    rows = [
+        ("weights", _size(need.weights_bytes), "on each GPU"),
+        ("hot", _size(need.hot_bytes), f"over all GPUs: {active:,} active x {_size(need.hot_bytes_per_session)}"),
+        ("warm", _size(need.warm_bytes), f"of RAM, to keep the active off the disk: {active:,} sessions {copies}"),
+        ("cold", _size(need.cold_bytes), f"{sessions:,} sessions {copies}; the files may take twice that"),
+        ("logs", _size(need.log_bytes), "on disk too"),
+        ("summaries", _size(need.summary_bytes), "of the engines' host RAM"),
+        (
+            "link in",
+            _rate(need.read_bytes_per_second),
+            f"for an engine to restore a whole budget, {turn}, in {restore_ms} ms",
+        ),
+        ("link out", _rate(need.write_bytes_per_second), f"for an engine that reads {prefill_rate:,} tokens a second"),
+    ]
+    print(table(["what", "needs", ""], rows))
+
+
+def _size(count: float) -> str:
+    """In powers of ten, as disks and links are sold."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} PB"
+
+
+def _rate(bytes_per_second: int) -> str:
+    return f"{bytes_per_second * 8 / 1e9:,.2f} Gb/s"

@@ -1,0 +1,149 @@
+"""The way of `evoke inspect` and `evoke admin` to a service: gRPC alone, so that they start at once."""
+
+import contextlib
+import functools
+import inspect
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import grpc
+import typer
+from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2
+
+from evoke_dist import instance
+from evoke_dist.cli import options
+from evoke_dist.config import GRPC_PORT, Settings, join_address, load_settings, split_address
+from evoke_dist.errors import InputError, UnavailableError
+from evoke_dist.files import read_text
+from evoke_dist.transport import inspection_pb2 as pb
+from evoke_dist.transport import rpc
+
+_REACH_SECONDS = 1.5
+_CALL_SECONDS = 120.0
+_RAY_SCHEME = "ray://"
+
+
+class Remote:
+    def __init__(self, channel: grpc.Channel, address: str, key: str, tenant: str, as_json: bool) -> None:
+        self.tenant, self.as_json = tenant, as_json
+        services = (*pb.DESCRIPTOR.services_by_name.values(), health_pb2.DESCRIPTOR.services_by_name["Health"])
+        stubs = {service: rpc.Stub(channel, service, f"EVOKE at {address}", key, {}) for service in services}
+        self._stubs = {method.name: stub for service, stub in stubs.items() for method in service.methods}
+
+    def session(self, name: str | None) -> pb.SessionName:
+        return pb.SessionName(tenant=self.tenant, name=name)
+
+    def call(self, method: str, request: Any, timeout_seconds: float | None = _CALL_SECONDS) -> Any:
+        return self._stubs[method].call(method, request, timeout_seconds)
+
+    def stream(self, method: str, request: Any) -> Iterator[Any]:
+        return self._stubs[method].stream(method, request, None)
+
+    def pages(self, method: str, request: Any) -> Iterator[Any]:
+        while True:
+            yield (page := self.call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+
+def shared_flags(
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help=f"Of the service's gRPC. [default: 127.0.0.1:{GRPC_PORT}]")
+    ] = None,
+    data_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Use the service that owns this folder.")] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Better given as EVOKE_API_KEY.")] = None,
+    tls_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, trusting these certificates.")] = None,
+    tenant: options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """They may stand before a subcommand, or after it."""
+
+
+def command(app: typer.Typer, name: str | None = None) -> Callable[[Callable[..., None]], None]:
+    """Registers a function whose first parameter is the Remote, and gives it the shared flags."""
+    shared = inspect.signature(shared_flags).parameters
+
+    def register(function: Callable[..., None]) -> None:
+        @functools.wraps(function)
+        def run(context: typer.Context, **given: Any) -> None:
+            before = context.parent.params if context.parent else {}
+            with _connected(**{flag: given.pop(flag) or before[flag] for flag in shared}) as remote:
+                function(remote, **given)
+
+        parameters = [
+            inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
+            *list(inspect.signature(function).parameters.values())[1:],
+            *shared.values(),
+        ]
+        run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        app.command(name)(run)
+
+    return register
+
+
+def as_json(message: Message) -> dict[str, Any]:
+    """Unlike protobuf's own, with every field, and with numbers as numbers."""
+    fields: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            value = dict(sorted(value.items()))
+        elif field.is_repeated:
+            value = list(map(as_json, value) if field.message_type else value)
+        elif field.has_presence and not message.HasField(field.name):
+            value = None
+        elif field.message_type:
+            value = as_json(value)
+        fields[field.name] = value
+    return fields
+
+
+@contextlib.contextmanager
+def _connected(as_json: bool, **flags: Any) -> Iterator[Remote]:
+    settings = load_settings(**flags)
+    key, authority = settings.api_key or "", settings.tls_ca
+    if not all("!" <= character <= "~" for character in key):
+        raise InputError("an API key has only ASCII characters, and no spaces")
+    if owner := _owner(settings, flags["address"], flags["data_dir"]):
+        address, key, authority = owner.inspection_address, owner.secret, None
+    else:
+        address = _address(settings)
+    if authority:
+        channel = grpc.secure_channel(
+            address, grpc.ssl_channel_credentials(read_text(Path(authority)).encode()), rpc.OPTIONS
+        )
+    else:
+        channel = grpc.insecure_channel(address, rpc.OPTIONS)
+    with channel:
+        remote = Remote(channel, address, key, settings.tenant or "", as_json)
+        try:
+            remote.call("Check", health_pb2.HealthCheckRequest(), _REACH_SECONDS)
+        except UnavailableError:
+            hint = "check --tls-ca" if authority else "give --address, --data-dir or, for TLS, --tls-ca"
+            raise UnavailableError(f"no EVOKE answers at {address}: start `evoke serve`, or {hint}") from None
+        yield remote
+
+
+def _owner(settings: Settings, address: str | None, data_dir: Path | None) -> instance.Instance | None:
+    """With no flag, the default folder's service is used if nothing listens on the default port."""
+    if address or (settings.address and not data_dir):
+        return None
+    owner = instance.find(settings.data_folder())
+    if data_dir and not owner:
+        raise UnavailableError(f"no EVOKE is running on {settings.data_folder()}: start `evoke serve` on it")
+    if owner and not settings.data_dir:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", GRPC_PORT), _REACH_SECONDS / 3):
+            return None
+    return owner
+
+
+def _address(settings: Settings) -> str:
+    """Ray Client's address stands for the default port on the same host."""
+    given = settings.address or "127.0.0.1"
+    host, port = split_address(given.removeprefix(_RAY_SCHEME), GRPC_PORT)
+    return join_address(host, GRPC_PORT if given.startswith(_RAY_SCHEME) else port)

@@ -1,0 +1,65 @@
+"""What a workload needs of each tier and link, from a model's shape alone."""
+
+from dataclasses import dataclass
+
+import torch
+
+from evoke_dist.blocks.format import HEADER_BYTES
+from evoke_dist.model.architecture import Architecture
+from evoke_dist.requests import CODECS
+from evoke_kernels import packed_bytes
+
+_BLOCK_TOKENS = 48  # as in prose
+_LOG_BYTES_PER_TOKEN = 26  # its id and text, and its share of a block's key and embedding
+_SUMMARY_BYTES_PER_TOKEN = 60
+
+
+@dataclass(frozen=True)
+class Workload:
+    context_tokens: int
+    sessions: int
+    budget_tokens: int
+    active_sessions: int
+    codec: str
+    replicas: int
+    restore_seconds: float  # that a turn may spend on restoring
+    prefill_tokens_per_second: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    kv_bytes_per_token: int
+    stored_bytes_per_token: int
+    session_bytes: int  # one whole context's KV, as it would be without tiering
+    weights_bytes: int
+    hot_bytes_per_session: int
+    hot_bytes: int
+    warm_bytes: int  # to restore the active sessions without the disk
+    cold_bytes: int
+    log_bytes: int
+    summary_bytes: int  # in the engines' host memory
+    restore_bytes_per_turn: int  # at worst
+    read_bytes_per_second: int  # into an engine
+    write_bytes_per_second: int  # out of an engine that is reading a document
+
+
+def capacity(shape: Architecture, dtype: torch.dtype, load: Workload) -> Capacity:
+    token_bytes, hot_tokens = shape.kv_bytes_per_token(dtype), min(load.budget_tokens, load.context_tokens)
+    block_bytes = packed_bytes(shape.layers * shape.kv_heads, _BLOCK_TOKENS, shape.head_dim, dtype, CODECS[load.codec])
+    stored_bytes = token_bytes if load.codec == "raw" else -(-(block_bytes + HEADER_BYTES) // _BLOCK_TOKENS)
+    active_tokens, all_tokens = (load.context_tokens * count for count in (load.active_sessions, load.sessions))
+    return Capacity(
+        kv_bytes_per_token=token_bytes,
+        stored_bytes_per_token=stored_bytes,
+        session_bytes=load.context_tokens * token_bytes,
+        weights_bytes=shape.parameters * dtype.itemsize,
+        hot_bytes_per_session=hot_tokens * token_bytes,
+        hot_bytes=load.active_sessions * hot_tokens * token_bytes,
+        warm_bytes=active_tokens * stored_bytes * load.replicas,
+        cold_bytes=all_tokens * stored_bytes * load.replicas,
+        log_bytes=all_tokens * _LOG_BYTES_PER_TOKEN * load.replicas,
+        summary_bytes=active_tokens * _SUMMARY_BYTES_PER_TOKEN,
+        restore_bytes_per_turn=hot_tokens * stored_bytes,
+        read_bytes_per_second=round(hot_tokens * stored_bytes / load.restore_seconds),
+        write_bytes_per_second=load.prefill_tokens_per_second * stored_bytes * load.replicas,
+    )

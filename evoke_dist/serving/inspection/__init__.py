@@ -1,0 +1,1 @@
+"""The gRPC services of inspection.proto. docs/operations.md describes them."""

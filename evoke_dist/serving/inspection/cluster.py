@@ -1,0 +1,123 @@
+"""The cluster as inspection needs it, and its description for operators."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from evoke_dist.access import Access
+from evoke_dist.requests import SessionOptions
+from evoke_dist.results import EngineInfo
+from evoke_dist.store import survey
+from evoke_dist.store.link import Link
+from evoke_dist.store.members import Members
+from evoke_dist.store.pool import StorePool
+from evoke_dist.transport import inspection_pb2 as pb
+from evoke_dist.transport import store_pb2
+
+ANSWER_SECONDS = 2.0
+TIERS = ("hot", "warm", "cold", "recomputed")
+
+
+@dataclass(frozen=True)
+class Node:
+    """As the router last heard of it. One that Ray no longer knows has no id."""
+
+    id: str
+    host: str
+    store_id: str
+    engines: Mapping[str, str] = field(default_factory=dict)  # by actor's name: its own, once it is ready
+    requests: int = 0
+    errors: tuple[str, ...] = ()
+    may_hold_logs: bool = True
+
+
+class Cluster(Protocol):
+    access: Access
+
+    def pool(self) -> StorePool: ...
+
+    def nodes(self) -> list[Node]: ...
+
+    def ask_engines(self, timeout_seconds: float, method: str, *arguments: Any) -> dict[str, Any]:
+        """Calls a method of each engine's `Oversight`. Returns, by actor's name, the answers that came in time."""
+
+    def engine_of(self, tenant: str, name: str) -> str | None: ...
+
+    def perform(self, method: str, options: SessionOptions, *arguments: Any) -> Any:
+        """Runs one of Engine's methods on a session."""
+
+    def set_draining(self, store_id: str, draining: bool) -> None: ...
+
+    def repair_again(self) -> None:
+        """Has the pool repaired and rebalanced once more, unless that is under way."""
+
+
+def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
+    pool = cluster.pool()
+    reachable, engines = pool.members.reachable(ANSWER_SECONDS), cluster.ask_engines(ANSWER_SECONDS, "info")
+    stores = {link.store_id: description for link, description in reachable.items()}
+    described = pb.Cluster(nodes=[_node(node, pool.members, stores, engines) for node in cluster.nodes()])
+    uses = [use for node in described.nodes for use in (*(each.hot for each in node.engines), *node.store.tiers)]
+    for name in ("hot", "warm", "cold", "logs"):
+        fields = ("used_bytes", "limit_bytes", "blocks")
+        described.tiers.add(name=name, **{f: sum(getattr(use, f) for use in uses if use.name == name) for f in fields})
+    counters = Counter[str]()
+    for engine in engines.values():
+        counters.update(engine.counters)
+    described.counters.update(counters)
+    if needed := sum(counters[f"blocks/{tier}"] for tier in TIERS):
+        described.hit_rates.update({tier: counters[f"blocks/{tier}"] / needed for tier in TIERS})
+    token_seconds = counters["work/prefill_seconds"] / max(counters["work/prefilled_tokens"], 1)
+    described.saved_seconds = counters["work/restored_tokens"] * token_seconds - counters["work/restore_seconds"]
+    roster = pool.members.roster
+    described.replicas = min(roster.replicas, len(roster.serving) + len(roster.absent))
+    if not brief:
+        _count_missing(described, pool.members, list(reachable))
+        for name in sorted(cluster.access.tenants):
+            quota_bytes = cluster.access.quotas_bytes.get(name)
+            described.tenants.add(name=name, stored_bytes=pool.stored_bytes(name), quota_bytes=quota_bytes)
+    return described
+
+
+def _count_missing(described: pb.Cluster, members: Members, links: list[Link]) -> None:
+    wanted = described.replicas
+    described.missing_block_replicas = sum(max(wanted - n, 0) for n in survey.block_copies(members, links).values())
+    for copies in survey.log_copies(members, links)[0].values():
+        if (newest := survey.newest(copies)).length:
+            described.missing_log_replicas += max(wanted - sum(h.epoch == newest.epoch for h in copies.values()), 0)
+
+
+def _node(
+    node: Node, members: Members, stores: dict[str, store_pb2.Description], engines: dict[str, EngineInfo]
+) -> pb.Node:
+    store = pb.Store(id=node.store_id, address=members.roster.addresses.get(node.store_id, ""))
+    if found := stores.get(node.store_id):
+        store.answers, store.damaged_blocks = True, found.damaged_blocks
+        for name, use in (("warm", found.warm), ("cold", found.cold), ("logs", found.logs)):
+            store.tiers.add(name=name, used_bytes=use.used_bytes, limit_bytes=use.limit_bytes, blocks=use.blocks)
+    own = [
+        _engine(engines[actor]) if actor in engines else pb.Engine(name=name) for actor, name in node.engines.items()
+    ]
+    parts = [(node.store_id, store.answers), *((engine.name, engine.answers) for engine in own)]
+    if not node.id:
+        state = "lost"
+    elif any(known and not answers for known, answers in parts):
+        state = "not answering"
+    elif node.store_id in members.roster.draining:
+        busy = node.may_hold_logs or node.requests or (found and found.cold.blocks)
+        state = "draining" if busy else "drained"
+    else:
+        state = "failed" if node.errors else "up" if all(answers for _, answers in parts) else "starting"
+    return pb.Node(id=node.id, host=node.host, state=state, store=store, engines=own, errors=node.errors)
+
+
+def _engine(info: EngineInfo) -> pb.Engine:
+    same = ("name", "model", "device", "dtype", "kernels", "leases", "queued_requests", "resident_bytes", "counters")
+    used_bytes, limit_bytes = (each * info.kv_bytes_per_token for each in (info.hot_tokens, info.hot_capacity_tokens))
+    return pb.Engine(
+        answers=True,
+        hot=pb.TierUse(name="hot", used_bytes=used_bytes, limit_bytes=limit_bytes),
+        transports=info.moved_bytes,
+        **{name: getattr(info, name) for name in same},
+    )

@@ -1,0 +1,147 @@
+"""One session at one moment, and the ways to show it."""
+
+import itertools
+import re
+from dataclasses import dataclass
+
+from evoke_dist.blocks.format import HEADER_BYTES
+from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.transcript import Transcript
+from evoke_dist.errors import InputError, NotFoundError
+from evoke_dist.policies import make_policy
+from evoke_dist.policies.interface import Pressure
+from evoke_dist.results import Glimpse
+from evoke_dist.store import survey
+from evoke_dist.store.link import Link
+from evoke_dist.store.members import Members
+from evoke_dist.transport import inspection_pb2 as pb
+from evoke_dist.transport import store_pb2, wire
+
+_BLOCKS_PER_PAGE = 4000  # at most, and by default
+
+
+@dataclass(frozen=True)
+class Stores:
+    """Those that answer, for the length of one call."""
+
+    members: Members
+    links: list[Link]
+
+    @property
+    def silent(self) -> int:
+        return len(self.members.links) + len(self.members.roster.absent) - len(self.links)
+
+
+@dataclass(frozen=True)
+class View:
+    stores: Stores
+    header: store_pb2.LogHeader
+    transcript: Transcript
+    glimpse: Glimpse
+
+    @property
+    def blocks(self) -> list[Summary]:
+        return [span for span in self.transcript.spans.values() if not span.framing]
+
+    def located(self, blocks: list[Summary]) -> list[tuple[str, dict[str, store_pb2.Location]]]:
+        """Each block's best tier, and its copies."""
+        stores, found = self.stores, []
+        copies = survey.stat(stores.members, stores.links, [block.key for block in blocks if block.key])
+        for block in blocks:
+            places = copies.get(block.key or b"", {})
+            if block.key in self.glimpse.hot_keys:
+                tier = "hot"
+            elif places:
+                tier = wire.TIERS[min(place.tier for place in places.values())]
+            elif self.transcript.folded and not self.transcript.protects(block):
+                tier = "folded"
+            else:
+                tier = "unknown" if stores.silent and block.key else "lost"
+            found.append((tier, places))
+        return found
+
+
+def listed(view: View) -> pb.Session:
+    transcript, header, glimpse = view.transcript, view.header, view.glimpse
+    if not transcript.setup:
+        raise NotFoundError(f"there is no session {header.log.name!r}")
+    return pb.Session(
+        name=header.log.name,
+        tenant=header.log.tenant,
+        context_tokens=transcript.tokens,
+        hot_tokens=glimpse.hot_tokens,
+        budget=glimpse.budget or transcript.setup.budget,
+        policy=transcript.setup.policy,
+        codec=transcript.setup.codec,
+        turns=transcript.turns,
+        blocks=len(view.blocks),
+        stored_bytes=header.log_bytes + header.kv_bytes,
+        engine=glimpse.engine,
+    )
+
+
+def mapped(view: View) -> pb.Session:
+    session, blocks, messages = listed(view), view.blocks, view.transcript.messages
+    placed = zip(blocks, (tier for tier, _ in view.located(blocks)), strict=True)
+    for (source, pinned), inside in itertools.groupby(
+        placed, lambda it: (it[0].source, messages[it[0].message].pinned)
+    ):
+        part = session.parts.add(source=source or "", pinned=pinned)
+        for tier, pairs in itertools.groupby(inside, lambda it: it[1]):
+            run = [block for block, _ in pairs]
+            part.runs.add(tier=tier, blocks=len(run), tokens=(tokens := count_tokens(run)))
+            part.tokens += tokens
+            session.tier_tokens[tier] += tokens
+    return session
+
+
+def page_of_blocks(view: View, page_size: int, page_token: str) -> pb.Blocks:
+    if not re.fullmatch(r"[0-9]{0,19}", page_token):
+        raise InputError("the page token is not one that this list gave")
+    later = [block for block in view.blocks if block.id > int(page_token or -1)]
+    chosen = later[: min(page_size or _BLOCKS_PER_PAGE, _BLOCKS_PER_PAGE)]
+    page = pb.Blocks(next_page_token=str(chosen[-1].id) if len(chosen) < len(later) else "")
+    _fill(page, view, chosen)
+    return page
+
+
+def scored(view: View, block: Summary) -> pb.Block:
+    _fill(page := pb.Blocks(), view, [block])
+    transcript, (shown,) = view.transcript, page.blocks
+    assert transcript.setup
+    attended = [each for each in view.blocks if each.usage.last_turn == transcript.turns > 0 < each.usage.attention]
+    pressure = Pressure(transcript.turns, attended, {})
+    shown.score_parts.update(make_policy(transcript.setup.policy).worth(block, pressure))
+    shown.uses, shown.last_turn = block.usage.uses, block.usage.last_turn
+    return shown
+
+
+def explanation(view: View) -> pb.Explanation:
+    if not (traces := [trace for trace in (view.transcript.trace, view.glimpse.trace) if trace]):
+        raise NotFoundError(f"session {view.header.log.name!r} has had no turn")
+    return pb.Explanation(**max(traces, key=lambda trace: trace["time"]))
+
+
+def _fill(page: pb.Blocks, view: View, blocks: list[Summary]) -> None:
+    transcript, addresses = view.transcript, {link.store_id: link.channel.address for link in view.stores.links}
+    assert transcript.setup
+    codec, raw_bytes = transcript.setup.codec, transcript.setup.token_bytes
+    for block, (tier, places) in zip(blocks, view.located(blocks), strict=True):
+        is_raw = any(place.size_bytes == HEADER_BYTES + len(block) * raw_bytes for place in places.values())
+        shown = page.blocks.add(
+            key=(block.key or b"").hex(),
+            id=block.id,
+            session=view.header.log.name,
+            source=block.source,
+            role=block.role,
+            tokens=len(block),
+            text=block.text,
+            tier=tier,
+            codec="raw" if is_raw else codec,
+            pinned=transcript.messages[block.message].pinned,
+            priority=block.priority,
+        )
+        for id, place in sorted(places.items()):
+            shown.replicas.add(
+                store=id, address=addresses[id], tier=wire.TIERS[place.tier], size_bytes=place.size_bytes
+            )
