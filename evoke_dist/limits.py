@@ -18,6 +18,8 @@ TOKENIZED_BYTES = 2 << 20  # by /tokenize, whose answer is thirty times as large
 
 QUEUED_REQUESTS = 1024  # running or waiting, on one engine or one HTTP server
 
+_PIECE_BYTES = 1 << 20
+
 
 def check_bytes(what: str, size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
@@ -29,12 +31,14 @@ def check_json(what: str, text: bytes) -> None:
     import numpy as np  # commands that start quickly import this module too
 
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, bytes(set(range(256)) - set(b'"[]{},'))), np.uint8)
-    quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    first = marks[: 3 * JSON_VALUES]
-    opening, closing = np.isin(first, list(b"[{")), np.isin(first, list(b"]}"))
-    if np.cumsum(opening.astype(np.int32) - closing).max(initial=0) > JSON_DEPTH:
-        raise TooLargeError(f"{what} is nested deeper than the limit of {JSON_DEPTH}")
-    if len(marks) - closing.sum() > JSON_VALUES:
-        raise TooLargeError(f"{what} has more values than the limit of {JSON_VALUES:,}")
+    others, in_string, depth, values = bytes(set(range(256)) - set(b'"[]{},')), False, 0, 0
+    for start in range(0, len(unescaped), _PIECE_BYTES):
+        marks = np.frombuffer(unescaped[start : start + _PIECE_BYTES].translate(None, others), np.uint8)
+        quotes = marks == ord('"')
+        marks = marks[~((np.logical_xor.accumulate(quotes) ^ in_string) | quotes)]
+        steps = np.isin(marks, list(b"[{")).astype(np.int32) - np.isin(marks, list(b"]}"))
+        if depth + np.cumsum(steps).max(initial=0) > JSON_DEPTH:
+            raise TooLargeError(f"{what} is nested deeper than the limit of {JSON_DEPTH}")
+        if (values := values + int((steps >= 0).sum())) > JSON_VALUES:
+            raise TooLargeError(f"{what} has more values than the limit of {JSON_VALUES:,}")
+        in_string, depth = in_string ^ bool(quotes.sum() % 2), depth + int(steps.sum())

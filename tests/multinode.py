@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.rig import until
+
 PROGRAM = """
 import sys
 from ray.cluster_utils import Cluster
@@ -74,3 +76,11 @@ class Nodes:
 
     def _wait(self):
         assert "done\n" in iter(self._process.stdout.readline, "")
+
+
+def wait_until_whole(client, nodes):
+    def whole():
+        info = client.info()
+        return len(info.engines) == len(info.stores) == nodes and info.whole and info
+
+    return until(whole, 120, f"{nodes} whole nodes")

@@ -1,8 +1,6 @@
 """The service on several Ray nodes, through Ray Client. The tests share one cluster, and each leaves it whole."""
 
 import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -11,24 +9,13 @@ import pytest
 import evoke_dist
 from evoke_dist.client import job as job_module
 from tests import tiny
-from tests.multinode import Nodes
+from tests.command import evoke
+from tests.multinode import Nodes, wait_until_whole
 from tests.rig import until
 
 FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"
 BUDGET, TOKEN_BYTES = 256, 1024
 SHORT = {"max_tokens": 8, "ignore_eos": True}
-
-
-def evoke(*arguments):
-    return subprocess.run([sys.executable, "-m", "evoke_dist", *map(str, arguments)], capture_output=True, text=True)
-
-
-def wait_until_whole(client, nodes):
-    def whole():
-        info = client.info()
-        return len(info.engines) == len(info.stores) == nodes and info.whole and info
-
-    return until(whole, 120, f"{nodes} whole nodes")
 
 
 @pytest.fixture(scope="module")

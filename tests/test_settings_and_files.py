@@ -1,8 +1,17 @@
-import pytest
+import json
+import os
+from pathlib import Path
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evoke_dist import limits
+from evoke_dist.access import Caller, load_access
 from evoke_dist.config import load_settings
-from evoke_dist.errors import InputError
-from evoke_dist.files import read_text
+from evoke_dist.errors import InputError, TooLargeError
+from evoke_dist.files import read_documents, read_text
+from evoke_dist.jobs.file import parse_job
 
 TEXT = "The café\u2019s bill was 12 €.\n\nNaïve, but paid.\n"
 
@@ -17,12 +26,12 @@ def test_arguments_come_before_variables_and_variables_before_the_file(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("wrong", "message"),
     [({"buget": 1}, "nearest is 'budget'"), ({"hot_bytes": "lots"}, "such as 8GiB"), ({"budget": 0}, "0 for budget")],
 )
-def test_a_bad_setting_is_named(given, message):
+def test_a_bad_setting_is_named(wrong, message):
     with pytest.raises(InputError, match=message):
-        load_settings(**given)
+        load_settings(**wrong)
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -40,3 +49,73 @@ def test_what_is_not_text_is_refused_by_name(tmp_path, content, message):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(InputError, match=f"file .*{message}"):
         read_text(tmp_path / "file")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_config_and_keys_files_read_the_same_however_they_were_saved(tmp_path, monkeypatch, encoding):
+    (tmp_path / "keys").write_bytes(
+        '\r\n[tenants.a] # caf\u00e9\r\nkeys = "0123456789abcdef"\r\nquota = "8 GB"'.encode(encoding)
+    )
+    (tmp_path / "config").write_bytes(f"model = 'caf\u00e9'\r\n\r\nkeys_file = '{tmp_path}/keys'".encode(encoding))
+    monkeypatch.setenv("EVOKE_CONFIG", str(tmp_path / "config"))
+    access = load_access(settings := load_settings())
+    assert (settings.model, access.quotas_bytes) == ("caf\u00e9", {"a": 8e9})
+    assert access.caller("bearer 0123456789abcdef") == Caller("a", admin=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no keys"),
+        ('admin_key = ["0123456789abcdef"]', "nearest is 'admin_keys'"),
+        ('admin_keys = ["short"]', "at least 16"),
+        ('admin_keys = ["0123456789abcdef"]\n[tenants.a]\nkeys = ["0123456789abcdef"]', "somebody else's"),
+        ('[tenants."a/jobs"]', "a tenant's name"),
+        ('[tenants.a]\nquota = "lots"', "such as 8GiB"),
+    ],
+)
+def test_a_bad_keys_file_is_named_without_its_keys(tmp_path, content, message):
+    (tmp_path / "keys").write_text(content)
+    with pytest.raises(InputError, match=message) as refusal:
+        load_access(load_settings(keys_file=tmp_path / "keys"))
+    assert "0123456789" not in str(refusal.value)
+
+
+def test_a_misspelt_variable_is_named_and_a_strangers_is_left_alone(monkeypatch):
+    monkeypatch.setenv("EVOKE_SERVICE_PORT", "8000")
+    load_settings()
+    monkeypatch.setenv("EVOKE_WARM_BYTE", "8GiB")
+    with pytest.raises(InputError, match="nearest is 'EVOKE_WARM_BYTES'"):
+        load_settings()
+
+
+def test_a_folder_gives_its_text_files_in_order_and_names_what_it_skips(tmp_path):
+    files = {"b.md": b"B", "a/c.txt": b"C", ".git/x": b"X", ".env": b"X", "scan.pdf": b"%PDF-1.7", "a/empty": b""}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    texts = read_documents(tmp_path, (skipped := []).append)
+    assert list(texts.items()) == [(f"{tmp_path}/b.md", "B"), (f"{tmp_path}/a/c.txt", "C")]
+    assert [reason.removeprefix(f"{tmp_path}/")[:16] for reason in skipped] == ["scan.pdf is a PD", "a/empty is empty"]
+    job = parse_job(json.dumps({"documents": tmp_path.name}), tmp_path.parent)
+    assert [each.name for each in job["documents"]] == [f"{tmp_path.name}/b.md", f"{tmp_path.name}/a/c.txt"]
+
+
+def test_a_file_past_the_limit_is_refused_and_never_cut_short(tmp_path):
+    (tmp_path / "long").write_bytes(b"x" * (limits.TEXT_BYTES + 1))
+    for path in (tmp_path / "long", Path("/dev/zero")):
+        with pytest.raises(TooLargeError, match="larger than the limit of 16 MiB"):
+            read_text(path)
+
+
+@given(st.recursive(st.text('[]{},"\\x'), lambda inner: st.lists(inner) | st.dictionaries(st.text('["\\'), inner)))
+def test_brackets_in_strings_do_not_count_as_nesting(value):
+    def depth(it):
+        return 0 if isinstance(it, str) else 1 + max(map(depth, it.values() if isinstance(it, dict) else it), default=0)
+
+    room, text = limits.JSON_DEPTH - depth(value), json.dumps(value).encode()
+    limits.check_json("it", b"[" * room + text + b"]" * room)
+    with pytest.raises(TooLargeError, match="nested"):
+        limits.check_json("it", b"[" * (room + 1) + text + b"]" * (room + 1))

@@ -17,7 +17,6 @@ from evoke_dist import journal
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.errors import UnavailableError
-from evoke_dist.machine import format_count
 from evoke_dist.tally import Tally
 
 Slots = NDArray[np.int32]
@@ -44,6 +43,7 @@ class Account:
     hot_tokens: int = 0
     peak_tokens: int = 0
     owner: tuple[str, str] = ("", "")  # the tenant, and the session's name
+    displaced: bool = False  # by other sessions, since its last request
 
 
 class PagePool:
@@ -87,6 +87,7 @@ class PagePool:
             self._trim(account, budget_tokens, "budget")
             self._reserved[account] = budget_tokens
             self._idle.pop(account, None)
+            account.displaced = False
         lease = Lease(self, account, budget_tokens)
         try:
             yield lease
@@ -116,12 +117,10 @@ class PagePool:
         with self._changed:
             while (lacking := self.hot_tokens + count - self.capacity_tokens) > 0:
                 oldest = next(iter(self._idle))  # there is one, since every lease stays within its reservation
-                if evicted := self._trim(oldest, oldest.hot_tokens - lacking, "pool"):
+                if self._trim(oldest, oldest.hot_tokens - lacking, "pool") and not oldest.displaced:
+                    oldest.displaced = True
                     with journal.about("", *oldest.owner):
-                        journal.tell(
-                            "evicted",
-                            f"{format_count(evicted, 'block')} left the hot tier, which other sessions needed",
-                        )
+                        journal.tell("evicted", "its blocks are leaving the hot tier, which other sessions need")
                 if not oldest.blocks:
                     del self._idle[oldest]
             # The lowest slots first: runs stay long, and memory that was never needed is never touched.

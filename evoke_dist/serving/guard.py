@@ -1,10 +1,11 @@
 """What an HTTP request must pass before a route sees it: its key, the queue, and the limits on its body."""
 
 import asyncio
+import contextlib
 import uuid
+from dataclasses import dataclass, field
 
 from fastapi import Request
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evoke_dist import limits
@@ -15,7 +16,15 @@ from evoke_dist.serving.responses import failed, status_of
 _OPEN_PATHS = ("/health",)  # probes have no key
 _UNQUEUED_PATHS = ("/health", "/metrics")
 _BODY_SECONDS = 300
+_DISCARD_SECONDS, _PAUSE_SECONDS = 10, 1
 _INLINE_BYTES = 1 << 20
+
+
+@dataclass
+class _Body:
+    pieces: list[bytes] = field(default_factory=list)
+    size_bytes: int = 0
+    ended: bool = False
 
 
 class Guard:
@@ -28,7 +37,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, body = Request(scope, receive), bytearray()
+        request, body = Request(scope, receive), _Body()
         request.state.id = uuid.uuid4().hex
 
         async def labelled(message: Message) -> None:
@@ -37,19 +46,23 @@ class Guard:
             await send(message)
 
         async def replayed() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+            return {"type": "http.request", "body": body.pieces.pop()} if body.pieces else await receive()
 
         self._requests += 1
         try:
-            self._admit(request)
-            await self._read(request, body)
-            await _check_body((unread := [bytes(body)])[0])
-        except EvokeError as error:
-            await failed(request, status_of(error), str(error))(scope, receive, labelled)
-        else:
-            await self._app(scope, replayed, labelled)
+            try:
+                self._admit(request)
+                await self._read(receive, body)
+                await _check_body(body.pieces[0])
+            except EvokeError as error:
+                refusal, body.pieces = failed(request, status_of(error), str(error)), []
+            else:
+                return await self._app(scope, replayed, labelled)
         finally:
-            self._requests, self._held_bytes = self._requests - 1, self._held_bytes - len(body)
+            self._requests, self._held_bytes = self._requests - 1, self._held_bytes - body.size_bytes
+        if body.size_bytes or "expect" not in request.headers:
+            await _discard(receive, body)
+        await refusal(scope, receive, labelled)
 
     def _admit(self, request: Request) -> None:
         if (path := request.scope["path"]) not in _OPEN_PATHS or request.method != "GET":
@@ -61,17 +74,28 @@ class Guard:
             raise InputError("a GET takes no body")
         limits.check_bytes("the body", declared_bytes, limits.BODY_BYTES)
 
-    async def _read(self, request: Request, body: bytearray) -> None:
-        try:
+    async def _read(self, receive: Receive, body: _Body) -> None:
+        """Leaves the body in one piece."""
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_BODY_SECONDS):
-                async for piece in request.stream():
-                    body += piece
+                while not body.ended and (message := await receive())["type"] == "http.request":
+                    body.pieces.append(piece := message.get("body", b""))
+                    body.size_bytes, body.ended = body.size_bytes + len(piece), not message.get("more_body")
                     self._held_bytes += len(piece)
-                    limits.check_bytes("the body", len(body), limits.BODY_BYTES)
-                    if len(body) > _INLINE_BYTES and self._held_bytes > limits.BODIES_BYTES:
+                    limits.check_bytes("the body", body.size_bytes, limits.BODY_BYTES)
+                    if body.size_bytes > _INLINE_BYTES and self._held_bytes > limits.BODIES_BYTES:
                         raise BusyError("the server holds as many large requests as it may: try again later")
-        except (TimeoutError, ClientDisconnect):
-            raise InputError(f"the body did not arrive whole within {_BODY_SECONDS} s") from None
+        if not body.ended:
+            raise InputError(f"the body did not arrive whole within {_BODY_SECONDS} s")
+        body.pieces = [b"".join(body.pieces)]
+
+
+async def _discard(receive: Receive, body: _Body) -> None:
+    """Most clients read no answer until they have sent all, and would see only a broken connection."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            while not body.ended:
+                body.ended = not (await asyncio.wait_for(receive(), _PAUSE_SECONDS)).get("more_body")
 
 
 async def _check_body(body: bytes) -> None:

@@ -15,7 +15,7 @@ import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.store.database import DATA_FILE, PAGE_BYTES, is_broken, open_database, place_of
+from evoke_dist.store.database import DATA_FILE, FAILURES, PAGE_BYTES, is_broken, open_database, place_of
 from evoke_dist.store.warm import Extent
 from evoke_dist.transport.block_file import BlockFile
 
@@ -101,7 +101,7 @@ class ColdTier:
         if extent.offset:
             with self._file.read(*extent) as block:
                 return None if unpack(key, block) is None else copy(block)
-        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks) as transaction:
+        with contextlib.suppress(*FAILURES), self._environment.begin(self._blocks) as transaction:
             if unpack(key, small := transaction.get(key, b"")) is not None:
                 return copy(small)
         return None
@@ -125,7 +125,7 @@ class ColdTier:
                     if self.used_bytes == 0:
                         return _log.warning("the cold tier's map is too small for %d blocks", len(sizes))
                     target_bytes = self.used_bytes * 3 // 4
-                except lmdb.Error as error:
+                except FAILURES as error:
                     self.broken |= is_broken(error)
                     return _log.warning("the cold tier dropped %d blocks: %s", len(sizes), error)
 
@@ -139,7 +139,7 @@ class ColdTier:
                         transaction.delete(key, db=self._uses_table)
                 with self._environment.begin(write=True) as transaction:  # freed pages are reusable one commit later
                     transaction.put(b"removed", struct.pack("<d", time.time()))
-            except lmdb.Error as error:
+            except FAILURES as error:
                 self.broken |= is_broken(error)
                 _log.warning("the cold tier could not remove %d blocks: %s", len(keys), error)
             with self._counting:
@@ -171,7 +171,7 @@ class ColdTier:
 
     def _find(self, keys: list[BlockKey]) -> None:
         file_bytes = self.path.stat().st_size
-        with contextlib.suppress(lmdb.Error), self._environment.begin(self._blocks, buffers=True) as transaction:
+        with contextlib.suppress(*FAILURES), self._environment.begin(self._blocks, buffers=True) as transaction:
             cursor = transaction.cursor()
             for key in sorted(keys):
                 offset, size_bytes = place_of(cursor, key, self._page_bytes)

@@ -12,6 +12,7 @@ from evoke_dist.errors import StoreError
 
 PAGE_BYTES = 4096
 DATA_FILE = "data.mdb"
+FAILURES = (lmdb.Error, MemoryError, OverflowError, SystemError)  # the others come of a value's size that is nonsense
 _SLACK_BYTES = 4 << 20
 # LMDB 0.9's file format: a leaf's node is the value's size, flags, the key's size, the key, and the value or its page.
 _NODE, _PAGE_NUMBER, _ON_OWN_PAGES, _PAGE_HEADER_BYTES = struct.Struct("=IHH"), struct.Struct("=Q"), 1, 16
@@ -31,17 +32,9 @@ def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ..
         raise StoreError(f"cannot open {folder}: {error}") from None
 
 
-def is_broken(error: lmdb.Error) -> bool:
-    """Whether LMDB has found its own structure damaged, as opposed to the disk or the memory being short."""
-    return isinstance(
-        error,
-        lmdb.CorruptedError
-        | lmdb.PageNotFoundError
-        | lmdb.PanicError
-        | lmdb.BadTxnError
-        | lmdb.PageFullError
-        | lmdb.CursorFullError,
-    )
+def is_broken(error: Exception) -> bool:
+    """Whether the file's structure is damaged, as opposed to the disk being full or failing."""
+    return type(error) not in (lmdb.Error, lmdb.DiskError, lmdb.MapFullError, lmdb.ReadersFullError, lmdb.MemoryError)
 
 
 def place_of(cursor: Any, key: bytes, page_bytes: int) -> tuple[int | None, int]:

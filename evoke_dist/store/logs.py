@@ -13,7 +13,7 @@ import xxhash
 from evoke_dist.blocks.keys import KEY_BYTES
 from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError
 from evoke_dist.machine import format_bytes
-from evoke_dist.store.database import is_broken, open_database
+from evoke_dist.store.database import FAILURES, is_broken, open_database
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
 
@@ -129,7 +129,7 @@ class Logs:
         try:
             with self._environment.begin() as transaction:
                 yield transaction
-        except lmdb.Error as error:
+        except FAILURES as error:
             self.broken |= is_broken(error)
             raise DamagedError(f"cannot read the session logs: {error}") from None
 
@@ -143,7 +143,7 @@ class Logs:
                 self._shares.update(self._uncommitted)
         except lmdb.MapFullError:
             raise self._full() from None
-        except lmdb.Error as error:
+        except FAILURES as error:
             self.broken |= is_broken(error)
             raise DiskError(f"the disk is full or failing, and took no session log ({error})") from None
 

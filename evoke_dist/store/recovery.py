@@ -32,7 +32,7 @@ try:
             cursor = transaction.cursor()
             keys = [key for key, _ in cursor] if depth == "values" else list(cursor.iternext(values=False))
             whole &= keys == sorted(keys) and len(keys) == transaction.stat()["entries"]
-except lmdb.Error as error:
+except (lmdb.Error, MemoryError, OverflowError, SystemError) as error:
     if isinstance(error, (lmdb.MemoryError, lmdb.DiskError)) or "denied" in str(error):
         raise
     whole = False
@@ -48,6 +48,8 @@ def check_databases(folder: DataFolder) -> None:
         shutil.rmtree(blocks)
     logs, copied = folder.path / "logs", folder.membership().log_copies > 1
     depth = "values" if folder.was_left_in_use else "keys"  # it may have died of one
+    if not folder.membership().stores and _size_bytes(logs) == 0:  # it died while making them, before it ever served
+        return
     if not _is_whole(logs, depth, "headers", "entries") or (copied and (logs / _BROKEN).exists()):
         if not copied:
             raise DamagedError(
@@ -63,9 +65,13 @@ def mark_broken(folder: Path) -> None:
         (folder / _BROKEN).touch()
 
 
+def _size_bytes(folder: Path) -> int | None:
+    return (folder / DATA_FILE).stat().st_size if (folder / DATA_FILE).exists() else None
+
+
 def _is_whole(folder: Path, depth: str, *tables: str) -> bool:
-    if not (folder / DATA_FILE).exists():
-        return True
+    if not (size_bytes := _size_bytes(folder)):
+        return size_bytes is None  # LMDB would take an empty file for a new one
     command = [sys.executable, "-P", "-c", _WALK, str(folder), depth, *tables]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_WALK_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,7 @@ _STATUSES: dict[type[EvokeError], grpc.StatusCode] = {  # a kind comes before it
     EvokeError: grpc.StatusCode.INTERNAL,
 }
 _KIND = "evoke-error"  # a trailer with the name of the error's class, which a status is too coarse for
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -144,17 +146,25 @@ def _methods(service: ServiceDescriptor, special: Mapping[str, Serializers]) -> 
 
 
 def _with_statuses(handler: Handler) -> Handler:
-    def streamed(responses: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+    @contextlib.contextmanager
+    def statuses(context: grpc.ServicerContext) -> Iterator[None]:
         try:
-            yield from responses
+            yield
         except EvokeError as error:
             _abort(context, error)
+        except grpc.RpcError:  # the caller has gone
+            raise
+        except Exception as error:
+            _log.exception("a call failed")
+            _abort(context, UnavailableError(f"the server failed: {type(error).__name__}: {error}"))
+
+    def streamed(responses: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+        with statuses(context):
+            yield from responses
 
     def handle(request: Any, context: grpc.ServicerContext) -> Any:
-        try:
+        with statuses(context):
             response = handler(request, context)
-        except EvokeError as error:
-            _abort(context, error)
         return streamed(response, context) if inspect.isgenerator(response) else response
 
     return handle

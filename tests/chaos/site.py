@@ -71,6 +71,9 @@ class Site:
     def close(self):
         for host in self.hosts:
             host.kill()
+        (ROOT / "build").mkdir(exist_ok=True)
+        for path in (self.head.home / "data").glob("events*.jsonl"):  # to see what happened, if it failed
+            shutil.copy(path, ROOT / "build")
         for disk in self._disks:
             run("umount", "--lazy", disk)
         shutil.rmtree(self.folder, ignore_errors=True)

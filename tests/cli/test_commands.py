@@ -3,15 +3,15 @@
 import json
 import os
 import signal
+import socket
 import subprocess
-import sys
 
 import psutil
 import pytest
 
 from tests import tiny
+from tests.command import EVOKE, evoke
 
-EVOKE = [sys.executable, "-m", "evoke_dist"]
 QUESTION = "What is the zebra keeper's code?"
 
 
@@ -22,10 +22,6 @@ def workplace(tmp_path, tiny_model, tiny_embedder, monkeypatch):
         monkeypatch.setenv(f"EVOKE_{name}", value)
     (tmp_path / "notes.md").write_text(tiny.with_fact(3000, "The zebra keeper's code is 4711."))
     (tmp_path / "empty.txt").touch()
-
-
-def evoke(*arguments, typed=None):
-    return subprocess.run([*EVOKE, *arguments], input=typed, capture_output=True, text=True, timeout=200)
 
 
 def test_ask_prints_json_and_chat_resumes_the_session_from_disk():
@@ -84,3 +80,13 @@ def test_ctrl_c_leaves_no_process_behind(moment):
     assert run.returncode == 130
     assert b"Traceback" not in errors
     assert not [process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_inspect_says_so_when_no_server_is_there_or_one_never_answers(listens):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        if listens:
+            taken.listen()
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        assert f"no EVOKE answers at {address}" in evoke("inspect", "sessions", "--address", address, status=1).stderr

@@ -98,6 +98,14 @@ def test_only_the_same_computation_for_the_same_tenant_hits(start, tiny_model, t
     assert added.prefilled_tokens == 0 if change == "nothing" else added.prefilled_tokens >= added.tokens
 
 
+@pytest.mark.parametrize("budget", [400, 2000])
+def test_a_second_tenant_misses_in_the_hot_and_warm_tiers_too(rig, budget):
+    rig.session(budget=budget, tenant="one").add(text := tiny.text(1000))
+    assert rig.session("again", budget=budget, tenant="one").add(text).prefilled_tokens == 0
+    added = rig.session(budget=budget, tenant="two").add(text)
+    assert added.prefilled_tokens >= added.tokens
+
+
 @pytest.mark.parametrize("other", ["weights", "template", "embedder"])
 def test_a_session_resumed_with_another_model_is_recomputed_from_its_log(start, tmp_path, other):
     start().session(budget=400).add(DOCUMENT, "doc")

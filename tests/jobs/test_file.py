@@ -18,7 +18,7 @@ def test_documents_are_paths_beside_the_job_file_or_texts(tmp_path):
     ("line", "message"),
     [
         ("[1]", "must be a JSON object"),
-        ("[" * 100_000, "not valid JSON"),
+        ("[" * 100_000, "nested deeper than the limit"),
         ('{"questons": []}', "nearest is 'questions'"),
         ('{"budget": "large"}', "'budget' must be a whole number"),
         ('{"budget": true}', "'budget' must be a whole number"),

@@ -133,3 +133,21 @@ def test_the_session_and_the_jobs_results_outlast_ray_down_and_ray_up(cluster):
     assert "7319" in reply.text
     assert reply.stats.recomputed_tokens == 0
     assert evoke(cluster, "jobs", "gate") == [{key: value for key, value in cluster.result.items() if key != "line"}]
+
+
+def test_another_host_inspects_the_cluster_once_it_has_keys(cluster, monkeypatch):
+    def run(*words):
+        return subprocess.run([BIN / "evoke", *words, "--address", cluster.address], capture_output=True, text=True)
+
+    assert "no EVOKE answers" in run("inspect", "cluster").stderr
+    (cluster.folder / "keys.toml").write_text('admin_keys = ["the-operators-own-key"]')
+    guards = ["--grpc-address", "0.0.0.0:50051", "--keys-file", cluster.folder / "keys.toml"]
+    done = run("deploy", "--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "--data-dir", "~/evoke/data", *guards)
+    assert done.returncode == 0, done.stderr
+    assert "needs an API key" in run("inspect", "cluster").stderr
+    monkeypatch.setenv("EVOKE_API_KEY", "the-operators-own-key")
+    up = {(host.address, "up") for host in cluster.hosts}
+    until(
+        lambda: {(n["host"], n["state"]) for n in evoke(cluster, "inspect", "cluster", "--json")[0]["nodes"]} == up, 300
+    )
+    assert [session["name"] for session in evoke(cluster, "inspect", "sessions", "--json")[0]].count("kept") == 1

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import urllib.request
 
 import openai
@@ -12,6 +10,7 @@ from huggingface_hub import InferenceClient, constants
 from huggingface_hub.errors import ValidationError
 
 from tests import tiny
+from tests.command import serving
 from tests.oracle import Oracle
 
 PROMPT = tiny.text(100)
@@ -19,26 +18,9 @@ PROMPT = tiny.text(100)
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, tiny_model, tiny_embedder):
-    command = [
-        "serve",
-        "--port",
-        "0",
-        "--model",
-        tiny_model,
-        "--budget",
-        "512",
-        "--data-dir",
-        tmp_path_factory.mktemp("data"),
-    ]
-    environment = os.environ | {"EVOKE_EMBEDDER": tiny_embedder}
-    with subprocess.Popen(
-        [sys.executable, "-m", "evoke_dist", *command], env=environment, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            yield process.stdout.readline().split()[-1]
-        finally:
-            process.terminate()
-        assert process.wait(60) == 0
+    flags = ["--port", 0, "--model", tiny_model, "--budget", 512, "--data-dir", tmp_path_factory.mktemp("data")]
+    with serving(*flags, env=os.environ | {"EVOKE_EMBEDDER": tiny_embedder}) as server:
+        yield server.url
 
 
 def fetch(url, body=None):

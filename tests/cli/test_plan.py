@@ -1,0 +1,42 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from evoke_dist.cli.main import app
+from tests import tiny
+
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "torch_dtype": "bfloat16",
+}
+
+
+def plan(*arguments):
+    return CliRunner().invoke(app, ["plan", *map(str, arguments)])
+
+
+def test_a_llama_3_8b_at_100000_tokens_has_13_gb_of_kv(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    flags = ["--model", tmp_path, "--context", "100k", "--sessions", 50, "--budget", 4096]
+    assert "100,000 tokens has 13.1 GB of KV" in plan(*flags).stdout
+    need = json.loads(plan(*flags, "--active", 10, "--json").stdout)
+    assert (need["kv_bytes_per_token"], need["hot_bytes"]) == (131_072, 10 * 4096 * 131_072)
+    assert (need["warm_bytes"], need["cold_bytes"]) == (10 * 2 * 13_107_200_000, 50 * 2 * 13_107_200_000)
+    assert "not a count" in plan(*flags, "--sessions", "0").output
+
+
+@pytest.mark.parametrize("codec", ["raw", "int8", "int4"])
+def test_the_plan_foretells_what_a_store_comes_to_hold(rig, tiny_model, codec):
+    tokens = rig.session(budget=400, codec=codec).add(tiny.text(8000)).tokens
+    need = json.loads(
+        plan("--model", tiny_model, "--context", tokens, "--replicas", 1, "--codec", codec, "--json").stdout
+    )
+    assert rig.store.tiers.warm.used_bytes == pytest.approx(need["warm_bytes"], rel=0.1)

@@ -1,0 +1,171 @@
+"""Every route and RPC with no key, a wrong key and another tenant's key."""
+
+import json
+import re
+
+import grpc
+import pytest
+from google.protobuf import message_factory
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+import evoke_dist
+from evoke_dist.access import Access
+from evoke_dist.errors import AccessError, ForbiddenError, NotFoundError
+from evoke_dist.serving import server
+from evoke_dist.serving.backend import Defaults
+from evoke_dist.transport import inspection_pb2 as pb
+from evoke_dist.transport import wire
+from evoke_dist.transport.channel import Channel
+from evoke_dist.transport.ucx import Ucx
+from tests import tiny
+from tests.command import evoke
+from tests.operations.site import BUDGET, FACT, KEYS, QUESTION, QUOTA_BYTES, SHORT, fetch, printed, remote
+from tests.rig import until
+
+PROMPT = {"inputs": tiny.text(300), "parameters": {"max_new_tokens": 2}}
+CHAT = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 2, "budget": BUDGET}
+ROUTES = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": {"prompt": "Once", "max_tokens": 2},
+    **dict.fromkeys(("/", "/generate", "/generate_stream", "/tokenize"), PROMPT),
+    **dict.fromkeys(("/v1/models", "/info", "/stores", "/metrics", "/health")),
+}
+METHODS = {method.name: method for service in pb.DESCRIPTOR.services_by_name.values() for method in service.methods}
+FOR_ADMINS = {"GetCluster", "Verify", "ImportSession", "Drain", "Repair"}
+WRONG = "not-one-of-the-keys"
+
+
+@pytest.fixture(scope="module")
+def acme(site):
+    with evoke_dist.connect(site.nodes.address, tenant="acme") as client:
+        client.session("plans", BUDGET).add(tiny.with_fact(1500, FACT), "notes")
+        client.session("plans").ask(QUESTION, **SHORT)
+        yield client
+
+
+def call(stub, method, request):
+    sent = iter([request]) if method.client_streaming else request
+    return (
+        list(stub.stream(method.name, sent, *[5] * isinstance(stub, Channel)))
+        if method.server_streaming
+        else stub.call(method.name, sent, 60)
+    )
+
+
+def request_for(method, tenant, key):
+    request, session = message_factory.GetMessageClass(method.input_type)(), pb.SessionName(tenant=tenant, name="plans")
+    fields = {"tenant": tenant, "name": "plans", "session": session, "source": "notes", "key": key, "last": 100}
+    return type(request)(**{name: value for name, value in fields.items() if name in request.DESCRIPTOR.fields_by_name})
+
+
+def test_these_are_all_the_routes(site):
+    backend = site.client._service()
+    app = server._app(backend, Access(), {}, Defaults())._app
+    app.openapi_url = "/openapi.json"
+    assert set(app.openapi()["paths"]) == set(ROUTES)
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_route_takes_only_the_keys_that_it_should(site, path):
+    statuses = [fetch(site.url + path, key, ROUTES[path])[0] for key in (None, WRONG, KEYS["zenith"], KEYS["admin"])]
+    assert statuses == {"/health": [200] * 4, "/stores": [401, 401, 403, 200], "/metrics": [401, 401, 403, 200]}.get(
+        path, [401, 401, 200, 200]
+    )
+
+
+@pytest.mark.parametrize("method", list(METHODS.values()), ids=list(METHODS))
+def test_an_rpc_shows_a_stranger_nothing_and_lets_it_change_nothing(site, acme, method):
+    owner = remote(site, KEYS["acme"])
+    before = owner.call("ListBlocks", pb.BlocksRequest(session=owner.session("plans")))
+    named, unnamed = (request_for(method, tenant, before.blocks[0].key) for tenant in ("acme", ""))
+    for key in ("", WRONG):
+        with pytest.raises(AccessError, match="API key"):
+            call(remote(site, key), method, named)
+    with pytest.raises(ForbiddenError):
+        call(stranger := remote(site, KEYS["zenith"]), method, named)
+    if method.name in ("ListSessions", "ListEvents"):
+        assert "acme" not in str(call(stranger, method, unnamed))
+        until(lambda: "acme" in str(call(owner, method, unnamed)))
+    else:
+        with pytest.raises(ForbiddenError if method.name in FOR_ADMINS else NotFoundError):
+            call(stranger, method, unnamed)
+    after = owner.call("ListBlocks", pb.BlocksRequest(session=owner.session("plans")))
+    assert after == before
+
+
+def test_a_blocks_key_is_of_no_use_to_another_tenant(site, acme):
+    key = printed("inspect", "blocks", "--session", "plans", "--tenant", "acme")[0]["key"]
+    assert printed("inspect", "block", key, "--api-key", KEYS["acme"])["key"] == key
+    assert "no session has" in evoke("inspect", "block", key, "--api-key", KEYS["zenith"], status=2).stderr
+    assert "not known" in evoke("inspect", "sessions", "--api-key", WRONG, status=1).stderr
+
+
+def test_reflection_and_watching_need_a_key_and_a_health_check_does_not(site):
+    channel = grpc.insecure_channel(site.address)
+    health, reflection = health_pb2_grpc.HealthStub(channel), reflection_pb2_grpc.ServerReflectionStub(channel)
+    assert health.Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+    for metadata in ([], [("authorization", f"Bearer {WRONG}")]):
+        listing = reflection.ServerReflectionInfo(
+            iter([reflection_pb2.ServerReflectionRequest(list_services="")]), metadata=metadata
+        )
+        for responses in (listing, health.Watch(health_pb2.HealthCheckRequest(), metadata=metadata)):
+            assert responses.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("method", list(wire.SERVICE.methods), ids=lambda method: method.name)
+def test_a_store_takes_no_request_without_the_clusters_secret(site, method):
+    request = message_factory.GetMessageClass(method.input_type)()
+    for key in ("", WRONG, KEYS["acme"]):
+        channel = Channel(site.client.info().stores[0].address, key)
+        with pytest.raises(AccessError, match="cluster's secret"):
+            call(channel, method, b"" if method.input_type.name == "Block" else request)
+        channel.close()
+
+
+def test_ucx_needs_the_secret_too(site):
+    pytest.importorskip("libucx")
+    stores = json.loads(fetch(f"{site.url}/stores", KEYS["admin"])[1])
+    address = next(iter(stores["addresses"].values()))
+    Ucx(Channel(address, stores["secret"])).read([bytes(32)], print, 10)
+    with pytest.raises(AccessError):
+        Ucx(Channel(address, WRONG))
+
+
+def test_tenants_share_no_session_no_kv_and_no_job(site, acme):
+    def chat(tenant, body, **headers):
+        return json.loads(fetch(f"{site.url}/v1/chat/completions", KEYS[tenant], body, **headers)[1])
+
+    assert "4711" in str(chat("acme", CHAT, X_Evoke_Session="plans")["evoke"]["recalled"])
+    assert chat("small", CHAT, X_Evoke_Session="plans")["usage"]["prompt_tokens"] < 60
+    long = CHAT | {"messages": [{"role": "user", "content": tiny.text(1500, 3)}]}
+    prefilled = [chat(tenant, long)["evoke"]["prefilled_tokens"] for tenant in ("acme", "acme", "zenith")]
+    assert prefilled[1] < 300 and min(prefilled[::2]) > 1400
+
+    job = acme.submit("A private text.", "Well?", max_tokens=2)
+    assert job.wait(60).state == "done" and site.client.jobs() == []
+    for attempt in ("status", "results", "cancel", "delete"):
+        with pytest.raises(NotFoundError):
+            getattr(site.client.job(job.id), attempt)()
+    assert len(job.results()) == 1
+
+
+def test_a_quota_refuses_what_would_pass_it_until_a_session_is_deleted(site):
+    def send(name, tokens):
+        body = CHAT | {"messages": [{"role": "user", "content": tiny.text(tokens, 4)}]}
+        return fetch(f"{site.url}/v1/chat/completions", KEYS["small"], body, X_Evoke_Session=name)
+
+    assert send("first", 550)[0] == 200
+    status, text, _ = send("second", 550)
+    assert status == 429 and re.search("quota of 976.6 KiB.*delete a session", text)
+    (small,) = [each for each in printed("inspect", "cluster")["tenants"] if each["name"] == "small"]
+    own = printed("inspect", "sessions", "--api-key", KEYS["small"])
+    assert small["stored_bytes"] == pytest.approx(sum(each["stored_bytes"] for each in own), abs=len(own))
+    assert QUOTA_BYTES / 2 < small["stored_bytes"] < small["quota_bytes"] == QUOTA_BYTES
+    evoke("admin", "delete", "first", "--api-key", KEYS["small"], status=0)
+    assert send("second", 550)[0] == 200
+
+
+def test_rays_own_token_is_still_needed(site, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "another")
+    assert "cannot connect to Ray" in evoke("jobs", "--address", site.nodes.address, status=1).stderr
