@@ -152,9 +152,11 @@ class Router:
         self._board.close()
         self._closing.set()
         with self._reconciling:
-            self._inspection.close()
-            self._inspection.events.add(self.fleet.reconcile() + self._journal.take())
-            self.fleet.close()
+            try:
+                self._inspection.close()
+                self._inspection.events.add(self.fleet.reconcile() + self._journal.take())
+            finally:
+                self.fleet.close()
 
     def _repeat(self, task: Callable[[], None]) -> None:
         while not self._closing.is_set():

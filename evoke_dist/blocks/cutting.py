@@ -21,7 +21,7 @@ _BREAKS = [  # weakest first; a match ends where the cut goes
     for pattern in (
         r"\S(?=\s)",
         r"[,;:](?=\s)|[\u3001\uff0c\uff1b]",
-        r"\n(?=\s*[a-z])",  # probably a wrapped line
+        r"\n(?=\s{0,80}[a-z])",  # probably a wrapped line
         rf"{_SENTENCE_END}(?=[ \t]+[^a-z\s])|[\u3002\uff01\uff1f]",
         rf"{_SENTENCE_END}[ \t\r]*\n|\n(?=[ \t]*[^a-z\s])",
         r"\n\s*\n",

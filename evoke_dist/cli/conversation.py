@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from evoke_dist.cli import display, options
+from evoke_dist.cli.connecting import connected
 from evoke_dist.config import load_settings
 from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
 from evoke_dist.files import read_documents
@@ -87,7 +88,14 @@ def chat(
     pattern = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
     wanted = _options(session, budget, policy, codec, system)
     with _opened(
-        wanted, session is None, _documents(files, pin), address, model=model, dtype=dtype, data_dir=data_dir
+        wanted,
+        session is None,
+        _documents(files, pin),
+        address,
+        finishes=False,
+        model=model,
+        dtype=dtype,
+        data_dir=data_dir,
     ) as opened:
         display.note(_CHAT_HELP if session else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
         for line in _typed_lines():
@@ -145,7 +153,7 @@ def _documents_at(path: Path, pinned: bool = False) -> list[Addition]:
 def _opened(
     wanted: SessionOptions, temporary: bool, documents: list[Addition], address: str | None, **settings: Any
 ) -> Iterator["Session"]:
-    with display.connected(address, **settings) as client:
+    with connected(address, **settings) as client:
         session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
         try:
             for document in documents:

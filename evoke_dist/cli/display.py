@@ -4,16 +4,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 
 from rich import progress
 from rich.console import Console
 
-import evoke_dist
 from evoke_dist.results import Progress, Reply
-
-if TYPE_CHECKING:
-    from evoke_dist.client import Client
 
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 
@@ -68,11 +63,6 @@ def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
         yield show
     finally:
         show(None)
-
-
-def connected(address: str | None, **settings: Any) -> "Client":
-    with progress_bar() as show:
-        return evoke_dist.connect(address, progress=show, attach=True, **settings)
 
 
 def summary(reply: Reply) -> str:

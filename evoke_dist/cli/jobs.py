@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evoke_dist.cli import display, options, tables
+from evoke_dist.cli.connecting import connected
 from evoke_dist.errors import InputError
 from evoke_dist.jobs.file import job_lines, parse_job
 from evoke_dist.jobs.spec import JobStatus
@@ -43,7 +44,7 @@ def submit(
         "policy": policy,
         "codec": codec,
     }
-    with display.connected(address, **settings) as client:
+    with connected(address, **settings) as client:
         if detach and client.address is None:
             raise InputError("--detach needs --address: an embedded service ends with this command")
         try:
@@ -82,7 +83,7 @@ def jobs(
     """List the jobs, or print the answers of some as JSON Lines."""
     if (cancel or delete) and not ids:
         raise InputError("name the jobs to cancel or delete")
-    with display.connected(address, model=model, data_dir=data_dir) as client:
+    with connected(address, model=model, data_dir=data_dir) as client:
         listed = client.jobs()
         for id in set(ids or ()) - {label for status in listed for label in (status.id, status.name)}:
             raise InputError(f"there is no job {id!r}")

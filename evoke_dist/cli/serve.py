@@ -8,7 +8,8 @@ from typer import Option
 
 from evoke_dist import instance
 from evoke_dist.access import load_access
-from evoke_dist.cli import display, options
+from evoke_dist.cli import options
+from evoke_dist.cli.connecting import connected
 from evoke_dist.config import GRPC_PORT, load_settings
 
 _CHECK_SECONDS = 2.0
@@ -41,7 +42,7 @@ def serve(
     settings = load_settings(address=address, **own, **guards)
     if not settings.address and not instance.find(settings.data_folder()):  # refused before the model has loaded
         load_access(settings).check_host(host)
-    with display.connected(address, **own, **guards, **defaults) as client:
+    with connected(address, finishes=False, waits=False, **own, **guards, **defaults) as client:
         served = client.serve(host, port, (GRPC_PORT, 0) if grpc_port is None else grpc_port)
         print(f"Serving {client.info().engines[0].model} at {served.url}")
         print(f"Inspect it with: evoke inspect cluster --address {served.grpc_address}", flush=True)

@@ -49,7 +49,9 @@ def connect(
         except FolderInUseError:  # another command was quicker, and has announced itself by now
             if not (attach and (owner := instance.find(folder))):
                 raise
-    return _connected(attached_service(folder, owner), loaded, named - {"data_dir"}, progress)
+    client = _connected(attached_service(folder, owner), loaded, named - {"data_dir"}, progress)
+    client.attached = True
+    return client
 
 
 def _connected(
@@ -86,6 +88,7 @@ class Client:
         self._open_service: Service | None = service
         self._settings, self._opened = settings, opened
         self.address, self.tenant = settings.address, settings.tenant or DEFAULT_TENANT
+        self.attached = False  # to a service that another process owns
         atexit.register(self.close)
 
     def session(

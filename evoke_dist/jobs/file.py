@@ -96,6 +96,8 @@ def _checked(given: Any, known: dict[str, tuple[type, ...]], what: str, aliases:
             raise InputError(f"unknown field {written!r} in {what}: the nearest is {nearest!r}")
         if name in fields:
             raise InputError(f"{what} gives {name!r} twice, once as {written!r}")
+        if int in known[name] and isinstance(value, float) and value.is_integer():  # as spreadsheets write them
+            value = int(value)
         if value is not None:
             if type(value) not in known[name]:
                 raise InputError(f"{written!r} must be {_JSON_NAMES[known[name][0]]}, not {json.dumps(value)[:40]}")

@@ -30,6 +30,14 @@ def test_blocks_are_bounded_whole_characters_that_add_up_to_the_text(template, p
     assert [template.decode(block.tokens.tolist()) for block in blocks] == [block.text for block in blocks]
 
 
+@pytest.mark.parametrize("unit", ["\n", " ", ".", "\n ", "7", "\u6f22", "\U0001f469\u200d\U0001f52c", "word "])
+def test_a_very_long_run_of_anything_is_cut_whole(template, unit):
+    text = f"Start{unit * (100_000 // len(unit.encode()))}End"
+    blocks = Drafter(template, 0).message("user", text).blocks
+    assert max(map(len, blocks)) <= BLOCK_TOKENS
+    assert "".join(block.text for block in blocks) == text == template.decode(joined(blocks).tolist())
+
+
 def test_blocks_end_at_paragraphs_where_they_can(template):
     text = "".join(f"The object number {n} is a value. It has a type and a name.\n\n" for n in range(30))
     assert all(block.text.endswith("name.\n\n") for block in Drafter(template, 0).message("user", text).blocks)

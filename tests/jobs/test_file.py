@@ -7,11 +7,15 @@ from evoke_dist.requests import Addition
 
 def test_documents_are_paths_beside_the_job_file_or_texts(tmp_path):
     (tmp_path / "a.md").write_text("Text A")
-    line = '{"id": 7, "files": ["a.md", {"text": "Text B", "pinned": true}], "question": "Why?", "budget": null}'
+    line = '{"id": 7, "files": ["a.md", {"text": "Text B", "pinned": true}], "question": "Why?", '
+    line += '"budget": null, "seed": 3.0}'
     (tmp_path / "jobs").write_bytes(f"\r\n{line}\r\n".encode("utf-16"))
     ((number, read),) = job_lines(tmp_path / "jobs")
     documents = [Addition("Text A", "a.md"), Addition("Text B", pinned=True)]
-    assert (number, parse_job(read, tmp_path)) == (2, {"name": "7", "documents": documents, "questions": "Why?"})
+    assert (number, parse_job(read, tmp_path)) == (
+        2,
+        {"name": "7", "documents": documents, "questions": "Why?", "seed": 3},
+    )
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,10 @@ def test_a_second_terminal_asks_and_inspects_while_chat_runs_and_is_told_when_it
             print("Hello.", file=guest.stdin, flush=True)
             next(line for line in guest.stderr if "first token" in line)
             assert [each["turns"] for each in printed("inspect", "sessions")] == [1]
-            owner.communicate("/quit\n", 60)
+            asking = [*EVOKE, "ask", "--max-tokens", "400", "--json", *["-q", "Go on."] * 8]
+            with subprocess.Popen(asking, stdout=subprocess.PIPE) as other:
+                other.stdout.readline()
+                owner.communicate("/quit\n", 120)
+                assert (len(other.stdout.readlines()), other.wait()) == (7, 0)
             assert "has ended" in guest.communicate("Hello?\n", 60)[1]
     assert (owner.returncode, guest.returncode) == (0, 1)
