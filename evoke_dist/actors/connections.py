@@ -1,13 +1,11 @@
 """The ways to a service: start a private one, attach to another command's, deploy one, or reach one on a cluster."""
 
 import contextlib
-import logging
 import os
 import socket
 import threading
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from evoke_dist import instance
 from evoke_dist.access import Access, load_access
 from evoke_dist.actors.attachment import Attachment
-from evoke_dist.actors.embedded import forget_token, join, local_ray
+from evoke_dist.actors.embedded import init_ray, join, local_ray
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, Handle
 from evoke_dist.actors.router import Router
 from evoke_dist.actors.service import Service, answer
@@ -175,12 +173,9 @@ def _connect(address: str) -> None:
             raise UnavailableError(
                 f"nothing answers at {address} ({getattr(error, 'strerror', None) or error})"
             ) from None
-    forget_token()
     for attempts_left in (2, 1, 0):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
-            return
+            return init_ray({}, address=address, namespace=NAMESPACE)
         except Exception as error:  # Ray raises many kinds, for tokens and for versions too
             ray.shutdown()
             reason = " ".join(str(error).split())

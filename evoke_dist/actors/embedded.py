@@ -57,7 +57,7 @@ def join(instance: Instance) -> None:
     ray_constants.ENABLE_RAY_CLUSTER &= instance.ray_variables.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
     try:
         with _interrupt_deferred():
-            _init(instance.ray_variables | _SILENT, address=instance.ray_address, namespace=instance.namespace)
+            init_ray(instance.ray_variables | _SILENT, address=instance.ray_address, namespace=instance.namespace)
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = was_cluster
 
@@ -83,7 +83,7 @@ def _private_ray() -> Iterator[None]:
     finally:
         with _interrupt_deferred():
             _stop(daemons)
-            forget_token()
+            _forget_token()
             ray_constants.ENABLE_RAY_CLUSTER = was_cluster
             shutil.rmtree(home, ignore_errors=True)
 
@@ -104,7 +104,7 @@ def _interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def forget_token() -> None:
+def _forget_token() -> None:
     """Ray keeps the first token that a process uses, and would offer it to the next cluster too."""
     AuthenticationTokenLoader.instance().reset_cache()
 
@@ -119,7 +119,7 @@ def _start(home: Path) -> None:
         "RAY_worker_niceness": "0",
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    _init(
+    init_ray(
         private,
         address="local",
         num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
@@ -129,13 +129,18 @@ def _start(home: Path) -> None:
     )
 
 
-def _init(variables: dict[str, str], **options: Any) -> None:
+def init_ray(variables: dict[str, str], **options: Any) -> None:
+    """With these variables set meanwhile."""
+    on_termination = signal.getsignal(signal.SIGTERM)
     saved = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
-    forget_token()
+    _forget_token()
     try:
         with warnings.catch_warnings(action="ignore"):
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        # Ray's native handler aborts the process three seconds after SIGTERM, which cuts a flush to disk short.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination or signal.getsignal(signal.SIGTERM))
     finally:
         for name, value in saved.items():
             if value is None:

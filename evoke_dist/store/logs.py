@@ -106,9 +106,10 @@ class Logs:
             self._put_header(transaction, header)
 
     def drop(self, log: pb.LogName, epoch: int) -> None:
-        """Forgets a copy older than `epoch`, but not the seal."""
+        """Forgets a copy older than `epoch`, but not the seal. Not one that a later writer may be reading."""
         with self._writing() as transaction:
             old = self._header(transaction, log)
+            _check_epoch(old, epoch)
             if old.epoch < epoch:
                 self._truncate(transaction, log_id(log), 0)
                 self._put_header(transaction, pb.LogHeader(log=log, sealed_epoch=max(epoch, old.sealed_epoch)))

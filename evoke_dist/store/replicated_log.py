@@ -46,7 +46,9 @@ class ReplicatedLog:
         self._install(self._entries, whole, deleted=erases)
         # Former replicas give their copies up, but only now that the new set is whole.
         former = [links[id] for id, header in headers.items() if header.epoch and links[id] not in self._replicas]
-        members.ask(former, lambda link: link.call("DropLog", seal))
+        for error in members.ask(former, lambda link: link.call("DropLog", seal)).errors.values():
+            if isinstance(error, FencedError):  # a rival that knows of other stores may have chosen none of this set
+                raise error
 
     def read(self) -> Iterator[tuple[str, bytes]]:
         entries, self._entries = self._entries, None

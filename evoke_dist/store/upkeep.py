@@ -2,12 +2,13 @@
 
 import itertools
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import EvokeError
+from evoke_dist.errors import EvokeError, FencedError
 from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.store.members import Members
@@ -19,6 +20,7 @@ _KEYS_PER_ROUND = 1024
 _BLOCKS_PER_WRITE = 8
 _KEYS_PER_MESSAGE = 10_000
 _MARKS = 3
+_repairing = threading.Lock()  # two at once would take each log from one another
 _log = logging.getLogger(__name__)
 
 
@@ -60,6 +62,11 @@ def repair_logs(members: Members) -> bool:
 
     Moving a log takes it over. An engine that has it open is fenced, and opens it again.
     """
+    with _repairing:
+        return _repair_logs(members)
+
+
+def _repair_logs(members: Members) -> bool:
     logs, silent = survey.log_copies(members)
     done = silent == len(members.roster.absent) and silent < members.roster.log_copies and bool(members.roster.serving)
     for id, copies in logs.items() if done else ():
@@ -71,8 +78,11 @@ def repair_logs(members: Members) -> bool:
                 ReplicatedLog(members, newest.log, replicas=len(homes))
             elif newest.deleted or holders == set(newest.replicas):
                 for stale in [store for store in copies.keys() - holders if copies[store].length]:
-                    members.links[stale].call("DropLog", pb.Seal(log=copies[stale].log, epoch=newest.epoch))
-        except EvokeError as error:
+                    try:
+                        members.links[stale].call("DropLog", pb.Seal(log=copies[stale].log, epoch=newest.epoch))
+                    except FencedError:  # by a writer that gave up halfway
+                        ReplicatedLog(members, copies[stale].log)
+        except (EvokeError, KeyError) as error:  # a store may leave meanwhile
             _log.warning("the log of %r was not repaired: %s", newest.log.name, error)
             done = False
     return done

@@ -5,6 +5,7 @@ import json
 import resource
 import ssl
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,8 @@ def server(tmp_path_factory, tiny_model, tiny_embedder):
                 actor.rlimit(resource.RLIMIT_DATA, (actor.memory_info().data + SPARE_BYTES,) * 2)
             yield it
             assert all(actor.is_running() for actor in it.actors)
+            it.actors[0].suspend()  # so that ending takes long, as it does with much to write
+            threading.Timer(4, it.actors[0].resume).start()
 
 
 def post(server, body, path="/v1/chat/completions", **headers):

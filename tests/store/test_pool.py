@@ -9,6 +9,7 @@ import pytest
 from evoke_dist.blocks.format import pack
 from evoke_dist.errors import FencedError, StoreFullError, UnavailableError
 from evoke_dist.store import link, placement, upkeep
+from evoke_dist.store.replicated_log import ReplicatedLog
 from evoke_dist.store.server import Limits, StoreServer
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import ucx
@@ -106,6 +107,22 @@ def test_a_log_outlives_a_replica_and_the_old_writer_stays_fenced(stores):
     client.open_log("t", "s").append("two", b"2", {})
     assert list(pool(*stores).open_log("t", "s").read()) == [("one", b"1"), ("two", b"2")]
     assert len(log_holders(stores)) == 2
+
+
+def test_of_two_writers_that_choose_wholly_different_replicas_only_one_goes_on(stores, monkeypatch):
+    pool(*stores[:2]).open_log("t", "s").append("one", b"1", {})
+    install, rivals = ReplicatedLog._install, []
+
+    def install_late(self, *arguments, **named):
+        monkeypatch.undo()
+        rivals.append(pool(*stores[:2]).open_log("t", "s"))  # it has not heard of the drain, or of the new stores
+        install(self, *arguments, **named)
+
+    monkeypatch.setattr(ReplicatedLog, "_install", install_late)
+    with pytest.raises(FencedError):
+        pool(*stores, draining=frozenset(store.folder.store_id for store in stores[:2])).open_log("t", "s")
+    rivals[0].append("two", b"2", {})
+    assert list(pool(*stores).open_log("t", "s").read()) == [("one", b"1"), ("two", b"2")]
 
 
 def test_a_session_is_not_opened_while_silent_stores_could_hide_it(stores):
