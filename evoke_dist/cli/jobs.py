@@ -36,7 +36,7 @@ def submit(
 ) -> None:
     """Run jobs, each with documents and questions, and print their answers as JSON Lines."""
     lines, jobs, failed = list(job_lines(file)), dict[int, "Job"](), False
-    settings = {
+    settings: dict[str, Any] = {
         "model": model,
         "dtype": dtype,
         "data_dir": data_dir,
