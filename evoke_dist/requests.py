@@ -12,6 +12,8 @@ SCOPES = ("recall", "all")
 ROLES = ("user", "assistant")
 DEFAULT_TENANT = "default"
 
+Identity = tuple[str, str]  # a tenant, and a session's name
+
 
 @dataclass(frozen=True)
 class SessionOptions:

@@ -167,8 +167,6 @@ def _opened(
                 for transport in engine.moved_bytes:
                     if "(" in transport:  # it stands in for UCX
                         display.note(f"Blocks travel over {transport}")
-            if info.notice:
-                display.note(info.notice)
             yield session
         finally:
             if temporary:

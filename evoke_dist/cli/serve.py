@@ -40,6 +40,7 @@ def serve(
     own = {"model": model, "dtype": dtype, "data_dir": data_dir}
     guards = {"keys_file": keys_file, "tls_cert": tls_cert, "tls_key": tls_key}
     settings = load_settings(address=address, **own, **guards)
+    guards = {name: getattr(settings, name) for name in guards}  # however they were set, the service must have them
     if not settings.address and not instance.find(settings.data_folder()):  # refused before the model has loaded
         load_access(settings).check_host(host)
     with connected(address, finishes=False, waits=False, **own, **guards, **defaults) as client:

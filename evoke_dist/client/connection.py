@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from evoke_dist.results import ServiceInfo
 
 if TYPE_CHECKING:
     from evoke_dist.actors.http_actor import Served
+
+_log = logging.getLogger(__name__)
 
 
 def connect(
@@ -100,7 +103,8 @@ class Client:
         system: str | None = None,
     ) -> "Session":
         """Creates the session, or resumes it. What is not given stays as the session had it."""
-        self._service().call("open", self._options(name, budget, policy, codec, system))
+        if notice := self._service().call("open", self._options(name, budget, policy, codec, system)).notice:
+            _log.warning(notice)
         return Session(self._service, name, self.tenant)
 
     def submit(

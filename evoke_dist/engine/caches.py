@@ -29,6 +29,10 @@ class Folded:
     through: int  # the id of the last span that is in the caches
     caches: list[Cache]
 
+    @property
+    def keys(self) -> list[BlockKey]:
+        return [key for cache in self.caches for key in cache.keys]
+
     def encode(self) -> list[Any]:
         return [
             self.recipe,

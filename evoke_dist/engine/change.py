@@ -66,7 +66,7 @@ class Change:
             references[message.id] = b"".join(message.summary_keys)
             references |= {span.id: span.key for span in message.spans if span.key}
         if self.folded:
-            references[_CACHES_ID] = b"".join(key for cache in self.folded.caches for key in cache.keys)
+            references[_CACHES_ID] = b"".join(self.folded.keys)
         return references
 
     def encode(self) -> bytes:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import psutil
 
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.engine.seats import Identity, Seats
+from evoke_dist.engine.seats import Seats
 from evoke_dist.engine.workspace import Runtime
 from evoke_dist.machine import process_name
-from evoke_dist.requests import CODECS
+from evoke_dist.requests import CODECS, Identity
 from evoke_dist.results import EngineInfo, Glimpse
 
 

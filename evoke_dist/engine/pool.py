@@ -17,6 +17,7 @@ from evoke_dist import journal
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.errors import UnavailableError
+from evoke_dist.requests import Identity
 from evoke_dist.tally import Tally
 
 Slots = NDArray[np.int32]
@@ -42,7 +43,7 @@ class Account:
     blocks: dict[BlockKey, HotBlock] = field(default_factory=dict)  # while idle, the first is the first to go
     hot_tokens: int = 0
     peak_tokens: int = 0
-    owner: tuple[str, str] = ("", "")  # the tenant, and the session's name
+    owner: Identity = ("", "")
     displaced: bool = False  # by other sessions, since its last request
 
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from evoke_dist.engine.pool import PagePool
 from evoke_dist.engine.session import Session
 from evoke_dist.errors import UnavailableError
-
-Identity = tuple[str, str]  # a tenant, and a session's name
+from evoke_dist.requests import Identity
 
 TURN_SECONDS = 3600.0
 _OPEN_SESSIONS = 256  # past this, the longest idle is closed; its log opens it again

@@ -163,7 +163,7 @@ class Session:
 
     def pin(self, name: str, pinned: bool, call: Call) -> None:
         source = self._source(name)
-        protected = sorted({*self.transcript.protected(source), *[source] * pinned}, key=lambda each: each.id)
+        protected = self.transcript.protected(source) + [source] * pinned
         self._budget(protected, self.setup)
         if source.pinned != pinned:
             self._commit(call.request_id, Change(pins={source.id: pinned}))
@@ -178,7 +178,7 @@ class Session:
         messages = self.transcript.in_order() if name is None else [self._source(name)]
         keys = [span.key for message in messages if not message.pinned for span in message.spans if span.key]
         if name is None and self.transcript.folded:
-            keys += [key for cache in self.transcript.folded.caches for key in cache.keys]
+            keys += self.transcript.folded.keys
         self._runtime.backing.wait_for(keys)
         self._runtime.backing.prefetcher.discard(set(keys).__contains__)
         return self._runtime.pool.evict(self.account, keys)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.requests import Identity
 
 Trace = dict[str, Any]
 
@@ -30,10 +31,10 @@ class Traces:
     """Each session's last, since a turn that is not remembered leaves none in the log."""
 
     def __init__(self) -> None:
-        self._traces: OrderedDict[tuple[str, str], Trace] = OrderedDict()
+        self._traces: OrderedDict[Identity, Trace] = OrderedDict()
         self._lock = threading.Lock()
 
-    def keep(self, session: tuple[str, str], trace: Trace | None) -> None:
+    def keep(self, session: Identity, trace: Trace | None) -> None:
         with self._lock:
             self._traces.pop(session, None)
             if trace:
@@ -41,5 +42,5 @@ class Traces:
             if len(self._traces) > _KEPT_TRACES:
                 self._traces.popitem(last=False)
 
-    def last(self, session: tuple[str, str]) -> Trace | None:
+    def last(self, session: Identity) -> Trace | None:
         return self._traces.get(session)

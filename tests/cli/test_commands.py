@@ -46,6 +46,9 @@ def test_ask_prints_json_and_chat_resumes_the_session_from_disk():
     assert "cold" in done.stderr
     assert "cannot read gone.txt" in done.stderr
 
+    done = evoke("ask", "-", "-q", "Why?", "--session", "s", "--dtype", "float16", "--json", typed="Piped.", status=0)
+    assert "stored with another model, dtype or codec" in done.stderr and "Read standard input" in done.stderr
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

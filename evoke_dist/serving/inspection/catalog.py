@@ -12,14 +12,13 @@ from evoke_dist.blocks.keys import SPACE_BYTES
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.transcript import Transcript
 from evoke_dist.errors import EvokeError, InputError, NotFoundError, UnavailableError
+from evoke_dist.requests import Identity
 from evoke_dist.results import Glimpse
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Cluster
 from evoke_dist.serving.inspection.view import Stores, View, listed, scored
 from evoke_dist.store import survey
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
-
-Identity = tuple[str, str]  # a tenant, and a session's name
 
 _SESSIONS_PER_PAGE = 100  # at most, and by default
 _KEPT_TRANSCRIPTS = 2  # so that each page of a long session does not read its log again

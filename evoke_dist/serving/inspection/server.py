@@ -11,10 +11,11 @@ from grpc_reflection.v1alpha import reflection
 from evoke_dist.access import Access
 from evoke_dist.config import join_address
 from evoke_dist.errors import InputError
+from evoke_dist.serving.inspection.admin import Admin
 from evoke_dist.serving.inspection.catalog import Catalog
 from evoke_dist.serving.inspection.cluster import Cluster
 from evoke_dist.serving.inspection.events import Events
-from evoke_dist.serving.inspection.methods import Admin, Inspection, Methods
+from evoke_dist.serving.inspection.methods import Inspection, Methods
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import rpc
 

@@ -1,0 +1,138 @@
+"""The Admin service's methods. Each first settles what its caller may touch."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from evoke_dist import journal, limits
+from evoke_dist.blocks.keys import KEY_BYTES, SPACE_BYTES
+from evoke_dist.engine.message import Message
+from evoke_dist.errors import DamagedError, InputError, NotFoundError, UnavailableError
+from evoke_dist.machine import format_count
+from evoke_dist.requests import SessionOptions, check_text
+from evoke_dist.serving.inspection import archive, integrity, view
+from evoke_dist.serving.inspection.drain import drain
+from evoke_dist.serving.inspection.methods import Methods
+from evoke_dist.store import survey, upkeep
+from evoke_dist.store.link import BULK_SECONDS, Link
+from evoke_dist.transport import inspection_pb2 as pb
+from evoke_dist.transport import store_pb2
+
+_PIECE_BYTES = 1 << 20
+_KEYS_PER_CALL = 256
+_FORGET_SECONDS = 20.0
+
+
+class Admin(Methods):
+    def Pin(self, target: pb.Target, pinned: bool = True) -> pb.Done:
+        tenant, name = self._identity(target.session)
+        source = self.catalog.view((tenant, name)).transcript.named.get(target.source)
+        self.cluster.perform("pin", SessionOptions(name, tenant=tenant), target.source, pinned)
+        self._tell(tenant, name, "pinned" if pinned else "unpinned", target.source)
+        return pb.Done(blocks=len(source.blocks) if source else 0)
+
+    def Unpin(self, target: pb.Target) -> pb.Done:
+        return self.Pin(target, pinned=False)
+
+    def Evict(self, target: pb.Target) -> pb.Done:
+        tenant, name = self._identity(target.session)
+        viewed = self.catalog.view((tenant, name))
+        moved = self.cluster.perform("evict", SessionOptions(name, tenant=tenant), target.source or None)
+        if target.to_cold:
+            chosen = [
+                each for each in viewed.transcript.in_order() if target.source in ("", each.name) and not each.pinned
+            ]
+            moved = _blocks_in(viewed, chosen, "hot", "warm")
+            _send_keys(viewed, chosen, not target.source, "CoolBlocks", store_pb2.Keys)
+        self._tell(tenant, name, "evicted", f"{format_count(moved, 'block')}, on request")
+        return pb.Done(blocks=moved)
+
+    def Prefetch(self, target: pb.Target) -> pb.Done:
+        tenant, name = self._identity(target.session)
+        viewed = self.catalog.view((tenant, name))
+        chosen = [each for each in viewed.transcript.in_order() if target.source in ("", each.name)]
+        moved = _blocks_in(viewed, chosen, "cold")
+        _send_keys(viewed, chosen, not target.source, "LocateBlocks", store_pb2.Wanted)
+        if target.source:
+            check_text(target.source, "the hint")
+            self.cluster.perform("prefetch", SessionOptions(name, tenant=tenant), target.source)
+        return pb.Done(blocks=moved)
+
+    def DeleteSession(self, request: pb.SessionName) -> pb.Done:
+        """It may be repeated, to finish one that a silent store held up."""
+        tenant, name = identity = self._identity(request)
+        stores, spaces = self.catalog.stores(), set[bytes]()
+        copies = survey.copies_of(stores.members, store_pb2.LogName(tenant=tenant, name=name), stores.links)
+        if len(copies) == len(stores.links) and not any(header.length or header.deleted for header in copies.values()):
+            self.catalog.copies(identity, stores)
+        with contextlib.suppress(DamagedError, UnavailableError):
+            for entry in survey.read_log(stores.members, tenant, name, copies):
+                for keys in entry.references.values():
+                    spaces.update(keys[at : at + SPACE_BYTES] for at in range(0, len(keys), KEY_BYTES))
+        self.cluster.perform("delete", SessionOptions(name, tenant=tenant))
+        self.catalog.forget()
+        spaces.update(*self.cluster.ask_engines(_FORGET_SECONDS, "forget", identity).values())
+
+        def in_use() -> list[bytes]:
+            return [key for keys in self.cluster.ask_engines(_FORGET_SECONDS, "keys_in_use").values() for key in keys]
+
+        if (erased := upkeep.purge(self.cluster.pool().members, spaces, in_use)) is None:
+            raise UnavailableError(
+                f"the log of {name!r} is erased, but not its blocks, since a store is silent or has a damaged log: "
+                "delete it again once `evoke inspect verify` passes"
+            )
+        return pb.Done(blocks=erased)
+
+    def ExportSession(self, request: pb.SessionName) -> Iterator[pb.Piece]:
+        tenant, name = identity = self._identity(request)
+        copies = self.catalog.copies(identity, stores := self.catalog.stores())
+        log, entries = store_pb2.LogName(tenant=tenant, name=name), survey.read_log(stores.members, *identity, copies)
+        for frame in archive.write(log, entries):
+            for at in range(0, len(frame), _PIECE_BYTES):
+                yield pb.Piece(data=frame[at : at + _PIECE_BYTES])
+
+    def ImportSession(self, pieces: Iterator[pb.Piece]) -> pb.SessionName:
+        self.caller.require_admin()
+        first = next(pieces, pb.Piece())
+        data = bytearray(first.data)
+        for piece in pieces:
+            data += piece.data
+            limits.check_bytes("the archive", len(data), archive.LARGEST_BYTES)
+        log, entries = archive.read(bytes(data))
+        session = pb.SessionName(tenant=first.session.tenant or log.tenant, name=first.session.name or log.name)
+        tenant, name = identity = self._identity(session)
+        taken = InputError(f"there is a session {name!r} already: delete it, or give another name")
+        with contextlib.suppress(NotFoundError):
+            self.catalog.copies(identity, self.catalog.stores())
+            raise taken
+        if not self.cluster.pool().open_log(tenant, name).fill(entries):
+            raise taken
+        self._tell(tenant, name, "imported", f"{len(entries)} entries were imported")
+        return session
+
+    def Drain(self, request: pb.DrainRequest) -> Iterator[pb.DrainProgress]:
+        self.caller.require_admin()
+        return drain(self.cluster, request, self.awaited)
+
+    def Repair(self, _: pb.Empty) -> pb.Verification:
+        self.caller.require_admin()
+        return integrity.repair(self.cluster)
+
+    def _tell(self, tenant: str, name: str, kind: str, message: str) -> None:
+        with journal.about("", tenant, name):
+            journal.tell(kind, message)
+
+
+def _blocks_in(viewed: view.View, messages: list[Message], *tiers: str) -> int:
+    return sum(tier in tiers for tier, _ in viewed.located([block for each in messages for block in each.blocks]))
+
+
+def _send_keys(viewed: view.View, messages: list[Message], with_caches: bool, method: str, kind: type) -> None:
+    """To every store, since each ignores the keys that it lacks."""
+    keys, folded = [span.key for each in messages for span in each.spans if span.key], viewed.transcript.folded
+    if with_caches and folded:
+        keys += folded.keys
+    for at in range(0, len(keys), _KEYS_PER_CALL):
+        request = kind(keys=keys[at : at + _KEYS_PER_CALL])
+        send = functools.partial(Link.call, method=method, request=request, timeout_seconds=BULK_SECONDS)
+        viewed.stores.members.ask(viewed.stores.links, send).all()
