@@ -37,7 +37,7 @@ def site(monkeypatch):
 
 def own_megabytes(process):
     """Without mapped files, which the system takes back when it likes."""
-    fields = dict(line.split(":") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
     return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) * 1024 / 1e6
 
 
