@@ -35,7 +35,7 @@ class EvokePolicy(Policy):
 
     def plan(self, turn: Turn) -> Plan:
         found = turn.matches()
-        matches = [match for match in found if not _looks_alike(match, found[0])]
+        matches = [match for match in found if not _looks_alike(match, found[0], turn.follows_up)]
         best_tokens = len(matches[0].block) if matches else 0
         recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
         if not turn.follows_up and _stands_alone(found, turn.latest(recent_tokens)):
@@ -48,7 +48,8 @@ class EvokePolicy(Policy):
             chosen.append(match)
             room -= len(match.block)
         refreshed = {match.block for match in chosen[: self.refresh_blocks]}
-        left_out = {match.block: self._why_not(match, found[0]) for match in found[: len(chosen) + _EXPLAINED_MATCHES]}
+        explained = found[: len(chosen) + _EXPLAINED_MATCHES]
+        left_out = {match.block: self._why_not(match, found[0], turn.follows_up) for match in explained}
         passages = _passages(chosen, self.placement)
         return Plan(recent_tokens, passages, refreshed, self.recall_again, passed_over=left_out)
 
@@ -67,17 +68,18 @@ class EvokePolicy(Policy):
         }
         return {name: block.priority * part for name, part in parts.items()}
 
-    def _why_not(self, match: Match, best: Match) -> str:
-        if _looks_alike(match, best):
+    def _why_not(self, match: Match, best: Match, follows_up: bool) -> str:
+        if _looks_alike(match, best, follows_up):
             return f"it lacks {best.terms[0]!r}, which the best match has"
         if match.score < self.weakest_match * best.score:
             return f"its score is under {self.weakest_match:.0%} of the best"
         return "the budget had no room left"
 
 
-def _looks_alike(match: Match, best: Match) -> bool:
+def _looks_alike(match: Match, best: Match, follows_up: bool) -> bool:
     """When one block holds most of a question's words, another that lacks the rarest is about something else."""
-    return best.coverage >= 0.7 and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
+    most = 0.35 if follows_up else 0.7  # a follow-up is searched for with the words of two questions
+    return best.coverage >= most and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
 
 
 def _stands_alone(matches: Sequence[Match], recent: Sequence[Summary]) -> bool:

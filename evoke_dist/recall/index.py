@@ -80,7 +80,9 @@ class SummaryIndex:
     ) -> list[Match]:
         """The best blocks first, by the sum of their z-scores for meaning and for words, times their priority.
 
-        The words of `context` count for less than the query's. `only` and `without` are message ids.
+        The words of `context` count for less than the query's. Holding some of each counts for more than holding all of
+        either, which only answers the last question again, or this one about something else. `only` and `without` are
+        message ids.
         """
         priorities = np.array(self._priorities)
         live = priorities > 0
@@ -94,7 +96,10 @@ class SummaryIndex:
         meaning = np.concatenate([np.einsum("rw,w->r", slab, wide) for slab in self._embeddings])[: len(live)]
         weights = dict.fromkeys(terms(context), CONTEXT_WEIGHT) | dict.fromkeys(terms(query), 1.0)
         asked = self._query_terms(weights, live)
-        meaning, words = _standardised(meaning[live]), _standardised(self._bm25(asked, live))
+        words = self._bm25([term for term in asked if weights[term.text] == 1], live)
+        if borrowed := [term for term in asked if weights[term.text] < 1]:
+            words = np.square(np.sqrt(words) + np.sqrt(self._bm25(borrowed, live)))
+        meaning, words = _standardised(meaning[live]), _standardised(words)
         scores = meaning + words
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
         rows, rarity = np.flatnonzero(live), sum(term.rarity for term in asked) or 1.0
@@ -120,7 +125,7 @@ class SummaryIndex:
                 counts[rows] = held
                 if holders := int(live[rows].sum()):
                     found.append(_Term(text, weight * math.log((blocks + 1) / (holders + 0.5)), counts))
-        return sorted(found, key=lambda term: -term.rarity)
+        return sorted(found, key=lambda term: -term.rarity / weights[term.text])
 
     def _bm25(self, asked: list[_Term], live: NDArray[np.bool_]) -> Scores:
         lengths = np.array(self._lengths)

@@ -27,6 +27,21 @@ def test_a_follow_up_takes_its_subject_from_the_turns_before(rig, script, policy
     assert "zebra" not in recalled(session.ask("When does the walrus festival open?"))
 
 
+def test_a_follow_up_recalls_what_it_asks_of_its_own_subject_and_of_no_other(rig, script):
+    session = rig.session(budget=600)
+    prices = {"zebra": 4711, "walrus": 1234, "otter": 2345, "bison": 3456, "heron": 5678}
+    session.add(
+        scattered(
+            "The zebra festival takes place in Oslo.",
+            *(f"A ticket for the {name} festival costs {price} dollars." for name, price in prices.items()),
+        )
+    )
+    script("The zebra festival takes place in Oslo.")
+    session.ask("Where does the zebra festival take place?", 40, ignore_eos=False)
+    reply = session.ask("And what does a ticket cost?", remember=False)
+    assert [price for price in prices.values() if str(price) in recalled(reply)] == [4711]
+
+
 @pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(recall_again=false)", False)])
 def test_a_reply_recalls_its_second_fact_without_a_prefill(rig, script, policy, found):
     session, question = (
