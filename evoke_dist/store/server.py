@@ -123,7 +123,7 @@ class StoreServer:
         return pb.Empty()
 
     def LackedBlocks(self, request: pb.Keys) -> pb.Keys:
-        return pb.Keys(keys=[key for key in _keys(request) if key not in self.tiers])
+        return pb.Keys(keys=[key for key in _keys(request) if not self.tiers.keeps(key)])
 
     def ListReferences(self, _: pb.Empty) -> Iterator[pb.Keys]:
         for header in self.logs.headers():

@@ -71,9 +71,9 @@ class Tiers:
         self._arrived.set()
         return True
 
-    def __contains__(self, key: BlockKey) -> bool:
-        """Unlike `has`, this is no use of the block."""
-        return key in self.warm or key in self.cold
+    def keeps(self, key: BlockKey) -> bool:
+        """Whether the block is on disk or on its way there. Unlike `has`, this is no use of it."""
+        return key in self._unsaved or key in self.cold
 
     def saved_keys(self) -> list[BlockKey]:
         self.flush()
@@ -143,7 +143,7 @@ class Tiers:
                     self.warm.remove(key)
 
     def verify(self, removes: bool) -> tuple[int, list[BlockKey]]:
-        """The number of blocks, and those of which a copy is damaged."""
+        """The number of blocks, and those of which a copy is damaged. A sound copy in RAM mends the disk's."""
         keys, damaged = self.saved_keys(), []
         for key in keys:
             with self._lock:
@@ -152,7 +152,11 @@ class Tiers:
                     self.warm.remove(key)
                     self.cold.damaged_blocks += 1
             on_disk = self.cold.is_damaged(key, removes)
+            with self._lock:
+                if on_disk and removes and key in self.warm:
+                    self._unsaved[key] = None
             damaged += [key] * (in_memory or on_disk)
+        self.flush()
         return len(keys), damaged
 
     def flush(self) -> None:

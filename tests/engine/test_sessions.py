@@ -220,7 +220,7 @@ def test_collection_keeps_what_sessions_refer_to_and_takes_what_was_superseded(r
     rig.store.tiers.flush()
     assert upkeep.collect(rig.pool.members, 1e-9)
     assert not rig.pool.has(list(old))
-    assert all(span.key in rig.store.tiers for span in session.inner.transcript.spans.values())
+    assert all(rig.store.tiers.keeps(span.key) for span in session.inner.transcript.spans.values())
     assert rig.session("second", budget=600).add(DOCUMENT).prefilled_tokens == 0
 
 

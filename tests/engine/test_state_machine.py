@@ -86,7 +86,7 @@ class Tiering(RuleBasedStateMachine):
             assert stored in (None, payload(number))
             if stored is None:
                 self.tiers.put(pack(key(number), payload(number)))
-                assert key(number) in self.tiers
+                assert self.tiers.stat([key(number)])[0]
             self.pages[slots] = number
             lease.keep(key(number), span(number), slots)
             lease.settle(key(number))

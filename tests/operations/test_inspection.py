@@ -251,6 +251,7 @@ def test_verify_finds_damaged_blocks_and_logs_and_repair_mends_them(site):
     assert printed("admin", "repair")["repaired"] == 2
     until(lambda: len(printed("inspect", "block", key)["replicas"]) == 2)
     assert "none damaged" in evoke("inspect", "verify", status=0).stdout
+    until(lambda: printed("inspect", "cluster")["missing_block_replicas"] == 0)
 
 
 @pytest.mark.parametrize("kind", ["StoreActor", "EngineActor"])

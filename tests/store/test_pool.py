@@ -41,7 +41,7 @@ def read(pool, keys=KEYS):
 
 
 def holders(stores, key):
-    return {store.folder.store_id for store in stores if key in store.tiers}
+    return {store.folder.store_id for store in stores if store.tiers.stat([key])[0]}
 
 
 def homes(stores, key):

@@ -107,6 +107,28 @@ def test_a_flipped_byte_on_disk_is_a_counted_miss(tmp_path):
     store.close()
 
 
+def test_a_block_damaged_on_disk_is_saved_again_from_its_warm_copy(tmp_path):
+    tiers = Tiers(WarmTier(MIB), ColdTier(tmp_path, 2 * MIB))
+    tiers.put(block(0))
+    tiers.flush()
+    with tiers.cold.path.open("r+b") as file:
+        file.seek(tiers.cold.path.read_bytes().index(block(0)[5000:5020]))
+        file.write(b"damage")
+    assert [tiers.verify(removes) for removes in (False, True, False)] == [(1, [key(0)]), (1, [key(0)]), (1, [])]
+    assert tiers.cold.get(key(0)) == block(0)
+    tiers.close()
+
+
+def test_a_block_in_ram_that_the_disk_did_not_take_is_not_kept(tmp_path):
+    tiers = Tiers(WarmTier(8 * MIB), ColdTier(tmp_path, MIB))
+    tiers.put(block(0, 2 * MIB))
+    tiers.put(block(1))
+    assert tiers.keeps(key(1))
+    tiers.flush()
+    assert (tier_of(tiers, 0), tiers.keeps(key(0)), tiers.keeps(key(1))) == ("warm", False, True)
+    tiers.close()
+
+
 def test_a_second_owner_and_a_newer_format_are_refused(tmp_path):
     store = StoreServer(tmp_path, LIMITS)
     with pytest.raises(StoreError, match="in use"):
