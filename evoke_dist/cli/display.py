@@ -4,19 +4,26 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-from rich import progress
-from rich.console import Console
+from functools import cache
+from typing import TYPE_CHECKING
 
 from evoke_dist.results import Progress, Reply
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 
-notes = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+@cache
+def _notes() -> "Console":
+    from rich.console import Console  # only now, so that `evoke inspect` starts sooner
+
+    return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def note(text: str) -> None:
-    notes.print(plain(text), style="dim")
+    _notes().print(plain(text), style="dim")
 
 
 def skipped(reason: str) -> None:
@@ -36,15 +43,17 @@ def write(piece: str) -> None:
 @contextmanager
 def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
     """Gives a function that shows a step on a terminal, or with None takes the bar away."""
+    from rich import progress
+
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
-        console=notes,
+        console=_notes(),
         transient=True,
         redirect_stdout=False,
-        disable=not notes.is_terminal,
+        disable=not _notes().is_terminal,
     )
 
     def show(step: Progress | None) -> None:

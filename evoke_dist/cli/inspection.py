@@ -1,6 +1,7 @@
 """`evoke inspect`."""
 
 import contextlib
+import gc
 import itertools
 import json
 import shutil
@@ -62,6 +63,7 @@ def session(remote: Remote, name: Name) -> None:
 @command(app)
 def blocks(remote: Remote, name: Annotated[str, typer.Option("--session", metavar="NAME")]) -> None:
     """A session's blocks, in order."""
+    gc.disable()  # a long list makes many objects, and no garbage
     pages = remote.pages("ListBlocks", pb.BlocksRequest(session=remote.session(name)))
     show(remote, [block for page in pages for block in page.blocks], reports.blocks)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -88,19 +89,23 @@ def command(app: typer.Typer, name: str | None = None) -> Callable[[Callable[...
 
 def as_json(message: Message) -> dict[str, Any]:
     """Unlike protobuf's own, with every field, and with numbers as numbers."""
-    fields: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            value = dict(sorted(value.items()))
-        elif field.is_repeated:
-            value = list(map(as_json, value) if field.message_type else value)
-        elif field.has_presence and not message.HasField(field.name):
-            value = None
-        elif field.message_type:
-            value = as_json(value)
-        fields[field.name] = value
-    return fields
+    return {name: read(message) for name, read in _readers(message.DESCRIPTOR)}
+
+
+@functools.cache
+def _readers(kind: Any) -> list[tuple[str, Callable[[Message], Any]]]:
+    return [(field.name, _reader(field)) for field in kind.fields]
+
+
+def _reader(field: Any) -> Callable[[Message], Any]:
+    get, convert = operator.attrgetter(field.name), as_json if field.message_type else lambda value: value
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return lambda message: {key: entries[key] for key in sorted(entries)} if (entries := get(message)) else {}
+    if field.is_repeated:
+        return lambda message: list(map(convert, get(message)[:]))
+    if field.has_presence:
+        return lambda message: convert(get(message)) if message.HasField(field.name) else None
+    return get
 
 
 @contextlib.contextmanager

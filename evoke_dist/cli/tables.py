@@ -1,5 +1,6 @@
 """Tables for a terminal or a pipe. Whatever is in them is printed as plain text, and rich is too slow for long ones."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,11 +10,12 @@ from rich.cells import cell_len, set_cell_size
 _GAP = "  "
 _PIPE_COLUMNS = 160
 _LEAST_LAST_COLUMNS = 24
+_UNUSUAL = re.compile("[^ -~]")
 
 
 def shown(text: str) -> str:
     """Line ends, escapes and other unprintable characters are written as Python would."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else _UNUSUAL.sub(lambda it: _escaped(it[0]), text)
 
 
 def columns() -> int:
@@ -22,27 +24,39 @@ def columns() -> int:
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]], cuts_last: bool = False) -> str:
     """Whole numbers go to the right. With `cuts_last`, the last column ends at the screen's edge."""
-    rows = list(rows)
-    numeric = [all(isinstance(row[at], int) for row in rows) and bool(rows) for at in range(len(heads))]
-    lines = [
-        list(heads),
-        *([f"{cell:,}" if isinstance(cell, int) else shown(str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-    room = max(columns() - sum(widths[:-1]) - len(_GAP) * (len(heads) - 1), _LEAST_LAST_COLUMNS)
-    for line in lines:
-        if cuts_last and _width(line[-1]) > room:
-            line[-1] = set_cell_size(line[-1], room - 1) + "\u2026"
-        for at, cell in enumerate(line):
-            padding = " " * (widths[at] - _width(cell))
-            line[at] = padding + cell if numeric[at] else cell + padding
-    return "\n".join(_GAP.join(line).rstrip() for line in lines if any(heads) or line is not lines[0])
+    *first, last = zip(heads, *rows, strict=True)
+    laid = [_aligned(column) for column in first]
+    room = max(columns() - sum(_width(column[0]) + len(_GAP) for column in laid), _LEAST_LAST_COLUMNS)
+    laid.append([_cut(cell, room) for cell in map(_written, last)] if cuts_last else _aligned(last))
+    return "\n".join([_GAP.join(line).rstrip() for line in zip(*laid, strict=True)][not any(heads) :])
 
 
 def pairs(fields: dict[str, object]) -> str:
     return table(
         ["", ""], ((name, f"{value:,}" if isinstance(value, int) else value) for name, value in fields.items())
     )
+
+
+def _aligned(column: Sequence[object]) -> list[str]:
+    """The first cell is the head."""
+    cells = list(map(_written, column))
+    widths = list(map(_width, cells))
+    most, justify = max(widths), str.rjust if all(isinstance(cell, int) for cell in column[1:]) else str.ljust
+    return [justify(cell, len(cell) + most - width) for cell, width in zip(cells, widths, strict=True)]
+
+
+def _written(cell: object) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else shown(str(cell))
+
+
+def _cut(text: str, room: int) -> str:
+    if _width(text) <= room:
+        return text
+    return (text[: room - 1] if text.isascii() else set_cell_size(text, room - 1)) + "\u2026"
+
+
+def _escaped(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]
 
 
 def _width(text: str) -> int:
