@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ _ROUTER_THREADS = 32
 _CLOSE_SECONDS = 660.0
 _CLIENT_SCHEME, _CLIENT_PORT = "ray://", 10001
 _REACH_SECONDS = 5.0
+
+warnings.filterwarnings("ignore", "More than 10MB of messages", module="ray.util.client")  # documents, sent in pieces
 
 _lock = threading.Lock()
 _clients: list[str] = []  # the address of each open client; Ray allows a process only one cluster
