@@ -41,6 +41,7 @@ class StoreActor:
                 with contextlib.suppress(OSError):  # on a full disk it can still serve, and the next round tries again
                     server.folder.keep_membership(membership)
                     self._membership = membership
+        machine.return_free_memory()
         return StoreState(server.folder.store_id, server.address, self._membership, entries=self._journal.take())
 
     def rebalance(self, roster: Roster) -> bool:

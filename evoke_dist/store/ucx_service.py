@@ -15,7 +15,7 @@ from evoke_dist.transport.ucx_connection import Connection, UcxError
 
 _TRANSFER_SECONDS = 30.0
 _RETURN_SECONDS = 2.0
-_IDLE_CONNECTIONS = 256  # engines do not say goodbye; one whose connection has gone makes another
+_IDLE_CONNECTIONS = 256  # a host that vanishes closes nothing; a peer whose connection has gone makes another
 
 
 class UcxService:
@@ -26,6 +26,10 @@ class UcxService:
         self._senders = ThreadPoolExecutor(64, "evoke-ucx")
 
     def connect(self, peer: pb.UcxPeer) -> pb.UcxPeer:
+        with self._returned:
+            abandoned = [self._idle.pop(name) for name in list(self._idle) if not self._idle[name].is_alive()]
+        for connection in abandoned:
+            connection.close()
         try:
             connection = Connection(self._host)
             connection.connect(peer.address, peer.settings)

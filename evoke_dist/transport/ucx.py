@@ -18,7 +18,7 @@ from evoke_dist.transport.interface import Deliver
 from evoke_dist.transport.ucx_connection import Connection, UcxError, address_towards
 
 _AHEAD = 4  # blocks on their way while one is being checked
-_IDLE_LANES = 2
+_IDLE_LANES = 4
 _HANDSHAKE_SECONDS = 20.0  # the store may have to import ucxx first
 
 

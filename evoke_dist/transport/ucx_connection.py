@@ -110,6 +110,13 @@ class Connection:
                 if self._worker.arm():
                     self._events.poll(1)
 
+    def is_alive(self) -> bool:
+        """False once the peer has closed its end, or has died."""
+        with contextlib.suppress(UcxError), _translated():
+            self._worker.progress()
+            return bool(self._endpoint.alive)
+        return False
+
     def close(self) -> None:
         with contextlib.suppress(Exception):
             if self._endpoint is not None:

@@ -2,6 +2,7 @@
 
 import random
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,6 +62,18 @@ def test_a_stalled_store_costs_one_deadline_and_no_later_read_gets_its_answer(tr
     with store.tiers._lock, pytest.raises(UnavailableError):
         read(transport, KEYS[3:4], seconds=0.3)
     assert read(transport, KEYS[2:3]) == {KEYS[2]: ("warm", PAYLOADS[KEYS[2]])}
+
+
+def test_a_store_closes_the_ucx_connections_of_peers_that_have_gone_and_keeps_the_others(store):
+    pytest.importorskip("libucx")
+    channel, files = Channel(store.address), []
+    (staying := Ucx(channel)).write([pack(KEYS[2], PAYLOADS[KEYS[2]])], 10)
+    for _ in range(20):
+        assert read(Ucx(channel), KEYS[2:3])
+        files.append(psutil.Process().num_fds())
+    assert min(files[-5:]) < files[0] + 20  # a connection has seven
+    assert read(staying, KEYS[2:3])
+    channel.close()
 
 
 @given(st.sampled_from([pb.TIER_ABSENT, pb.TIER_WARM, pb.TIER_COLD]), st.integers(0, 40_000))
