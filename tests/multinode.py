@@ -39,6 +39,7 @@ class Nodes:
         self.address = f"ray://127.0.0.1:{port}"
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
         environment = os.environ | {
+            "GRPC_ENABLE_FORK_SUPPORT": "0",
             "HOME": str(self.home),
             "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]),
             "RAY_TMPDIR": str(self.home),

@@ -29,6 +29,8 @@ _ROUTER_THREADS = 32
 _CLOSE_SECONDS = 660.0
 _CLIENT_SCHEME, _CLIENT_PORT = "ray://", 10001
 _REACH_SECONDS = 5.0
+# The process that a head forks for each client sometimes dies at once, unless gRPC's fork handlers are off there.
+_CRASH_SIGNS = ("Starting Ray client server failed", "in start_specific_server")
 
 warnings.filterwarnings("ignore", "More than 10MB of messages", module="ray.util.client")  # documents, sent in pieces
 
@@ -176,11 +178,11 @@ def _connect(address: str) -> None:
             raise UnavailableError(
                 f"nothing answers at {address} ({getattr(error, 'strerror', None) or error})"
             ) from None
-    for attempts_left in (2, 1, 0):
+    for attempts_left in (4, 3, 2, 1, 0):
         try:
             return init_ray({}, address=address, namespace=NAMESPACE)
         except Exception as error:  # Ray raises many kinds, for tokens and for versions too
             ray.shutdown()
             reason = " ".join(str(error).split())
-            if not attempts_left or "Starting Ray client server failed" not in reason:  # as it does on a busy head
+            if not attempts_left or not any(sign in reason for sign in _CRASH_SIGNS):
                 raise UnavailableError(f"cannot connect to Ray at {address}: {reason[:400]}") from None
