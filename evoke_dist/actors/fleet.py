@@ -52,6 +52,7 @@ class Fleet:
         self.membership = Membership()
         self.roster = Roster({})
         self.hosts: dict[str, str] = {}  # of every store that has run, by its id
+        self.store_ids: dict[str, str] = {}  # by node's id: the last that ran there, also while it is being replaced
         self._settled: Membership | None = None
         self._ready_names: set[str] = set()
         self._drains: dict[str, bool] = {}
@@ -162,9 +163,9 @@ class Fleet:
             replicas = max(min(replicas, len(stores - draining)), 1)
         wanted = Membership(newest.version, tuple(sorted(stores)), min(copies, replicas), tuple(sorted(draining)))
         self.membership = newest if wanted == newest else dataclasses.replace(wanted, version=newest.version + 1)
-        self.hosts = self.hosts | {
-            store.state.store_id: store.host for store in self.stores.values() if store.state.store_id
-        }
+        opened = [store for store in self.stores.values() if store.state.store_id]
+        self.hosts = self.hosts | {store.state.store_id: store.host for store in opened}
+        self.store_ids = self.store_ids | {store.node_id: store.state.store_id for store in opened}
         _tell_changes("store", set(self.roster.addresses.values()), addresses.values())
         absent = frozenset(stores) - addresses.keys()
         self.roster = Roster(addresses, replicas, absent, wanted.log_copies, draining, self._deployment.secret)

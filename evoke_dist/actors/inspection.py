@@ -90,17 +90,18 @@ class Inspection:
         fleet, found = self._fleet, []
         for store in fleet.stores.values():
             engines = {name: each.state for name, each in fleet.engines.items() if each.node_id == store.node_id}
+            store_id = store.state.store_id or fleet.store_ids.get(store.node_id, "")
             found.append(
                 Node(
                     id=store.node_id,
                     host=store.host,
-                    store_id=store.state.store_id,
+                    store_id=store_id,
                     engines={name: state.info.name if state.info else "" for name, state in engines.items()},
                     requests=sum(state.requests for state in engines.values()),
                     errors=tuple(
                         str(error) for error in (store.state.error, *(e.error for e in engines.values())) if error
                     ),
-                    may_hold_logs=store.state.store_id in fleet.membership.stores,
+                    may_hold_logs=store_id in fleet.membership.stores,
                 )
             )
         # After the pool is repaired, a lost node is still listed, unless it was drained or another runs on its host.

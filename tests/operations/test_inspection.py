@@ -356,8 +356,13 @@ def test_draining_a_node_under_load_loses_no_block_and_fails_no_request(site):
 
 
 def test_a_lost_node_is_listed_with_the_replicas_that_are_missing(site):
+    def noticed():  # a node's actors outlive it for a moment
+        cluster = printed("inspect", "cluster")
+        return any(not node["store"]["answers"] for node in cluster["nodes"]) and cluster
+
     site.nodes.tell("kill")
-    cluster = printed("inspect", "cluster")
+    cluster = until(noticed, 30)
+    assert sorted(node["state"] for node in cluster["nodes"])[1:] == ["up", "up"]
     assert sum(node["state"] in ("lost", "not answering") for node in cluster["nodes"]) == 1
     assert cluster["missing_block_replicas"] > 0 < cluster["missing_log_replicas"]
     wait_until_whole(site.client, 2)

@@ -103,7 +103,7 @@ def _node(
     if not node.id:
         state = "lost"
     elif any(known and not answers for known, answers in parts):
-        state = "not answering"
+        state = "failed" if node.errors else "not answering"
     elif node.store_id in members.roster.draining:
         busy = node.may_hold_logs or node.requests or (found and found.cold.blocks)
         state = "draining" if busy else "drained"
