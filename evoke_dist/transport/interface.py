@@ -17,6 +17,6 @@ class Transport(Protocol):
     name: str
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:
-        """Delivers each block that the store has undamaged."""
+        """Delivers each block that the store has undamaged, in any order, and perhaps from other threads."""
 
     def write(self, blocks: Sequence[Buffer], timeout_seconds: float) -> None: ...

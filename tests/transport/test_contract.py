@@ -55,7 +55,7 @@ def test_blocks_come_back_whole_with_their_tier_and_absent_ones_do_not(transport
 
 def test_a_block_damaged_in_memory_is_not_delivered(transport, store):
     store.tiers.warm.view(KEYS[2])[1000] ^= 1
-    assert list(read(transport, KEYS[1:4])) == [KEYS[1], KEYS[3]]
+    assert set(read(transport, KEYS[1:4])) == {KEYS[1], KEYS[3]}
 
 
 def test_a_stalled_store_costs_one_deadline_and_no_later_read_gets_its_answer(transport, store):
