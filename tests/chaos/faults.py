@@ -11,7 +11,7 @@ from evoke_dist.transport import inspection_pb2 as pb
 from tests.ray_up.hosts import run
 from tests.rig import until
 
-POISON = b"\xff" * 64  # as KV it is NaNs, which no reply would survive
+POISON = b"\xff" * 64  # as KV it is NaNs, which would fail the request that used them
 
 
 def actor(site, random, kind):

@@ -108,7 +108,6 @@ def check(requests, operator, reference):
             reply = logged.pop(0) if request.is_question else None
             counts["acknowledged turns"] += not request.error
             assert request.error or reply == request.reply, f"{request} was told other than the log's {reply!r}"
-            assert reply != "", f"{request} was answered from NaNs"
             if alone and request.is_question:
                 assert alone.ask(request.text, **SHORT).text == reply, f"{request} differs from an undisturbed run"
                 counts["replies equal to an undisturbed run's"] += 1

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evoke_dist.errors import ModelError
 from evoke_dist.model.sampling import Sampler, TextStream
 
 LOGITS = np.log(np.array([0.15, 0.5, 0.05, 0.3], np.float32))
@@ -18,6 +19,14 @@ def test_temperature_and_top_p_shape_the_distribution():
     assert shares(1, 1) == pytest.approx([0.15, 0.5, 0.05, 0.3], abs=0.03)
     assert shares(0.5, 1) == pytest.approx([0.062, 0.685, 0.007, 0.247], abs=0.03)
     assert shares(1, 0.7) == pytest.approx([0, 0.625, 0, 0.375], abs=0.03)
+
+
+def test_nans_in_the_cache_fail_the_request(rig):
+    session = rig.session()
+    session.add("The harbour board signed the lease.")
+    rig.engine.runtime.runner.pages.tensor.fill_(np.nan)
+    with pytest.raises(ModelError, match="not finite"):
+        session.ask("Who signed it?")
 
 
 def test_a_seed_repeats_a_reply(rig):
