@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.rig import until
+from tests.rig import listens, until
 
 PROGRAM = """
 import sys
@@ -54,7 +54,7 @@ class Nodes:
         self._wait()
         for _ in range(count - 1):
             self.tell("add")
-        until(lambda: listens(port), 60, "Ray Client's server, which starts after its node")
+        until(lambda: listens("127.0.0.1", port), 60, "Ray Client's server, which starts after its node")
 
     def tell(self, command):
         """`add` starts a node, and `kill` kills the last."""
@@ -78,11 +78,6 @@ class Nodes:
 
     def _wait(self):
         assert "done\n" in iter(self._process.stdout.readline, "")
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def wait_until_whole(client, nodes):

@@ -1,5 +1,7 @@
 """A real engine and real stores in the test's own process, without Ray."""
 
+import socket
+import struct
 import time
 
 from evoke_dist.engine.engine import Engine
@@ -32,6 +34,20 @@ class Rig:
             self.engine.close()
             self.pool.close()
             self.store.close()
+
+
+def damage_free_pages(path):
+    """Overwrites the header of the root of an LMDB file's tree of free pages, which only writers read."""
+    with path.open("r+b") as file:
+        metas = [struct.unpack_from("=80xQ56xQ", file.read(4096)) for _ in range(2)]
+        file.seek(4096 * max(metas, key=lambda meta: meta[1])[0])
+        file.write(b"\xff" * 16)
+
+
+def listens(host, port):
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((host, port)) == 0
 
 
 def until(condition, seconds=60, what="the condition"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 
 import ray
 
@@ -15,6 +16,7 @@ from evoke_dist.store.members import Members, Roster
 from evoke_dist.store.server import Limits, StoreServer
 
 _LARGEST_DEFAULT_WARM_BYTES = 32 << 30
+_SCRUB_SECONDS = 24 * 3600.0
 
 
 class StoreActor:
@@ -45,17 +47,26 @@ class StoreActor:
         return StoreState(server.folder.store_id, server.address, self._membership, entries=self._journal.take())
 
     def rebalance(self, roster: Roster) -> bool:
-        if self._server is None or not self._rebalancing.acquire(blocking=False):
+        if (server := self._server) is None or not self._rebalancing.acquire(blocking=False):
             return False
         try:
             with contextlib.closing(Members(roster, self._settings.transport)) as members:
-                return upkeep.rebalance_blocks(self._server.tiers, self._server.folder.store_id, members)
+                scrubbed = self._scrub(server, members)
+                return upkeep.rebalance_blocks(server.tiers, server.folder.store_id, members) and scrubbed
         finally:
             self._rebalancing.release()
 
     def close(self) -> None:
         if self._server:
             self._server.close()
+
+    def _scrub(self, server: StoreServer, members: Members) -> bool:
+        """Once after each start, which may have rebuilt the logs without some entries, and then daily."""
+        if time.monotonic() >= server.scrub_at:
+            if not upkeep.scrub_logs(server.logs, members):
+                return False
+            server.scrub_at = time.monotonic() + _SCRUB_SECONDS
+        return True
 
     def _open(self, nodes_on_host: int, secret: str) -> StoreServer:
         settings = self._settings

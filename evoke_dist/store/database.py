@@ -1,7 +1,6 @@
 """LMDB the way both the cold tier and the logs need it."""
 
 import ctypes
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,12 @@ import lmdb
 import numpy as np
 
 from evoke_dist.errors import StoreError
+from evoke_dist.store.pages import NODE, NUMBER, ON_OWN_PAGES, PAGE_HEADER_BYTES
 
 PAGE_BYTES = 4096
 DATA_FILE = "data.mdb"
 FAILURES = (lmdb.Error, MemoryError, OverflowError, SystemError)  # the others come of a value's size that is nonsense
 _SLACK_BYTES = 4 << 20
-# LMDB 0.9's file format: a leaf's node is the value's size, flags, the key's size, the key, and the value or its page.
-_NODE, _PAGE_NUMBER, _ON_OWN_PAGES, _PAGE_HEADER_BYTES = struct.Struct("=IHH"), struct.Struct("=Q"), 1, 16
 
 
 def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ...]:
@@ -45,8 +43,8 @@ def place_of(cursor: Any, key: bytes, page_bytes: int) -> tuple[int | None, int]
     if not cursor.set_key(key):
         return None, 0
     address = np.frombuffer(cursor.key(), np.uint8).ctypes.data
-    size_bytes, flags, _ = _NODE.unpack(ctypes.string_at(address - _NODE.size, _NODE.size))
-    if not flags & _ON_OWN_PAGES:
+    size_bytes, flags, _ = NODE.unpack(ctypes.string_at(address - NODE.size, NODE.size))
+    if not flags & ON_OWN_PAGES:
         return None, size_bytes
-    (page,) = _PAGE_NUMBER.unpack(ctypes.string_at(address + len(key), _PAGE_NUMBER.size))
-    return page * page_bytes + _PAGE_HEADER_BYTES, size_bytes
+    (page,) = NUMBER.unpack(ctypes.string_at(address + len(key), NUMBER.size))
+    return page * page_bytes + PAGE_HEADER_BYTES, size_bytes

@@ -88,11 +88,7 @@ class DataFolder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)
-        folder = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_names(self.path)
 
     def _read_id(self) -> str | None:
         if not self._manifest.exists():
@@ -112,3 +108,12 @@ class DataFolder:
         store_id = uuid.uuid4().hex
         self._write(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
         return store_id
+
+
+def sync_names(folder: Path) -> None:
+    """Makes it durable that files were made or renamed in it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,20 @@ import xxhash
 from evoke_dist.blocks.keys import KEY_BYTES
 from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError
 from evoke_dist.machine import format_bytes
-from evoke_dist.store.database import FAILURES, is_broken, open_database
+from evoke_dist.store.database import DATA_FILE, FAILURES, is_broken, open_database
+from evoke_dist.store.pages import Snapshot
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
 
-_CHECKSUM_BYTES = 8
+TABLES = HEADERS, ENTRIES = "headers", "entries"
+_CHECKSUM_BYTES = _SEQUENCE_BYTES = 8
 
 
 class Logs:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self.limit_bytes, self.broken = limit_bytes, False
-        self._environment, self._headers, self._entries = open_database(folder, limit_bytes, "headers", "entries")
+        self._environment, self._headers, self._entries = open_database(folder, limit_bytes, *TABLES)
+        self._path = folder / DATA_FILE
         self._lock = threading.Lock()
         self._shares = Counter[str]()  # bytes by tenant
         self._uncommitted = Counter[str]()
@@ -47,9 +50,26 @@ class Logs:
         """Of what a tenant stores, counted once over all replicas."""
         return self._shares[tenant]
 
+    def check_file(self) -> bool:
+        """Whether the file's structure is whole. If not, it is `broken` from now on."""
+        try:
+            with self._reading():  # so that no page of the snapshot is written over
+                with self._lock:
+                    snapshot = Snapshot(self._path, TABLES, thorough=True)
+                with closing(snapshot):
+                    if snapshot.check():
+                        self.broken = True
+        except OSError as error:
+            raise DiskError(f"cannot read {self._path}: {error.strerror}") from None
+        except DamagedError:
+            if not self.broken:
+                raise
+        return not self.broken
+
     def verify(self) -> tuple[int, list[pb.LogHeader]]:
         """The number of logs, and those that are damaged."""
         listed = [(id, header) for id, header in self._listed() if header is None or header.length]
+        listed += [(id, None) for id in self._headless()]
         return len(listed), [header or pb.LogHeader(id=id) for id, header in listed if not self._is_whole(header)]
 
     def entries(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
@@ -152,6 +172,15 @@ class Logs:
         with self._reading() as transaction:
             return [(id, _listed_header(id, value)) for id, value in transaction.cursor(self._headers)]
 
+    def _headless(self) -> list[bytes]:
+        """The ids of logs that have entries but no header, as when its key is damaged."""
+        with self._reading() as transaction:
+            known = set(transaction.cursor(self._headers).iternext(values=False))
+            keys = transaction.cursor(self._entries).iternext(values=False)
+            strays = [key for key in keys if key[:-_SEQUENCE_BYTES] not in known]
+            whole = [key for key in strays if checked(key, transaction.get(key, b"", db=self._entries)) is not None]
+            return sorted({key[:-_SEQUENCE_BYTES] for key in whole})
+
     def _is_whole(self, header: pb.LogHeader | None) -> bool:
         try:
             return header is not None and all(entry is not None for entry in self.entries(header.log))
@@ -160,23 +189,23 @@ class Logs:
 
     def _header(self, transaction: Any, log: pb.LogName) -> pb.LogHeader:
         value = transaction.get(log_id(log), db=self._headers)
-        if value is None:
+        if value is None and not _seek(transaction.cursor(self._entries), log_id(log), 0):
             return pb.LogHeader(log=log)
-        if (body := _checked(log_id(log), value)) is None:
+        if (body := checked(log_id(log), value or b"")) is None:
             raise DamagedError(f"the log of session {log.name!r} has a damaged header")
         (header := pb.LogHeader.FromString(body)).log.CopyFrom(log)
         return header
 
     def _entry(self, transaction: Any, log: pb.LogName, sequence: int) -> pb.LogEntry:
         key = _entry_key(log_id(log), sequence)
-        body = _checked(key, transaction.get(key, b"", db=self._entries))
+        body = checked(key, transaction.get(key, b"", db=self._entries))
         if body is None:
             raise DamagedError(f"the log of session {log.name!r} is damaged at entry {sequence}")
         return pb.LogEntry.FromString(body)
 
     def _truncate(self, transaction: Any, id: bytes, length: int) -> None:
         cursor = transaction.cursor(self._entries)
-        while cursor.set_range(_entry_key(id, length)) and cursor.key().startswith(id):
+        while _seek(cursor, id, length):
             cursor.delete()
 
     def _put_header(self, transaction: Any, header: pb.LogHeader) -> None:
@@ -211,7 +240,12 @@ def _check_epoch(header: pb.LogHeader, epoch: int) -> None:
 
 
 def _entry_key(id: bytes, sequence: int) -> bytes:
-    return id + sequence.to_bytes(8, "big")
+    return id + sequence.to_bytes(_SEQUENCE_BYTES, "big")
+
+
+def _seek(cursor: Any, id: bytes, sequence: int) -> bool:
+    """Whether the log has this entry or a later one. The cursor is then on it."""
+    return bool(cursor.set_range(_entry_key(id, sequence)) and cursor.key().startswith(id))
 
 
 def _share(header: pb.LogHeader) -> dict[str, int]:
@@ -220,7 +254,7 @@ def _share(header: pb.LogHeader) -> dict[str, int]:
 
 
 def _listed_header(id: bytes, value: bytes) -> pb.LogHeader | None:
-    if (body := _checked(id, value)) is None:
+    if (body := checked(id, value)) is None:
         return None
     (header := pb.LogHeader.FromString(body)).id = id
     return header
@@ -231,6 +265,6 @@ def _with_checksum(key: bytes, body: bytes) -> bytes:
     return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(key)) + body
 
 
-def _checked(key: bytes, value: bytes) -> bytes | None:
+def checked(key: bytes, value: bytes) -> bytes | None:
     body = value[_CHECKSUM_BYTES:]
     return body if xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(key)) == value[:_CHECKSUM_BYTES] else None

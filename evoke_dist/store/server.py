@@ -42,6 +42,7 @@ class StoreServer:
         if not secret and not ipaddress.ip_address(host).is_loopback:
             raise StoreError(f"a store will not listen on {host} without the cluster's secret")
         self.secret = secret
+        self.scrub_at = 0.0  # by the monotonic clock
         with ExitStack() as opened:
             self.folder = opened.enter_context(closing(DataFolder(path)))
             self.membership = self.folder.membership()  # as it was kept
@@ -64,7 +65,7 @@ class StoreServer:
     @property
     def must_start_anew(self) -> bool:
         """Whether it has a broken database that closing and opening it would replace."""
-        return self.tiers.cold.broken or (self.logs.broken and self.folder.membership().log_copies > 1)
+        return self.tiers.cold.broken or self.logs.broken
 
     def close(self) -> None:
         """Writes every warm block to the cold tier, and gives the folder up."""
@@ -150,6 +151,8 @@ class StoreServer:
         return pb.Empty()
 
     def Verify(self, check: pb.Check) -> pb.Findings:
+        if not self.logs.check_file():  # the store is about to start anew, and LMDB might crash on the way
+            return pb.Findings(log_file_is_broken=True)
         if check.dropped_headers:
             self.logs.drop_damaged(check.dropped_headers)
         blocks, damaged_blocks = self.tiers.verify(check.removes_damaged_blocks)

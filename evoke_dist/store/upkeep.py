@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import EvokeError, FencedError
+from evoke_dist.errors import DamagedError, EvokeError, FencedError
 from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
+from evoke_dist.store.logs import Logs
 from evoke_dist.store.members import Members
 from evoke_dist.store.replicated_log import ReplicatedLog
 from evoke_dist.store.tiers import Tiers
@@ -85,6 +86,31 @@ def _repair_logs(members: Members) -> bool:
         except (EvokeError, KeyError) as error:  # a store may leave meanwhile
             _log.warning("the log of %r was not repaired: %s", newest.log.name, error)
             done = False
+    return done
+
+
+def scrub_logs(logs: Logs, members: Members) -> bool:
+    """Run by each store, to find damage while the other replica is still whole. Returns whether that is done."""
+    try:
+        return logs.check_file() and mend_logs(members, logs.verify()[1])
+    except EvokeError as error:
+        _log.warning("the logs were not checked: %s", error)
+        return False
+
+
+def mend_logs(members: Members, damaged: Iterable[pb.LogHeader]) -> bool:
+    """Opening a log copies it anew to a replica that is damaged. Returns False if another try could mend more.
+
+    A damaged header has no name. `repair_logs` sees that copy as missing.
+    """
+    done = True
+    for log in [header.log for header in damaged if header.log.name]:
+        try:
+            with _repairing:
+                ReplicatedLog(members, log)
+        except EvokeError as error:
+            _log.warning("the damaged log of %r was not mended: %s", log.name, error)
+            done = done and isinstance(error, DamagedError)
     return done
 
 

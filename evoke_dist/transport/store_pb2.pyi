@@ -133,16 +133,18 @@ class Check(_message.Message):
     def __init__(self, removes_damaged_blocks: _Optional[bool] = ..., dropped_headers: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("blocks", "logs", "damaged_blocks", "damaged_logs")
+    __slots__ = ("blocks", "logs", "damaged_blocks", "damaged_logs", "log_file_is_broken")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LOGS_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_LOGS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FILE_IS_BROKEN_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     logs: int
     damaged_blocks: _containers.RepeatedScalarFieldContainer[bytes]
     damaged_logs: _containers.RepeatedCompositeFieldContainer[LogHeader]
-    def __init__(self, blocks: _Optional[int] = ..., logs: _Optional[int] = ..., damaged_blocks: _Optional[_Iterable[bytes]] = ..., damaged_logs: _Optional[_Iterable[_Union[LogHeader, _Mapping]]] = ...) -> None: ...
+    log_file_is_broken: bool
+    def __init__(self, blocks: _Optional[int] = ..., logs: _Optional[int] = ..., damaged_blocks: _Optional[_Iterable[bytes]] = ..., damaged_logs: _Optional[_Iterable[_Union[LogHeader, _Mapping]]] = ..., log_file_is_broken: _Optional[bool] = ...) -> None: ...
 
 class LogName(_message.Message):
     __slots__ = ("tenant", "name")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -73,6 +74,8 @@ def damage(what, how):
             how(file, random, path.stat().st_size)
         time.sleep(1.5)  # for the sessions to run into it
         until(lambda: repaired(site), 180, "the damage to be repaired")
+        for aside in host.home.glob("data/store-0/logs-damaged-*"):
+            shutil.rmtree(aside)
 
     return fault
 

@@ -29,7 +29,7 @@ from tests.operations.site import (
     tool,
     total,
 )
-from tests.rig import until
+from tests.rig import damage_free_pages, until
 
 ROOT = Path(__file__).parents[2]
 
@@ -252,6 +252,19 @@ def test_verify_finds_damaged_blocks_and_logs_and_repair_mends_them(site):
     until(lambda: len(printed("inspect", "block", key)["replicas"]) == 2)
     assert "none damaged" in evoke("inspect", "verify", status=0).stdout
     until(lambda: printed("inspect", "cluster")["missing_block_replicas"] == 0)
+
+
+def test_repair_has_a_log_file_rebuilt_whose_damage_only_a_write_would_meet(site):
+    reading(site, "outlasts its file", 0)
+    wait_until_whole(site.client, 3)
+    folders = sorted(site.data.glob("store-*"))
+    ids = [(folder / "store.json").read_text() for folder in folders]
+    for folder in folders[:2]:  # as many as a log has copies
+        damage_free_pages(folder / "logs/data.mdb")
+    assert printed("admin", "repair")["repaired"] == 2
+    assert [(folder / "store.json").read_text() for folder in folders] == ids
+    assert site.client.session("outlasts its file").ask(QUESTION, **SHORT).stats.recomputed_tokens == 0
+    wait_until_whole(site.client, 3)
 
 
 @pytest.mark.parametrize("kind", ["StoreActor", "EngineActor"])

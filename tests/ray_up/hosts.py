@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tests.rig import until
+from tests.rig import listens, until
 
 ROOT = Path(__file__).resolve().parents[2]
 NETWORK, BRIDGE = "10.77.0", "evoke0"
@@ -81,7 +81,7 @@ class Host:
         run("ip", "link", "add", link, "type", "veth", "peer", "name", "eth0", "netns", self._process.pid)
         run("ip", "link", "set", link, "master", BRIDGE, "up")
         self._process.stdin.close()
-        until(self._answers, 20, f"sshd on {self.name}")
+        until(lambda: listens(self.address, 22), 20, f"sshd on {self.name}")
 
     def ssh(self, command):
         options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
@@ -105,11 +105,6 @@ class Host:
         self._process.wait()
         psutil.wait_procs(inside, 10)
         subprocess.run(["ip", "link", "delete", self.link], capture_output=True)
-
-    def _answers(self):
-        with socket.socket() as probe:
-            probe.settimeout(1)
-            return probe.connect_ex((self.address, 22)) == 0
 
     def _seed_environment(self):
         """With no index to install from, the host's environment borrows this one's dependencies."""

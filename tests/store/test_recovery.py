@@ -1,16 +1,20 @@
-"""Files that LMDB can no longer walk, and logs of which one replica is damaged."""
+"""Files whose structure is damaged, and logs of which one replica is damaged."""
 
+import contextlib
 import os
+import resource
 
 import pytest
 
 from evoke_dist.blocks.format import pack
-from evoke_dist.errors import DamagedError, StoreError
+from evoke_dist.errors import DamagedError, DiskError, StoreError
+from evoke_dist.store import upkeep
 from evoke_dist.store.folder import Membership
 from evoke_dist.store.placement import log_id
+from evoke_dist.store.recovery import mark_broken
 from evoke_dist.store.server import StoreServer
 from evoke_dist.transport import store_pb2 as pb
-from tests.rig import LIMITS, pool_of
+from tests.rig import LIMITS, damage_free_pages, pool_of
 
 NAME = pb.LogName(tenant="t", name="s")
 
@@ -35,7 +39,7 @@ def test_truncated_blocks_start_empty_and_the_logs_stay(tmp_path, kept_bytes):
     store.close()
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 200_000])
+@pytest.mark.parametrize("kept_bytes", [0, 9_000])
 def test_truncated_logs_are_refused_untouched_or_if_others_have_them_set_aside(tmp_path, kept_bytes):
     for copies in (1, 2):
         id = filled(folder := tmp_path / str(copies), copies)
@@ -46,6 +50,80 @@ def test_truncated_logs_are_refused_untouched_or_if_others_have_them_set_aside(t
     assert (store.folder.store_id != id, store.logs.headers()) == (True, [])
     assert [path.stat().st_size for path in sorted(tmp_path.glob("*/logs*/data.mdb"))][::2] == [kept_bytes] * 2
     store.close()
+
+
+def started(folder):
+    return contextlib.closing(StoreServer(folder, LIMITS))
+
+
+def payloads(store):
+    return [entry.payload for entry in store.logs.entries(NAME)]
+
+
+def test_damage_that_no_read_meets_is_found_and_the_store_goes_on_as_itself(tmp_path):
+    id = filled(tmp_path, 2)
+    with started(tmp_path) as store:
+        damage_free_pages(tmp_path / "logs/data.mdb")
+        assert len(payloads(store)) == 8 and not store.must_start_anew
+        assert store.Verify(pb.Check()).log_file_is_broken and store.must_start_anew
+    damaged = (tmp_path / "logs/data.mdb").read_bytes()
+    with started(tmp_path) as store:
+        assert store.folder.store_id == id and store.Verify(pb.Check()) == pb.Findings(blocks=8, logs=1)
+        pool = pool_of(store, absent=frozenset(["the other replica"]), log_copies=2)
+        pool.open_log("t", "s").append("", b"more", {})
+        assert payloads(store) == [bytes(50_000)] * 8 + [b"more"]
+    assert [path.read_bytes() for path in tmp_path.glob("logs-damaged-*/data.mdb")] == [damaged]
+
+
+def test_entries_that_a_rebuilt_file_lacks_come_from_the_other_replica(tmp_path):
+    with started(tmp_path / "other") as other:
+        with started(tmp_path / "cut") as store:
+            log, id = pool_of(store, other, replicas=2).open_log("t", "s"), store.folder.store_id
+            for number in range(8):
+                log.append("", bytes([number]) * 50_000, {})
+        os.truncate(tmp_path / "cut/logs/data.mdb", 200_000)
+        with started(tmp_path / "cut") as store:
+            with pytest.raises(DamagedError, match="'s' is damaged at entry"):
+                payloads(store)
+            assert upkeep.scrub_logs(store.logs, pool_of(store, other, replicas=2, log_copies=2).members)
+            assert store.folder.store_id == id and payloads(store) == payloads(other) and len(payloads(store)) == 8
+
+
+@pytest.mark.parametrize("left", ["logs logs-draft", "logs logs-rebuilt", "logs-damaged-1 logs-rebuilt"])
+def test_a_store_that_died_while_rebuilding_loses_nothing(tmp_path, left):
+    id, (old, new) = filled(tmp_path, 1), left.split()
+    content = (tmp_path / "logs/data.mdb").read_bytes()
+    (tmp_path / new).mkdir()
+    (tmp_path / new / "data.mdb").write_bytes(content[:20_000] if new == "logs-draft" else content)
+    damage_free_pages((tmp_path / "logs").rename(tmp_path / old) / "data.mdb")
+    with started(tmp_path) as store:
+        assert (store.folder.store_id, len(payloads(store)), store.logs.check_file()) == (id, 8, True)
+    assert sorted(path.name.rstrip("0123456789") for path in tmp_path.glob("logs*")) == ["logs", "logs-damaged-"]
+
+
+def test_without_room_to_rebuild_the_only_copy_is_left_as_it_is(tmp_path):
+    filled(tmp_path, 1)
+    mark_broken(tmp_path / "logs")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(DiskError, match="too full to rebuild"):
+            StoreServer(tmp_path, LIMITS)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.glob("logs*")] == ["logs"]
+    with started(tmp_path) as store:
+        assert len(payloads(store)) == 8
+
+
+def test_a_log_whose_header_has_lost_its_key_does_not_pass_for_a_new_one(tmp_path):
+    filled(tmp_path, 1)
+    with started(tmp_path) as store:
+        with store.logs._environment.begin(store.logs._headers, write=True) as transaction:
+            transaction.put(bytes(32), transaction.pop(log_id(NAME)))
+        with pytest.raises(DamagedError, match="damaged header"):
+            pool_of(store).open_log("t", "s")
+        assert {header.id for header in store.logs.verify()[1]} == {bytes(32), log_id(NAME)}
 
 
 @pytest.mark.parametrize("table", ["_headers", "_entries"])

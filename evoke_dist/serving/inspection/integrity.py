@@ -1,18 +1,18 @@
 """Checks every store, and mends what other replicas can."""
 
-import contextlib
+import time
 from collections import Counter
 from typing import Any
 
-from evoke_dist.errors import EvokeError
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Cluster
 from evoke_dist.store import upkeep
 from evoke_dist.store.members import Members
-from evoke_dist.store.replicated_log import ReplicatedLog
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
 
 _VERIFY_SECONDS = 6 * 3600.0
+_RESTART_SECONDS = 300.0
+_POLL_SECONDS = 0.5
 
 
 def verify(cluster: Cluster) -> pb.Verification:
@@ -26,6 +26,8 @@ def verify(cluster: Cluster) -> pb.Verification:
             result.logs + found.logs,
             addresses.get(id, id),
         )
+        if found.log_file_is_broken:
+            result.damage.add(store=store, kind="file", what="logs/data.mdb")
         for key in found.damaged_blocks:
             result.damage.add(store=store, kind="block", what=key.hex())
         for header in found.damaged_logs:
@@ -35,12 +37,15 @@ def verify(cluster: Cluster) -> pb.Verification:
 
 
 def repair(cluster: Cluster) -> pb.Verification:
-    """Opening a log copies it anew to a replica that is damaged. Blocks that were removed come back by rebalancing."""
+    """Blocks that were removed come back by rebalancing."""
     members = cluster.pool().members
-    findings = _findings(members, removes_damaged_blocks=True).values()
-    for header in [header for found in findings for header in found.damaged_logs if header.log.name]:
-        with contextlib.suppress(EvokeError):  # it is then still listed
-            ReplicatedLog(members, header.log)
+    by_store = _findings(members, removes_damaged_blocks=True)
+    if broken := [id for id, found in by_store.items() if found.log_file_is_broken]:
+        _await_restart(cluster, broken)
+        checked = {id: found for id, found in by_store.items() if id not in broken}
+        by_store = _findings(members, removes_damaged_blocks=True) | checked
+    findings = by_store.values()
+    upkeep.mend_logs(members, [header for found in findings for header in found.damaged_logs])
     if upkeep.repair_logs(members) and members.roster.log_copies > 1 and not members.roster.absent:
         # Each log now has all its replicas, so a header that just one store has damaged is a leftover.
         ids = Counter(header.id for found in findings for header in found.damaged_logs if not header.log.name)
@@ -48,8 +53,19 @@ def repair(cluster: Cluster) -> pb.Verification:
             _findings(members, dropped_headers=leftovers)
     cluster.repair_again()
     result = verify(cluster)
-    result.repaired = max(sum(len(f.damaged_blocks) + len(f.damaged_logs) for f in findings) - len(result.damage), 0)
+    damaged = len(broken) + sum(len(found.damaged_blocks) + len(found.damaged_logs) for found in findings)
+    result.repaired = max(damaged - len(result.damage), 0)
     return result
+
+
+def _await_restart(cluster: Cluster, store_ids: list[str]) -> None:
+    """A store rebuilds a broken file by itself, and comes back at another address."""
+    before, deadline = cluster.pool().members.roster.addresses, time.monotonic() + _RESTART_SECONDS
+    while time.monotonic() < deadline and not any(node.errors for node in cluster.nodes()):
+        now = cluster.pool().members.roster.addresses
+        if len(now) >= len(before) and all(now.get(id) != before.get(id) for id in store_ids):
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _findings(members: Members, **asked: Any) -> dict[str, store_pb2.Findings]:

@@ -1,0 +1,133 @@
+"""Our reading of LMDB's file against LMDB's own, and a store's logs under random damage."""
+
+import contextlib
+import random
+import shutil
+from collections import Counter
+
+import lmdb
+import pytest
+
+from evoke_dist.errors import DamagedError
+from evoke_dist.store.database import open_database
+from evoke_dist.store.folder import DataFolder, Membership
+from evoke_dist.store.logs import Logs
+from evoke_dist.store.pages import Snapshot
+from evoke_dist.store.recovery import check_databases, mark_broken
+from evoke_dist.transport import store_pb2 as pb
+
+TABLES, LIMIT_BYTES, PAGE_BYTES = ("one", "two"), 8 << 20, 4096
+SIZES = (0, 30, 300, 300, 2030, 4080, 4081, 60_000)
+TRIALS = 150
+
+
+def compare(environment, tables, path):
+    with environment.begin() as transaction:
+        expected = [
+            (n, *record) for n, table in zip(TABLES, tables, strict=True) for record in transaction.cursor(table)
+        ]
+    for thorough in (False, True):
+        with contextlib.closing(Snapshot(path, TABLES, thorough)) as snapshot:
+            assert not snapshot.check()
+            assert list(snapshot.records()) == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_lmdb_writes_is_whole_and_reads_the_same(tmp_path, seed):
+    chance, reader = random.Random(seed), None
+    environment, *tables = open_database(tmp_path / "live", 1 << 20, *TABLES)
+    for number in range(200):
+        if chance.random() < 0.1:  # one that stays makes the lists of free pages long, and the map full
+            reader = reader.abort() if reader else environment.begin()
+        with contextlib.suppress(lmdb.MapFullError), environment.begin(write=True) as transaction:
+            transaction.put(b"beside the tables", b"%d" % number)
+            removes = chance.random()
+            for _ in range(chance.choice([1, 10, 200])):
+                key, table = (b"%d" % chance.randrange(300)).ljust(100, b"."), chance.choice(tables)
+                if chance.random() < removes:
+                    transaction.delete(key, db=table)
+                else:
+                    transaction.put(key, chance.randbytes(chance.choice(SIZES)), db=table)
+        if not number % 10:
+            compare(environment, tables, tmp_path / "live/data.mdb")
+    for compact in (False, True):  # as backups are made
+        (copy := tmp_path / str(compact)).mkdir()
+        environment.copy(str(copy), compact=compact)
+        compare(environment, tables, copy / "data.mdb")
+    environment.close()
+
+
+def grow(logs, kept, chance, turns):
+    for _ in range(turns):
+        log = pb.LogName(tenant="t", name=f"session {chance.randrange(40)}")
+        header, entries = logs.header(log), kept.setdefault(log.name, [])
+        if not header.epoch or chance.random() < 0.03:
+            logs.install(header := pb.LogHeader(log=log, epoch=header.epoch + 1, replicas=["a" * 32] * 2), 0, [])
+            entries.clear()
+        payload = chance.randbytes(chance.choice([30, 300, 900, 5000]))
+        logs.append(log, pb.LogEntry(epoch=header.epoch, sequence=len(entries), payload=payload))
+        entries.append(payload)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    with contextlib.closing(DataFolder(tmp_path_factory.mktemp("stored"))) as folder:
+        folder.keep_membership(Membership(1, (folder.store_id,), 2))
+        with contextlib.closing(Logs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
+            grow(logs, kept := {}, random.Random(0), 300)
+    return folder, kept
+
+
+def damage(path, chance):
+    """Mostly near the ends of pages, where their structure is."""
+    pages = range(0, len(content := bytearray(path.read_bytes())), PAGE_BYTES)
+    for _ in range(chance.choice([1, 3, 20])):
+        within = chance.choice([chance.randrange(160), -chance.randrange(1, 160), chance.randrange(PAGE_BYTES)])
+        at = chance.choice(pages) + within % PAGE_BYTES
+        if chance.random() < 0.7:
+            content[at] ^= 1 << chance.randrange(8)
+        else:
+            content[at : at + 8] = chance.choice([b"\xff" * 8, bytes(8)])
+    path.write_bytes(content[: chance.randrange(len(content))] if chance.random() < 0.05 else content)
+
+
+def read_all(logs, kept):
+    """Each log is as it was written, or is known to be damaged. Returns the names of those that are."""
+    damaged = set()
+    for name, payloads in kept.items():
+        try:
+            assert [entry.payload for entry in logs.entries(pb.LogName(tenant="t", name=name))] == payloads
+        except DamagedError:
+            damaged.add(name)
+    return damaged
+
+
+def trial(path, stored, seed):
+    original, kept = stored[0], {name: [*payloads] for name, payloads in stored[1].items()}
+    damage(shutil.copytree(original.path, path) / "logs/data.mdb", chance := random.Random(seed))
+    with contextlib.closing(DataFolder(path)) as folder:
+        check_databases(folder)
+        with contextlib.closing(Logs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
+            if not logs.check_file():  # which reads more than a clean start does
+                mark_broken(path / "logs")
+        check_databases(folder)
+        if folder.store_id != original.store_id:
+            return "lost"
+        with contextlib.closing(Logs(path / "logs", LIMIT_BYTES)) as logs:
+            damaged = read_all(logs, kept)
+            assert logs.check_file() and (logs.verify()[1] or not damaged)
+            for name in damaged:
+                logs.install(pb.LogHeader(log=pb.LogName(tenant="t", name=name), epoch=100), 0, [])
+                kept[name] = []
+            logs.drop_damaged(header.id for header in logs.verify()[1])
+            grow(logs, kept, chance, 15)
+            assert logs.check_file() and not logs.verify()[1] and not read_all(logs, kept)
+    return "rebuilt" if any(path.glob("logs-damaged-*")) else "kept"
+
+
+def test_no_damage_goes_unseen_or_shows_only_at_a_later_write(tmp_path, stored):
+    outcomes = Counter()
+    for seed in range(TRIALS):
+        outcomes[trial(tmp_path / "store", stored, seed)] += 1
+        shutil.rmtree(tmp_path / "store")
+    assert outcomes["kept"] and outcomes["rebuilt"] > outcomes["lost"] > 0
