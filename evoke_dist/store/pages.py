@@ -155,9 +155,8 @@ class Snapshot:
                 if self._expect(part, end <= size):
                     nodes.append((page[at + NODE.size : after], size_bytes, flags, start + after))
                     spans.append((at, end + end % 2))
-        self._expect(
-            part, all(end == at for (_, end), (at, _) in itertools.pairwise(sorted(spans)))
-        )  # they leave no gap
+        # LMDB packs the nodes, with no room between them.
+        self._expect(part, all(end == at for (_, end), (at, _) in itertools.pairwise(sorted(spans))))
         return nodes
 
     def _own_pages(self, part: str, link: _Place) -> _Place | None:

@@ -50,9 +50,10 @@ def _check_logs(folder: DataFolder, path: Path) -> None:
         except (DamagedError, DiskError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             if membership.log_copies == 1:
-                raise
+                advice = "make room" if isinstance(error, DiskError) else "restore it from a backup, or move it away"
+                raise type(error)(f"{error}. No other store has its sessions: {advice}") from None
             folder.renew_id()  # so that the pool counts this store as lost, and copies its logs anew
-            _log.warning("%s was moved to %s, and the other replicas will fill it (%s)", path, _set_aside(path), error)
+            _log.warning("%s. It was moved to %s, and the other replicas will fill it", error, _set_aside(path))
             return
         draft.rename(rebuilt)
         sync_names(folder.path)
@@ -67,15 +68,11 @@ def _rebuild(path: Path, draft: Path) -> None:
     with contextlib.closing(Snapshot(path / DATA_FILE, logs.TABLES, thorough=True)) as old:
         headers = itertools.takewhile(lambda record: record[0] == logs.HEADERS, old.records())
         if old.check() & {CATALOGUE, logs.HEADERS} or not all(map(_is_intact, headers)):
-            raise DamagedError(
-                f"{path} is too damaged to tell which sessions it has: restore it from a backup, or move it away"
-            )
+            raise DamagedError(f"{path} is too damaged to tell which sessions it has")
         try:
             _copy(old, draft, _size_bytes(path) or 0)
         except (StoreError, lmdb.Error) as error:
-            raise DiskError(
-                f"{path} is damaged, and the disk is too full to rebuild it, or failing ({error})"
-            ) from None
+            raise DiskError(f"{path} is damaged, and the disk is too full to rebuild it ({error})") from None
     sync_names(draft)
 
 

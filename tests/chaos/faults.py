@@ -10,9 +10,10 @@ import psutil
 
 from evoke_dist.transport import inspection_pb2 as pb
 from tests.ray_up.hosts import run
-from tests.rig import until
+from tests.rig import damage_free_pages, until
 
 POISON = b"\xff" * 64  # as KV it is NaNs, which would fail the request that used them
+TREE_PAGES = (b"\0\0\1\0", b"\0\0\2\0")  # what follows the number of one of LMDB's branches and leaves
 
 
 def actor(site, random, kind):
@@ -80,11 +81,18 @@ def damage(what, how):
     return fault
 
 
-def flip(file, random, size_bytes):
-    for _ in range(20):
-        offset = random.randrange(size_bytes - len(POISON))
+def flip(file, random, size_bytes, offsets=None):
+    for offset in offsets or [random.randrange(size_bytes - len(POISON)) for _ in range(20)]:
         flipped = bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1 << random.randrange(8)])
         os.pwrite(file.fileno(), random.choice([flipped, POISON]), offset)
+
+
+def break_pages(file, random, size_bytes):
+    """Flips at random nearly always land in values. These land in the headers of the trees' own pages."""
+    starts = [at for at in range(0, size_bytes, 4096) if os.pread(file.fileno(), 4, at + 8) in TREE_PAGES]
+    flip(file, random, size_bytes, [random.choice(starts) + random.randrange(32) for _ in range(10)])
+    if random.random() < 0.5:
+        damage_free_pages(Path(file.name))
 
 
 def truncate(file, random, size_bytes):
@@ -124,6 +132,7 @@ FAULTS = {  # and how often each comes in a long run
     "flip bytes in RAM": (damage("warm", flip), 9),
     "flip bytes of blocks": (damage("blocks", flip), 9),
     "flip bytes of logs": (damage("logs", flip), 7),
+    "break the structure of logs": (damage("logs", break_pages), 6),
     "truncate blocks": (damage("blocks", truncate), 4),
     "truncate logs": (damage("logs", truncate), 3),
     "lose a node": (lose_node, 3),
