@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Cluster
@@ -39,9 +40,10 @@ def verify(cluster: Cluster) -> pb.Verification:
 def repair(cluster: Cluster) -> pb.Verification:
     """Blocks that were removed come back by rebalancing."""
     members = cluster.pool().members
+    addresses = members.roster.addresses  # a broken store may be back before the others have answered
     by_store = _findings(members, removes_damaged_blocks=True)
     if broken := [id for id, found in by_store.items() if found.log_file_is_broken]:
-        _await_restart(cluster, broken)
+        _await_restart(cluster, broken, addresses)
         checked = {id: found for id, found in by_store.items() if id not in broken}
         by_store = _findings(members, removes_damaged_blocks=True) | checked
     findings = by_store.values()
@@ -58,9 +60,9 @@ def repair(cluster: Cluster) -> pb.Verification:
     return result
 
 
-def _await_restart(cluster: Cluster, store_ids: list[str]) -> None:
+def _await_restart(cluster: Cluster, store_ids: list[str], before: Mapping[str, str]) -> None:
     """A store rebuilds a broken file by itself, and comes back at another address."""
-    before, deadline = cluster.pool().members.roster.addresses, time.monotonic() + _RESTART_SECONDS
+    deadline = time.monotonic() + _RESTART_SECONDS
     while time.monotonic() < deadline and not any(node.errors for node in cluster.nodes()):
         now = cluster.pool().members.roster.addresses
         if len(now) >= len(before) and all(now.get(id) != before.get(id) for id in store_ids):
