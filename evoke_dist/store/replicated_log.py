@@ -141,7 +141,15 @@ class ReplicatedLog:
         """A replica that has gone bad is no reason to give up, while the next attempt can do without it."""
         if len(answers.errors) < self._members.roster.log_copies:
             for error in answers.errors.values():
-                others = len(self._members.ranked(log_id(self._log))) >= len(self._replicas)
-                if isinstance(error, DamagedError) or (isinstance(error, DiskError) and others):
+                if isinstance(error, DamagedError) or (isinstance(error, DiskError) and self._has_spare()):
                     raise UnavailableError(str(error))
         return answers.all()
+
+    def _has_spare(self) -> bool:
+        """A store that is being passed over may have room again. A seal is a write that finds out, and does no harm."""
+        members, id = self._members, log_id(self._log)
+        if len(members.ranked(id)) < len(self._replicas):
+            seal, draining = pb.Seal(log=self._log, epoch=self.epoch), members.roster.draining
+            spares = [link for name, link in members.links.items() if name not in draining]
+            members.ask({*spares} - {*self._replicas}, lambda link: link.call("SealLog", seal))
+        return len(members.ranked(id)) >= len(self._replicas)

@@ -1,13 +1,16 @@
 """Several real stores behind one client."""
 
+import contextlib
+import os
 import re
 import statistics
 from collections import Counter
 
+import psutil
 import pytest
 
 from evoke_dist.blocks.format import pack
-from evoke_dist.errors import FencedError, StoreFullError, UnavailableError
+from evoke_dist.errors import DiskError, FencedError, StoreFullError, UnavailableError
 from evoke_dist.store import link, placement, upkeep
 from evoke_dist.store.replicated_log import ReplicatedLog
 from evoke_dist.store.server import Limits, StoreServer
@@ -152,6 +155,35 @@ def test_an_entry_that_one_full_replica_refuses_is_on_none(stores):
         log.append("large", bytes(50_000), {})
     log.append("two", b"2", {})
     assert list(pool(*stores).open_log("t", "s").read()) == [("one", b"1"), ("two", b"2")]
+
+
+@contextlib.contextmanager
+def full_disk(store):
+    path = str(store.folder.path / "logs/data.mdb")
+    kept = {file.fd: os.dup(file.fd) for file in psutil.Process().open_files() if file.path == path}
+    with open("/dev/full", "wb") as full:
+        for descriptor in kept:
+            os.dup2(full.fileno(), descriptor)
+    yield
+    for descriptor, original in kept.items():
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
+def test_a_turn_is_refused_for_a_full_disk_only_while_no_other_store_has_room(stores):
+    client, by_id = pool(*stores[:3]), {store.folder.store_id: store for store in stores[:3]}
+    first, second, _ = (by_id[id] for id in placement.ranked(placement.log_id(NAME), by_id))
+    log = client.open_log("t", "s")
+    with full_disk(first), pytest.raises(UnavailableError, match="disk is full"):  # which is tried again
+        log.append("", b"1", {})
+    log = client.open_log("t", "s")
+    with full_disk(second):
+        with full_disk(first), pytest.raises(DiskError):
+            log.append("", b"2", {})
+        with pytest.raises(UnavailableError, match="disk is full"):  # the first is still passed over, but has room
+            log.append("", b"2", {})
+        client.open_log("t", "s").append("", b"3", {})
+    assert [entry.payload for entry in first.logs.entries(NAME)] == [b"1", b"2", b"3"]
 
 
 def test_only_unreferenced_blocks_past_their_grace_are_collected_and_never_while_a_store_is_silent(stores):
