@@ -49,7 +49,9 @@ class Events:
         return list(itertools.islice(reversed(self._entries), self._count - count))[::-1]
 
     def _write(self, path: Path, entries: list[Entry]) -> None:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "a") as file:
-            file.writelines(f"{entry.as_line()}\n" for entry in entries)
-            if file.tell() > _FILE_BYTES:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab", buffering=0) as file:
+            start_bytes, lines = file.tell(), "".join(f"{entry.as_line()}\n" for entry in entries).encode()
+            if file.write(lines) < len(lines):  # the disk is full, and half a line would spoil the next
+                file.truncate(start_bytes)
+            elif file.tell() > _FILE_BYTES:
                 path.replace(path.with_suffix(".1.jsonl"))
