@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Cluster
@@ -45,7 +45,7 @@ def repair(cluster: Cluster) -> pb.Verification:
     if broken := [id for id, found in by_store.items() if found.log_file_is_broken]:
         _await_restart(cluster, broken, addresses)
         checked = {id: found for id, found in by_store.items() if id not in broken}
-        by_store = _findings(members, removes_damaged_blocks=True) | checked
+        by_store = checked | _findings(members, skipped=checked, removes_damaged_blocks=True)
     findings = by_store.values()
     upkeep.mend_logs(members, [header for found in findings for header in found.damaged_logs])
     if upkeep.repair_logs(members) and members.roster.log_copies > 1 and not members.roster.absent:
@@ -70,8 +70,7 @@ def _await_restart(cluster: Cluster, store_ids: list[str], before: Mapping[str, 
         time.sleep(_POLL_SECONDS)
 
 
-def _findings(members: Members, **asked: Any) -> dict[str, store_pb2.Findings]:
+def _findings(members: Members, skipped: Container[str] = (), **asked: Any) -> dict[str, store_pb2.Findings]:
     check = store_pb2.Check(**asked)
-    return members.ask(
-        members.reachable(ANSWER_SECONDS), lambda link: link.call("Verify", check, _VERIFY_SECONDS)
-    ).results
+    links = [link for link in members.reachable(ANSWER_SECONDS) if link.store_id not in skipped]
+    return members.ask(links, lambda link: link.call("Verify", check, _VERIFY_SECONDS)).results
