@@ -1,5 +1,7 @@
 """A real engine and real stores in the test's own process, without Ray."""
 
+import contextlib
+import resource
 import socket
 import struct
 import time
@@ -42,6 +44,16 @@ def damage_free_pages(path):
         metas = [struct.unpack_from("=80xQ56xQ", file.read(4096)) for _ in range(2)]
         file.seek(4096 * max(metas, key=lambda meta: meta[1])[0])
         file.write(b"\xff" * 16)
+
+
+@contextlib.contextmanager
+def files_limited_to(size_bytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def listens(host, port):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 
 import pytest
 
@@ -14,7 +13,7 @@ from evoke_dist.store.placement import log_id
 from evoke_dist.store.recovery import mark_broken
 from evoke_dist.store.server import StoreServer
 from evoke_dist.transport import store_pb2 as pb
-from tests.rig import LIMITS, damage_free_pages, pool_of
+from tests.rig import LIMITS, damage_free_pages, files_limited_to, pool_of
 
 NAME = pb.LogName(tenant="t", name="s")
 
@@ -104,13 +103,8 @@ def test_a_store_that_died_while_rebuilding_loses_nothing(tmp_path, left):
 def test_without_room_to_rebuild_the_only_copy_is_left_as_it_is(tmp_path):
     filled(tmp_path, 1)
     mark_broken(tmp_path / "logs")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-    try:
-        with pytest.raises(DiskError, match="too full to rebuild"):
-            StoreServer(tmp_path, LIMITS)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with files_limited_to(100_000), pytest.raises(DiskError, match="too full to rebuild"):
+        StoreServer(tmp_path, LIMITS)
     assert [path.name for path in tmp_path.glob("logs*")] == ["logs"]
     with started(tmp_path) as store:
         assert len(payloads(store)) == 8
