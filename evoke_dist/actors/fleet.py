@@ -22,6 +22,8 @@ from evoke_dist.store.members import Roster
 _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
 _SILENT_SECONDS = 10.0
 _CLOSE_SECONDS = 300.0
+# glibc never trims the top of a thread's own heap, where UCX connections that come and go leave megabytes.
+_ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
 
 State = TypeVar("State", EngineState, StoreState)
 
@@ -110,9 +112,12 @@ class Fleet:
 
     def _place(self, nodes: list[dict[str, Any]]) -> None:
         stores, engines = {}, {}
+        environment = None if self._deployment.only_node else _ONE_HEAP  # a lone store has no UCX, and starts sooner
         for node in nodes:
             name = f"store-{node['NodeID']}"
-            stores[name] = self._member(self.stores, StoreActor, name, node, StoreState(), max_concurrency=4)
+            stores[name] = self._member(
+                self.stores, StoreActor, name, node, StoreState(), max_concurrency=4, runtime_env=environment
+            )
             gpus = 0 if self._deployment.settings.device == "cpu" else int(node["Resources"].get("GPU", 0))
             for index in range(gpus or (node["Resources"].get("CPU", 0) > 0)):
                 name = f"engine-{node['NodeID']}-{index}"
