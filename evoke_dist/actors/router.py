@@ -103,11 +103,13 @@ class Router:
         errors = [(m.host, m.state.error) for m in fleet.engines.values()] + [
             (m.host, m.state.error) for m in fleet.stores.values()
         ]
+        stores = survey.describe(self._pool.members)
         return ServiceInfo(
             engines=[engine for engine in engines if engine],
-            stores=survey.describe(self._pool.members),
+            stores=stores,
             absent_stores=sorted(fleet.roster.absent),
             whole=self.upkeep.whole
+            and len(stores) == len(fleet.roster.addresses)  # one may have died since the last round
             and not fleet.roster.absent
             and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
             errors=[f"{host}: {error}" for host, error in (*errors, ("the head", self._inspection.error)) if error],
