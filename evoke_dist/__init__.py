@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from evoke_dist.api.requests import Addition
+from evoke_dist.api.results import Added, Progress, Recalled, Reply, Stats
 from evoke_dist.errors import (
     BudgetError,
     BusyError,
@@ -16,8 +18,6 @@ from evoke_dist.errors import (
     UnavailableError,
 )
 from evoke_dist.jobs.spec import JobStatus
-from evoke_dist.requests import Addition
-from evoke_dist.results import Added, Progress, Recalled, Reply, Stats
 
 if TYPE_CHECKING:
     from evoke_dist.client import Client, Job, Session, Stream, connect

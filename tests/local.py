@@ -1,7 +1,7 @@
 """A session on an engine in the test's own process."""
 
-from evoke_dist.engine.call import Call
-from evoke_dist.requests import Addition, Question, SessionOptions
+from evoke_dist.api.requests import Addition, Question, SessionOptions
+from evoke_dist.engine.scheduler.call import Call
 
 
 class LocalSession:

@@ -5,7 +5,7 @@ import sys
 import torch
 import transformers
 
-from evoke_dist.engine.working_set import WorkingSet
+from evoke_dist.engine.kv.working_set import WorkingSet
 
 
 class Oracle:

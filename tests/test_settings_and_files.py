@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoke_dist import limits
-from evoke_dist.access import Caller, load_access
+from evoke_dist.api import limits
 from evoke_dist.config import load_settings
+from evoke_dist.documents.files import read_documents, read_text
 from evoke_dist.errors import InputError, TooLargeError
-from evoke_dist.files import read_documents, read_text
 from evoke_dist.jobs.file import parse_job
+from evoke_dist.serving.access import Caller, load_access
 
 TEXT = "The café\u2019s bill was 12 €.\n\nNaïve, but paid.\n"
 

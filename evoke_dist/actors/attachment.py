@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ray
 
-from evoke_dist import instance
+from evoke_dist.actors import instance
 from evoke_dist.errors import EvokeError
 
 _WATCH_SECONDS = 0.5

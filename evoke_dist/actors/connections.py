@@ -14,16 +14,16 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist import instance
-from evoke_dist.access import Access, load_access
+from evoke_dist.actors import instance
 from evoke_dist.actors.attachment import Attachment
 from evoke_dist.actors.embedded import init_ray, join, local_ray
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, Handle
 from evoke_dist.actors.router import Router
 from evoke_dist.actors.service import Service, answer
+from evoke_dist.api.results import Progress, ServiceInfo
 from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, Settings, split_address
 from evoke_dist.errors import InputError, ModelError, StoreError, UnavailableError
-from evoke_dist.results import Progress, ServiceInfo
+from evoke_dist.serving.access import Access, load_access
 
 _ROUTER_THREADS = 32
 _CLOSE_SECONDS = 660.0

@@ -21,7 +21,7 @@ import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from evoke_dist.instance import Instance
+from evoke_dist.actors.instance import Instance
 
 _LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep under it, and a socket's path ends at about 100 bytes
 _OBJECT_STORE_BYTES = 512 << 20  # only documents pass through it

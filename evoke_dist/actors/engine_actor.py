@@ -9,11 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from evoke_dist import journal
 from evoke_dist.actors.operations import Operations
 from evoke_dist.actors.protocol import Deployment, EngineState, Request, Update
 from evoke_dist.actors.service import Service
-from evoke_dist.engine.call import Call
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.api.results import Progress
+from evoke_dist.engine.scheduler.call import Call
 from evoke_dist.errors import (
     BusyError,
     CancelledError,
@@ -23,11 +24,10 @@ from evoke_dist.errors import (
     StoreFullError,
     UnavailableError,
 )
-from evoke_dist.machine import usable_cores
-from evoke_dist.requests import SessionOptions
-from evoke_dist.results import Progress
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry import journal
+from evoke_dist.telemetry.machine import usable_cores
 
 if TYPE_CHECKING:
     from evoke_dist.engine.engine import Engine

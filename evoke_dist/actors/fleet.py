@@ -12,12 +12,12 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist import journal
 from evoke_dist.actors.engine_actor import EngineActor
 from evoke_dist.actors.protocol import Deployment, EngineState, Handle, StoreState
 from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.store.folder import Membership
 from evoke_dist.store.members import Roster
+from evoke_dist.telemetry import journal
 
 _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
 _SILENT_SECONDS = 10.0

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import RayError
 
-from evoke_dist.access import Access
+from evoke_dist.actors.instance import Announcement, Instance
 from evoke_dist.actors.protocol import Deployment
+from evoke_dist.api.requests import SessionOptions
 from evoke_dist.config import GRPC_PORT, split_address
 from evoke_dist.errors import InputError
-from evoke_dist.instance import Announcement, Instance
-from evoke_dist.requests import SessionOptions
 from evoke_dist.serving import metrics
+from evoke_dist.serving.access import Access
 from evoke_dist.serving.inspection.catalog import Catalog
 from evoke_dist.serving.inspection.cluster import Node, describe
 from evoke_dist.serving.inspection.events import Events

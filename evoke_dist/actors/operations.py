@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from evoke_dist import limits
 from evoke_dist.actors.protocol import Request, Update
-from evoke_dist.engine.call import Call
+from evoke_dist.api import limits
+from evoke_dist.api.results import Event
+from evoke_dist.engine.scheduler.call import Call
 from evoke_dist.errors import BusyError, EvokeError, UnavailableError
-from evoke_dist.results import Event
 
 POLL_SECONDS = 2.0
 _GATHER_SECONDS = 0.01  # for each request: every poll takes a core from the model for a moment

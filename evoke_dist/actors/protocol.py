@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evoke_dist.access import Access
+from evoke_dist.api.results import EngineInfo, Event, Progress
 from evoke_dist.config import Settings
 from evoke_dist.errors import EvokeError
-from evoke_dist.journal import Entry
-from evoke_dist.results import EngineInfo, Event, Progress
+from evoke_dist.serving.access import Access
 from evoke_dist.store.folder import Membership
+from evoke_dist.telemetry.journal import Entry
 
 NAMESPACE, ROUTER = "evoke", "router"
 

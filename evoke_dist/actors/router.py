@@ -10,19 +10,19 @@ from typing import Any
 
 import ray
 
-from evoke_dist.access import Access
 from evoke_dist.actors.fleet import Fleet
 from evoke_dist.actors.protocol import Deployment, Route
 from evoke_dist.actors.service import Service
 from evoke_dist.actors.upkeep import Upkeep
+from evoke_dist.api.results import Progress, ServiceInfo
 from evoke_dist.config import Settings
 from evoke_dist.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.jobs.board import JobBoard
-from evoke_dist.journal import Journal
-from evoke_dist.results import Progress, ServiceInfo
+from evoke_dist.serving.access import Access
 from evoke_dist.store import survey
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry.journal import Journal
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.05
 _FALSE_STARTS = 5

@@ -12,9 +12,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from evoke_dist.actors.protocol import ROUTER, Handle, Request, Route, Update
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.api.results import Event, Progress, Token
 from evoke_dist.errors import CancelledError, EvokeError, FencedError, UnavailableError
-from evoke_dist.requests import SessionOptions
-from evoke_dist.results import Event, Progress, Token
 
 _ANSWER_SECONDS = 30.0
 _CANCEL_SECONDS = 3.0

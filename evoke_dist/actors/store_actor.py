@@ -6,14 +6,14 @@ import time
 
 import ray
 
-from evoke_dist import machine
 from evoke_dist.actors.protocol import Deployment, StoreState
 from evoke_dist.errors import FolderInUseError, StoreError
-from evoke_dist.journal import Journal
 from evoke_dist.store import upkeep
 from evoke_dist.store.folder import Membership
 from evoke_dist.store.members import Members, Roster
 from evoke_dist.store.server import Limits, StoreServer
+from evoke_dist.telemetry import machine
+from evoke_dist.telemetry.journal import Journal
 
 _LARGEST_DEFAULT_WARM_BYTES = 32 << 30
 _SCRUB_SECONDS = 24 * 3600.0

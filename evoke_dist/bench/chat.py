@@ -8,10 +8,10 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, setting, spread, tokenizer_of
 from evoke_dist.client import connect
-from evoke_dist.results import Progress
 
 _BUDGET, _SYSTEM_TOKENS = 1024, 4000
 _REPLY_TOKENS = 16

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.client import Session
-from evoke_dist.results import Progress
 
 _BUDGET, _RECALLED_TOKENS = 1024, 512
 _SETTLE_SECONDS = 2.0

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from evoke_dist.machine import usable_cores
+from evoke_dist.telemetry.machine import usable_cores
 from evoke_kernels import best_kernels
 
 _REPEATS = 7

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import transformers
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
 from evoke_dist.client import connect
 from evoke_dist.errors import EvokeError
-from evoke_dist.results import Progress
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT_TOKENS = 50_000

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import locomo_report
 from evoke_dist.bench.locomo_data import Conversation, Query, f1, read_conversations
 from evoke_dist.bench.locomo_report import Answer, Contender
@@ -18,8 +20,6 @@ from evoke_dist.blocks.keys import digest
 from evoke_dist.client import Client, Session
 from evoke_dist.errors import InputError
 from evoke_dist.policies import POLICIES, check_policy
-from evoke_dist.requests import SessionOptions
-from evoke_dist.results import Progress
 
 # The rival: the same search, with the chosen text prefilled afresh and nothing restored.
 _RETRIEVAL = "evoke(refresh_blocks=100000, recent_share=0, recall_again=false)"

@@ -8,26 +8,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from evoke_dist.api.requests import Addition, Question, SessionOptions
+from evoke_dist.api.results import Progress
 from evoke_dist.bench.locomo_data import Conversation, read_conversations
 from evoke_dist.bench.report import Bar, Report
 from evoke_dist.bench.stage import delayed_link, separate_store
 from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine.call import Call
-from evoke_dist.engine.change import Change, Scores
 from evoke_dist.engine.engine import Engine
-from evoke_dist.engine.foresight import MATCHES, STAGED_BLOCKS
-from evoke_dist.engine.message import Drafter
-from evoke_dist.engine.reading import embed
-from evoke_dist.engine.runner import Runner
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.executor.runner import Runner
+from evoke_dist.engine.ingest.reader import embed
+from evoke_dist.engine.kv.session_prefetcher import MATCHES, STAGED_BLOCKS
+from evoke_dist.engine.scheduler.call import Call
+from evoke_dist.engine.session.log_entry import Change, Scores
+from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError
 from evoke_dist.model.loading import load_model
 from evoke_dist.policies.evoke import EvokePolicy
 from evoke_dist.policies.interface import Turn
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.predictor import Predictor
-from evoke_dist.requests import Addition, Question, SessionOptions
-from evoke_dist.results import Progress
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 

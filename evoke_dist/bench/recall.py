@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Callable, Sequence
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus, hard_questions
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, token_counter
-from evoke_dist.results import Progress
 
 FACTS = 20
 _POLICIES = ("evoke", "streaming")

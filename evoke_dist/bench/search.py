@@ -8,17 +8,17 @@ from collections.abc import Callable
 
 import torch
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
-from evoke_dist.engine.change import Change
-from evoke_dist.engine.message import Drafter
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.session.log_entry import Change
+from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model import hub
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
 from evoke_dist.recall.index import SummaryIndex
-from evoke_dist.results import Progress
 
 _DOCUMENT_TOKENS = 50_000
 _QUESTIONS = 41

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.client import Session
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import read_architecture
-from evoke_dist.results import Progress
 
 SESSIONS = 8
 _BUDGET, _CONTEXT_TOKENS, _NEW_TOKENS = 1024, 512, 128

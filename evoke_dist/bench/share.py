@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
+from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, token_counter
-from evoke_dist.results import Progress
 
 _BUDGET = 1024
 _EDITS = 5

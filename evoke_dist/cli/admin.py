@@ -14,7 +14,7 @@ from evoke_dist.cli.inspection import Name, show, show_verification
 from evoke_dist.cli.remote import Remote, command, shared_flags
 from evoke_dist.cli.tables import shown
 from evoke_dist.errors import InputError
-from evoke_dist.machine import format_count
+from evoke_dist.telemetry.machine import format_count
 from evoke_dist.transport import inspection_pb2 as pb
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A document's name.")]

@@ -7,7 +7,7 @@ from typer import Option
 
 from evoke_dist.cli import display, options
 from evoke_dist.config import load_settings
-from evoke_dist.machine import format_bytes
+from evoke_dist.telemetry.machine import format_bytes
 
 
 def deploy(

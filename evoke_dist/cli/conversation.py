@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from evoke_dist.api.requests import Addition, Question, SessionOptions
 from evoke_dist.cli import display, options
 from evoke_dist.cli.connecting import connected
 from evoke_dist.config import load_settings
+from evoke_dist.documents.files import read_documents
 from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
-from evoke_dist.files import read_documents
-from evoke_dist.requests import Addition, Question, SessionOptions
 
 if TYPE_CHECKING:
     from evoke_dist.client import Session

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from evoke_dist.api.results import Progress
 from evoke_dist.cli import display, options, tables
 from evoke_dist.cli.connecting import connected
 from evoke_dist.errors import InputError
 from evoke_dist.jobs.file import job_lines, parse_job
 from evoke_dist.jobs.spec import JobStatus
-from evoke_dist.results import Progress
 
 if TYPE_CHECKING:
     from evoke_dist.client import Client, Job

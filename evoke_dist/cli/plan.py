@@ -8,10 +8,10 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
+from evoke_dist.api.requests import SessionOptions
 from evoke_dist.cli import options
 from evoke_dist.cli.tables import shown, table
 from evoke_dist.errors import BudgetError, InputError
-from evoke_dist.requests import SessionOptions
 
 _DEFAULT_BUDGET_TOKENS = 4096
 

@@ -14,11 +14,11 @@ import typer
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from evoke_dist import instance
+from evoke_dist.actors import instance
 from evoke_dist.cli import options
 from evoke_dist.config import GRPC_PORT, Settings, join_address, load_settings, split_address
+from evoke_dist.documents.files import read_text
 from evoke_dist.errors import InputError, UnavailableError
-from evoke_dist.files import read_text
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import rpc
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from evoke_dist.cli import session_map
 from evoke_dist.cli.tables import pairs, shown, table
-from evoke_dist.machine import format_bytes, format_count
+from evoke_dist.telemetry.machine import format_bytes, format_count
 from evoke_dist.transport import inspection_pb2 as pb
 
 _TIERS = ("hot", "warm", "cold", "recomputed")

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from evoke_dist import instance
-from evoke_dist.access import load_access
+from evoke_dist.actors import instance
 from evoke_dist.cli import options
 from evoke_dist.cli.connecting import connected
 from evoke_dist.config import GRPC_PORT, load_settings
+from evoke_dist.serving.access import load_access
 
 _CHECK_SECONDS = 2.0
 

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from evoke_dist import instance
+from evoke_dist.actors import instance
 from evoke_dist.actors.connections import attached_service, cluster_service, embedded_service
 from evoke_dist.actors.service import Service
+from evoke_dist.api.requests import DEFAULT_TENANT, Question, SessionOptions, check_name, check_tenant
+from evoke_dist.api.results import ServiceInfo
 from evoke_dist.client.job import Documents, Job, additions, send
 from evoke_dist.client.session import OnProgress, Session, make_question
 from evoke_dist.config import CLIENT_SETTINGS, Settings, load_settings
 from evoke_dist.errors import EvokeError, FolderInUseError, InputError
 from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
 from evoke_dist.policies import check_policy
-from evoke_dist.requests import DEFAULT_TENANT, Question, SessionOptions, check_name, check_tenant
-from evoke_dist.results import ServiceInfo
 
 if TYPE_CHECKING:
     from evoke_dist.actors.http_actor import Served

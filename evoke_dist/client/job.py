@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from evoke_dist.actors.service import Service
+from evoke_dist.api.requests import DEFAULT_TENANT, Addition
+from evoke_dist.documents.files import read_documents
 from evoke_dist.errors import InputError
-from evoke_dist.files import read_documents
 from evoke_dist.jobs.records import JobKey
 from evoke_dist.jobs.spec import JobSpec, JobStatus
-from evoke_dist.requests import DEFAULT_TENANT, Addition
 
 Documents = str | Path | Addition | Mapping[str, str] | Sequence[str | Path | Addition]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from evoke_dist.actors.service import Service
-from evoke_dist.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, check_text
-from evoke_dist.results import Added, Event, Progress, Reply, SessionInfo
+from evoke_dist.api.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, check_text
+from evoke_dist.api.results import Added, Event, Progress, Reply, SessionInfo
 
 OnProgress = Callable[[Progress], None]
 

@@ -1,6 +1,6 @@
 """Which budgets are possible, and the default one."""
 
-from evoke_dist.blocks.cutting import BLOCK_TOKENS
+from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.errors import BudgetError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Policy

@@ -3,37 +3,38 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from evoke_dist import journal
-from evoke_dist.blocks.cutting import BLOCK_TOKENS
+from evoke_dist.api.requests import Addition, History, Question, SessionOptions
+from evoke_dist.api.results import Added, Answered, EngineInfo, Progress, Reply, SessionInfo
 from evoke_dist.blocks.keys import KeySpace
-from evoke_dist.engine import budgets, conversing
-from evoke_dist.engine.backing import Backing
-from evoke_dist.engine.call import Call
-from evoke_dist.engine.completion import raw_prompt
-from evoke_dist.engine.history import Resent, read_transcript, turns_of
-from evoke_dist.engine.message import Drafter
-from evoke_dist.engine.oversight import Oversight
-from evoke_dist.engine.pool import Account, PagePool
-from evoke_dist.engine.prompt import Composer
-from evoke_dist.engine.reading import read_segment
-from evoke_dist.engine.runner import Runner
-from evoke_dist.engine.seats import TURN_SECONDS, Seats
-from evoke_dist.engine.segments import Segment
-from evoke_dist.engine.session import Session
-from evoke_dist.engine.transcript import Transcript
-from evoke_dist.engine.turn import take_turn
-from evoke_dist.engine.workspace import Helper, Runtime, Workspace
+from evoke_dist.documents.cutting import BLOCK_TOKENS
+from evoke_dist.engine import budgets
+from evoke_dist.engine import history_sync as conversing
+from evoke_dist.engine.executor.runner import Runner
+from evoke_dist.engine.generate.prompt import Composer
+from evoke_dist.engine.generate.raw_prompt import raw_prompt
+from evoke_dist.engine.generate.turn import take_turn
+from evoke_dist.engine.ingest.reader import read_segment
+from evoke_dist.engine.ingest.segments import Segment
+from evoke_dist.engine.inspector import Oversight
+from evoke_dist.engine.kv.manager import Helper, Runtime, Workspace
+from evoke_dist.engine.kv.write_behind import Backing
+from evoke_dist.engine.live_session import Session
+from evoke_dist.engine.open_sessions import TURN_SECONDS, Seats
+from evoke_dist.engine.scheduler.call import Call
+from evoke_dist.engine.scheduler.page_pool import Account, PagePool
+from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.resent_history import Resent, read_transcript, turns_of
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import AccessError, DamagedError, ModelError, StoreError, StoreFullError, UnavailableError
-from evoke_dist.machine import return_free_memory
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
 from evoke_dist.policies import DEFAULT_POLICY, Policy, make_policy
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
 from evoke_dist.recall.index import SummaryIndex
-from evoke_dist.requests import Addition, History, Question, SessionOptions
-from evoke_dist.results import Added, Answered, EngineInfo, Progress, Reply, SessionInfo
 from evoke_dist.store.interface import Storage
-from evoke_dist.tally import Tally
+from evoke_dist.telemetry import journal
+from evoke_dist.telemetry.counters import Tally
+from evoke_dist.telemetry.machine import return_free_memory
 
 _HELP_SECONDS = 0.1  # an engine that is busy does not help
 

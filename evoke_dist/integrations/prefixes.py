@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from evoke_dist.blocks.keys import digest
-from evoke_dist.engine.backing import Backing
-from evoke_dist.files import hash_files
+from evoke_dist.documents.files import hash_files
+from evoke_dist.engine.kv.write_behind import Backing
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from evoke_dist.api.results import Progress, Reply
 from evoke_dist.errors import (
     BusyError,
     CancelledError,
@@ -21,7 +22,6 @@ from evoke_dist.errors import (
 from evoke_dist.jobs import records
 from evoke_dist.jobs.records import JobKey, JobRecord, Upload
 from evoke_dist.jobs.spec import JobSpec, JobStatus, State
-from evoke_dist.results import Progress, Reply
 from evoke_dist.store.pool import StorePool
 
 _RETRY_SECONDS = 2.0

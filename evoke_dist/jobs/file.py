@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from evoke_dist import limits
+from evoke_dist.api import limits
+from evoke_dist.api.requests import Addition
+from evoke_dist.documents.files import read_documents, read_text
 from evoke_dist.errors import InputError
-from evoke_dist.files import read_documents, read_text
-from evoke_dist.requests import Addition
 
 _FIELDS: dict[str, tuple[type, ...]] = {
     "name": (str, int),

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from evoke_dist.api.requests import CODECS
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.model.architecture import Architecture
-from evoke_dist.requests import CODECS
 from evoke_kernels import packed_bytes
 
 _BLOCK_TOKENS = 48  # as in prose

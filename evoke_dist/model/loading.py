@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from evoke_dist import machine
+from evoke_dist.api.results import Progress
 from evoke_dist.blocks.keys import KeySpace, digest
 from evoke_dist.errors import InputError, ModelError
-from evoke_dist.machine import format_bytes
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import Architecture, read_architecture
 from evoke_dist.model.decoder import Decoder
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.weights import Weights
-from evoke_dist.results import Progress
+from evoke_dist.telemetry import machine
+from evoke_dist.telemetry.machine import format_bytes
 from evoke_kernels import best_kernels
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-360M-Instruct", "cuda": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from evoke_dist.api.requests import Said
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.errors import InputError
 from evoke_dist.model.template import ChatTemplate, Framed
-from evoke_dist.requests import Said
 
 _ASKED, _RESULT = "QuestionProbe", "ResultProbe"
 _USER = {"role": "user", "content": _ASKED}

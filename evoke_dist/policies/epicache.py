@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.summary import Summary, leading
+from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.policies.interface import Episode, Folding, Scores, TokenPolicy, check_range
 
 _WINDOW_BLOCKS = 4

@@ -9,8 +9,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.blocks.cutting import BLOCK_TOKENS
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.documents.cutting import BLOCK_TOKENS
 
 Scores = NDArray[np.float32]
 

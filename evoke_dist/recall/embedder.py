@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
+from evoke_dist.documents.files import hash_files
 from evoke_dist.errors import ModelError
-from evoke_dist.files import hash_files
 from evoke_kernels import Kernels, best_kernels
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

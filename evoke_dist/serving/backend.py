@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 from fastapi import Request
 
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.api.results import Answered, Event, Progress, Token
 from evoke_dist.errors import CancelledError, InputError
 from evoke_dist.policies import POLICIES, check_policy
-from evoke_dist.requests import SessionOptions
-from evoke_dist.results import Answered, Event, Progress, Token
 
 _WATCH_SECONDS = 0.25
 

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from evoke_dist.api.requests import Said, SessionOptions
 from evoke_dist.blocks.keys import digest
 from evoke_dist.errors import EvokeError
-from evoke_dist.requests import Said, SessionOptions
 from evoke_dist.serving.backend import Backend
 
 PREFIX = "~http/"

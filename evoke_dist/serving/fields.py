@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from evoke_dist.requests import Question, SessionOptions
+from evoke_dist.api.requests import Question, SessionOptions
 from evoke_dist.serving.backend import Defaults
 
 _MOST_FIELDS = 100

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evoke_dist import limits
-from evoke_dist.access import Access
+from evoke_dist.api import limits
 from evoke_dist.errors import BusyError, EvokeError, InputError
+from evoke_dist.serving.access import Access
 from evoke_dist.serving.responses import failed, status_of
 
 _OPEN_PATHS = ("/health",)  # probes have no key

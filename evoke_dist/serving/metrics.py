@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from evoke_dist.serving.inspection.cluster import TIERS
-from evoke_dist.tally import BUCKETS_SECONDS
+from evoke_dist.telemetry.counters import BUCKETS_SECONDS
 from evoke_dist.transport import inspection_pb2 as pb
 
 _COUNTERS = {  # each engine's, by the name of its tally

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import JSONResponse
 
-from evoke_dist.requests import ToolCall
-from evoke_dist.results import Answered
+from evoke_dist.api.requests import ToolCall
+from evoke_dist.api.results import Answered
 from evoke_dist.serving import tool_calls
 from evoke_dist.serving.backend import Backend, Defaults, Output, Run, Stream, started
 from evoke_dist.serving.conversations import Conversations, mark

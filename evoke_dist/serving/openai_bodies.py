@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from evoke_dist import limits
+from evoke_dist.api import limits
+from evoke_dist.api.requests import History, Said, ToolCall, check_text
 from evoke_dist.errors import InputError
-from evoke_dist.requests import History, Said, ToolCall, check_text
 from evoke_dist.serving.fields import Items, Sampling, Strict
 
 Pin = Annotated[bool, Field(validation_alias=AliasChoices("pin", "pinned"))]

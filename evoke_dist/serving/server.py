@@ -13,10 +13,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from evoke_dist.access import Access
 from evoke_dist.config import join_address
 from evoke_dist.errors import EvokeError, InputError, UnavailableError
 from evoke_dist.serving import openai, tgi
+from evoke_dist.serving.access import Access
 from evoke_dist.serving.backend import Backend, Defaults
 from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.guard import Guard

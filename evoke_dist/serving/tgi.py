@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from evoke_dist import limits
-from evoke_dist.requests import check_text
-from evoke_dist.results import Answered, EngineInfo, Token
+from evoke_dist.api import limits
+from evoke_dist.api.requests import check_text
+from evoke_dist.api.results import Answered, EngineInfo, Token
 from evoke_dist.serving.backend import Backend, Defaults, started
 from evoke_dist.serving.fields import Sampling, Strict
 from evoke_dist.serving.responses import event_stream

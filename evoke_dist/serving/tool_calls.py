@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Collection
 from typing import Any
 
-from evoke_dist.requests import ToolCall
+from evoke_dist.api.requests import ToolCall
 
 _TAG = "<tool_call>"
 _BETWEEN = re.compile(r"(?:\s|;|</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)*")

@@ -4,9 +4,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.results import Tier
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members, Roster

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.results import Tier
 
 # Gets a block's key, the tier it was found in, and its checked payload, which is valid only during the call.
 Deliver = Callable[[BlockKey, Tier, memoryview], None]

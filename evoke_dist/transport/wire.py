@@ -1,7 +1,7 @@
 """What both ends of the store's gRPC service share: its tiers' names, and blocks without spare copies."""
 
+from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer
-from evoke_dist.results import Tier
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.rpc import Serializers
 

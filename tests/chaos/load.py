@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import evoke_dist
-from evoke_dist.engine.history import turns_of
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.session.resent_history import turns_of
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.serving.inspection import archive
 from tests import tiny
 from tests.rig import until

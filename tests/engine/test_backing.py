@@ -1,6 +1,6 @@
 import threading
 
-from evoke_dist.engine.backing import Backing
+from evoke_dist.engine.kv.write_behind import Backing
 from evoke_dist.store.server import StoreServer
 from tests.rig import LIMITS, pool_of
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from evoke_dist.engine import runner
-from evoke_dist.engine.call import Call
+from evoke_dist.engine.executor import runner
+from evoke_dist.engine.scheduler.call import Call
 from tests import tiny
 
 

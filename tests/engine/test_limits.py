@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from evoke_dist import limits
 from evoke_dist.actors.operations import Operations
 from evoke_dist.actors.protocol import Request
-from evoke_dist.engine.call import Call
+from evoke_dist.api import limits
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.engine.scheduler.call import Call
 from evoke_dist.errors import BusyError, QuotaError, TooLargeError
-from evoke_dist.requests import SessionOptions
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from evoke_dist.engine.working_set import WorkingSet
+from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.errors import BudgetError
 from tests import tiny
 from tests.oracle import Oracle, Shadow

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine.pool import Account, PagePool
+from evoke_dist.engine.scheduler.page_pool import Account, PagePool
 from evoke_dist.errors import UnavailableError
 
 

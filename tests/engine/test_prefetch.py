@@ -2,8 +2,8 @@ import numpy as np
 
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.summary import Match, Summary, Usage
-from evoke_dist.engine.call import Call
-from evoke_dist.engine.prefetch import Prefetcher
+from evoke_dist.engine.kv.prefetch_buffer import Prefetcher
+from evoke_dist.engine.scheduler.call import Call
 from evoke_dist.recall.predictor import Predictor
 from tests import tiny
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evoke_dist.engine.working_set import WorkingSet
+from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.recall import notes, queries
 from tests import tiny

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from evoke_dist.engine.call import Call
+from evoke_dist.engine.scheduler.call import Call
 from evoke_dist.errors import CancelledError, InputError, StoreFullError, UnavailableError
 from evoke_dist.store import upkeep
 from tests import tiny

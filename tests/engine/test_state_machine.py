@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from evoke_dist.blocks.format import pack, unpack
 from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine.pool import Account, PagePool
+from evoke_dist.engine.scheduler.page_pool import Account, PagePool
 from evoke_dist.errors import UnavailableError
 from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.tiers import Tiers

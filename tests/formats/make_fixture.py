@@ -12,10 +12,10 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from evoke_dist.engine.call import Call
+from evoke_dist.api.requests import Question, SessionOptions
+from evoke_dist.engine.scheduler.call import Call
 from evoke_dist.jobs.records import JobKey, JobRecord
 from evoke_dist.jobs.spec import JobSpec
-from evoke_dist.requests import Question, SessionOptions
 from evoke_dist.serving.inspection import archive
 from evoke_dist.store import survey
 from evoke_dist.store.folder import Membership

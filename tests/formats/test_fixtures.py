@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import StoreError
 from evoke_dist.jobs import records
 from evoke_dist.serving.inspection import archive

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evoke_dist.blocks.format import key_of, pack, unpack
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, StoreError
 from evoke_dist.serving.inspection import archive
 

@@ -9,8 +9,8 @@ import transformers
 
 from evoke_dist.blocks.format import key_of, unpack
 from evoke_dist.engine.engine import Engine
-from evoke_dist.engine.graphs import DecodeGraphs
-from evoke_dist.engine.passes import run_passes
+from evoke_dist.engine.executor.forward import run_passes
+from evoke_dist.engine.executor.graphs import DecodeGraphs
 from evoke_dist.model.architecture import read_architecture
 from evoke_dist.model.decoder import Decoder
 from evoke_dist.model.loading import Model

@@ -1,8 +1,8 @@
 import pytest
 
+from evoke_dist.api.requests import Addition
 from evoke_dist.errors import InputError
 from evoke_dist.jobs.file import job_lines, parse_job
-from evoke_dist.requests import Addition
 
 
 def test_documents_are_paths_beside_the_job_file_or_texts(tmp_path):

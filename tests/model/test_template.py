@@ -5,10 +5,10 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from evoke_dist.api.requests import Said, ToolCall
 from evoke_dist.errors import ModelError
 from evoke_dist.model import tokenizing, tools
 from evoke_dist.model.template import ChatTemplate
-from evoke_dist.requests import Said, ToolCall
 from tests import tiny
 
 TRIMMING = (

@@ -10,9 +10,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import evoke_dist
-from evoke_dist.access import Access
 from evoke_dist.errors import AccessError, ForbiddenError, NotFoundError
 from evoke_dist.serving import server
+from evoke_dist.serving.access import Access
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import wire

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from evoke_dist.engine.runner import Runner
+from evoke_dist.api.requests import CODECS
+from evoke_dist.engine.executor.runner import Runner
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.policies import POLICIES
-from evoke_dist.requests import CODECS
 from tests import tiny
 
 FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine import sensitivity
-from evoke_dist.engine.compaction import Compaction, layer_limits
-from evoke_dist.engine.runner import Runner
+from evoke_dist.engine.compression import layer_sensitivity as sensitivity
+from evoke_dist.engine.compression.compact_cache import Compaction, layer_limits
+from evoke_dist.engine.executor.runner import Runner
 from evoke_dist.policies import make_policy
 from tests import tiny
 from tests.oracle import Oracle

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from evoke_dist.access import Access
-from evoke_dist.engine.call import Call
+from evoke_dist.engine.scheduler.call import Call
+from evoke_dist.serving.access import Access
 from evoke_dist.serving.server import HttpServer, Listening
 from evoke_dist.store import survey
 

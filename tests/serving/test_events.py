@@ -2,8 +2,8 @@
 
 import json
 
-from evoke_dist.journal import Entry
 from evoke_dist.serving.inspection.events import Events
+from evoke_dist.telemetry.journal import Entry
 from tests.rig import files_limited_to
 
 

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 
-from evoke_dist import limits
+from evoke_dist.api import limits
 from tests import tiny
 from tests.oracle import Oracle
 from tests.rig import until

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from evoke_dist.engine.working_set import WorkingSet
+from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.model.sampling import Sampler
 from evoke_dist.serving import tool_calls
 from tests import tiny

@@ -4,17 +4,18 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from evoke_dist import journal, limits
+from evoke_dist.api import limits
+from evoke_dist.api.requests import SessionOptions, check_text
 from evoke_dist.blocks.keys import KEY_BYTES, SPACE_BYTES
-from evoke_dist.engine.message import Message
+from evoke_dist.engine.session.message import Message
 from evoke_dist.errors import DamagedError, InputError, NotFoundError, UnavailableError
-from evoke_dist.machine import format_count
-from evoke_dist.requests import SessionOptions, check_text
 from evoke_dist.serving.inspection import archive, integrity, view
 from evoke_dist.serving.inspection.drain import drain
 from evoke_dist.serving.inspection.methods import Methods
 from evoke_dist.store import survey, upkeep
 from evoke_dist.store.link import BULK_SECONDS, Link
+from evoke_dist.telemetry import journal
+from evoke_dist.telemetry.machine import format_count
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from google.protobuf.message import DecodeError
 
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, StoreError
 from evoke_dist.transport import store_pb2 as pb
 

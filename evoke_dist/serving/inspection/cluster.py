@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from evoke_dist.access import Access
-from evoke_dist.requests import SessionOptions
-from evoke_dist.results import EngineInfo
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.api.results import EngineInfo
+from evoke_dist.serving.access import Access
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 
-from evoke_dist import journal
 from evoke_dist.errors import InputError, NotFoundError, UnavailableError
 from evoke_dist.serving.inspection.cluster import Cluster, Node
 from evoke_dist.store import survey
+from evoke_dist.telemetry import journal
 from evoke_dist.transport import inspection_pb2 as pb
 
 _POLL_SECONDS = 0.5

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from evoke_dist.journal import Entry
+from evoke_dist.telemetry.journal import Entry
 
 _KEPT_ENTRIES = 10_000
 _FILE_BYTES = 16 << 20  # then it becomes the one older file

@@ -4,13 +4,13 @@ import itertools
 import re
 from dataclasses import dataclass
 
+from evoke_dist.api.results import Glimpse
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
-from evoke_dist.engine.transcript import Transcript
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.policies import make_policy
 from evoke_dist.policies.interface import Pressure
-from evoke_dist.results import Glimpse
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members

@@ -1,0 +1,1 @@
+"""The types that cross every boundary: requests, results and their limits."""

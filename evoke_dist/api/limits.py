@@ -1,0 +1,44 @@
+"""The limits on what callers may bring. docs/reference.md lists them. Past one, nothing is cut short: it is refused."""
+
+from evoke_dist.errors import TooLargeError
+from evoke_dist.telemetry.machine import format_bytes
+
+TEXT_BYTES = 16 << 20  # one document or message, in UTF-8
+NAME_BYTES = 4096
+SESSION_TOKENS = 1 << 24
+STOP_STRINGS = 64
+FILES_BYTES = 256 << 20  # a job file, or the documents in one folder
+
+BODY_BYTES = 64 << 20
+BODIES_BYTES = 256 << 20  # of all the HTTP requests under way
+JSON_DEPTH = 64
+JSON_VALUES = 1_000_000
+MESSAGES = 100_000
+TOKENIZED_BYTES = 2 << 20  # by /tokenize, whose answer is thirty times as large
+
+QUEUED_REQUESTS = 1024  # running or waiting, on one engine or one HTTP server
+
+_PIECE_BYTES = 1 << 20
+
+
+def check_bytes(what: str, size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise TooLargeError(f"{what} is larger than the limit of {format_bytes(limit_bytes)}")
+
+
+def check_json(what: str, text: bytes) -> None:
+    """Before it is parsed, since a few bytes of JSON can take a hundred times their size in memory."""
+    import numpy as np  # commands that start quickly import this module too
+
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    others, in_string, depth, values = bytes(set(range(256)) - set(b'"[]{},')), False, 0, 0
+    for start in range(0, len(unescaped), _PIECE_BYTES):
+        marks = np.frombuffer(unescaped[start : start + _PIECE_BYTES].translate(None, others), np.uint8)
+        quotes = marks == ord('"')
+        marks = marks[~((np.logical_xor.accumulate(quotes) ^ in_string) | quotes)]
+        steps = np.isin(marks, list(b"[{")).astype(np.int32) - np.isin(marks, list(b"]}"))
+        if depth + np.cumsum(steps).max(initial=0) > JSON_DEPTH:
+            raise TooLargeError(f"{what} is nested deeper than the limit of {JSON_DEPTH}")
+        if (values := values + int((steps >= 0).sum())) > JSON_VALUES:
+            raise TooLargeError(f"{what} has more values than the limit of {JSON_VALUES:,}")
+        in_string, depth = in_string ^ bool(quotes.sum() % 2), depth + int(steps.sum())

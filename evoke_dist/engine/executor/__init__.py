@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler plans: forward passes, CUDA graphs and sampling."""

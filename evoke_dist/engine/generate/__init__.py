@@ -1,0 +1,1 @@
+"""Lays out a question's prompt and generates its reply."""

@@ -1,0 +1,1 @@
+"""Reads long documents, a segment at a time."""

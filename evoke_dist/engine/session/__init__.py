@@ -1,0 +1,1 @@
+"""A session's data: its messages, its log, and the transcript that replaying the log gives."""

@@ -1,0 +1,126 @@
+"""Messages, and how text becomes one: framed by the chat template, then cut into spans."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from evoke_dist.blocks.keys import BlockKey, Tokens
+from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens
+from evoke_dist.documents import cutting
+from evoke_dist.documents.cutting import BLOCK_TOKENS
+from evoke_dist.model import tools
+from evoke_dist.model.template import ChatTemplate, Framed
+
+
+@dataclass(eq=False, slots=True)
+class Message:
+    """`opener` and `closer` are the template's framing, and may be empty. The system message is all opener."""
+
+    id: int
+    role: str
+    name: str | None = None
+    pinned: bool = False
+    priority: float = 1.0
+    mark: bytes | None = None  # of a tool call or result: a digest of it as the client sent it
+    opener: list[Summary] = field(default_factory=list)
+    blocks: list[Summary] = field(default_factory=list)
+    closer: list[Summary] = field(default_factory=list)
+    # These two are known only until the message is logged.
+    segment_starts: Sequence[int] = ()  # indices into blocks
+    summary_keys: list[BlockKey] = field(default_factory=list)  # of its segments' embeddings, and of their sinks
+
+    @property
+    def spans(self) -> list[Summary]:
+        return [*self.opener, *self.blocks, *self.closer]
+
+    @property
+    def tokens(self) -> int:
+        return count_tokens(self.spans)
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.blocks)
+
+    def span(self, id: int, tokens: Tokens, text: str | None = None) -> Summary:
+        """A span of this message; framing if it has no text."""
+        return Summary(id, tokens, text or "", text is None, self.id, self.role, self.name, self.priority)
+
+
+class Drafter:
+    """Makes one request's messages. Their ids are used up only if they are logged."""
+
+    def __init__(self, template: ChatTemplate, next_id: int) -> None:
+        self._template = template
+        self._next_id = next_id
+
+    def system(self, prompt: str | None, tool_list: str | None = None) -> Message:
+        message = Message(self._id(), "system", pinned=True)
+        tokens = tools.preamble(self._template, prompt, tool_list) if tool_list else self._template.preamble(prompt)
+        message.opener = self._framing(message, tokens)
+        return message
+
+    def message(
+        self,
+        role: str,
+        text: str,
+        name: str | None = None,
+        pinned: bool = False,
+        priority: float = 1.0,
+        first_blocks: Sequence[Tokens] = (),
+        framed: Framed | None = None,
+    ) -> Message:
+        """For as long as the tokens agree with `first_blocks`, they are cut in the same places."""
+        framed = framed or self._template.frame("user" if role == "tool" else role, text)
+        message = Message(self._id(), role, name, pinned, priority)
+        message.opener = self._framing(message, framed.opener)
+        body, ranges, start = framed.body, [], 0
+        for block in first_blocks:
+            if not np.array_equal(block, body[start : start + len(block)]):
+                break
+            ranges.append((start, start := start + len(block)))
+        segment_starts = []
+        if start < len(body):
+            strengths = cutting.break_strengths(framed.text, framed.offsets)
+            for first, end in pairwise(cutting.segment_cuts(body[start:], strengths[start:])):
+                segment_starts.append(len(ranges))
+                ranges += cutting.block_ranges(strengths, start + first, start + end)
+            if role == "user" and framed.text.rstrip().endswith(("?", "\uff1f")):
+                ranges = cutting.with_question_apart(ranges, strengths)
+        places = [0, *(framed.offsets[end - 1, 1] for _, end in ranges[:-1]), len(framed.text)]
+        for (first, end), (left, right) in zip(ranges, pairwise(places), strict=False):
+            message.blocks.append(message.span(self._id(), body[first:end], framed.text[left:right]))
+        message.closer = self._framing(message, framed.closer)
+        message.segment_starts = segment_starts
+        return message
+
+    def copy(self, other: Message) -> Message:
+        """Another session's message, with its KV."""
+        message = Message(self._id(), other.role, other.name, other.pinned, other.priority, other.mark)
+        for own, spans in (
+            (message.opener, other.opener),
+            (message.blocks, other.blocks),
+            (message.closer, other.closer),
+        ):
+            own += [dataclasses.replace(span, id=self._id(), message=message.id, usage=Usage()) for span in spans]
+        return message
+
+    def _framing(self, message: Message, tokens: Tokens) -> list[Summary]:
+        return [message.span(self._id(), span.tokens) for span in scratch(tokens)]
+
+    def _id(self) -> int:
+        self._next_id += 1
+        return self._next_id - 1
+
+
+def scratch(tokens: Tokens) -> list[Summary]:
+    """Spans of at most a block each, which belong to no message."""
+    return [
+        Summary(SCRATCH, tokens[at : at + BLOCK_TOKENS], framing=True) for at in range(0, len(tokens), BLOCK_TOKENS)
+    ]
+
+
+def joined(spans: Sequence[Summary]) -> Tokens:
+    return np.concatenate([np.empty(0, np.int32), *(span.tokens for span in spans)])

@@ -1,0 +1,167 @@
+"""A session as its log describes it. Replaying the log and living through it give the same transcript."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby, islice, takewhile
+from typing import Any
+
+from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.session.compressed_history import Folded
+from evoke_dist.engine.session.log_entry import Change, Scores, Setup, checked
+from evoke_dist.engine.session.message import Message
+
+_REREAD_TOKENS = 128
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.setup: Setup | None = None
+        self.messages: dict[int, Message] = {}  # in order; removed ones are gone
+        self.spans: dict[int, Summary] = {}
+        self.named: dict[str, Message] = {}
+        self.system = Message(-1, "system", pinned=True)
+        self.pinned: list[Message] = []
+        self.focus: Message | None = None  # until the next remembered turn
+        self.folded: Folded | None = None
+        self.trace: dict[str, Any] | None = None  # of the last remembered turn
+        self.tokens = 0
+        self.text_tokens = 0  # without the framing
+        self.turns = 0
+        self.next_id = 0
+
+    @staticmethod
+    def replayed(payloads: Iterable[bytes]) -> "Transcript":
+        transcript = Transcript()
+        for payload in payloads:
+            with checked():
+                transcript.apply(Change.decode(payload))
+        return transcript
+
+    def apply(self, change: Change) -> None:
+        self.trace = change.trace or self.trace
+        self.setup = change.setup or self.setup
+        for id in change.removed:
+            self._remove(self.messages.pop(id))
+        for id, pinned in change.pins.items():
+            self._pin(self.messages[id], pinned)
+        self.folded = change.folded or self.folded
+        for id, key in change.remaps.items():
+            if id in self.spans:
+                self.spans[id].key = key
+        self.turns += change.scores is not None
+        for message in change.messages:
+            self._add(message)
+        if change.scores:
+            self._score(change.scores)
+        if change.focus is not None:
+            self.focus = self.messages[change.focus]
+        elif self.focus and (change.scores or self.focus.id not in self.messages):
+            self.focus = None
+
+    def holds(self, span: Summary) -> bool:
+        return self.spans.get(span.id) is span
+
+    def refers_to(self, span: Summary) -> bool:
+        return self.holds(span) or bool(self.folded and any(cache.span is span for cache in self.folded.caches))
+
+    def keeps_exact(self) -> bool:
+        """Whether a history that fits is read behind its true prefix. For a short one, that costs little."""
+        return not (self.setup and self.setup.drifting) or self.tokens - self.system.tokens <= _REREAD_TOKENS
+
+    def has_folded(self, message: Message) -> bool:
+        return bool(self.folded and not message.pinned and message.id < self.folded.through)
+
+    def protects(self, span: Summary) -> bool:
+        return self.holds(span) and self.messages[span.message].pinned
+
+    def in_order(self, without: Message | None = None) -> list[Message]:
+        return [self.system, *(m for m in self.messages.values() if m is not self.system and m is not without)]
+
+    def protected(self, without: Message | None = None) -> list[Message]:
+        return [self.system, *(message for message in self.pinned if message is not without)]
+
+    def latest(self, room_tokens: int, shown: Callable[[Message], bool] = lambda _: True) -> list[Summary]:
+        """The newest unprotected blocks that fit, along with their messages' framing, in order."""
+        blocks: list[Summary] = []
+        for message in reversed(self.messages.values()):
+            if message.pinned or not shown(message) or not message.blocks:
+                continue
+            room_tokens -= count_tokens(message.opener + message.closer)
+            for block in reversed(message.blocks):
+                if (room_tokens := room_tokens - len(block)) < 0:
+                    return blocks[::-1]
+                blocks.append(block)
+        return blocks[::-1]
+
+    def exchanges(self, most: int) -> list[tuple[Message, Message]]:
+        """The questions and replies that the session ends with, the newest first."""
+        found, backwards = [], reversed(self.messages.values())
+        for reply, question in islice(zip(backwards, backwards, strict=False), most):
+            if (question.role, reply.role) != ("user", "assistant"):
+                break
+            found.append((question, reply))
+        return found
+
+    def partners(self, message: Message) -> list[Message]:
+        """The call that a tool's result answers, or the results of a call."""
+        if not message.mark:
+            return []
+        order = list(self.messages.values())
+        at = order.index(message) if message.id in self.messages else len(order)
+        if message.role == "tool":
+            return [each for each in order[:at] if each.role == "assistant"][-1:]
+        return list(takewhile(lambda each: each.role == "tool", order[at + 1 :]))
+
+    def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
+        """The blocks inside their messages' framing, so that a message that was cut is reopened."""
+        runs = groupby(blocks, lambda block: self.messages[block.message])
+        return [span for message, run in runs for span in (*message.opener, *run, *message.closer)]
+
+    def before(self, span: Summary, room_tokens: int) -> list[Summary]:
+        """The spans of the same message that lead up to this one, as far back as fit."""
+        earlier = []
+        while (previous := self.spans.get(span.id - 1)) is not None and previous.message == span.message:
+            if (room_tokens := room_tokens - len(previous)) < 0:
+                break
+            earlier.append(span := previous)
+        return earlier[::-1]
+
+    def _add(self, message: Message) -> None:
+        self.messages[message.id] = message
+        for span in message.spans:
+            self.spans[span.id] = span
+            span.usage.last_turn = self.turns
+        self.tokens += message.tokens
+        self.text_tokens += count_tokens(message.blocks)
+        self.next_id = max(self.next_id, message.id + len(message.spans) + 1)
+        if message.role == "system":
+            self.system = message
+        elif message.pinned:
+            self.pinned.append(message)
+        if message.name is not None:
+            self.named[message.name] = message
+
+    def _remove(self, message: Message) -> None:
+        for span in message.spans:
+            del self.spans[span.id]
+        self.tokens -= message.tokens
+        self.text_tokens -= count_tokens(message.blocks)
+        if self.has_folded(message):
+            self.folded = None  # its tokens cannot be picked out again
+        if message in self.pinned:
+            self.pinned.remove(message)
+        if message.name is not None:
+            del self.named[message.name]
+
+    def _pin(self, message: Message, pinned: bool) -> None:
+        message.pinned = pinned
+        self.pinned = [each for each in self.in_order()[1:] if each.pinned]
+        if self.folded and message.id < self.folded.through:
+            self.folded = None
+
+    def _score(self, scores: Scores) -> None:
+        for id, share in scores.attention.items():
+            self.spans[id].usage.attended(self.turns, share)
+        for id, score in scores.matches.items():
+            self.spans[id].usage.matched(self.turns, score)
+        for id in scores.recalled:
+            self.spans[id].usage.recalled([other for other in reversed(scores.recalled) if other != id])
