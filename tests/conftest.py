@@ -13,7 +13,7 @@ import torch  # noqa: E402
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-from evoke_dist.model.sampling import Sampler  # noqa: E402
+from evoke_dist.engine.executor import executor  # noqa: E402
 from tests import tiny  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -46,7 +46,7 @@ def start(tmp_path, tiny_model, tiny_embedder):
 
     yield start
     if rigs:
-        assert rigs[-1].engine.info().leases == 0
+        assert rigs[-1].info().leases == 0
         rigs[-1].close()
 
 
@@ -61,7 +61,7 @@ def script(monkeypatch):
 
     def script(text):
         tokens = iter(tiny.tokenizer().encode(text))
-        monkeypatch.setattr(Sampler, "__call__", lambda self, logits: next(tokens, 2))
+        monkeypatch.setattr(executor, "sample", lambda logits, _: [(next(tokens, 2), None) for _ in logits])
 
     return script
 
@@ -69,6 +69,14 @@ def script(monkeypatch):
 @pytest.fixture
 def sampled(monkeypatch):
     """The logits that the engine has sampled from."""
-    seen, sample = [], Sampler.__call__
-    monkeypatch.setattr(Sampler, "__call__", lambda self, x: seen.append(torch.tensor(x)) or sample(self, x))
+    seen, sample = [], executor.sample
+    monkeypatch.setattr(executor, "sample", lambda x, params: seen.extend(x.float().cpu().clone()) or sample(x, params))
+    return seen
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The forward passes of each step that has any."""
+    seen, run = [], executor.Executor._run
+    monkeypatch.setattr(executor.Executor, "_run", lambda *given: seen.append(given[1]) or run(*given))
     return seen

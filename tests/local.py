@@ -1,34 +1,41 @@
 """A session on an engine in the test's own process."""
 
 from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.engine.scheduler.call import Call
+from evoke_dist.engine import calls
+from evoke_dist.engine.scheduler.request import RequestInfo
 
 
 class LocalSession:
-    def __init__(self, engine, options):
-        self.engine, self.options = engine, options
-        engine.open(options, Call())
+    def __init__(self, engine, name, **options):
+        self.engine, self.options = engine, SessionOptions(name, **options)
+        self.call(calls.Open)
 
-    @classmethod
-    def open(cls, engine, name, **options):
-        return cls(engine, SessionOptions(name, **options))
+    def submit(self, kind, *arguments, emit=lambda _: None, request_id=None):
+        return self.engine.submit(kind(self.options, *arguments), emit, request_id and RequestInfo(request_id))
 
-    def add(self, text, *arguments, call=None, **named):
-        return self.engine.add(self.options, Addition(text, *arguments, **named), call or Call())
+    def call(self, kind, *arguments, **named):
+        return self.submit(kind, *arguments, **named).result()
 
-    def ask(self, text, max_tokens=4, call=None, **named):
-        return self.engine.ask(self.options, Question(text, max_tokens, **{"ignore_eos": True} | named), call or Call())
+    def add(self, text, *arguments, request_id=None, **named):
+        return self.call(calls.Add, Addition(text, *arguments, **named), request_id=request_id)
+
+    def start_asking(self, text, max_tokens=4, emit=lambda _: None, request_id=None, **named):
+        question = Question(text, max_tokens, **{"ignore_eos": True} | named)
+        return self.submit(calls.Ask, question, emit=emit, request_id=request_id)
+
+    def ask(self, *arguments, **named):
+        return self.start_asking(*arguments, **named).result()
 
     def remove(self, name):
-        self.engine.remove(self.options, name, Call())
+        self.call(calls.Remove, name)
 
     def release(self):
-        self.engine.release(self.options, Call())
+        self.call(calls.Release)
 
     def info(self):
-        return self.engine.describe(self.options, Call())
+        return self.call(calls.Describe)
 
     @property
     def inner(self):
         self.info()
-        return self.engine.oversight.seats.sessions()[self.options.tenant, self.options.name]
+        return self.engine.open_sessions.sessions[self.options.tenant, self.options.name]

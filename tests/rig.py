@@ -7,6 +7,7 @@ import struct
 import time
 
 from evoke_dist.engine.engine import Engine
+from evoke_dist.engine.inspector import EngineInspector
 from evoke_dist.model.loading import load_model
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
@@ -25,10 +26,10 @@ class Rig:
         self.store = StoreServer(folder, limits)
         self.pool = pool_of(self.store)
         self.engine = Engine(load_model(model, dtype, device, hot_bytes), self.pool, embedder, **engine)
-        self.closed = False
+        self.info, self.closed = EngineInspector(self.engine).info, False
 
     def session(self, name="s", **options):
-        return LocalSession.open(self.engine, name, **options)
+        return LocalSession(self.engine, name, **options)
 
     def close(self):
         if not self.closed:

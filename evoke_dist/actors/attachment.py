@@ -1,4 +1,4 @@
-"""A client's hold on a service that another process owns, and may end at any time."""
+"""Watches a service that another process owns, and that can therefore end at any time."""
 
 import contextlib
 import threading
@@ -21,8 +21,8 @@ class Attachment:
         self._watcher.start()
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
-        """Around each call through Ray. Once the owner has gone, that is the error."""
+    def guard(self) -> Iterator[None]:
+        """Wraps each call through Ray, and raises a clear error once the owner has ended."""
         with self._lock:
             self._check()
             self._calls += 1
@@ -41,7 +41,7 @@ class Attachment:
             raise EvokeError(f"the EVOKE that owned {self._folder} has ended, and kept all that it acknowledged")
 
     def _watch(self) -> None:
-        """A driver whose Ray has gone spins for a minute, and is then killed."""
+        """Disconnects when the owner ends. Otherwise Ray would spin for a minute, and then kill this process."""
         while not self._closed.wait(_WATCH_SECONDS):
             with self._lock:
                 if not self._calls and instance.find(self._folder) != self._owner:

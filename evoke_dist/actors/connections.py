@@ -1,4 +1,4 @@
-"""The ways to a service: start a private one, attach to another command's, deploy one, or reach one on a cluster."""
+"""The ways to get a service: start a private one, attach to another command's, or deploy or reach one on a cluster."""
 
 import contextlib
 import os
@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.actor import ActorProxy
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evoke_dist.actors import instance
 from evoke_dist.actors.attachment import Attachment
 from evoke_dist.actors.embedded import init_ray, join, local_ray
-from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, Handle
-from evoke_dist.actors.router import Router
-from evoke_dist.actors.service import Service, answer
+from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment
+from evoke_dist.actors.remote import get, kill
+from evoke_dist.actors.router.router import Router
+from evoke_dist.actors.service import Service
 from evoke_dist.api.results import Progress, ServiceInfo
 from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, Settings, split_address
 from evoke_dist.errors import InputError, ModelError, StoreError, UnavailableError
@@ -40,7 +42,7 @@ _clients: list[str] = []  # the address of each open client; Ray allows a proces
 
 @contextlib.contextmanager
 def embedded_service(settings: Settings) -> Iterator[Service]:
-    """The same actors as on a cluster, on this machine alone, for as long as the block lasts."""
+    """Runs the same actors as a cluster does, on this machine, until the `with` block ends."""
     if _clients:
         raise InputError(f"this process is connected to {_clients[0]}: close that client first")
     settings, home = settings.on_this_machine(), os.path.expanduser("~")
@@ -50,7 +52,8 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
         deployment = Deployment(settings, access, node_id, home, uuid.uuid4().hex)
         router = _start_router(deployment, node_id)
         try:
-            yield Service(deployment.namespace)
+            with contextlib.closing(Service(deployment.namespace)) as service:
+                yield service
         finally:
             if ray.is_initialized():
                 _stop_router(router)
@@ -61,8 +64,9 @@ def attached_service(folder: Path, owner: instance.Instance) -> Iterator[Service
     with (
         _cluster(owner.ray_address, lambda _: join(owner)),
         contextlib.closing(Attachment(folder, owner)) as attachment,
+        contextlib.closing(Service(owner.namespace, attachment.guard)) as service,
     ):
-        yield Service(owner.namespace, calling=attachment.calling)
+        yield service
 
 
 @contextlib.contextmanager
@@ -70,7 +74,8 @@ def cluster_service(address: str) -> Iterator[Service]:
     with _cluster(address):
         if _deployed_router() is None:
             raise UnavailableError(f"EVOKE is not deployed at {address}: run `evoke deploy --address {address}`")
-        yield Service(NAMESPACE)
+        with contextlib.closing(Service(NAMESPACE)) as service:
+            yield service
 
 
 def deploy(
@@ -82,10 +87,7 @@ def deploy(
     access = _checked_access(settings)
     with _cluster(address):
         router = _deployed_router()
-        if router is not None and answer([router.settings.remote(), router.access.remote()], "the router", 120) != [
-            settings,
-            access,
-        ]:
+        if router is not None and _deployed_with(router) != (settings, access):
             _stop_router(router)
             router = None
         if router is None:
@@ -95,12 +97,12 @@ def deploy(
         try:
             service.wait_until_ready(report)
         except (ModelError, StoreError, InputError):  # so that deploying again tries again
-            _stop_router(_deployed_router())
+            if router := _deployed_router():
+                _stop_router(router)
             raise
         if forget_absent:
-            service.ask_router("forget_absent_stores")
-        info: ServiceInfo = service.ask_router("info")
-        return info
+            service.ask_router(lambda router: router.forget_absent_stores.remote())
+        return service.info()
 
 
 def undeploy(address: str) -> None:
@@ -116,14 +118,18 @@ def _checked_access(settings: Settings) -> Access:
     return access
 
 
-def _deployed_router() -> Handle | None:
+def _deployed_router() -> ActorProxy[Router] | None:
     try:
         return ray.get_actor(ROUTER, NAMESPACE)
     except ValueError:
         return None
 
 
-def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Handle:
+def _deployed_with(router: ActorProxy[Router]) -> tuple[Settings, Access]:
+    return get(router.settings.remote(), "the router", 120), get(router.access.remote(), "the router")
+
+
+def _start_router(deployment: Deployment, node_id: str, **options: Any) -> ActorProxy[Router]:
     placed = NodeAffinitySchedulingStrategy(node_id, soft=False)
     named = {"name": ROUTER, "namespace": deployment.namespace, "get_if_exists": True}
     router = ray.remote(Router).options(
@@ -137,14 +143,14 @@ def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Handl
     return router.remote(deployment)
 
 
-def _stop_router(router: Handle) -> None:
+def _stop_router(router: ActorProxy[Router]) -> None:
     with contextlib.suppress(UnavailableError):
-        answer(router.close.remote(), "the router", _CLOSE_SECONDS)
-    ray.kill(router)
+        get(router.close.remote(), "the router", _CLOSE_SECONDS)
+    kill(router)
     deadline = time.monotonic() + _REACH_SECONDS
     with contextlib.suppress(UnavailableError):
         while time.monotonic() < deadline:  # until its name is free
-            answer(router.settings.remote(), "the router", _REACH_SECONDS)
+            get(router.settings.remote(), "the router", _REACH_SECONDS)
 
 
 @contextlib.contextmanager

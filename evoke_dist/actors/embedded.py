@@ -36,7 +36,7 @@ _starter = ThreadPoolExecutor(1, "evoke-ray")
 
 @contextlib.contextmanager
 def local_ray() -> Iterator[None]:
-    """Shared by this process's embedded clients. A Ray that the program itself has started is used as it is."""
+    """All embedded clients in a process share one Ray. If the program has started its own Ray, that one is used."""
     global _users
     with _lock:
         if not ray.is_initialized():
@@ -52,7 +52,7 @@ def local_ray() -> Iterator[None]:
 
 
 def join(instance: Instance) -> None:
-    """Makes this process a driver on another's Ray, and as private as that is."""
+    """Makes this process a driver on another process's Ray. If that Ray is loopback-only, so is this driver."""
     was_cluster = ray_constants.ENABLE_RAY_CLUSTER
     ray_constants.ENABLE_RAY_CLUSTER &= instance.ray_variables.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
     try:
@@ -130,7 +130,7 @@ def _start(home: Path) -> None:
 
 
 def init_ray(variables: dict[str, str], **options: Any) -> None:
-    """With these variables set meanwhile."""
+    """Calls `ray.init` with these environment variables set."""
     on_termination = signal.getsignal(signal.SIGTERM)
     saved = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)

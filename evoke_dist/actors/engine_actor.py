@@ -1,4 +1,4 @@
-"""An engine as an actor. It answers at once, and loads its model in the background."""
+"""An engine as a Ray actor. It answers at once, and loads its model in the background."""
 
 import asyncio
 import dataclasses
@@ -6,34 +6,31 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import uuid
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-from evoke_dist.actors.operations import Operations
-from evoke_dist.actors.protocol import Deployment, EngineState, Request, Update
-from evoke_dist.actors.service import Service
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import Progress
-from evoke_dist.engine.scheduler.call import Call
-from evoke_dist.errors import (
-    BusyError,
-    CancelledError,
-    EvokeError,
-    InputError,
-    ModelError,
-    StoreFullError,
-    UnavailableError,
-)
+import ray
+
+from evoke_dist.actors.engine_connection import EngineConnections
+from evoke_dist.actors.mailboxes import Mailboxes
+from evoke_dist.actors.protocol import Attempt, Deployment, EngineState, Update
+from evoke_dist.actors.remote import in_background
+from evoke_dist.api.requests import Identity, SessionOptions
+from evoke_dist.api.results import EngineInfo, Glimpse, Progress
+from evoke_dist.blocks.keys import BlockKey, KeySpace
+from evoke_dist.engine.calls import ReadSegment
+from evoke_dist.engine.scheduler.request import RequestInfo
+from evoke_dist.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import usable_cores
 
 if TYPE_CHECKING:
-    from evoke_dist.engine.engine import Engine
+    from evoke_dist.engine.ingest.segments import Segment
+    from evoke_dist.engine.inspector import EngineInspector
 
-_CANCEL_SECONDS = 20.0
-_OUTCOMES = {CancelledError: "cancelled", InputError: "refused", StoreFullError: "refused", BusyError: "refused"}
 _log = logging.getLogger(__name__)
 
 
@@ -44,62 +41,70 @@ class EngineActor:
         self._settings, self._quotas_bytes = deployment.settings, deployment.access.quotas_bytes
         self._journal = journal.Journal()
         self._stores = StorePool(Roster({}), self._settings.transport)
-        self._namespace, self._idle_peers = deployment.namespace, list[str]()
-        self._operations = Operations()
-        self._engine: Engine | None = None
+        self._peers, self._idle_peers = EngineConnections(deployment.namespace), list[str]()
+        self._mailboxes = Mailboxes()
+        self._inspector: EngineInspector | None = None  # once the engine is ready
         self._state = EngineState(progress=Progress("Starting the engine"))
         threading.Thread(target=self._load, name="evoke-load", daemon=True).start()
 
+    @ray.method
     async def sync(self, roster: Roster, local_store: str | None, idle_peers: list[str]) -> EngineState:
+        """The router calls this every second, to tell the engine about the cluster and to hear its state."""
         self._stores.update(roster, local_store)
         self._idle_peers = idle_peers
-        self._operations.drop_abandoned()
-        state = EngineState(self._engine.info(), requests=self._operations.running) if self._engine else self._state
+        self._mailboxes.drop_abandoned()
+        state = self._state
+        if self._inspector:
+            state = EngineState(self._inspector.info(), requests=len(self._inspector.engine.scheduler.requests))
         return dataclasses.replace(state, entries=self._journal.take())
 
-    async def oversee(self, method: str, *arguments: Any) -> Any:
-        return await asyncio.to_thread(getattr(self._ready().oversight, method), *arguments)
+    @ray.method
+    async def start(self, attempt: Attempt) -> None:
+        engine, request = self._ready().engine, RequestInfo(attempt.request_id, attempt.route_epoch)
+        self._mailboxes.start(attempt, lambda emit: engine.submit(attempt.call, emit, request))
 
-    async def start(self, request: Request, streams: bool) -> Update:
-        self._operations.start(request, streams, functools.partial(self._run, request))
-        return await self._operations.poll(request.id, 0)
+    @ray.method
+    async def poll(self, mailbox: str, started: list[str]) -> dict[str, Update]:
+        return await self._mailboxes.poll(mailbox, started)
 
-    async def poll(self, request_id: str, seen_events: int) -> Update:
-        return await self._operations.poll(request_id, seen_events)
+    @ray.method
+    async def cancel(self, mailbox: str, attempt_id: str) -> None:
+        await self._mailboxes.cancel(mailbox, attempt_id)
 
-    async def cancel(self, request_id: str) -> None:
-        await self._operations.cancel([request_id])
+    @ray.method
+    async def info(self) -> EngineInfo:
+        return self._ready().info()
 
+    @ray.method
+    async def snapshots(self, sessions: list[Identity]) -> dict[Identity, Glimpse]:
+        return await asyncio.to_thread(self._ready().snapshots, sessions)
+
+    @ray.method
+    async def forget(self, session: Identity) -> list[bytes]:
+        return await asyncio.to_thread(self._ready().forget, session)
+
+    @ray.method
+    async def keys_in_use(self) -> list[BlockKey]:
+        return await asyncio.to_thread(self._ready().keys_in_use)
+
+    @ray.method
     async def close(self) -> None:
-        await self._operations.cancel(None, _CANCEL_SECONDS)
-        if self._engine is not None:
-            await asyncio.to_thread(self._engine.close)
+        if self._inspector:
+            await asyncio.to_thread(self._inspector.engine.close)
 
-    def _ready(self) -> "Engine":
-        if self._engine is None:
+    def _ready(self) -> "EngineInspector":
+        if self._inspector is None:
             raise UnavailableError("the engine is restarting")
-        return self._engine
+        return self._inspector
 
-    def _run(self, request: Request, call: Call) -> Any:
-        engine, first, outcome = self._ready(), request.arguments[0], "failed"
-        with journal.about(
-            request.id, *((first.tenant, first.name) if isinstance(first, SessionOptions) else ("", ""))
-        ):
-            try:
-                result, outcome = getattr(engine, request.method)(*request.arguments, call), "done"
-                return result
-            except EvokeError as error:
-                outcome = next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), outcome)
-                journal.tell(outcome, f"{request.method}: {error}")
-                raise
-            except Exception as error:
-                _log.exception("%s failed", request.method)
-                raise EvokeError(f"the engine failed: {type(error).__name__}: {error}") from None
-            finally:
-                engine.runtime.tally.add(f"requests/{outcome}")
+    def _ask_peer(self, peer: str, space: KeySpace, segment: "Segment") -> Future[int]:
+        async def read() -> int:
+            call = ReadSegment(SessionOptions("a shared document", tenant=space.tenant), space, segment)
+            if (last := await self._peers.attempt(peer, call, uuid.uuid4().hex, "", None)).error:
+                raise last.error
+            return int(last.result)
 
-    def _helpers(self) -> list[Callable[..., int]]:
-        return [functools.partial(Service(self._namespace).call_engine, peer, "help_read") for peer in self._idle_peers]
+        return in_background(read()).future
 
     def _load(self) -> None:
         settings, threads = self._settings, self._settings.threads or usable_cores()
@@ -111,23 +116,25 @@ class EngineActor:
             self._state = EngineState(progress=progress)
 
         try:
-            # Imported here, because clients import this module too and torch takes seconds.
+            # These are imported here because clients import this module too, and torch takes seconds to import.
             import torch
 
             from evoke_dist.engine.engine import Engine
+            from evoke_dist.engine.inspector import EngineInspector
             from evoke_dist.model.loading import load_model
 
             torch.set_num_threads(threads)
-            model = load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report)
-            self._engine = Engine(
-                model,
+            engine = Engine(
+                load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report),
                 self._stores,
                 settings.embedder,
                 report,
                 settings.prefetch_bytes,
-                self._helpers,
-                self._quotas_bytes,
+                helpers=lambda: [functools.partial(self._ask_peer, peer) for peer in self._idle_peers],
+                quotas_bytes=self._quotas_bytes,
+                on_failure=lambda: os._exit(1),  # only a new process gets a new CUDA context, and Ray starts one
             )
+            self._inspector = EngineInspector(engine)
         except EvokeError as error:
             self._state = EngineState(error=error)
         except Exception as error:

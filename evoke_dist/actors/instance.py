@@ -1,4 +1,4 @@
-"""How a second command finds the service that owns a data folder: a private file there, locked while it runs."""
+"""Lets a second command find the service that owns a data folder. The service keeps a private file there locked."""
 
 import dataclasses
 import fcntl
@@ -34,7 +34,7 @@ class Announcement:
 
 
 def find(folder: Path) -> Instance | None:
-    """A file that nobody has locked was left by a service that died."""
+    """Returns None if there is no file, or if it is not locked, which means that its service has died."""
     try:
         with (folder / _FILE).open("rb") as file:
             try:

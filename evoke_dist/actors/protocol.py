@@ -1,4 +1,4 @@
-"""What the actors and their clients say to one another."""
+"""The messages that the actors and their clients exchange. engine/calls.py has the calls that an engine runs."""
 
 import secrets
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from evoke_dist.api.results import EngineInfo, Event, Progress
 from evoke_dist.config import Settings
+from evoke_dist.engine.calls import Call
 from evoke_dist.errors import EvokeError
 from evoke_dist.serving.access import Access
 from evoke_dist.store.folder import Membership
@@ -14,35 +15,39 @@ from evoke_dist.telemetry.journal import Entry
 
 NAMESPACE, ROUTER = "evoke", "router"
 
-Handle = Any  # an actor's handle, from Ray or from Ray Client
-
 
 @dataclass(frozen=True)
 class Deployment:
     settings: Settings
     access: Access
     only_node: str | None = None  # set for an embedded service, which also ends with its client
-    home: str | None = None  # the user's own, where Ray's daemons were given another
+    home: str | None = None  # the user's home folder, if Ray's daemons were given a private one
     namespace: str = NAMESPACE  # of the actors' names
-    secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # that the stores demand
+    secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # the stores require it
 
 
 @dataclass(frozen=True)
 class Route:
     engine: str  # the actor's name
-    tenure: str  # changes whenever the session may have been on another engine
+    epoch: str  # changes whenever the session may have been on another engine
 
 
 @dataclass(frozen=True)
-class Request:
+class Attempt:
+    """One try at a request, on one engine."""
+
     id: str
-    tenure: str
-    method: str  # of Engine
-    arguments: tuple[Any, ...]
+    mailbox: str
+    request_id: str
+    route_epoch: str
+    call: Call[Any]
+    streams: bool  # whether the client wants its events
 
 
 @dataclass(frozen=True)
 class Update:
+    """An attempt's new events and, once it is done, its result or error."""
+
     events: list[Event] = field(default_factory=list)
     done: bool = False
     result: Any = None
@@ -55,7 +60,7 @@ class EngineState:
     progress: Progress | None = None
     error: EvokeError | None = None
     requests: int = 0
-    entries: Sequence[Entry] = ()  # of its journal, since it was last asked
+    entries: Sequence[Entry] = ()  # its events since the last round
 
 
 @dataclass(frozen=True)

@@ -1,52 +1,80 @@
-"""A running service as its callers reach it. A request follows its session to another engine if one fails."""
+"""A running service, as the Python client and the HTTP server use it: its engines and its router."""
 
 import contextlib
-import math
-import threading
+import queue
 import time
-import uuid
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
 
-import ray
-from ray.exceptions import RayError, RayTaskError
+from ray import ObjectRef
+from ray.actor import ActorProxy
 
-from evoke_dist.actors.protocol import ROUTER, Handle, Request, Route, Update
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import Event, Progress, Token
-from evoke_dist.errors import CancelledError, EvokeError, FencedError, UnavailableError
+from evoke_dist.actors.engine_client import Backoff, EngineClient
+from evoke_dist.actors.protocol import ROUTER, Route
+from evoke_dist.actors.remote import CallGuard, RemoteActor
+from evoke_dist.actors.router.router import Router
+from evoke_dist.api.requests import Identity
+from evoke_dist.api.results import Event, Progress, ServiceInfo
+from evoke_dist.config import Settings
+from evoke_dist.engine.calls import Call
+from evoke_dist.errors import EvokeError, FencedError, UnavailableError
+from evoke_dist.jobs.records import JobKey
+from evoke_dist.jobs.spec import JobSpec, JobStatus
+from evoke_dist.serving.access import Access
+from evoke_dist.store.members import Roster
 
-_ANSWER_SECONDS = 30.0
-_CANCEL_SECONDS = 3.0
+T = TypeVar("T")
+
 _START_SECONDS = 4 * 3600.0  # a large model may have to be downloaded
-_FAILOVER_SECONDS = 120.0
-_RETRY_SECONDS = 0.25
 
 
 class Service:
-    def __init__(
-        self,
-        namespace: str,
-        router: object = None,
-        calling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-    ) -> None:
-        """The router passes itself, and is then called directly. `calling` encloses each call through Ray."""
-        self.namespace, self.calling = namespace, calling
-        self._router = router
-        self._handles: dict[str, Handle] = {}
+    def __init__(self, namespace: str, guard: CallGuard = contextlib.nullcontext) -> None:
+        self.namespace, self.guard = namespace, guard
+        self._router = RemoteActor[Router](ROUTER, namespace, guard)
+        engines = EngineClient(namespace, self, guard)
+        self.submit, self.close = engines.submit, engines.close
 
-    def ask_router(self, method: str, *arguments: Any) -> Any:
-        """Waits for a router that is restarting, so the method must be safe to repeat."""
-        patience = _Patience()
+    def call(self, call: Call[T], report: Callable[[Progress], None] | None = None) -> T:
+        """Blocks until the result is there. `report` runs on the calling thread."""
+        if report is None:
+            return self.submit(call).result()
+        with contextlib.closing(events := self.stream(call)):
+            while True:
+                try:
+                    event = next(events)
+                except StopIteration as end:
+                    result: T = end.value
+                    return result
+                if isinstance(event, Progress):
+                    report(event)
+
+    def stream(self, call: Call[T]) -> Generator[Event, None, T]:
+        """Yields the request's events, and returns its result. Closing the generator cancels the request."""
+        events = queue.SimpleQueue[Event | None]()
+        with contextlib.closing(self.submit(call, events.put)) as handle:
+            handle.future.add_done_callback(lambda _: events.put(None))
+            yield from iter(events.get, None)
+            return handle.result()
+
+    async def find_route(self, session: Identity, avoid: str | None) -> Route | None:
+        return await self._router.call_async(lambda router: router.route.remote(session, avoid))
+
+    async def drop_route(self, session: Identity) -> None:
+        await self._router.call_async(lambda router: router.unroute.remote(session))
+
+    def ask_router(self, method: Callable[[ActorProxy[Router]], "ObjectRef[T]"]) -> T:
+        """Tries again while the router restarts, so the method must be safe to repeat."""
+        backoff = Backoff()
         while True:
             try:
-                return self._ask(ROUTER, method, *arguments)
+                return self._router.call(method)
             except (UnavailableError, FencedError) as error:
-                patience.wait(error)
+                time.sleep(backoff.delay_after(error))
 
     def wait_until_ready(self, report: Callable[[Progress], None]) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while (waiting_for := self.ask_router("readiness")) is not None:
+        while (waiting_for := self.readiness()) is not None:
             if isinstance(waiting_for, EvokeError):
                 raise waiting_for
             if time.monotonic() > deadline:
@@ -54,162 +82,41 @@ class Service:
             report(waiting_for)
             time.sleep(0.1)
 
-    def call(
-        self,
-        method: str,
-        options: SessionOptions,
-        *arguments: Any,
-        report: Callable[[Progress], None] | None = None,
-        request_id: str | None = None,
-        stopping: threading.Event | None = None,
-    ) -> Any:
-        """Runs one of Engine's methods on a session, and returns its result."""
-        events = self.stream(
-            method, options, *arguments, request_id=request_id, streams=report is not None, stopping=stopping
-        )
-        with contextlib.closing(events):
-            while True:
-                try:
-                    event = next(events)
-                except StopIteration as end:
-                    return end.value
-                if report and isinstance(event, Progress):
-                    report(event)
+    def readiness(self) -> Progress | EvokeError | None:
+        return self.ask_router(lambda router: router.readiness.remote())
 
-    def stream(
-        self,
-        method: str,
-        options: SessionOptions,
-        *arguments: Any,
-        request_id: str | None = None,
-        streams: bool = True,
-        stopping: threading.Event | None = None,
-    ) -> Generator[Event, None, Any]:
-        """Like `call`, but yields its events. Closing the generator cancels the request.
+    def info(self) -> ServiceInfo:
+        return self.ask_router(lambda router: router.info.remote())
 
-        Every attempt has the same request id, so that none is applied twice, and no text is yielded twice.
-        """
-        request_id, told, patience = request_id or uuid.uuid4().hex, _Told(), _Patience()
-        avoid = None
+    def settings(self) -> Settings:
+        return self.ask_router(lambda router: router.settings.remote())
 
-        def check() -> None:
-            if stopping and stopping.is_set():
-                raise CancelledError("the request was cancelled")
+    def access(self) -> Access:
+        return self.ask_router(lambda router: router.access.remote())
 
-        while True:
-            check()
-            route: Route | None = None
-            try:
-                if (route := self._ask(ROUTER, "route", options.tenant, options.name, avoid)) is None:
-                    raise UnavailableError("no engine is running")
-                request = Request(request_id, route.tenure, method, (options, *arguments))
-                with contextlib.closing(self._updates(route.engine, request, streams)) as updates:
-                    for update in updates:
-                        yield from told.news(update.events)
-                        if not update.done:
-                            check()
-                if update.error:
-                    route = None  # the engine itself is fine
-                    with self.calling():  # which may know a better reason
-                        raise update.error
-                yield from told.rest(getattr(update.result, "text", "") if streams else "")
-                if method in ("release", "delete"):
-                    self._ask(ROUTER, "unroute", options.tenant, options.name)
-                return update.result
-            except (UnavailableError, FencedError) as error:
-                patience.wait(error)
-                avoid, told.attempt = route.engine if route else None, ""
+    def roster(self) -> Roster:
+        return self.ask_router(lambda router: router.roster.remote())
 
-    def call_engine(self, engine: str, method: str, *arguments: Any) -> Any:
-        """Runs a method that belongs to no session on the named engine, once."""
-        *_, last = self._updates(engine, Request(uuid.uuid4().hex, "", method, arguments), streams=False)
-        if last.error:
-            raise last.error
-        return last.result
+    def metrics(self) -> bytes:
+        return self.ask_router(lambda router: router.metrics.remote())
 
-    def _updates(self, engine: str, request: Request, streams: bool) -> Generator[Update, None, None]:
-        done, seen_events = False, 0
-        try:
-            update: Update = self._ask(engine, "start", request, streams)
-            while not (done := update.done):
-                yield update
-                seen_events += len(update.events)
-                update = self._ask(engine, "poll", request.id, seen_events)
-            yield update
-        finally:
-            if not done and ray.is_initialized():
-                with contextlib.suppress(EvokeError):
-                    self._ask(engine, "cancel", request.id, timeout_seconds=_CANCEL_SECONDS)
+    def sessions(self, tenant: str) -> list[str]:
+        return self.ask_router(lambda router: router.sessions.remote(tenant))
 
-    def _ask(self, actor: str, method: str, *arguments: Any, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
-        if actor == ROUTER and self._router is not None:
-            return getattr(self._router, method)(*arguments)
-        with self.calling():
-            return self._ask_through_ray(actor, method, arguments, timeout_seconds)
+    def upload_job_piece(self, job: JobKey, number: int, document: int, piece: str) -> None:
+        self.ask_router(lambda router: router.upload_job_piece.remote(job, number, document, piece))
 
-    def _ask_through_ray(self, actor: str, method: str, arguments: tuple[Any, ...], timeout_seconds: float) -> Any:
-        who = f"the {actor.partition('-')[0]}"
-        if not ray.is_initialized():  # any call would start a Ray of its own
-            raise EvokeError("the connection to Ray is closed")
-        try:
-            handle = self._handles.get(actor) or self._handles.setdefault(actor, ray.get_actor(actor, self.namespace))
-        except (ValueError, ConnectionError) as error:
-            raise UnavailableError(f"{who} is not running") from error
-        try:
-            return answer(getattr(handle, method).remote(*arguments), who, timeout_seconds)
-        except UnavailableError:
-            self._handles.pop(actor, None)  # another may have taken its name
-            raise
-        except ConnectionError as error:
-            raise EvokeError("the connection to the cluster is lost: connect again") from error
+    def submit_job(self, spec: JobSpec) -> None:
+        self.ask_router(lambda router: router.submit_job.remote(spec))
 
+    def job_statuses(self, tenant: str, ids: list[str] | None) -> list[JobStatus]:
+        return self.ask_router(lambda router: router.job_statuses.remote(tenant, ids))
 
-class _Patience:
-    """Lets a request be tried again until one run of failures has lasted too long."""
+    def job_results(self, job: JobKey) -> list[dict[str, Any]]:
+        return self.ask_router(lambda router: router.job_results.remote(job))
 
-    def __init__(self) -> None:
-        self._first = self._last = -math.inf
+    def cancel_job(self, job: JobKey) -> None:
+        self.ask_router(lambda router: router.cancel_job.remote(job))
 
-    def wait(self, error: EvokeError) -> None:
-        now = time.monotonic()
-        self._first, self._last = now if now - self._last > _FAILOVER_SECONDS else self._first, now
-        if now - self._first > _FAILOVER_SECONDS:
-            raise error
-        time.sleep(min(_RETRY_SECONDS + (now - self._first) / 8, 2.0))
-
-
-class _Told:
-    """The text that the caller has been given, which a second attempt must repeat before it adds to it."""
-
-    def __init__(self) -> None:
-        self.text = self.attempt = ""
-        self.tokens = 0
-
-    def news(self, events: list[Event]) -> Iterator[Event]:
-        for event in events:
-            if isinstance(event, str):
-                self.attempt += event
-            elif not isinstance(event, Token):
-                yield event
-            elif event.index == self.tokens:
-                self.tokens += 1
-                yield event
-        yield from self.rest(self.attempt)
-
-    def rest(self, text: str) -> Iterator[str]:
-        if not (text.startswith(self.text) or self.text.startswith(text)):
-            raise EvokeError("an engine failed in mid-reply, and the one that took over wrote another text")
-        if new := text[len(self.text) :]:
-            self.text = text
-            yield new
-
-
-def answer(reference: Any, who: str, timeout_seconds: float = _ANSWER_SECONDS) -> Any:
-    try:
-        return ray.get(reference, timeout=timeout_seconds)
-    except RayTaskError as error:
-        if isinstance(error.cause, EvokeError):
-            raise error.cause from None
-        raise EvokeError(f"{who} failed: {error.cause!r}") from error
-    except RayError as error:
-        raise UnavailableError(f"{who} did not answer ({type(error).__name__})") from error
+    def delete_job(self, job: JobKey) -> None:
+        self.ask_router(lambda router: router.delete_job.remote(job))

@@ -1,4 +1,4 @@
-"""A node's store. Ray only starts and stops it: blocks and logs go over its own port."""
+"""A node's store as a Ray actor. Ray only starts and stops it: blocks and logs go through its own port."""
 
 import contextlib
 import threading
@@ -27,6 +27,7 @@ class StoreActor:
         self._membership = Membership()
         self._syncing, self._rebalancing = threading.Lock(), threading.Lock()
 
+    @ray.method
     def sync(self, membership: Membership, nodes_on_host: int, secret: str) -> StoreState:
         """Opens the store if it is not open, and keeps the membership if it is newer."""
         with self._syncing:
@@ -38,7 +39,7 @@ class StoreActor:
             except (StoreError, OSError) as error:
                 failure = error if isinstance(error, StoreError) else StoreError(f"the store failed: {error}")
                 return StoreState(error=failure, entries=self._journal.take())
-            server.secret = secret  # a router that was deployed anew has another
+            server.secret = secret  # it changes when the service is deployed again
             if membership.version > self._membership.version:
                 with contextlib.suppress(OSError):  # on a full disk it can still serve, and the next round tries again
                     server.folder.keep_membership(membership)
@@ -46,6 +47,7 @@ class StoreActor:
         machine.return_free_memory()
         return StoreState(server.folder.store_id, server.address, self._membership, entries=self._journal.take())
 
+    @ray.method
     def rebalance(self, roster: Roster) -> bool:
         if (server := self._server) is None or not self._rebalancing.acquire(blocking=False):
             return False
@@ -56,12 +58,13 @@ class StoreActor:
         finally:
             self._rebalancing.release()
 
+    @ray.method
     def close(self) -> None:
         if self._server:
             self._server.close()
 
     def _scrub(self, server: StoreServer, members: Members) -> bool:
-        """Once after each start, which may have rebuilt the logs without some entries, and then daily."""
+        """Checks all logs daily, and after each start, because a start may have rebuilt them with entries missing."""
         if time.monotonic() >= server.scrub_at:
             if not upkeep.scrub_logs(server.logs, members):
                 return False

@@ -14,16 +14,17 @@ from evoke_dist.bench.locomo_data import Conversation, read_conversations
 from evoke_dist.bench.report import Bar, Report
 from evoke_dist.bench.stage import delayed_link, separate_store
 from evoke_dist.blocks.summary import Summary
+from evoke_dist.engine.calls import Add, Ask
 from evoke_dist.engine.engine import Engine
-from evoke_dist.engine.executor.runner import Runner
-from evoke_dist.engine.ingest.reader import embed
 from evoke_dist.engine.kv.session_prefetcher import MATCHES, STAGED_BLOCKS
-from evoke_dist.engine.scheduler.call import Call
-from evoke_dist.engine.session.log_entry import Change, Scores
+from evoke_dist.engine.scheduler.needs import embed
+from evoke_dist.engine.session.change import Change, Scores
+from evoke_dist.engine.session.durable import embed_blocks
 from evoke_dist.engine.session.message import Drafter
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError
 from evoke_dist.model.loading import load_model
+from evoke_dist.model.template import ChatTemplate
 from evoke_dist.policies.evoke import EvokePolicy
 from evoke_dist.policies.interface import Turn
 from evoke_dist.recall.index import SummaryIndex
@@ -58,7 +59,7 @@ def run(path: Path, model: str, turns: int, show: Callable[[Progress], None]) ->
         hits = {}
         for done, conversation in enumerate(conversations):
             show(Progress("Replaying", done, len(conversations)))
-            hits[conversation.name] = _replay(engines["on"].runtime.runner, conversation)
+            hits[conversation.name] = engines["on"].start(_replay(loaded.template, conversation)).result()
         hits["all"] = total = _Hits(*(sum(getattr(each, name) for each in hits.values()) for name in vars(_Hits())))
         if not total.lru:
             raise InputError(f"the conversations in {path} are too short to need recall at a budget of {_BUDGET}")
@@ -81,14 +82,14 @@ def run(path: Path, model: str, turns: int, show: Callable[[Progress], None]) ->
     return report
 
 
-def _replay(runner: Runner, conversation: Conversation) -> _Hits:
+async def _replay(template: ChatTemplate, conversation: Conversation) -> _Hits:
     """Utterances alternate as question and reply. No KV is needed to tell which blocks each question recalls."""
-    transcript, index, predictor = Transcript(), SummaryIndex(runner.embedder.width), Predictor()
+    transcript, index, predictor = Transcript(), SummaryIndex((await embed(["a"])).shape[1]), Predictor()
     lru, hits = OrderedDict[Summary, None](), _Hits()
     for number, text in enumerate(each.text for each in conversation.utterances):
-        message = Drafter(runner.model.template, transcript.next_id).message(("user", "assistant")[number % 2], text)
-        embed(runner, message.blocks)
-        matches, scores = index.search(text, runner.embed([text])[0], MATCHES), None
+        message = Drafter(template, transcript.next_id).message(("user", "assistant")[number % 2], text)
+        await embed_blocks(message.blocks)
+        matches, scores = index.search(text, (await embed([text]))[0], MATCHES), None
         if message.role == "user" and transcript.tokens > _BUDGET:
             plan = EvokePolicy().plan(Turn(_BUDGET - message.tokens, transcript.latest, matches.copy))
             recent = set(transcript.latest(plan.recent_tokens))  # hot, so neither buffer spends room on them
@@ -117,15 +118,15 @@ def _first_tokens(
     milliseconds: dict[str, list[float]] = {name: [] for name in engines}
     for name, engine in engines.items():
         show(Progress("Reading the conversation's beginning"))
-        engine.add(SessionOptions(name, _BUDGET), Addition("\n".join(said[:start])), Call())
+        engine.submit(Add(SessionOptions(name, _BUDGET), Addition("\n".join(said[:start])))).result()
     for at in range(start, len(said) - 1, 2):
         show(Progress("Timing first tokens", at - start, len(said) - start))
         for name in sorted(engines, reverse=at % 4 < 2):
             engine, session = engines[name], SessionOptions(name)
-            reply = engine.ask(session, Question(said[at], max_tokens=1, remember=False), Call())
+            reply = engine.submit(Ask(session, Question(said[at], max_tokens=1, remember=False))).result()
             milliseconds[name].append(1000 * reply.stats.first_token_seconds)
             for role, text in (("user", said[at]), ("assistant", said[at + 1])):
-                engine.add(session, Addition(text, role=role), Call())
-            engine.runtime.backing.prefetcher.settle(10)  # people take longer than this to type
+                engine.submit(Add(session, Addition(text, role=role))).result()
+            engine.store.prefetcher.wait_until_idle(10)  # people take longer than this to type
             time.sleep(0.02)
     return milliseconds

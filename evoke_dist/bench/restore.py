@@ -18,7 +18,7 @@ from evoke_dist.bench.stage import separate_store
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
 from evoke_dist.client import Session, connect
 from evoke_dist.engine.kv.hot_pages import HotPages
-from evoke_dist.engine.kv.write_behind import Backing
+from evoke_dist.engine.kv.write_behind import WriteBehindStore
 from evoke_dist.errors import EvokeError
 from evoke_dist.model.loading import load_model
 from evoke_dist.store.members import Roster
@@ -89,12 +89,12 @@ def _saves(model: str, tokens: int, repeats: int) -> Iterator[float]:
     with (
         separate_store() as store,
         contextlib.closing(StorePool(Roster({store.store_id: store.address}))) as pool,
-        contextlib.closing(Backing(pool, 0)) as backing,
+        contextlib.closing(WriteBehindStore(pool, 0)) as writer,
     ):
         for _ in range(repeats):
             time.sleep(_SETTLE_SECONDS)
             keys, started = [BlockKey(os.urandom(KEY_BYTES)) for _ in blocks], time.perf_counter()
             for key, slots in zip(keys, blocks, strict=True):
-                backing.save(key, pages.copy_out(pages.of(slots)))
-            backing.wait_for(keys)
+                writer.save(key, pages.copy_out(pages.of(slots)))
+            writer.flush(keys)
             yield time.perf_counter() - started

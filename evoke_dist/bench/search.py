@@ -12,7 +12,7 @@ from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
-from evoke_dist.engine.session.log_entry import Change
+from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.message import Drafter
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model import hub

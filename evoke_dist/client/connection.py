@@ -16,6 +16,7 @@ from evoke_dist.api.results import ServiceInfo
 from evoke_dist.client.job import Documents, Job, additions, send
 from evoke_dist.client.session import OnProgress, Session, make_question
 from evoke_dist.config import CLIENT_SETTINGS, Settings, load_settings
+from evoke_dist.engine.calls import Open
 from evoke_dist.errors import EvokeError, FolderInUseError, InputError
 from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
 from evoke_dist.policies import check_policy
@@ -70,8 +71,8 @@ def _connected(
 def _check_agreement(service: Service, wanted: Settings, given: set[str]) -> None:
     """A running service has its own settings. Asking for others is an error, so that none is silently ignored."""
     if names := given - CLIENT_SETTINGS:
-        engine = service.ask_router("info").engines[0]
-        actual = service.ask_router("settings").model_copy(update={"model": engine.model, "dtype": engine.dtype})
+        engine = service.info().engines[0]
+        actual = service.settings().model_copy(update={"model": engine.model, "dtype": engine.dtype})
         place, remedy = (
             wanted.address or wanted.data_folder(),
             "`evoke deploy`" if wanted.address else "its own command",
@@ -85,7 +86,7 @@ def _check_agreement(service: Service, wanted: Settings, given: set[str]) -> Non
 
 
 class Client:
-    """Thread-safe. Requests to one session take turns; different sessions run side by side."""
+    """Thread-safe. Requests to one session run one at a time; different sessions are batched together."""
 
     def __init__(self, service: Service, settings: Settings, opened: contextlib.ExitStack) -> None:
         self._open_service: Service | None = service
@@ -103,7 +104,7 @@ class Client:
         system: str | None = None,
     ) -> "Session":
         """Creates the session, or resumes it. What is not given stays as the session had it."""
-        if notice := self._service().call("open", self._options(name, budget, policy, codec, system)).notice:
+        if notice := self._service().call(Open(self._options(name, budget, policy, codec, system))).notice:
             _log.warning(notice)
         return Session(self._service, name, self.tenant)
 
@@ -141,16 +142,15 @@ class Client:
         return Job(self._service, id, self.tenant)
 
     def jobs(self, ids: Sequence[str] | None = None) -> list[JobStatus]:
-        """Of these jobs, or of all in the order of their submission."""
-        return list(self._service().ask_router("jobs", "statuses", self.tenant, None if ids is None else list(ids)))
+        """The statuses of these jobs, or of all jobs in order of submission."""
+        return self._service().job_statuses(self.tenant, None if ids is None else list(ids))
 
     def sessions(self) -> list[str]:
         """The names of the stored sessions."""
-        return list(self._service().ask_router("sessions", self.tenant))
+        return self._service().sessions(self.tenant)
 
     def info(self) -> ServiceInfo:
-        info: ServiceInfo = self._service().ask_router("info")
-        return info
+        return self._service().info()
 
     def serve(self, host: str = "127.0.0.1", port: int = 8000, grpc_port: int | Sequence[int] = ()) -> "Served":
         """Serves HTTP at the result's `url`, from a cluster's head, until this client closes.

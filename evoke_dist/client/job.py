@@ -28,8 +28,7 @@ class Job:
         self._service = service
 
     def status(self) -> JobStatus:
-        status: JobStatus = self._ask("statuses", self._key.tenant, [self.id])[0]
-        return status
+        return self._service().job_statuses(self._key.tenant, [self.id])[0]
 
     def wait(self, timeout: float | None = None, progress: Callable[[JobStatus], None] | None = None) -> JobStatus:
         """Returns once the job is done, has failed or was cancelled. Raises TimeoutError after `timeout` seconds."""
@@ -44,18 +43,15 @@ class Job:
 
     def results(self) -> list[dict[str, Any]]:
         """The answers so far, each as `evoke ask --json` prints it."""
-        return list(self._ask("results", self._key))
+        return self._service().job_results(self._key)
 
     def cancel(self) -> None:
-        """Answers that the job already has are kept."""
-        self._ask("cancel", self._key)
+        """Stops the job, and keeps the answers that it already has."""
+        self._service().cancel_job(self._key)
 
     def delete(self) -> None:
         """Cancels the job, and erases it with its answers."""
-        self._ask("delete", self._key)
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return self._service().ask_router("jobs", method, *arguments)
+        self._service().delete_job(self._key)
 
 
 def additions(documents: Documents) -> list[Addition]:
@@ -78,12 +74,12 @@ def additions(documents: Documents) -> list[Addition]:
 
 
 def send(service: Service, spec: JobSpec, texts: list[str]) -> None:
-    """The job exists only once all its pieces have arrived."""
+    """Uploads the documents in pieces, then submits the job."""
     pieces = (
         (index, text[start : start + _PIECE_CHARACTERS])
         for index, text in enumerate(texts)
         for start in range(0, len(text), _PIECE_CHARACTERS)
     )
     for number, (index, piece) in enumerate(pieces):
-        service.ask_router("jobs", "upload", JobKey(spec.session.tenant, spec.id), number, index, piece)
-    service.ask_router("jobs", "submit", spec)
+        service.upload_job_piece(JobKey(spec.session.tenant, spec.id), number, index, piece)
+    service.submit_job(spec)

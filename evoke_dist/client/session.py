@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from evoke_dist.actors.service import Service
 from evoke_dist.api.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, check_text
 from evoke_dist.api.results import Added, Event, Progress, Reply, SessionInfo
+from evoke_dist.engine import calls
 
+T = TypeVar("T")
 OnProgress = Callable[[Progress], None]
 
 
@@ -27,29 +29,27 @@ class Session:
         role: str | None = None,
         progress: OnProgress | None = None,
     ) -> Added:
-        """Reads a document, superseding any of the same name. With a `role`, the text is a turn of the conversation."""
-        added: Added = self._call("add", Addition(text, name, bool(pinned), priority, role), progress=progress)
-        return added
+        """Adds a document, replacing any of the same name. With a `role`, the text is a turn of the conversation."""
+        return self._call(calls.Add(self._options, Addition(text, name, bool(pinned), priority, role)), progress)
 
     def remove(self, name: str) -> None:
-        """The named source is never attended to again."""
-        self._call("remove", name)
+        """Removes the named source, so that no later question attends to it."""
+        self._call(calls.Remove(self._options, name))
 
     def recall(self, name: str) -> None:
         """Brings a source back into the hot tier. Questions attend to it, up to the next one that is remembered."""
-        self._call("recall", name)
+        self._call(calls.Recall(self._options, name))
 
     def prefetch(self, text_or_name: str) -> None:
         """Hints that a source, or whatever matches a text, will be needed soon. It changes no answer."""
         check_text(text_or_name, "the hint")
-        self._call("prefetch", text_or_name)
+        self._call(calls.Prefetch(self._options, text_or_name))
 
     def ask(
         self, question: str, max_tokens: int = Question.max_tokens, remember: bool = True, **sampling: Any
     ) -> Reply:
         """Greedy by default. `sampling` takes temperature, top_p, seed, stop, ignore_eos, scope and sources."""
-        reply: Reply = self._call("ask", make_question(question, max_tokens, remember, **sampling))
-        return reply
+        return self._call(calls.Ask(self._options, make_question(question, max_tokens, remember, **sampling)))
 
     def stream(
         self,
@@ -62,22 +62,21 @@ class Session:
     ) -> "Stream":
         """Like `ask`, but gives the reply in pieces."""
         asked = make_question(question, max_tokens, remember, **sampling)
-        return Stream(self._service().stream("ask", self._options, asked), progress)
+        return Stream(self._service().stream(calls.Ask(self._options, asked)), progress)
 
     def info(self) -> SessionInfo:
-        info: SessionInfo = self._call("describe")
-        return info
+        return self._call(calls.Describe(self._options))
 
     def release(self) -> None:
         """Frees the session's hot blocks. Nothing is lost: its next request restores what it needs."""
-        self._call("release")
+        self._call(calls.Release(self._options))
 
     def delete(self) -> None:
-        """Erases the session's log. Its blocks leave the stores in time."""
-        self._call("delete")
+        """Erases the session's log. Its blocks are garbage-collected later."""
+        self._call(calls.Delete(self._options))
 
-    def _call(self, method: str, *arguments: Any, progress: OnProgress | None = None) -> Any:
-        return self._service().call(method, self._options, *arguments, report=progress)
+    def _call(self, call: calls.Call[T], progress: OnProgress | None = None) -> T:
+        return self._service().call(call, progress)
 
 
 class Stream(Iterator[str]):

@@ -1,1 +1,1 @@
-"""One device's inference: the hot page pool, sessions, and the turns that run over them."""
+"""Inference on one device. engine.py is the way in, and scheduler/scheduler.py is the loop that runs every request."""

@@ -1,11 +1,11 @@
-"""Which budgets are possible, and the default one."""
+"""Checks a session's budget, or chooses the default one."""
 
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.errors import BudgetError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Policy
 
-_LARGEST_DEFAULT_TOKENS = 16384
+_MAX_DEFAULT_TOKENS = 16384
 
 
 def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Model) -> int:
@@ -13,7 +13,7 @@ def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Mo
     if not policy.bounded:
         budget = min(window_tokens, hot_tokens)
     if budget is None:
-        roomy = max(min(hot_tokens // 2, _LARGEST_DEFAULT_TOKENS), 2 * protected_tokens + 8 * BLOCK_TOKENS)
+        roomy = max(min(hot_tokens // 2, _MAX_DEFAULT_TOKENS), 2 * protected_tokens + 8 * BLOCK_TOKENS)
         budget = min(roomy, window_tokens, hot_tokens)
     if budget > window_tokens:
         raise BudgetError(f"the budget of {budget} tokens exceeds the model's window of {window_tokens}")

@@ -1,31 +1,56 @@
-"""An engine: one model on one device, and the sessions that are open on it. Every method is thread-safe."""
+"""An engine: one model on one device, its scheduler, and the sessions that are open on it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
-from evoke_dist.api.requests import Addition, History, Question, SessionOptions
-from evoke_dist.api.results import Added, Answered, EngineInfo, Progress, Reply, SessionInfo
+from evoke_dist.api import limits
+from evoke_dist.api.handle import RequestHandle
+from evoke_dist.api.requests import CODECS, History, Identity, Question, SessionOptions
+from evoke_dist.api.results import Answered, Event, Progress, SessionInfo
 from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.engine import budgets
-from evoke_dist.engine import history_sync as conversing
-from evoke_dist.engine.executor.runner import Runner
-from evoke_dist.engine.generate.prompt import Composer
+from evoke_dist.engine import budgets, history_sync
+from evoke_dist.engine.calls import Call
+from evoke_dist.engine.executor.executor import Executor
+from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.raw_prompt import raw_prompt
-from evoke_dist.engine.generate.turn import take_turn
-from evoke_dist.engine.ingest.reader import read_segment
+from evoke_dist.engine.generate.turn import run_turn
+from evoke_dist.engine.ingest.progress import ReadProgress
+from evoke_dist.engine.ingest.reader import DocumentReader
 from evoke_dist.engine.ingest.segments import Segment
-from evoke_dist.engine.inspector import Oversight
-from evoke_dist.engine.kv.manager import Helper, Runtime, Workspace
-from evoke_dist.engine.kv.write_behind import Backing
-from evoke_dist.engine.live_session import Session
-from evoke_dist.engine.open_sessions import TURN_SECONDS, Seats
-from evoke_dist.engine.scheduler.call import Call
+from evoke_dist.engine.ingest.sharing import Helper
+from evoke_dist.engine.kv.block_store import BlockStore
+from evoke_dist.engine.kv.hot_pages import HotPages
+from evoke_dist.engine.kv.manager import KVTiers
+from evoke_dist.engine.kv.write_behind import WriteBehindStore
+from evoke_dist.engine.open_sessions import OpenSessions
+from evoke_dist.engine.scheduler.batching import StepLimits
+from evoke_dist.engine.scheduler.needs import Lane, LockSession, Offload, Reserve, process_text
 from evoke_dist.engine.scheduler.page_pool import Account, PagePool
+from evoke_dist.engine.scheduler.request import Request, RequestInfo
+from evoke_dist.engine.scheduler.scheduler import Scheduler
+from evoke_dist.engine.scheduler.workers import Workers
+from evoke_dist.engine.session.durable import DurableSession, Encoding
 from evoke_dist.engine.session.message import Drafter
-from evoke_dist.engine.session.resent_history import Resent, read_transcript, turns_of
+from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import AccessError, DamagedError, ModelError, StoreError, StoreFullError, UnavailableError
+from evoke_dist.engine.session_handler import SessionHandler
+from evoke_dist.errors import (
+    AccessError,
+    BusyError,
+    CancelledError,
+    DamagedError,
+    EvokeError,
+    InputError,
+    ModelError,
+    StoreError,
+    StoreFullError,
+    UnavailableError,
+)
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
 from evoke_dist.policies import DEFAULT_POLICY, Policy, make_policy
@@ -36,10 +61,19 @@ from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.counters import Tally
 from evoke_dist.telemetry.machine import return_free_memory
 
-_HELP_SECONDS = 0.1  # an engine that is busy does not help
+T = TypeVar("T")
+
+_STEP_LIMITS = {"cpu": StepLimits(256, 96), "cuda": StepLimits(512, 512)}
+_QUEUE_SECONDS = 3600.0
+_HELP_SECONDS = 0.1  # a busy engine does not help
+_CLOSE_SECONDS = 20.0
+_OUTCOMES = {CancelledError: "cancelled", InputError: "refused", StoreFullError: "refused"}
+_log = logging.getLogger(__name__)
 
 
 class Engine:
+    """Any thread may call `submit` and `close`. The coroutines are for calls.py, and run on the scheduler."""
+
     def __init__(
         self,
         model: Model,
@@ -49,157 +83,184 @@ class Engine:
         prefetch_bytes: int = 256 << 20,
         helpers: Callable[[], Sequence[Helper]] = list,
         quotas_bytes: Mapping[str, int] | None = None,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> None:
-        name = embedder or DEFAULT_EMBEDDER
-        folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
-        runner = Runner(model, Embedder(folder, model.decoder.kernels.device))
-        pool = PagePool(model.hot_tokens, tally := Tally())
-        self.runtime = Runtime(runner, pool, Backing(storage, prefetch_bytes), helpers, quotas_bytes or {}, tally)
-        self._seats = Seats(pool)
-        self.oversight = Oversight(self.runtime, self._seats)
+        """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
+        name, device, counters = embedder or DEFAULT_EMBEDDER, model.decoder.kernels.device, Tally()
+        encoder = Embedder(hub.fetch(name, lambda: report(Progress(f"Downloading {name}"))), device)
+        self.model, self._storage, self._quotas_bytes = model, storage, quotas_bytes or {}
+        self.pool, self.pages = PagePool(model.hot_tokens, counters), HotPages(model)
+        self.store = WriteBehindStore(storage, prefetch_bytes)
+        self.executor, self._workers = Executor(model.decoder, self.pages, encoder), Workers()
+        self.scheduler = Scheduler(self.pool, _STEP_LIMITS[device.type], self.executor.execute, self._workers.submit)
+        self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, _STEP_LIMITS[device.type].prefill_tokens)
+        self.open_sessions = OpenSessions(self.pool)
+        self._reader = DocumentReader(model.template.preamble(None), encoder.fingerprint, helpers)
+        raw_bits = 8 * model.dtype.itemsize
+        token_bytes = {codec: self.pages.token_bytes * (bits or raw_bits) // raw_bits for codec, bits in CODECS.items()}
+        self._encoding = Encoding(f"{model.template.fingerprint} {encoder.fingerprint}", encoder.width, token_bytes)
+        self._loop = threading.Thread(target=self._run_loop, args=(on_failure,), name="evoke-scheduler", daemon=True)
+        self._loop.start()
         return_free_memory()
 
-    def info(self) -> EngineInfo:
-        return self.oversight.info()
+    def submit(
+        self, call: Call[T], emit: Callable[[Event], None] = lambda _: None, request: RequestInfo | None = None
+    ) -> RequestHandle[T]:
+        """Starts a request, which can fail only with EvokeError. `emit` runs on the scheduler, so it must not block."""
+        if len(self.scheduler.requests) >= limits.QUEUED_REQUESTS:
+            raise BusyError(f"the engine has {limits.QUEUED_REQUESTS} requests, which is the limit: try again later")
+        return self.start(self._run_call(call, request or RequestInfo()), emit)
 
-    def open(self, options: SessionOptions, call: Call) -> SessionInfo:
-        """Creates or resumes a session, and applies the options that are not None."""
-        with self._session(options, call, configures=True) as session:
+    def start(
+        self, coroutine: Coroutine[Any, Any, T], emit: Callable[[Event], None] = lambda _: None
+    ) -> RequestHandle[T]:
+        """Runs any coroutine on the scheduler."""
+        if not self._loop.is_alive():
+            coroutine.close()
+            raise UnavailableError("the engine is closed")
+        self.scheduler.submit(request := Request(coroutine, emit))
+        return RequestHandle(request.future, functools.partial(self.scheduler.cancel, request))
+
+    def close(self) -> None:
+        """Fails the requests in progress, and sends the store the blocks that are still queued."""
+        self.scheduler.close()
+        self._loop.join(_CLOSE_SECONDS)
+        self.store.close()
+        self._workers.close()
+
+    @asynccontextmanager
+    async def session(
+        self,
+        options: SessionOptions,
+        request: RequestInfo,
+        configures: bool = False,
+        resent: ResentHistory | None = None,
+    ) -> AsyncIterator[SessionHandler]:
+        """Locks the session and opens it if need be. The options are applied on opening, or if `configures`."""
+        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        with self.open_sessions.using(identity, request.route_epoch) as opened:
+            session = opened or await Offload(Lane.STORE, lambda: self._load(identity))
+            is_new = session.transcript.setup is None
+            try:
+                if configures or not opened:
+                    await session.configure(options, request, resent)
+                self.open_sessions.add(identity, session, request.route_epoch)
+                yield session
+            except CancelledError:
+                if is_new and resent and session.transcript.setup and request.id not in session.durable.outcomes:
+                    self.open_sessions.close(identity)  # its client has gone, so nobody knows of this session
+                    await Offload(Lane.STORE, session.durable.log.delete)
+                raise
+            except (StoreError, UnavailableError, AccessError) as error:
+                if not isinstance(error, StoreFullError):  # the log may now hold more than this engine knows
+                    self.open_sessions.close(identity)
+                raise
+
+    async def open(self, options: SessionOptions, request: RequestInfo) -> SessionInfo:
+        async with self.session(options, request, configures=True) as session:
             if session.account.hot_tokens > session.budget_tokens:
-                self.runtime.pool.release(session.account)
+                self.pool.release(session.account)
             session.account.peak_tokens = session.account.hot_tokens
             return session.info()
 
-    def describe(self, options: SessionOptions, call: Call) -> SessionInfo:
-        with self._session(options, call) as session:
-            return session.info()
+    async def chat(
+        self, options: SessionOptions, history: History, question: Question, request: RequestInfo
+    ) -> Answered:
+        resent = ResentHistory(self.model.template, history, question)
+        await Offload(Lane.CPU, resent.check_tools, abandonable=True)
+        async with self.session(options, request, True, resent) as session:
+            await history_sync.fork_from_parent(session, resent, self._storage, request)
+            return await history_sync.sync_and_answer(session, resent, request)
 
-    def add(self, options: SessionOptions, addition: Addition, call: Call) -> Added:
-        with self._session(options, call) as session:
-            added = session.add(addition, call)
-            journal.tell(
-                "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
-            )
-            return added
+    async def evict(self, options: SessionOptions, source: str | None, request: RequestInfo) -> int:
+        async with self.session(options, request) as session:
+            return self.pool.evict(session.account, await session.evictable_keys(source))
 
-    def remove(self, options: SessionOptions, name: str, call: Call) -> None:
-        with self._session(options, call) as session:
-            session.remove(name, call)
+    async def release(self, options: SessionOptions) -> None:
+        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        self.open_sessions.close(identity)
 
-    def ask(self, options: SessionOptions, question: Question, call: Call) -> Reply:
-        with self._session(options, call) as session:
-            return session.ask(question, call)
+    async def delete(self, options: SessionOptions, request: RequestInfo) -> None:
+        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        with self.open_sessions.using(identity, request.route_epoch) as opened:
+            self.open_sessions.close(identity)
+        try:
+            # These are two waits, so that a request cancelled in between erases no newer session of the same name.
+            log = opened.durable.log if opened else await Offload(Lane.STORE, lambda: self._storage.open_log(*identity))
+            await Offload(Lane.STORE, log.delete)
+        except DamagedError:
+            await Offload(Lane.STORE, lambda: self._storage.erase_log(*identity))
+        self.open_sessions.forget(identity)
+        journal.tell("deleted", "the session's log was erased")
 
-    def converse(self, options: SessionOptions, history: History, question: Question, call: Call) -> Answered:
-        """Answers the history's last message. `question` only says how."""
-        resent = Resent(self.runtime.runner.model.template, history, question)
-        with self._session(options, call, resent, configures=True) as session:
-            conversing.inherit(session, resent, self.runtime.backing.storage, call)
-            return conversing.converse(session, resent, call)
+    async def list_turns(self, tenant: str, name: str) -> list[tuple[str, str, bool]]:
+        transcript = await Offload(Lane.STORE, lambda: read_transcript(self._storage, tenant, name), abandonable=True)
+        return [(each.role, each.text, bool(each.mark)) for each in turns_of(transcript)]
 
-    def outlines(self, options: SessionOptions, names: list[str], call: Call) -> list[list[tuple[str, str, bool]]]:
-        """Each turn of these sessions: its role, its text, and whether it is a tool's call or result."""
-        found = (read_transcript(self.runtime.backing.storage, options.tenant, name) for name in names)
-        return [[(each.role, each.text, bool(each.mark)) for each in turns_of(transcript)] for transcript in found]
-
-    def complete(self, options: SessionOptions, question: Question, call: Call) -> Answered:
-        """Continues a raw prompt. No session is made: its name serves only to choose the engine."""
-        model, policy = self.runtime.runner.model, make_policy(options.policy or DEFAULT_POLICY)
-        drafter, index = Drafter(model.template, 0), SummaryIndex(self.runtime.runner.embedder.width)
-        message = drafter.message("prompt", question.text, framed=model.template.marked(question.text, with_start=True))
-        budget = min(
-            budgets.resolve(options.budget, policy, 0, model), message.tokens + question.max_tokens + BLOCK_TOKENS
+    async def complete(self, options: SessionOptions, question: Question, request: RequestInfo) -> Answered:
+        model, template, text = self.model, self.model.template, question.text
+        policy, drafter = make_policy(options.policy or DEFAULT_POLICY), Drafter(template, 0)
+        message = await process_text(
+            len(text), lambda: drafter.message("prompt", text, framed=template.marked(text, with_start=True))
         )
-        space = model.key_space(options.tenant, options.codec or "raw")
-        with self._passing(space, budget, policy, call, TURN_SECONDS) as work:
-            composer = Composer(work, index, message, None)
-            return Answered(take_turn(composer, question, drafter, raw_prompt(composer, index))[0], message.tokens)
-
-    def tokenize(self, options: SessionOptions, text: str, call: Call) -> list[tuple[int, int, int, bool]]:
-        """Each token's id, its start and end in the text, and whether it is special."""
-        template = self.runtime.runner.model.template
-        framed = template.marked(text, with_start=True)
-        return [
-            (id, start, end, template.is_special(id))
-            for id, (start, end) in zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
-        ]
-
-    def recall(self, options: SessionOptions, name: str, call: Call) -> None:
-        with self._session(options, call) as session:
-            session.recall(name, call)
-
-    def prefetch(self, options: SessionOptions, text_or_name: str, call: Call) -> None:
-        with self._session(options, call) as session:
-            session.prefetch(text_or_name)
-
-    def help_read(self, space: KeySpace, segment: Segment, call: Call) -> int:
-        """Reads a segment of another engine's document into the store. Returns the tokens that it prefilled."""
-        runtime = self.runtime
-        if space != runtime.runner.model.key_space(space.tenant, space.codec):
-            raise ModelError("this engine runs another model, or another dtype")
-        with self._passing(space, segment.window_tokens, Policy(), call, _HELP_SECONDS) as work:
-            sum(read_segment(work, segment))
-        runtime.backing.wait_for(work.saved)
-        return work.meter.prefilled_tokens
-
-    def pin(self, options: SessionOptions, name: str, pinned: bool, call: Call) -> None:
-        with self._session(options, call) as session:
-            session.pin(name, pinned, call)
-
-    def evict(self, options: SessionOptions, name: str | None, call: Call) -> int:
-        with self._session(options, call) as session:
-            return session.evict(name)
-
-    def release(self, options: SessionOptions, call: Call) -> None:
-        """Takes a session out of the hot tier and out of memory. Its next request opens it again."""
-        with self._seats.taken((options.tenant, options.name), call.tenure) as seat:
-            self._seats.vacate(seat)
-
-    def delete(self, options: SessionOptions, call: Call) -> None:
-        with self._seats.taken(identity := (options.tenant, options.name), call.tenure) as seat:
-            storage, session = self.runtime.backing.storage, seat.session
-            self._seats.vacate(seat)
+        max_tokens = message.tokens + question.max_tokens + BLOCK_TOKENS
+        room = Reserve(Account(), min(budgets.resolve(options.budget, policy, 0, model), max_tokens), _QUEUE_SECONDS)
+        space, transcript = model.key_space(options.tenant, options.codec or "raw"), Transcript()
+        async with self.tiers.reserve(room, space, transcript, policy) as kv:
             try:
-                log = session.record.log if session else storage.open_log(*identity)
-                call.check()  # one that comes late must not erase a successor of the same name
-                log.delete()
-            except DamagedError:
-                storage.erase_log(*identity)
-            self.runtime.traces.keep(identity, None)
-            journal.tell("deleted", "the session's log was erased")
-
-    def close(self) -> None:
-        """Sends the store the blocks that are still queued."""
-        self.runtime.backing.close()
-        self.runtime.runner.close()
-
-    @contextmanager
-    def _passing(
-        self, space: KeySpace, budget: int, policy: Policy, call: Call, timeout_seconds: float
-    ) -> Iterator[Workspace]:
-        """For work that belongs to no session, and leaves nothing hot."""
-        with (
-            self.runtime.pool.lease(Account(), budget, timeout_seconds) as lease,
-            Workspace(self.runtime, space, lease, Transcript(), policy, call, set()) as work,
-        ):
-            try:
-                yield work
+                index = SummaryIndex(self._encoding.embedding_width)
+                builder = PromptBuilder(template, transcript, index, policy, room.tokens, message)
+                prompt = await raw_prompt(builder, transcript, index, functools.partial(self._reader.read, kv))
+                reply, _ = await run_turn(model, kv, builder, prompt, question, drafter, request)
             finally:
-                lease.leave([])
+                kv.lease.keep_only([])
+        return Answered(reply, message.tokens)
 
-    @contextmanager
-    def _session(
-        self, options: SessionOptions, call: Call, resent: Resent | None = None, configures: bool = False
-    ) -> Iterator[Session]:
-        with self._seats.taken((options.tenant, options.name), call.tenure) as seat:
-            call.check()
+    async def tokenize(self, text: str) -> list[tuple[int, int, int, bool]]:
+        def describe() -> list[tuple[int, int, int, bool]]:
+            framed = self.model.template.marked(text, with_start=True)
+            found = zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
+            return [(id, start, end, self.model.template.is_special(id)) for id, (start, end) in found]
+
+        return await process_text(len(text), describe)
+
+    async def read_segment(self, space: KeySpace, segment: Segment) -> int:
+        if space != self.model.key_space(space.tenant, space.codec):
+            raise ModelError("this engine runs another model, or another dtype")
+        room = Reserve(Account(), segment.window_tokens, _HELP_SECONDS)
+        async with self.tiers.reserve(
+            room, space, Transcript(), Policy()
+        ) as kv:  # an empty transcript keeps nothing hot
+            await self._reader.read_segment(kv, segment, ReadProgress(None, 0))
+        await kv.store.flush(kv.saved)
+        return kv.stats.prefilled_tokens
+
+    def _load(self, identity: Identity) -> SessionHandler:
+        durable = DurableSession(self._storage, identity, self._encoding, self._quotas_bytes.get(identity[0]))
+        return SessionHandler(durable, self.model, self.tiers, self._reader, self.store.prefetcher)
+
+    async def _run_call(self, call: Call[T], request: RequestInfo) -> T:
+        outcome, name = "failed", type(call).__name__.lower()
+        with journal.about(request.id, call.options.tenant, call.options.name):
             try:
-                session = seat.session or Session(self.runtime, options.tenant, options.name)
-                if configures or seat.session is None:
-                    session.configure(options, call, resent)
-                seat.session = session
-                yield session
-            except (StoreError, UnavailableError, AccessError) as error:
-                if not isinstance(error, StoreFullError):  # the log may hold more than this engine knows
-                    self._seats.vacate(seat)
+                result, outcome = await call.run(self, request), "done"
+                return result
+            except EvokeError as error:
+                outcome = next((label for kind, label in _OUTCOMES.items() if isinstance(error, kind)), outcome)
+                journal.tell(outcome, f"{name}: {error}")
                 raise
+            except Exception as error:
+                _log.exception("%s failed", name)
+                raise EvokeError(f"the engine failed: {type(error).__name__}: {error}") from error
+            finally:
+                self.tiers.counters.add(f"requests/{outcome}")
+
+    def _run_loop(self, on_failure: Callable[[], None]) -> None:
+        try:
+            self.scheduler.run()
+        except Exception as error:
+            _log.exception("the engine cannot go on")
+            on_failure()
+            for request in self.scheduler.requests.copy():
+                request.future.set_exception(UnavailableError(f"the engine has stopped: {error}"))
+                request.context.run(request.coroutine.close)

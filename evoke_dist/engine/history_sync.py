@@ -1,39 +1,45 @@
-"""Brings a session's turns into line with a resent history, reading only what is new, and answers its end."""
+"""Makes a session's turns match the history that a client has resent, and answers its last message."""
 
 import dataclasses
+import functools
 
 from evoke_dist.api.results import Answered
-from evoke_dist.engine.live_session import Session
-from evoke_dist.engine.scheduler.call import Call
-from evoke_dist.engine.session.log_entry import Change
-from evoke_dist.engine.session.resent_history import Resent, read_transcript, turns_of
+from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
+from evoke_dist.engine.scheduler.request import RequestInfo
+from evoke_dist.engine.session.change import Change
+from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
+from evoke_dist.engine.session_handler import SessionHandler
 from evoke_dist.store.interface import Storage
 
 
-def converse(session: Session, resent: Resent, call: Call) -> Answered:
+async def sync_and_answer(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> Answered:
+    """Removes the turns that the client has edited away, and prefills only the messages that are new."""
     last, prefilled = len(resent.messages) - 1, 0
-    if call.request_id not in session.record.outcomes:
+    if request.id not in session.durable.outcomes:
         turns = turns_of(session.transcript)
-        start, common = resent.in_common(turns)
+        start, common = await Offload(Lane.CPU, lambda: resent.in_common(turns), abandonable=True)
         if stale := turns[start + common :]:
-            session.record.commit(f"{call.request_id}/edit", Change(removed=[message.id for message in stale]))
+            await session.durable.commit(f"{request.id}/edit", Change(removed=[message.id for message in stale]))
         for at in range(common, last):
-            message = resent.draft(session.drafter(), at)
-            prefilled += session.take_in(message, None, True, call, f"{call.request_id}/{at}").prefilled_tokens
-    reply = session.ask(resent.question, call, lambda drafter: resent.draft(drafter, last))
+            build = functools.partial(resent.build, session.drafter(), at)
+            message = await process_text(len(resent.messages[at].text), build)
+            prefilled += (await session.append(message, None, True, f"{request.id}/{at}")).prefilled_tokens
+    reply = await session.ask(resent.question, request, lambda drafter: resent.build(drafter, last))
     stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
     prompt_tokens = stats.context_tokens - turns_of(session.transcript)[-1].tokens + resent.header_tokens
     return Answered(dataclasses.replace(reply, stats=stats), prompt_tokens)
 
 
-def inherit(session: Session, resent: Resent, storage: Storage, call: Call) -> None:
-    """A session with no turns takes those that the history has in common with its parent, and their KV."""
-    if not resent.history.parent or turns_of(session.transcript):
+async def fork_from_parent(
+    session: SessionHandler, resent: ResentHistory, storage: Storage, request: RequestInfo
+) -> None:
+    """A session without turns copies those that the history shares with its parent session, with their KV."""
+    if not (name := resent.history.parent) or turns_of(session.transcript):
         return
-    parent = read_transcript(storage, session.record.tenant, resent.history.parent)
-    if parent.setup and parent.setup.dialect == session.record.dialect:
+    parent = await Offload(Lane.STORE, lambda: read_transcript(storage, session.durable.tenant, name), abandonable=True)
+    if parent.setup and parent.setup.dialect == session.setup.dialect:
         turns, drafter = turns_of(parent), session.drafter()
         drifting = parent.setup.drifting or parent.setup.preamble != session.setup.preamble
-        messages = [drafter.copy(message) for message in turns[: resent.in_common(turns)[1]]]
+        messages = await Offload(Lane.CPU, lambda: list(map(drafter.copy, turns[: resent.in_common(turns)[1]])))
         setup = dataclasses.replace(session.setup, drifting=drifting)
-        session.record.commit(f"{call.request_id}/fork", Change(setup, messages=messages))
+        await session.durable.commit(f"{request.id}/fork", Change(setup, messages=messages))

@@ -1,70 +1,74 @@
-"""An engine as operators see it. Nothing here waits for a session, or opens one."""
-
-from dataclasses import dataclass
+"""Reports an engine's state to operators. Any thread may call it, and it never waits for a session or opens one."""
 
 import psutil
 
 from evoke_dist.api.requests import CODECS, Identity
 from evoke_dist.api.results import EngineInfo, Glimpse
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.engine.kv.manager import Runtime
-from evoke_dist.engine.open_sessions import Seats
+from evoke_dist.engine.engine import Engine
 from evoke_dist.telemetry.machine import process_name
 
 
-@dataclass(frozen=True)
-class Oversight:
-    runtime: Runtime
-    seats: Seats
+class EngineInspector:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._open, self._store = engine, engine.open_sessions, engine.store
 
     def info(self) -> EngineInfo:
-        runner, pool, backing = self.runtime.runner, self.runtime.pool, self.runtime.backing
-        kernels, prefetcher = runner.model.decoder.kernels, backing.prefetcher
+        engine, prefetcher = self.engine, self._store.prefetcher
+        model, pool, prefilled_tokens = engine.model, engine.pool, engine.executor.prefilled_tokens
         counted = {
-            "work/prefilled_tokens": runner.prefilled_tokens,
+            "work/prefilled_tokens": prefilled_tokens,
             "prefetch/staged": prefetcher.staged_blocks,
             "prefetch/used": prefetcher.used_blocks,
         }
         return EngineInfo(
             name=process_name(),
-            model=runner.model.name,
-            device=kernels.device.type,
-            dtype=str(runner.model.dtype).removeprefix("torch."),
-            kernels=kernels.name,
-            moved_bytes=backing.storage.moved_bytes(),
-            prefilled_tokens=runner.prefilled_tokens,
-            window_tokens=runner.model.decoder.shape.window_tokens,
-            kv_bytes_per_token=runner.token_bytes,
+            model=model.name,
+            device=model.decoder.kernels.device.type,
+            dtype=str(model.dtype).removeprefix("torch."),
+            kernels=model.decoder.kernels.name,
+            moved_bytes=self._store.storage.moved_bytes(),
+            prefilled_tokens=prefilled_tokens,
+            window_tokens=model.decoder.shape.window_tokens,
+            kv_bytes_per_token=engine.pages.token_bytes,
             hot_capacity_tokens=pool.capacity_tokens,
             hot_tokens=pool.hot_tokens,
             leases=pool.leases,
             resident_bytes=psutil.Process().memory_info().rss,
-            queued_requests=pool.waiting + self.seats.waiting,
-            counters=self.runtime.tally.counts() | counted,
+            queued_requests=engine.scheduler.waiting,
+            counters=engine.tiers.counters.counts() | counted,
         )
 
-    def glimpses(self, identities: list[Identity]) -> dict[Identity, Glimpse]:
-        """Of those sessions that this engine knows anything of."""
-        sessions, found = self.seats.sessions(), {}
+    def snapshots(self, identities: list[Identity]) -> dict[Identity, Glimpse]:
+        """Leaves out the sessions that this engine knows nothing about."""
+        found = {}
         for identity in identities:
-            session, trace = sessions.get(identity), self.runtime.traces.last(identity)
+            session, trace = self._open.sessions.get(identity), self._open.traces.get(identity)
             if session:
-                hot = frozenset(session.account.blocks.copy())
-                found[identity] = Glimpse(process_name(), hot, session.account.hot_tokens, session.budget_tokens, trace)
+                hot, tokens = frozenset(session.account.blocks.copy()), session.account.hot_tokens
+                found[identity] = Glimpse(
+                    process_name(), hot, tokens, session.budget_tokens, session.last_trace or trace
+                )
             elif trace:
                 found[identity] = Glimpse("", frozenset(), 0, 0, trace)
         return found
 
     def forget(self, identity: Identity) -> list[bytes]:
-        """Drops what is left here of a deleted session. Returns how its tenant's keys begin."""
-        spaces = tuple(self.runtime.runner.model.key_space(identity[0], codec).mark for codec in CODECS)
-        self.seats.close_if_idle(identity)
-        self.runtime.traces.keep(identity, None)
-        self.runtime.backing.prefetcher.discard(lambda key: key.startswith(spaces))
-        self.runtime.backing.flush()
-        return list(spaces)
+        """Drops what is left here of a deleted session. Returns the prefixes of its tenant's block keys."""
+
+        async def on_scheduler() -> None:
+            self._open.forget(identity)
+
+        prefixes = tuple(self.engine.model.key_space(identity[0], codec).mark for codec in CODECS)
+        self.engine.start(on_scheduler()).result()
+        self._store.prefetcher.discard(lambda key: key.startswith(prefixes))
+        self._store.flush()
+        return list(prefixes)
 
     def keys_in_use(self) -> list[BlockKey]:
-        """Those that a log may come to refer to without their being stored again."""
-        keys = [key for work in self.runtime.working.copy() for key in work.saved + work.claimed]
-        return keys + [key for session in self.seats.sessions().values() for key in session.account.blocks.copy()]
+        """Keys of hot and in-flight blocks.
+
+        Garbage collection must keep them: a later turn may log one without saving it again.
+        """
+        keys = [key for kv in self.engine.tiers.managers.copy() for key in kv.saved + kv.reused]
+        return keys + [key for each in self._open.sessions.copy().values() for key in each.account.blocks.copy()]

@@ -1,73 +1,56 @@
-"""The sessions that are open on an engine. Each has a seat, which one request at a time may take."""
+"""The sessions that are open on an engine. Only the scheduler's thread changes them."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from evoke_dist.api.requests import Identity
-from evoke_dist.engine.live_session import Session
+from evoke_dist.engine.generate.trace import Trace
 from evoke_dist.engine.scheduler.page_pool import PagePool
-from evoke_dist.errors import UnavailableError
+from evoke_dist.engine.session_handler import SessionHandler
 
-TURN_SECONDS = 3600.0
-_OPEN_SESSIONS = 256  # past this, the longest idle is closed; its log opens it again
-
-
-@dataclass
-class Seat:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    users: int = 0
-    session: Session | None = None
-    tenure: str = ""
+_MAX_SESSIONS = 256  # beyond this, the least recently used is closed; it is opened again from its log
+_MAX_TRACES = 1024
 
 
-class Seats:
+class OpenSessions:
     def __init__(self, pool: PagePool) -> None:
-        self._pool, self._lock = pool, threading.Lock()
-        self._seats: OrderedDict[Identity, Seat] = OrderedDict()
-
-    @property
-    def waiting(self) -> int:
-        with self._lock:
-            return sum(max(seat.users - 1, 0) for seat in self._seats.values())
-
-    def sessions(self) -> dict[Identity, Session]:
-        with self._lock:
-            return {identity: session for identity, seat in self._seats.items() if (session := seat.session)}
+        self._pool = pool
+        self._route_epochs: dict[Identity, str] = {}
+        self._in_use: set[Identity] = set()
+        self.sessions: dict[Identity, SessionHandler] = {}  # the least recently used first
+        self.traces: dict[Identity, Trace] = {}  # the last turns of closed sessions, for `evoke inspect`
 
     @contextmanager
-    def taken(self, identity: Identity, tenure: str) -> Iterator[Seat]:
-        with self._lock:
-            seat = self._seats.setdefault(identity, Seat())
-            seat.users += 1
-            self._seats.move_to_end(identity)
-        acquired = seat.lock.acquire(timeout=TURN_SECONDS)
+    def using(self, identity: Identity, route_epoch: str) -> Iterator[SessionHandler | None]:
+        """Gives the session if it is open, and cannot have been changed by another engine. The caller has its lock."""
+        if self._route_epochs.get(identity) != route_epoch:
+            self.close(identity)
+        self._in_use.add(identity)
         try:
-            if not acquired:
-                raise UnavailableError(f"session {identity[1]!r} has been busy for {TURN_SECONDS:g} s")
-            if seat.tenure != tenure:
-                self.vacate(seat)
-                seat.tenure = tenure
-            yield seat
+            yield self.sessions.get(identity)
         finally:
-            if acquired:
-                seat.lock.release()
-            with self._lock:
-                seat.users -= 1
-                if not seat.users and seat.session is None:
-                    del self._seats[identity]
-                if len(self._seats) > _OPEN_SESSIONS:
-                    for idle in [identity for identity, other in self._seats.items() if not other.users][:1]:
-                        self.vacate(self._seats.pop(idle))
+            self._in_use.remove(identity)
+            if identity in self.sessions:
+                self.sessions[identity] = self.sessions.pop(identity)
+            if len(self.sessions) > _MAX_SESSIONS:
+                self.close(next((idle for idle in self.sessions if idle not in self._in_use), identity))
 
-    def close_if_idle(self, identity: Identity) -> None:
-        with self._lock:
-            if identity in self._seats and not self._seats[identity].users:
-                self.vacate(self._seats.pop(identity))
+    def add(self, identity: Identity, session: SessionHandler, route_epoch: str) -> None:
+        self.sessions[identity], self._route_epochs[identity] = session, route_epoch
 
-    def vacate(self, seat: Seat) -> None:
-        if seat.session is not None:
-            self._pool.release(seat.session.account)
-            seat.session = None
+    def close(self, identity: Identity) -> None:
+        """Takes the session out of the hot tier and out of memory."""
+        self._route_epochs.pop(identity, None)
+        if session := self.sessions.pop(identity, None):
+            self._pool.release(session.account)
+            if session.last_trace:
+                self.traces.pop(identity, None)
+                self.traces[identity] = session.last_trace
+                if len(self.traces) > _MAX_TRACES:
+                    del self.traces[next(iter(self.traces))]
+
+    def forget(self, identity: Identity) -> None:
+        """Drops what is left of a deleted session, unless a new session of the same name is in use."""
+        if identity not in self._in_use:
+            self.close(identity)
+        self.traces.pop(identity, None)

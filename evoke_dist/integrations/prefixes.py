@@ -11,7 +11,7 @@ from typing import Any
 
 from evoke_dist.blocks.keys import digest
 from evoke_dist.documents.files import hash_files
-from evoke_dist.engine.kv.write_behind import Backing
+from evoke_dist.engine.kv.write_behind import WriteBehindStore
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 
@@ -20,7 +20,7 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
 _log = logging.getLogger(__name__)
 
 
-class RemotePool(Backing):
+class RemotePool(WriteBehindStore):
     """The stores of the `evoke serve` at this URL. While it cannot be reached, the last that it named are used."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:

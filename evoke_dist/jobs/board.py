@@ -1,15 +1,16 @@
-"""Runs the submitted jobs, a few at a time. Only their statuses are in memory: a new board finds them in the pool."""
+"""Runs submitted jobs, a few at a time. Jobs are stored in the pool, so a restarted router finds them again."""
 
 import contextlib
 import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from evoke_dist.api.results import Progress, Reply
+from evoke_dist.api.results import Event, Progress
+from evoke_dist.engine import calls
 from evoke_dist.errors import (
     BusyError,
     CancelledError,
@@ -25,10 +26,11 @@ from evoke_dist.jobs.spec import JobSpec, JobStatus, State
 from evoke_dist.store.pool import StorePool
 
 _RETRY_SECONDS = 2.0
+_STOP_SECONDS = 0.2  # how soon a running job notices that it must stop
 _ABANDONED_UPLOAD_SECONDS = 3600.0
 _log = logging.getLogger(__name__)
 
-Perform = Callable[..., Any]  # as Service.call
+T = TypeVar("T")
 
 
 @dataclass
@@ -41,18 +43,18 @@ class _Job:
 
 
 class JobBoard:
-    def __init__(self, pool: StorePool, perform: Perform) -> None:
-        self._pool, self._perform = pool, perform
+    def __init__(self, pool: StorePool, submit: calls.Submit) -> None:
+        self._pool, self._submit = pool, submit
         self._lock = threading.Condition()
         self._jobs: dict[JobKey, _Job] = {}
         self._waiting: dict[JobKey, _Job] = {}  # in order of submission
         self._running: dict[JobKey, _Job] = {}
         self._uploads: dict[JobKey, Upload] = {}
         self._strays: dict[JobKey, float] = {}  # documents that no waiting job owns, and when they were found
-        self._places, self._closed = 0, False
+        self._max_running, self._closed = 0, False
 
     def load(self) -> None:
-        """Learns of the jobs that the pool has and this board does not."""
+        """Loads the stored jobs that this board does not know yet."""
         keys, with_documents = records.stored_ids(self._pool)
         for key in keys:
             if key not in self._jobs:
@@ -63,10 +65,10 @@ class JobBoard:
         for key in with_documents:
             self._strays.setdefault(key, time.monotonic())
 
-    def tend(self, places: int) -> None:
-        """Called every second or so, with the number of jobs that may run at once."""
+    def tend(self, max_running: int) -> None:
+        """Starts waiting jobs and discards abandoned uploads. The router calls it about once a second."""
         with self._lock:
-            self._places = places
+            self._max_running = max_running
             self._start_waiting()
         last_seen = self._strays | {key: upload.touched for key, upload in list(self._uploads.items())}
         for key, seen in last_seen.items():
@@ -77,7 +79,7 @@ class JobBoard:
                 self._strays.pop(key, None)
 
     def upload(self, key: JobKey, number: int, document: int, piece: str) -> None:
-        upload = self._uploads.pop(key, None) or Upload(self._pool, key)  # one that fails is opened anew
+        upload = self._uploads.pop(key, None) or Upload(self._pool, key)  # after a failure it is opened again
         upload.add(number, document, piece)
         self._uploads[key] = upload
 
@@ -126,7 +128,7 @@ class JobBoard:
             self._jobs.pop(key, None)
 
     def close(self) -> None:
-        """Running jobs stop where they are, for the next board to resume."""
+        """Stops the running jobs. The next board resumes them."""
         with self._lock:
             self._closed = True
             for job in self._running.values():
@@ -146,7 +148,7 @@ class JobBoard:
 
     def _start_waiting(self) -> None:
         """Jobs of one session run in the order of their submission."""
-        if self._closed or len(self._running) >= self._places:
+        if self._closed or len(self._running) >= self._max_running:
             return
         busy = {(job.key.tenant, job.session) for job in self._running.values()}
         for job in sorted(self._waiting.values(), key=lambda job: job.status.submitted):
@@ -155,7 +157,7 @@ class JobBoard:
                 and time.monotonic() >= job.not_before
                 and not job.stopping.is_set()
             )
-            if ready and len(self._running) < self._places:
+            if ready and len(self._running) < self._max_running:
                 self._running[job.key] = self._waiting.pop(job.key)
                 threading.Thread(target=self._attempt, args=(job,), name="evoke-job", daemon=True).start()
             busy.add((job.key.tenant, job.session))
@@ -189,33 +191,37 @@ class JobBoard:
         """Each step has a request id of its own, so one that is repeated after a failure adds nothing twice."""
         spec, before = record.spec, record.status
 
-        def show(progress: Progress | None = None) -> None:
-            share = progress.done / progress.total if progress and progress.total else 0.0
+        def show(event: Event | None = None) -> None:
+            share = event.done / event.total if isinstance(event, Progress) and event.total else 0.0
             job.status = dataclasses.replace(record.status, state="running", share_of_document=share)
 
-        def perform(step: str, method: str, *arguments: Any, **named: Any) -> Any:
+        def perform(step: str, call: calls.Call[T]) -> T:
+            if job.stopping.is_set():
+                raise CancelledError("the job was stopped")
             show()
-            return self._perform(
-                method, spec.session, *arguments, request_id=f"{spec.id}/{step}", stopping=job.stopping, **named
-            )
+            handle = self._submit(call, show if isinstance(call, calls.Add) else None, f"{spec.id}/{step}")
+            while not wait([handle.future], _STOP_SECONDS).done:
+                if job.stopping.is_set():
+                    handle.cancel()
+            return handle.result()
 
-        perform("open", "open")
+        perform("open", calls.Open(spec.session))
         if before.documents_read < before.documents:
             for index, (document, text) in enumerate(
                 zip(spec.documents, records.documents(self._pool, job.key), strict=True)
             ):
                 if index >= before.documents_read:
-                    perform(f"add {index}", "add", document.with_text(text), report=show)
+                    perform(f"add {index}", calls.Add(spec.session, document.with_text(text)))
                     record.document_read()
         for index, question in enumerate(spec.questions[before.answers :], before.answers):
-            reply: Reply = perform(f"ask {index}", "ask", question)
+            reply = perform(f"ask {index}", calls.Ask(spec.session, question))
             record.answered(reply.as_result(question.text))
 
     def _end(self, job: _Job, record: JobRecord, state: State, error: str | None = None) -> None:
-        """The job's space is freed first, so that even a full log has room for how it ended."""
+        """Frees the job's space first, so that its final state can be logged even when the log is full."""
         spec = record.spec
         if not record.status.ended:
-            self._perform("release" if spec.keeps_session else "delete", spec.session)
+            self._submit(calls.Release(spec.session) if spec.keeps_session else calls.Delete(spec.session)).result()
             records.discard_documents(self._pool, job.key)
             with contextlib.suppress(StoreFullError):
                 record.end(state, error)

@@ -27,7 +27,7 @@ class JobKey(NamedTuple):
 
 
 class JobRecord:
-    """The right to write one job's log."""
+    """Opens a job's log as its only writer."""
 
     def __init__(self, pool: StorePool, job: JobKey) -> None:
         self._log = pool.open_log(job.tenant + _JOBS, job.id)
@@ -95,7 +95,7 @@ def delete(pool: StorePool, job: JobKey) -> None:
 
 
 def stored_ids(pool: StorePool) -> tuple[list[JobKey], list[JobKey]]:
-    """Of the jobs, and of those whose documents are kept."""
+    """Returns the keys of all jobs, and of the jobs whose documents are still stored."""
     logs = [header.log for header in survey.live_logs(pool.members)]
     jobs, inputs = (
         [JobKey(log.tenant.removesuffix(kind), log.name) for log in logs if log.tenant.endswith(kind)]
@@ -105,7 +105,7 @@ def stored_ids(pool: StorePool) -> tuple[list[JobKey], list[JobKey]]:
 
 
 def status(pool: StorePool, job: JobKey) -> tuple[JobStatus, str]:
-    """With the name of the job's session."""
+    """Returns the job's status and the name of its session."""
     entries = _peek(pool, job)
     return _status(entries), entries[0]["spec"]["session"]["name"]
 

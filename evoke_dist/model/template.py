@@ -90,6 +90,10 @@ class ChatTemplate:
         tokens, offsets = tokenized(self._markup, text, with_start)
         return Framed(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._markup
+
     def is_special(self, token: int) -> bool:
         return token in self._special
 

@@ -7,4 +7,4 @@ from evoke_dist.policies.interface import Policy
 
 @dataclass(frozen=True)
 class FullPolicy(Policy):
-    bounded = False
+    bounded = uses_attention = False

@@ -56,6 +56,8 @@ class Policy:
     """Chooses whole blocks. As it stands, it keeps the latest."""
 
     bounded: ClassVar[bool] = True  # if not, the budget is the model's window, and passing it is an error
+    uses_matches: ClassVar[bool] = True  # if not, `plan` must not call `Turn.matches`, and no question is embedded
+    uses_attention: ClassVar[bool] = True  # if not, the kernels do not measure the attention that each block gets
     follow_ups: bool = True  # whether a question such as "and when?" takes its subject from the turns before it
 
     def plan(self, turn: Turn) -> Plan:

@@ -7,4 +7,4 @@ from evoke_dist.policies.interface import Policy
 
 @dataclass(frozen=True)
 class StreamingPolicy(Policy):
-    pass
+    uses_matches = uses_attention = False

@@ -7,5 +7,7 @@ from evoke_dist.policies.interface import Plan, Policy, Turn
 
 @dataclass(frozen=True)
 class WindowPolicy(Policy):
+    uses_matches = uses_attention = False
+
     def plan(self, turn: Turn) -> Plan:
         return Plan(recent_tokens=turn.room_tokens, sinks=False)

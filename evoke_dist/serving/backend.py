@@ -1,45 +1,50 @@
-"""The service as the routes use it, and a request that runs in a thread for as long as its client waits."""
+"""The service as the HTTP routes use it. A request runs for as long as its client stays connected."""
 
 import asyncio
 import contextlib
-import functools
-import threading
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from fastapi import Request
 
+from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import Answered, Event, Progress, Token
-from evoke_dist.errors import CancelledError, InputError
+from evoke_dist.api.results import Answered, Event, Progress, ServiceInfo, Token
+from evoke_dist.engine.calls import Call
+from evoke_dist.errors import EvokeError, InputError
 from evoke_dist.policies import POLICIES, check_policy
+from evoke_dist.serving.access import Access
+from evoke_dist.store.members import Roster
 
-_WATCH_SECONDS = 0.25
-
-Run = Generator[Event, None, Answered]
+T = TypeVar("T")
 Output = str | Token | Answered
-Stream = Callable[..., Run]  # Backend.stream, tied to one request
+Outputs = AsyncGenerator[Output, None]  # a reply's pieces, and last the whole answer
 
 
 class Backend(Protocol):
-    def ask_router(self, method: str, *arguments: Any) -> Any: ...
+    """`submit` returns at once. The other methods block, so only routes that run on a thread may call them."""
 
-    def call(self, method: str, options: SessionOptions, *arguments: Any) -> Any: ...
+    def submit(
+        self, call: Call[T], emit: Callable[[Event], None] | None = None, request_id: str | None = None
+    ) -> RequestHandle[T]: ...
 
-    def stream(
-        self,
-        method: str,
-        options: SessionOptions,
-        *arguments: Any,
-        request_id: str | None = None,
-        stopping: threading.Event | None = None,
-    ) -> Run: ...
+    def access(self) -> Access: ...
+
+    def info(self) -> ServiceInfo: ...
+
+    def readiness(self) -> Progress | EvokeError | None: ...
+
+    def roster(self) -> Roster: ...
+
+    def metrics(self) -> bytes: ...
+
+    def sessions(self, tenant: str) -> list[str]: ...
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """For requests that do not say."""
+    """The settings of requests that give none."""
 
     budget: int | None = None
     policy: str | None = None
@@ -57,51 +62,46 @@ class Defaults:
         )
 
 
-async def started(backend: Backend, request: Request, run: Callable[[Stream], Run]) -> AsyncIterator[Output]:
-    """Returns once there is a first output, so that a refusal can still be given its status. The last is the answer."""
-    first = await anext(outputs := _outputs(backend, request, run))
+async def result_of(handle: RequestHandle[T]) -> T:
+    try:
+        return await asyncio.wrap_future(handle.future)
+    finally:
+        handle.cancel()
 
-    async def every() -> AsyncIterator[Output]:
+
+async def generate(backend: Backend, request: Request, call: Call[Answered], streams: bool) -> Outputs:
+    """Runs the call, and cancels it as soon as the client disconnects. Without `streams`, only the answer comes."""
+    loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | None]()
+
+    def put(event: Event | None) -> None:
+        loop.call_soon_threadsafe(events.put_nowait, event)
+
+    async def cancel_on_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        handle.cancel()
+
+    handle = backend.submit(call, put if streams else None, request.state.id)
+    handle.future.add_done_callback(lambda _: put(None))
+    watching = asyncio.create_task(cancel_on_disconnect())
+    try:
+        while (event := await events.get()) is not None:
+            if not isinstance(event, Progress):
+                yield event
+        yield handle.result()
+    finally:
+        handle.cancel()
+        watching.cancel()
+
+
+async def started(outputs: Outputs) -> Outputs:
+    """Waits for the first output, so that a refusal can still be sent as an HTTP status."""
+    first = await anext(outputs)
+
+    async def every() -> Outputs:
         async with contextlib.aclosing(outputs):
             yield first
             async for output in outputs:
                 yield output
 
     return every()
-
-
-async def _outputs(backend: Backend, request: Request, run: Callable[[Stream], Run]) -> Any:
-    loop, queue, stopping = asyncio.get_running_loop(), asyncio.Queue[Output | Exception](), threading.Event()
-
-    stream = functools.partial(backend.stream, request_id=request.state.id, stopping=stopping)
-
-    def work() -> None:
-        output: Output | Exception
-        try:
-            with contextlib.closing(events := run(stream)):
-                while not stopping.is_set():
-                    if not isinstance(event := next(events), Progress):
-                        loop.call_soon_threadsafe(queue.put_nowait, event)
-            output = CancelledError("the client has gone")
-        except StopIteration as end:
-            output = end.value
-        except Exception as error:  # raised in the request's own task
-            output = error
-        loop.call_soon_threadsafe(queue.put_nowait, output)
-
-    async def watch() -> None:
-        while not await request.is_disconnected():
-            await asyncio.sleep(_WATCH_SECONDS)
-        stopping.set()
-
-    threading.Thread(target=work, name="evoke-http", daemon=True).start()
-    watching = asyncio.create_task(watch())
-    try:
-        while not isinstance(output := await queue.get(), Answered | Exception):
-            yield output
-        if isinstance(output, Exception):
-            raise output
-        yield output
-    finally:
-        stopping.set()
-        watching.cancel()

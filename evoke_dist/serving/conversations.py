@@ -1,4 +1,4 @@
-"""Which session a resent history belongs to. The engine checks every message, so a wrong guess costs only time."""
+"""Guesses which session a resent history continues. The engine checks every message, so a wrong guess is safe."""
 
 import contextlib
 import itertools
@@ -9,13 +9,14 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from evoke_dist.api.requests import Said, SessionOptions
 from evoke_dist.blocks.keys import digest
+from evoke_dist.engine.calls import Delete, ListTurns
 from evoke_dist.errors import EvokeError
-from evoke_dist.serving.backend import Backend
+from evoke_dist.serving.backend import Backend, result_of
 
 PREFIX = "~http/"
 _NAME = re.compile(rf"{PREFIX}(\w+)/\w+")
@@ -26,34 +27,37 @@ _log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Conversation:
     name: str
-    marks: list[bytes] | None  # one for each turn; None until they have been read from the session's log
+    digests: list[bytes] | None  # one for each turn; None until they have been read from the session's log
     used: float
     parent: str | None = None
     busy: bool = False
 
+    def add_reply(self, text: str, calls: bool) -> None:
+        self.digests = [*(self.digests or ()), digest_of("assistant", text, calls)]
+
 
 class Conversations:
-    """Of one tenant."""
+    """One tenant's conversations."""
 
     def __init__(self, backend: Backend, tenant: str, idle_seconds: float) -> None:
         self._backend, self._tenant, self._idle_seconds = backend, tenant, idle_seconds
         self._lock = threading.Lock()
         self._by_opening = defaultdict[str, list[Conversation]](list)
-        for name in backend.ask_router("sessions", tenant):
+        for name in backend.sessions(tenant):
             if match := _NAME.fullmatch(name):
                 self._by_opening[match[1]].append(Conversation(name, None, time.monotonic()))
 
-    @contextlib.contextmanager
-    def claimed(self, messages: Sequence[Said]) -> Iterator[Conversation]:
-        """An idle conversation that the messages continue, or else a new one that forks from the most alike."""
-        marks = [mark(said.role, said.text, bool(said.calls)) for said in messages]
-        opening = marks[0].hex()
-        self._read(opening if len(marks) > 1 else "")
+    @contextlib.asynccontextmanager
+    async def claimed(self, messages: Sequence[Said]) -> AsyncIterator[Conversation]:
+        """Gives an idle conversation that the messages continue, or else a new one forked from the most similar."""
+        digests = [digest_of(said.role, said.text, bool(said.calls)) for said in messages]
+        opening = digests[0].hex()
+        await self._read(opening if len(digests) > 1 else "")
         with self._lock:
 
             def likeness(other: Conversation) -> tuple[int, bool]:
-                known = other.marks or []
-                common = sum(itertools.takewhile(bool, map(operator.eq, known, marks[:-1])))
+                known = other.digests or []
+                common = sum(itertools.takewhile(bool, map(operator.eq, known, digests[:-1])))
                 return common, 0 < common == len(known) and not other.busy
 
             best = max(self._by_opening[opening], key=likeness, default=None)
@@ -63,16 +67,16 @@ class Conversations:
                 self._by_opening[opening].append(best)
             best.busy = True
         try:
-            best.marks = marks  # the caller adds the reply's
+            best.digests = digests  # the caller adds the reply's
             yield best
         except BaseException:
-            best.marks = None  # some of the history may have been taken in
+            best.digests = None  # the session may hold any part of the history
             raise
         finally:
             best.busy, best.used = False, time.monotonic()
 
     def expire(self) -> None:
-        """Erases those that have been idle too long. A client that comes back has its history read again."""
+        """Deletes the conversations that have been idle too long. If a client returns, its history is read again."""
         with self._lock:
             oldest, expired = time.monotonic() - self._idle_seconds, []
             for opening, alike in list(self._by_opening.items()):
@@ -82,24 +86,23 @@ class Conversations:
                     del self._by_opening[opening]
         for conversation in expired:
             try:
-                self._backend.call("delete", SessionOptions(conversation.name, tenant=self._tenant))
+                self._backend.submit(Delete(SessionOptions(conversation.name, tenant=self._tenant))).result()
             except EvokeError as error:  # the next server to start finds it again
                 _log.warning("the idle session %s was not erased: %s", conversation.name, error)
 
-    def _read(self, opening: str) -> None:
+    async def _read(self, opening: str) -> None:
         with self._lock:
-            unread = [each for each in self._by_opening.get(opening, ()) if each.marks is None and not each.busy]
+            unread = [each for each in self._by_opening.get(opening, ()) if each.digests is None and not each.busy]
         if unread:
-            outlines = self._backend.call(
-                "outlines", SessionOptions(unread[0].name, tenant=self._tenant), [each.name for each in unread]
-            )
+            call = ListTurns(SessionOptions(unread[0].name, tenant=self._tenant), [each.name for each in unread])
+            outlines = await result_of(self._backend.submit(call))
             for conversation, turns in zip(unread, outlines, strict=True):
-                if conversation.marks is None:
-                    conversation.marks = [mark(*turn) for turn in turns]
+                if conversation.digests is None:
+                    conversation.digests = [digest_of(*turn) for turn in turns]
 
 
-def mark(role: str, text: str, calls: bool = False) -> bytes:
-    """Tool calls and results are written differently by client and template, so only their kind counts here."""
+def digest_of(role: str, text: str, calls: bool = False) -> bytes:
+    """A turn's digest. Tool calls and results count without their text, which the template rewrites."""
     if calls or role == "tool":
         text = ""
     return digest(role.encode(), (_THINKING.sub("", text) if role == "assistant" else text).strip().encode())[:8]

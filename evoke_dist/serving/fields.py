@@ -1,4 +1,4 @@
-"""What all routes' bodies share. A field that cannot be honoured is refused, unless its value asks for nothing."""
+"""Fields that all request bodies share. Unsupported fields are rejected, unless they have their default value."""
 
 import secrets
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from evoke_dist.api.requests import Question, SessionOptions
 from evoke_dist.serving.backend import Defaults
 
-_MOST_FIELDS = 100
+_MAX_FIELDS = 100
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -18,21 +18,21 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # unsupported fields, and the values that change nothing
-    harmless: ClassVar[tuple[str, ...]] = ()  # labels that never affect a reply
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # unsupported fields, with the values that are accepted
+    harmless: ClassVar[tuple[str, ...]] = ()  # fields that never affect a reply, and are ignored
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, given: Any) -> Any:
+    def _drop_ignored_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if len(given) > _MOST_FIELDS:  # each would get an error of its own
+        if len(given) > _MAX_FIELDS:  # each would get an error of its own
             raise ValueError("it has far more fields than any request does")
         for name in given.keys() & cls.neutral:
             if given[name] is not None and given[name] not in cls.neutral[name]:
                 raise ValueError(f"{name} = {str(given[name])[:60]} is not supported: leave it out")
-        idle = {*cls.neutral, *cls.harmless}
-        return {name: value for name, value in given.items() if value is not None and name not in idle}
+        ignored = {*cls.neutral, *cls.harmless}
+        return {name: value for name, value in given.items() if value is not None and name not in ignored}
 
 
 class Sampling(Strict):

@@ -1,5 +1,6 @@
 """OpenAI's routes."""
 
+import contextlib
 import dataclasses
 import time
 import uuid
@@ -11,9 +12,10 @@ from fastapi.responses import JSONResponse
 
 from evoke_dist.api.requests import ToolCall
 from evoke_dist.api.results import Answered
+from evoke_dist.engine import calls as engine_calls
 from evoke_dist.serving import tool_calls
-from evoke_dist.serving.backend import Backend, Defaults, Output, Run, Stream, started
-from evoke_dist.serving.conversations import Conversations, mark
+from evoke_dist.serving.backend import Backend, Defaults, Outputs, generate, started
+from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.openai_bodies import Chat, Common, Completion
 from evoke_dist.serving.responses import event_stream
 
@@ -35,19 +37,22 @@ def routes(backend: Backend, conversations: dict[str, Conversations], defaults: 
         text, sources = history.messages[-1].text, None if body.sources is None else tuple(body.sources)
         question = body.question(text if text.strip() else "(nothing)", max_tokens, scope=body.scope, sources=sources)
 
-        def run(stream: Stream) -> Run:
-            if x_evoke_session:
-                named = dataclasses.replace(history, anchored=False)
-                return (yield from stream("converse", options, named, question))
-            with conversations[options.tenant].claimed(history.messages) as found:
-                own, forked = (
-                    dataclasses.replace(options, name=found.name),
-                    dataclasses.replace(history, parent=found.parent),
-                )
-                answered = yield from stream("converse", own, forked, question)
-                content, calls = tool_calls.split(answered.text, names)
-                found.marks = [*(found.marks or ()), mark("assistant", content, bool(calls))]
-            return answered
+        async def run() -> Outputs:
+            async with contextlib.AsyncExitStack() as stack:
+                call, found = engine_calls.Chat(options, dataclasses.replace(history, anchored=False), question), None
+                if not x_evoke_session:
+                    found = await stack.enter_async_context(conversations[options.tenant].claimed(history.messages))
+                    own = dataclasses.replace(options, name=found.name)
+                    call = engine_calls.Chat(own, dataclasses.replace(history, parent=found.parent), question)
+                outputs = generate(backend, request, call, body.stream)
+                async for output in await stack.enter_async_context(contextlib.aclosing(outputs)):
+                    if isinstance(output, Answered):
+                        break
+                    yield output
+                if found and isinstance(output, Answered):
+                    content, calls = tool_calls.split(output.text, names)
+                    found.add_reply(content, bool(calls))
+            yield output  # only now, so that the client's next turn finds the conversation free
 
         def choice(text: str, calls: list[ToolCall], opening: bool) -> Json:
             message: Json = {"role": "assistant"} if opening else {}
@@ -57,7 +62,7 @@ def routes(backend: Backend, conversations: dict[str, Conversations], defaults: 
             return {"delta" if body.stream else "message": message}
 
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        return await _respond(body, _head("chatcmpl", kind, model), await started(backend, request, run), choice, names)
+        return await _respond(body, _head("chatcmpl", kind, model), await started(run()), choice, names)
 
     @router.post("/completions")
     async def complete(body: Completion, request: Request) -> Response:
@@ -66,7 +71,7 @@ def routes(backend: Backend, conversations: dict[str, Conversations], defaults: 
             body.question(prompt, body.max_tokens, remember=False),
             body.raw_options(request, prompt, defaults),
         )
-        outputs = await started(backend, request, lambda stream: stream("complete", options, question))
+        outputs = await started(generate(backend, request, engine_calls.Complete(options, question), body.stream))
         return await _respond(
             body, _head("cmpl", "text_completion", model), outputs, lambda text, *_: {"text": text}, []
         )
@@ -77,7 +82,7 @@ def routes(backend: Backend, conversations: dict[str, Conversations], defaults: 
 async def _respond(
     body: Common,
     head: Json,
-    outputs: AsyncIterator[Output],
+    outputs: Outputs,
     choice: Callable[[str, list[ToolCall], bool], Json],
     names: list[str],
 ) -> Response:

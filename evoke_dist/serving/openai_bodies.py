@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests, and what they ask of an engine."""
+"""The bodies of OpenAI's requests, and their translation into this package's types."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ class Function(Strict):
     arguments: str
 
 
-class Called(Strict):
+class ToolCallBody(Strict):
     harmless = ("index",)
     id: str
     type: Literal["function"] = "function"
@@ -46,7 +46,7 @@ class Message(Strict):
     harmless = ("name", "refusal", "annotations", "reasoning_content", "reasoning")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Items[Part] | str = ""
-    tool_calls: Items[Called] = Field(default_factory=list)
+    tool_calls: Items[ToolCallBody] = Field(default_factory=list)
     tool_call_id: str | None = None
     pin: Pin = False
     priority: Priority = 1.0
@@ -56,7 +56,7 @@ class Message(Strict):
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
 
-class Declared(Strict):
+class FunctionDefinition(Strict):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"strict": (False,)}
     name: str = Field(min_length=1)
     description: str = ""
@@ -65,7 +65,7 @@ class Declared(Strict):
 
 class Tool(Strict):
     type: Literal["function"]
-    function: Declared
+    function: FunctionDefinition
 
 
 class StreamOptions(Strict):
@@ -110,7 +110,7 @@ class Chat(Common):
         return self.tools if self.tool_choice == "auto" else []
 
     def history(self) -> History:
-        """Only a template's beginning has room for a system prompt, so a later one becomes a user's message."""
+        """Chat templates allow a system prompt only at the start, so a later one becomes a user message."""
         system = list(itertools.takewhile(lambda message: message.role in _SYSTEM, self.messages))
         said, open_calls = list[Said](), set[str | None]()
         for at, message in enumerate(self.messages):

@@ -1,4 +1,4 @@
-"""The HTTP server: its own routes, and how failures are told."""
+"""The HTTP server, its health, stores and metrics routes, and its error responses."""
 
 import logging
 import socket
@@ -36,8 +36,8 @@ class Listening:
 
 class HttpServer:
     def __init__(self, backend: Backend, listening: Listening) -> None:
-        """Takes requests from the moment that it returns."""
-        host, access = listening.host, backend.ask_router("access")
+        """Accepts requests as soon as it returns."""
+        host, access = listening.host, backend.access()
         access.check_host(host)
         conversations = {tenant: Conversations(backend, tenant, listening.idle_seconds) for tenant in access.tenants}
         config = _config(_app(backend, access, conversations, listening.defaults), access)
@@ -67,34 +67,34 @@ class HttpServer:
 
 
 def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], defaults: Defaults) -> ASGIApp:
-    app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.ask_router("info").engines[0]
+    app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.info().engines[0]
     app.include_router(openai.routes(backend, conversations, defaults, engine.model))
     app.include_router(tgi.routes(backend, defaults, engine))
 
     @app.get("/health")
     def health() -> dict[str, str]:
-        if (waiting_for := backend.ask_router("readiness")) is not None:
+        if (waiting_for := backend.readiness()) is not None:
             raise UnavailableError(f"the service is not ready: {getattr(waiting_for, 'step', waiting_for)}")
         return {"status": "ok"}
 
     @app.get("/stores")
     def stores(request: Request) -> dict[str, Any]:
         request.state.caller.require_admin()
-        roster = backend.ask_router("roster")
+        roster = backend.roster()
         addresses = {id: roster.addresses[id] for id in roster.serving}
         return {"addresses": addresses, "replicas": roster.replicas, "secret": roster.secret}
 
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
         request.state.caller.require_admin()
-        return Response(backend.ask_router("inspection", "metrics"), media_type=_METRICS_TYPE)
+        return Response(backend.metrics(), media_type=_METRICS_TYPE)
 
     @app.exception_handler(EvokeError)
     def refused(request: Request, error: EvokeError) -> Response:
         return failed(request, status_of(error), str(error))
 
     @app.exception_handler(HTTPException)
-    def unroutable(request: Request, error: HTTPException) -> Response:
+    def no_route(request: Request, error: HTTPException) -> Response:
         return failed(request, error.status_code, f"{request.method} {request.url.path}: {error.detail}")
 
     @app.exception_handler(RequestValidationError)

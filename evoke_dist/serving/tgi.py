@@ -10,7 +10,8 @@ from fastapi.responses import JSONResponse
 from evoke_dist.api import limits
 from evoke_dist.api.requests import check_text
 from evoke_dist.api.results import Answered, EngineInfo, Token
-from evoke_dist.serving.backend import Backend, Defaults, started
+from evoke_dist.engine.calls import Complete, Tokenize
+from evoke_dist.serving.backend import Backend, Defaults, generate, started
 from evoke_dist.serving.fields import Sampling, Strict
 from evoke_dist.serving.responses import event_stream
 
@@ -30,7 +31,7 @@ class Parameters(Sampling):
 
     @property
     def samples(self) -> bool:
-        """As in TGI, a setting that only sampling could honour turns it on."""
+        """As in TGI, giving a temperature or top_p turns sampling on."""
         return self.do_sample or self.temperature not in (0, 1) or self.top_p < 1
 
 
@@ -45,7 +46,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
     router = APIRouter()
 
     async def events(body: Generate, request: Request, streamed: bool) -> AsyncIterator[Json]:
-        """One for each token. The last has the whole text, so each is held back until the next comes."""
+        """One event for each token. The last also has the whole text, so each is held back until the next."""
         given = body.parameters
         temperature = (given.temperature or 1.0) if given.samples else 0.0
         question = given.question(
@@ -56,9 +57,9 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
             tells_tokens=streamed or given.details,
         )
         options = given.raw_options(request, body.inputs, defaults)
-        outputs = await started(backend, request, lambda stream: stream("complete", options, question))
+        outputs = await started(generate(backend, request, Complete(options, question), question.tells_tokens))
 
-        async def told() -> AsyncIterator[Json]:
+        async def converted() -> AsyncIterator[Json]:
             tokens: list[Json] = []
             async for output in outputs:
                 if isinstance(output, Token):
@@ -77,7 +78,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
                         last["details"] = details | {"prefill": [], "tokens": tokens}
                     yield last
 
-        return told()
+        return converted()
 
     async def whole(body: Generate, request: Request) -> Json:
         return [each async for each in await events(body, request, False)][-1]
@@ -87,7 +88,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
         return event_stream(await events(body, request, True), None)
 
     @router.post("/generate")
-    async def generate(body: Generate, request: Request) -> Response:
+    async def generate_whole(body: Generate, request: Request) -> Response:
         return JSONResponse(await whole(body, request))
 
     @router.post("/")
@@ -97,7 +98,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
     @router.post("/tokenize")
     def tokenize(body: Generate, request: Request) -> list[Json]:
         check_text(body.inputs, "inputs", limits.TOKENIZED_BYTES)
-        found = backend.call("tokenize", body.parameters.raw_options(request, "", defaults), body.inputs)
+        found = backend.submit(Tokenize(body.parameters.raw_options(request, "", defaults), body.inputs)).result()
         return [
             {"id": id, "text": body.inputs[start:stop], "start": start, "stop": stop, "special": special}
             for id, start, stop, special in found

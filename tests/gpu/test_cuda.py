@@ -14,7 +14,7 @@ FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's
 def test_float32_logits_match_transformers(start, tmp_path, sampled, family):
     folder = tiny.checkpoint(tmp_path / "model", family, **{"sliding_window": 50} if family == "mistral" else {})
     oracle, rig = Oracle(folder), start(folder, device=None, hot_bytes=1 << 26)
-    assert rig.engine.info().device == "cuda"
+    assert rig.info().device == "cuda"
     rig.session().ask(question := tiny.text(700), max_tokens=20)
     prompt = oracle.prompt(("user", question))
     expected = oracle.logits(prompt + [int(logits.argmax()) for logits in sampled[:-1]])[len(prompt) - 1 :]

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from evoke_dist.api.requests import CODECS
-from evoke_dist.engine.executor.runner import Runner
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.policies import POLICIES
 from tests import tiny
@@ -14,25 +13,18 @@ BUDGET = 512
 BOUNDED = [name for name, policy in POLICIES.items() if policy.bounded]
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    seen, forward = [], Runner.forward
-    monkeypatch.setattr(Runner, "forward", lambda self, each: seen.append(each) or forward(self, each))
-    return seen
-
-
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("policy", POLICIES)
-def test_the_budget_holds_memory_is_freed_and_the_right_things_are_kept(start, passes, sampled, policy, codec):
+def test_the_budget_holds_memory_is_freed_and_the_right_things_are_kept(start, steps, sampled, policy, codec):
     rig = start(dtype="bfloat16")
     session = rig.session(budget=BUDGET, policy=policy, codec=codec, system="You are a librarian.")
     session.add("Never forget this.", pinned=True)
     session.add(tiny.with_fact(1400, FACT), "notes")
     session.ask("Go on.", max_tokens=70)
-    passes.clear(), sampled.clear()
+    sampled.clear()
     reply = session.ask(QUESTION, max_tokens=1, remember=False)
 
-    pool, inner, last = rig.engine.runtime.pool, session.inner, passes[-1]
+    pool, inner, last = rig.engine.pool, session.inner, steps[-1][-1]
     limit = 2048 if policy == "full" else BUDGET
     assert reply.stats.context_tokens > 2.5 * BUDGET
     assert pool.hot_tokens <= reply.stats.peak_hot_tokens <= limit
@@ -68,16 +60,16 @@ def test_the_budget_holds_through_long_messages_and_long_replies(start, tmp_path
         reply = session.ask(tiny.text(tokens, start=2), max_tokens=90, remember=tokens != budget - 40)
     assert reply.stats.context_tokens > 16 * budget
     assert budget // 2 < reply.stats.peak_hot_tokens <= budget
-    assert rig.engine.runtime.pool._free[budget:].all()
+    assert rig.engine.pool._free[budget:].all()
 
 
 @pytest.mark.parametrize("policy", ["window", "streaming"])
-def test_only_window_gives_up_the_sinks(rig, passes, policy):
+def test_only_window_gives_up_the_sinks(rig, steps, policy):
     session = rig.session(budget=300, policy=policy)
     session.add(tiny.text(1000))
     session.ask(QUESTION, max_tokens=1, remember=False)
     sink = session.inner.account.blocks.get(session.inner.transcript.system.spans[0].key)
-    assert bool(sink and sink.slots[0] == passes[-1].slots[0]) == (policy == "streaming")
+    assert bool(sink and sink.slots[0] == steps[-1][-1].slots[0]) == (policy == "streaming")
 
 
 def test_full_ends_at_the_window_and_the_session_can_go_on_under_another_policy(rig):
@@ -105,7 +97,7 @@ def test_caches_take_new_turns_in_forget_removed_text_and_are_rebuilt_when_lost(
     session.remove("gone")
     session.ask(QUESTION, 1, remember=False)
     session.release()
-    rig.engine.runtime.backing.wait_for(list(rig.engine.runtime.backing._queue))
+    rig.engine.store.flush(list(rig.engine.store._queue))
     rig.store.tiers.remove(rig.store.tiers.saved_keys())
     assert start().session().ask(QUESTION, 1, remember=False).stats.recomputed_tokens > 2000
     (other := start().session("other", budget=400, policy=policy)).add(tiny.text(2500))

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -68,7 +69,7 @@ def test_a_raw_prompt_is_continued_exactly_and_a_long_one_recalls_its_middle(ser
         extra_body={"budget": 400, "ignore_eos": True},
     )
     assert recalls(long) and long.evoke["peak_hot_tokens"] <= 400
-    assert (served.sessions(), served.rig.engine.info().hot_tokens) == ([], 0)
+    assert (served.sessions(), served.rig.info().hot_tokens) == ([], 0)
 
 
 def test_200_turns_pass_the_window_prefill_only_what_is_new_and_outlast_a_restart(serve, script):
@@ -165,16 +166,45 @@ def test_idle_conversations_expire_but_named_sessions_do_not(serve):
     until(lambda: served.sessions() == ["kept"])
 
 
+def connect_and_ask(url, text, session=None, **fields):
+    body = json.dumps({"messages": said(text), "max_tokens": 10**7, "ignore_eos": True, **fields})
+    connection = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+    head += f"\r\nX-Evoke-Session: {session}" * bool(session)
+    connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    return connection
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_disconnects_cancels_its_work(serve, stream):
+def test_a_client_that_disconnects_cancels_its_work_and_its_session_stays(serve, stream):
     served = serve()
-    body = json.dumps({"messages": said("Go on."), "max_tokens": 10**7, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2]))) as connection:
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nX-Evoke-Session: s"
-        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        until(lambda: served.rig.engine.info().leases)
-    until(lambda: not served.rig.engine.info().leases, 10)
-    assert served.rig.session().info().turns == 0
+    session = served.rig.session()
+    with connect_and_ask(served.url, "Go on.", "s", stream=stream):
+        until(lambda: served.rig.info().leases)
+    until(lambda: not served.rig.info().leases, 10)
+    assert (served.sessions(), session.info().turns) == (["s"], 0)
+
+
+def test_50_clients_that_disconnect_while_waiting_cost_no_threads_no_work_and_no_sessions(serve, steps):
+    served = serve(hot_bytes=600 * 1024)
+    holder = served.rig.session("holder", budget=400).start_asking("Go on.", 10**7, remember=False)
+    until(lambda: served.rig.info().leases)
+    waiting = [
+        connect_and_ask(
+            served.url, f"Client {n}.", f"s{n}" * (n % 5 == 0), stream=n % 2 == 0, budget=400, temperature=1
+        )
+        for n in range(50)
+    ]
+    until(lambda: served.rig.info().queued_requests == 50)
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith(("evoke-http", "evoke-s", "AnyIO"))]
+    assert len(ours) < 25
+    for connection in waiting:
+        connection.close()
+    until(lambda: served.rig.info().counters.get("requests/cancelled") == 50)
+    assert served.sessions() == ["holder"]
+    assert served.chat(said("Hello."), extra={"budget": 200}).usage.completion_tokens == 6  # beside the holder
+    holder.close()
+    assert not any(each.sampling and each.sampling.temperature for step in steps for each in step)
 
 
 def test_bad_requests_are_named_and_leave_the_session_unchanged(serve, monkeypatch):

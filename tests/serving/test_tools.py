@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from evoke_dist.engine.executor import executor
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.model.sampling import Sampler
 from evoke_dist.serving import tool_calls
 from tests import tiny
 from tests.oracle import Oracle
@@ -58,12 +58,12 @@ def test_a_call_makes_the_round_trip_through_the_models_own_template(
 ):
     folder = tiny.checkpoint(tmp_path / "model", template=template(family))
     served, oracle, messages = serve(folder), Oracle(folder), [{"role": "user", "content": tiny.text(200)}]
-    unscripted = Sampler.__call__
+    unscripted = executor.sample
     script(CALLS[family])
     streamed = [chunk.choices[0].delta for chunk in served.chat(messages, 99, tools=TOOLS, stream=True)]
     script(CALLS[family])
     (choice,) = served.chat(messages, 99, tools=TOOLS).choices
-    monkeypatch.setattr(Sampler, "__call__", unscripted)
+    monkeypatch.setattr(executor, "sample", unscripted)
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.arguments) == (
         "tool_calls",

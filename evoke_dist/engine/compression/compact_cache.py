@@ -1,28 +1,24 @@
-"""One cache of a token policy while it is being read into: pages that each layer and KV head keeps for itself."""
+"""One hot cache of a token policy. Each layer and KV head keeps tokens of its own choice."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
-from evoke_dist.api.requests import CODECS
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.engine.executor.forward import Compacted, Mass, Pass
-from evoke_dist.engine.kv.hot_pages import Table
-from evoke_dist.engine.kv.manager import Workspace
-from evoke_dist.engine.scheduler.page_pool import Slots
+from evoke_dist.engine.kv.hot_pages import HotPages
+from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Lane, Mass, Offload
+from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
 from evoke_dist.errors import InputError
 from evoke_dist.policies.interface import Scores, TokenPolicy
 
 
-class Compaction:
-    """The pages of `slots` are numbered end to end, and `_kept` says which of them hold which layer's tokens."""
+class CompactCache:
+    """The pages of `slots` are numbered from 0, and `_kept[layer]` lists the numbers that hold that layer's tokens."""
 
-    def __init__(self, work: Workspace, slots: Slots, lengths: Sequence[int]) -> None:
-        self._work, self._hot = work, work.runtime.runner.pages
-        self._heads = work.runtime.runner.model.decoder.shape.kv_heads
-        self._pages = self._hot.of(slots).reshape(-1)
+    def __init__(self, hot: HotPages, slots: Slots, lengths: Sequence[int], bits: int) -> None:
+        self._hot, self._bits, self._heads = hot, bits, len(hot.first_pages) // len(lengths)
+        self._pages = hot.of(slots).reshape(-1)
         starts = np.cumsum([0, *lengths]) * self._heads
         self._kept = [
             start + np.arange(self._heads * n).reshape(self._heads, n)
@@ -31,29 +27,34 @@ class Compaction:
         self.scores = [np.zeros(kept.shape, np.float32) for kept in self._kept]
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[PageIds]:
         return [self._pages[kept] for kept in self._kept]
 
-    def read(self, policy: TokenPolicy, before: Slots, chunk: Tokens, prompt: Tokens, limits: Sequence[int]) -> None:
-        """Computes a chunk behind the slots `before` and the cache, and keeps the policy's choice of both."""
-        with borrowed_slots(self._work, len(chunk) + len(prompt)) as new:
-            tokens, slots = np.concatenate((chunk, prompt)), np.concatenate((before, new))
-            compacted, end = Compacted(len(before), len(before), self.tables), len(before) + len(chunk)
-            places = np.arange(len(before), len(slots), dtype=np.int32)
-            forward = self._work.runtime.runner.forward
-            kind = None if len(prompt) else Mass.SUMS
-            output = forward(Pass(chunk, places[: len(chunk)], slots[:end], mass=kind, compacted=compacted))
-            if len(prompt):
-                output = forward(Pass(prompt, places[len(chunk) :], slots, mass=Mass.PEAKS, compacted=compacted))
-            self._work.meter.prefilled_tokens += len(tokens)
-            arrivals = self._hot.of(new[: len(chunk)]).reshape(-1)
-            numbers = len(self._pages) + np.arange(len(arrivals)).reshape(len(limits), self._heads, -1)
-            for layer, (mass, limit) in enumerate(zip(output.mass, limits, strict=True)):
-                attention = mass[:, len(before) : mass.shape[1] - len(prompt)]
-                self._choose(policy, layer, np.hstack((self._kept[layer], numbers[layer])), attention, limit)
-            self._move_in(arrivals)
+    async def read(
+        self, policy: TokenPolicy, before: Slots, new: Slots, chunk: Tokens, prompt: Tokens, limits: Sequence[int]
+    ) -> None:
+        """Prefills a chunk after the slots `before` and the cache, then keeps the tokens that the policy chooses.
 
-    def _choose(self, policy: TokenPolicy, layer: int, held: Table, attention: Scores, limit: int) -> None:
+        `new` are scratch slots for the chunk and the scoring prompt.
+        """
+        slots, end = np.concatenate((before, new)), len(before) + len(chunk)
+        compacted = Compacted(len(before), len(before), self.tables)
+        positions = np.arange(len(before), len(slots), dtype=np.int32)
+        kind = None if len(prompt) else Mass.SUMS
+        output = await ForwardPass(chunk, positions[: len(chunk)], slots[:end], mass=kind, compacted=compacted)
+        if len(prompt):
+            output = await ForwardPass(prompt, positions[len(chunk) :], slots, mass=Mass.PEAKS, compacted=compacted)
+        attention = [mass[:, len(before) : mass.shape[1] - len(prompt)] for mass in output.mass]
+        await Offload(Lane.CPU, lambda: self._evict(policy, new[: len(chunk)], attention, limits))
+
+    def _evict(self, policy: TokenPolicy, chunk: Slots, attention: list[Scores], limits: Sequence[int]) -> None:
+        arrivals = self._hot.of(chunk).reshape(-1)
+        numbers = len(self._pages) + np.arange(len(arrivals)).reshape(len(limits), self._heads, -1)
+        for layer, limit in enumerate(limits):
+            self._choose(policy, layer, np.hstack((self._kept[layer], numbers[layer])), attention[layer], limit)
+        self._move_in(arrivals)
+
+    def _choose(self, policy: TokenPolicy, layer: int, held: PageIds, attention: Scores, limit: int) -> None:
         earlier = np.pad(self.scores[layer], ((0, 0), (0, held.shape[1] - self.scores[layer].shape[1])))
         scores = policy.score(earlier, attention).astype(np.float32)
         if held.shape[1] > limit:
@@ -64,7 +65,7 @@ class Compaction:
         self._kept[layer], self.scores[layer] = held, scores
 
     def _move_in(self, arrivals: Slots) -> None:
-        """The chunk's survivors take the pages of the tokens that were dropped."""
+        """Moves the chunk's kept tokens into the pages of the evicted ones."""
         size = len(self._pages)
         used = np.zeros(size + len(arrivals), bool)
         for kept in self._kept:
@@ -76,46 +77,35 @@ class Compaction:
         renumbered[size + movers] = holes
         self._kept = [renumbered[kept] for kept in self._kept]
 
-    def payloads(self) -> Iterator[bytes]:
-        """The scores, then each layer."""
-        yield np.concatenate([scores.reshape(-1) for scores in self.scores]).astype("<f4").tobytes()
-        for table in self.tables:
-            yield b"".join(self._hot.copy_out(group, CODECS[self._work.space.codec]) for group in _groups(table))
+    def payloads(self) -> list[bytes]:
+        """The cache as it is stored: the scores, then each layer's KV."""
+        layers = (b"".join(self._hot.copy_out(group, self._bits) for group in _groups(table)) for table in self.tables)
+        return [np.concatenate([scores.reshape(-1) for scores in self.scores]).astype("<f4").tobytes(), *layers]
 
-    def fill(self, index: int, payload: memoryview) -> None:
-        """From the payload at this index of `payloads`."""
+    def load(self, index: int, payload: memoryview) -> None:
+        """Loads one item of `payloads`."""
         if not index:
             flat = np.split(np.frombuffer(payload, "<f4"), np.cumsum([kept.size for kept in self._kept])[:-1])
             self.scores = [scores.reshape(kept.shape).copy() for scores, kept in zip(flat, self._kept, strict=True)]
             return
-        bits = CODECS[self._work.space.codec]
         for group in _groups(self._pages[self._kept[index - 1]]):
-            size = self._hot.payload_bytes(group, bits)
-            self._hot.copy_in(group, payload[:size], bits)
+            size = self._hot.payload_bytes(group, self._bits)
+            self._hot.copy_in(group, payload[:size], self._bits)
             payload = payload[size:]
 
 
-@contextmanager
-def borrowed_slots(work: Workspace, count: int) -> Iterator[Slots]:
-    slots = work.allocate(count)
-    try:
-        yield slots
-    finally:
-        work.lease.free(slots)
-
-
-def layer_limits(shares: Scores | None, layers: int, cache_tokens: int, most_tokens: int) -> list[int]:
-    """Whole numbers in these proportions, none above `most_tokens`, whose mean is `cache_tokens`."""
+def layer_limits(shares: Scores | None, layers: int, cache_tokens: int, max_tokens: int) -> list[int]:
+    """Each layer's tokens: whole numbers in these proportions, with a mean of `cache_tokens` and a cap."""
     weights = np.ones(layers) if shares is None else np.maximum(shares, 1e-9).astype(np.float64)
     total, capped = layers * cache_tokens, np.zeros(layers, bool)
     exact = weights / weights.sum() * total
-    while (over := exact > most_tokens + 1e-6).any():
+    while (over := exact > max_tokens + 1e-6).any():
         capped |= over
-        exact = np.where(capped, most_tokens, weights / weights[~capped].sum() * (total - most_tokens * capped.sum()))
+        exact = np.where(capped, max_tokens, weights / weights[~capped].sum() * (total - max_tokens * capped.sum()))
     limits = np.floor(exact + 1e-6).astype(int)
     limits[np.argsort(limits - exact, kind="stable")[: total - limits.sum()]] += 1
     return [int(limit) for limit in limits]
 
 
-def _groups(table: Table) -> list[Table]:
+def _groups(table: PageIds) -> list[PageIds]:
     return [table[:, at : at + BLOCK_TOKENS] for at in range(0, table.shape[1], BLOCK_TOKENS)]

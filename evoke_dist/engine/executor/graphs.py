@@ -1,57 +1,53 @@
-"""Decoding on CUDA, replayed from graphs. A graph reads its slots from a buffer, so evictions never outdate it."""
+"""Decodes by replaying CUDA graphs. A graph reads its slots from a buffer, so it stays valid after evictions.
+
+On a CPU the same buffers are filled and the step is run again in place of a replay, so that tests can check them.
+"""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from evoke_dist.engine.executor.forward import Mass, Output, Pass, run_passes
+from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.kv.hot_pages import HotPages
+from evoke_dist.engine.scheduler.needs import ForwardPass, Mass
 from evoke_dist.model.decoder import Decoder, Step, View
 from evoke_kernels import PageTable
 
-_FEWEST_SLOTS = 512
+_MIN_SLOTS = 512
 _log = logging.getLogger(__name__)
 
 
+def is_decode(each: ForwardPass) -> bool:
+    return len(each.tokens) == 1 and bool(each.sampling) and not each.compacted and each.mass in (None, Mass.TOTAL)
+
+
 class DecodeGraphs:
-    """One graph for each batch size and length, both rounded up to a power of two."""
+    """Keeps a graph for each batch size and length, both rounded up to a power of two, with and without mass."""
 
     def __init__(self, decoder: Decoder, pages: HotPages) -> None:
         self._decoder, self._pages = decoder, pages
-        self._memory = torch.cuda.graph_pool_handle()
-        self.graphs: dict[tuple[int, int], _Graph | None] = {}  # None where none could be captured
+        self._memory = torch.cuda.graph_pool_handle() if pages.device.type == "cuda" else None
+        self.graphs: dict[tuple[int, int, bool], _Graph | None] = {}  # None where the capture failed
 
-    def run(self, passes: Sequence[Pass]) -> list[Output]:
-        decodes = [each for each in passes if _is_decode(each)]
-        if not decodes or (graph := self._graph(decodes)) is None:
-            return run_passes(self._decoder, self._pages, passes)
-        others = [each for each in passes if not _is_decode(each)]
-        decoded = iter(graph.replay(decodes))
-        rest = iter(run_passes(self._decoder, self._pages, others) if others else ())
-        return [next(decoded if _is_decode(each) else rest) for each in passes]
-
-    def _graph(self, decodes: list[Pass]) -> "_Graph | None":
-        slots = max(_FEWEST_SLOTS, *(len(each.slots) for each in decodes))
-        size = (1 << (len(decodes) - 1).bit_length(), 1 << (slots - 1).bit_length())
+    def forward(self, decodes: list[ForwardPass]) -> BatchOutput:
+        """The logits are valid until the next call."""
+        slots = max(_MIN_SLOTS, *(len(each.slots) for each in decodes))
+        size = (1 << (len(decodes) - 1).bit_length(), 1 << (slots - 1).bit_length(), any(d.mass for d in decodes))
         if size not in self.graphs:
             try:
                 self.graphs[size] = _Graph(self._decoder, self._pages, *size, decodes, self._memory)
-            except RuntimeError:  # for want of memory, perhaps
-                _log.exception("batches of %d at %d tokens are decoded without a CUDA graph", *size)
+            except RuntimeError:  # out of memory, for example
+                _log.exception("batches of %d at %d tokens are decoded without a CUDA graph", *size[:2])
                 self.graphs[size] = None
-        return self.graphs[size]
+        graph = self.graphs[size]
+        return graph.replay(decodes) if graph else forward(self._decoder, self._pages, decodes)
 
 
-def _is_decode(each: Pass) -> bool:
-    return len(each.tokens) == 1 and each.wants_logits and not each.compacted and each.mass in (None, Mass.TOTAL)
-
-
-class _Tables(Sequence[PageTable]):
-    """Each layer's is made only when it is needed: all together they can take a gigabyte."""
+class _LazyTables(Sequence[PageTable]):
+    """Builds a layer's page table only when it is needed, because all of them together can take a gigabyte."""
 
     def __init__(self, first_pages: Tensor, slots: Tensor) -> None:
         self._first_pages, self._slots = first_pages, slots
@@ -66,52 +62,56 @@ class _Tables(Sequence[PageTable]):
 
 
 class _Graph:
-    """Slots past a token's own position are hidden from it, so a row needs no length. Spare rows repeat the first."""
+    """A row needs no length, because causal attention hides the slots after its token. Spare rows repeat the first."""
 
     def __init__(
-        self, decoder: Decoder, pages: HotPages, batch: int, slots: int, first: list[Pass], memory: Any
+        self,
+        decoder: Decoder,
+        pages: HotPages,
+        batch: int,
+        slots: int,
+        with_mass: bool,
+        first: list[ForwardPass],
+        memory: Any,
     ) -> None:
-        shape, device = decoder.shape, pages.device
-        self._staged = torch.zeros(
-            batch, 3 + slots, dtype=torch.int32, pin_memory=True
-        )  # token, place, its slot, slots
-        self._inputs = inputs = torch.empty_like(self._staged, device=device)
-        first_pages = torch.from_numpy(pages.first_pages).to(device).view(shape.layers, shape.kv_heads, 1)
-        rows = torch.arange(batch, device=device)
-        self._constants = (first_pages, rows)  # the graph holds only their addresses
+        self._decoder, self._pages, self._with_mass = decoder, pages, with_mass
+        shape, on_cuda = decoder.shape, pages.device.type == "cuda"
+        # Each row holds a token, its position, its slot, and then the slots of its working set.
+        self._staged = torch.zeros(batch, 3 + slots, dtype=torch.int32, pin_memory=on_cuda)
+        self._inputs = torch.empty_like(self._staged, device=pages.device)
+        self._first_pages = torch.from_numpy(pages.first_pages).to(pages.device).view(shape.layers, shape.kv_heads, 1)
+        self._rows = torch.arange(batch, device=pages.device)
+        self._graph = torch.cuda.CUDAGraph() if on_cuda else None
+        if self._graph:
+            self._stage(first)
+            self._step()  # compiles the kernels; it writes the same KV that the replay will write
+            with torch.cuda.graph(self._graph, memory, capture_error_mode="thread_local"):  # other threads keep copying
+                self._outputs = self._step()
 
-        def step() -> Tensor:
-            mass = torch.zeros(batch, shape.kv_heads, slots, device=device)
-            view = View(slice(0, batch), _Tables(first_pages, inputs[:, 3:]), [mass] * shape.layers)
-            new_pages = (first_pages + inputs[:, 2]).contiguous().unbind()
-            logits = decoder.forward(
-                pages.tensor, Step(inputs[:, 0], inputs[:, 1].contiguous(), new_pages, [view], rows)
-            )
-            assert logits is not None
-            return torch.cat((logits.float(), mass.sum(dim=1)), dim=1)
-
-        self._stage(first)
-        step()  # compiles the kernels. It writes just what the replay will write again.
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, memory, capture_error_mode="thread_local"):  # others go on copying
-            self._outputs = step()
-        self._fetched = torch.empty_like(self._outputs, device="cpu", pin_memory=True)
-        self._vocabulary = shape.vocabulary
-
-    def replay(self, decodes: list[Pass]) -> list[Output]:
+    def replay(self, decodes: list[ForwardPass]) -> BatchOutput:
         self._stage(decodes)
-        self._graph.replay()
-        fetched = self._fetched[: len(decodes)].copy_(self._outputs[: len(decodes)]).numpy().copy()
-        logits, masses = np.hsplit(fetched, [self._vocabulary])
-        return [
-            Output(row, [mass[: len(each.slots)]] if each.mass else ())
-            for each, row, mass in zip(decodes, logits, masses, strict=True)
-        ]
+        if self._graph:
+            self._graph.replay()
+        logits, mass = self._outputs if self._graph else self._step()
+        rows = () if mass is None else tuple(mass[: len(decodes)].cpu().numpy())
+        masses = [[rows[row][: len(each.slots)]] if each.mass else [] for row, each in enumerate(decodes)]
+        return logits[: len(decodes)], masses
 
-    def _stage(self, decodes: list[Pass]) -> None:
+    def _step(self) -> tuple[Tensor, Tensor | None]:
+        shape, inputs, batch = self._decoder.shape, self._inputs, len(self._rows)
+        slots = inputs[:, 3:]
+        mass = torch.zeros(batch, shape.kv_heads, slots.shape[1], device=slots.device) if self._with_mass else None
+        view = View(slice(0, batch), _LazyTables(self._first_pages, slots), [mass] * shape.layers)
+        new_pages = (self._first_pages + inputs[:, 2]).contiguous().unbind()
+        step = Step(inputs[:, 0], inputs[:, 1].contiguous(), new_pages, [view], self._rows)
+        logits = self._decoder.forward(self._pages.tensor, step)
+        assert logits is not None
+        return logits, None if mass is None else mass.sum(dim=1)
+
+    def _stage(self, decodes: list[ForwardPass]) -> None:
         staged = self._staged.numpy()
         for row, each in zip(staged, decodes, strict=False):
-            row[:3] = each.tokens[0], each.places[0], each.slots[each.places[0]]
+            row[:3] = each.tokens[0], each.positions[0], each.slots[each.positions[0]]
             row[3 : 3 + len(each.slots)] = each.slots
         staged[len(decodes) :] = staged[0]
         self._inputs.copy_(self._staged, non_blocking=True)

@@ -1,73 +1,82 @@
-"""One question's searches of the summaries: for the question itself, and for what its reply goes on to speak of."""
+"""Searches the session's blocks for one question: before the reply, and again for what the reply mentions."""
 
 import re
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evoke_dist.blocks.summary import Match, Summary
-from evoke_dist.engine.kv.manager import Workspace
+from evoke_dist.engine.scheduler.needs import Lane, Offload, embed
 from evoke_dist.engine.session.message import Message
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.recall import queries
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.terms import terms
 
 _CANDIDATES = 256
 _EXCHANGES = 4
-_RARE_BLOCKS = 4  # a word in no more blocks than this links them
-_WEAKEST_LATER_MATCH = 0.8  # of the question's best
+_RARE_BLOCKS = 4  # a word is rare if no more blocks than this have it
+_WEAKEST_LATER_MATCH = 0.8  # relative to the question's best match
 _LAST_WORD = re.compile(r"\w+$")
 
 
 class Search:
+    """Call `embed` before `matches`."""
+
     def __init__(
-        self, work: Workspace, index: SummaryIndex, texts: list[str], sources: Sequence[Message] | None
+        self,
+        transcript: Transcript,
+        index: SummaryIndex,
+        texts: list[str],
+        sources: Sequence[Message] | None,
+        follow_ups: bool,
     ) -> None:
-        texts = [queries.without_manner(text) for text in texts]
-        self._runner, self._index, self._texts = work.runtime.runner, index, texts
+        self._index, self._texts = index, (texts := [queries.without_manner(text) for text in texts])
         self._only = None if sources is None else {source.id for source in sources}
-        exchanges = work.transcript.exchanges(_EXCHANGES)
-        said = [(question.text, reply.text) for question, reply in exchanges]
-        count = queries.leaned_on(texts[0], said) if len(texts) == 1 and work.policy.follow_ups else 0
+        exchanges = transcript.exchanges(_EXCHANGES)
+        earlier = [(question.text, reply.text) for question, reply in exchanges]
+        count = queries.leaned_on(texts[0], earlier) if len(texts) == 1 and follow_ups else 0
         self.follows_up = bool(count)
-        self._context = queries.context_of(said[:count])
+        self._context = queries.context_of(earlier[:count])
         self._without = {message.id for exchange in exchanges[:count] for message in exchange}  # they are the query
+        # The sources that the question names, and the rest of the question.
         self.named, self._rest = (set(), "") if sources else index.headings.singled_out(f"{texts[0]} {self._context}")
         self._asked = {term for text in texts for term in terms(text)}
         self._followed = set(self._asked)
-        self.found: Sequence[Match] = ()  # once they have been asked for
+        self.embeddings: NDArray[np.float32] = np.empty(0, np.float32)  # [texts, width]
+        self._rest_embedding = self.embeddings
+        self.found: Sequence[Match] = ()  # once `matches` has been called
 
-    @cached_property
-    def embeddings(self) -> NDArray[np.float32]:
-        """One for each text, leaning towards the recent turns if it is a follow-up."""
-        embedded = self._runner.embed(self._texts + [self._context] * bool(self._context)).astype(np.float32)
-        return embedded[:-1] + queries.CONTEXT_WEIGHT * embedded[-1] if self._context else embedded
+    async def embed(self) -> None:
+        """A follow-up's embedding is moved towards the turns before it."""
+        embedded = (await embed(self._texts + [self._context] * bool(self._context))).astype(np.float32)
+        self.embeddings = embedded[:-1] + queries.CONTEXT_WEIGHT * embedded[-1] if self._context else embedded
+        if self.named:
+            self._rest_embedding = (await embed([self._rest]))[0].astype(np.float32)
 
     def matches(self) -> Sequence[Match]:
+        """The best first. The first call searches, so it belongs on a worker."""
         if not self.found:
             searches = [
-                self._index.search(text, embedding, _CANDIDATES, self._context, self._only, self._without)
-                for text, embedding in zip(self._texts, self.embeddings, strict=True)
+                self._index.search(text, self.embeddings[at], _CANDIDATES, self._context, self._only, self._without)
+                for at, text in enumerate(self._texts)
             ]
-            if self.named:  # its title would be the best match, so the rest of the question is put to it alone
+            if self.named:  # a named source's title would be the best match, so search it without the name
                 searches.append(
-                    self._index.search(self._rest, self._runner.embed([self._rest])[0], _CANDIDATES, only=self.named)
+                    within := self._index.search(self._rest, self._rest_embedding, _CANDIDATES, only=self.named)
                 )
-                said = (
-                    set(searches[-1][0].terms) if searches[-1] else set()
-                )  # another source that says no more misleads
-                searches[0] = [
+                covered = set(within[0].terms) if within else set()
+                searches[0] = [  # another source would only mislead, unless it has more of the question's words
                     match
                     for match in searches[0]
-                    if match.block.source is None or match.block.message in self.named or not said >= set(match.terms)
+                    if match.block.source is None or match.block.message in self.named or set(match.terms) - covered
                 ]
             self.found = queries.merged([each for each in searches if each] or [[]])
         return self.found
 
     def linked(self, reply: str, attended: Collection[Summary]) -> Summary | None:
-        """If the reply has just copied a rare word from the context: a block that says more of it, on the topic."""
+        """If the reply has just copied a rare word from its context, finds another relevant block with that word."""
         word = _LAST_WORD.search(reply[-64:])
         for term in set(terms(word[0] if word else "")) - self._followed:
             self._followed.add(term)
@@ -78,8 +87,9 @@ class Search:
                 return max(reversed(others), key=lambda block: overlap[block])
         return None
 
-    def resembling(self, passage: str, attended: Collection[Summary]) -> Summary | None:
-        """The best match for the reply's last passage, if it is a strong one that is not attended to yet."""
-        later = self._index.search(passage, self._runner.embed([passage])[0], 1, self._texts[0], self._only)
+    async def resembling(self, passage: str, attended: Collection[Summary]) -> Summary | None:
+        """The best match for the reply's last block, if it is a strong match and is not attended to yet."""
+        (embedding,) = await embed([passage])
+        later = await Offload(Lane.CPU, lambda: self._index.search(passage, embedding, 1, self._texts[0], self._only))
         strong = later and self.found and later[0].score >= _WEAKEST_LATER_MATCH * self.found[0].score
         return later[0].block if strong and later[0].block not in attended else None

@@ -1,46 +1,80 @@
-"""What a turn recalled and evicted, and why. Its fields are those of `Explanation` in inspection.proto."""
+"""Records what a turn recalled and evicted, and why. A trace has the fields of `Explanation` in inspection.proto."""
 
-import threading
-from collections import OrderedDict
+import dataclasses
+import itertools
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evoke_dist.api.requests import Identity
+from evoke_dist.api.requests import Question
+from evoke_dist.api.results import Reply
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.engine.generate.layout import Prompt
+from evoke_dist.engine.scheduler.request import RequestInfo
+from evoke_dist.engine.session.message import Message
 
 Trace = dict[str, Any]
 
 _EXCERPT_CHARACTERS = 100
-_KEPT_TRACES = 1024
+_MAX_PASSED_OVER, _MAX_EVICTED = 5, 32
 
 
-def excerpt(text: str) -> str:
+def trace_turn(request: RequestInfo, question: Question, reply: Reply, waiting: float, search: float) -> Trace:
+    """The turn's texts and times. `waiting` and `search` are in seconds."""
+    stats = reply.stats
+    seconds = {"waiting": waiting, "search": max(search, 0.0), "restore": stats.restore_seconds}
+    seconds |= {"prefill": stats.prefill_seconds, "decode": stats.decode_seconds}
+    return {
+        "request_id": request.id,
+        "time": time.time(),
+        "question": _excerpt(question.text),
+        "answer": _excerpt(reply.text),
+        "remembered": question.remember,
+        "stats": dataclasses.asdict(stats),
+        "seconds": seconds | {"other": max(time.perf_counter() - request.arrived - sum(seconds.values()), 0.0)},
+    }
+
+
+def trace_blocks(
+    prompt: Prompt,
+    reply: Reply,
+    planned: Sequence[Summary],
+    focus: Message | None,
+    evicted: Mapping[Summary, float | None],
+) -> Trace:
+    """The turn's blocks. `planned` are those that were recalled before the reply began."""
+    matches = {match.block.id: match for match in (prompt.search.found if prompt.search else ())}
+    attended = {part.span.id for part in prompt.parts + prompt.recalled}
+
+    def why(block: Summary) -> str:
+        if block not in planned:
+            return "the reply mentioned it"
+        if not prompt.search or (focus and focus.id == block.message):
+            return "its source was asked for"
+        return "it matches the question" if block.id in matches else "the policy chose it"
+
+    recalled = zip((part.span for part in prompt.recalled if part.key), reply.recalled, strict=True)
+    others = (match for id, match in matches.items() if id not in attended)
+    return {
+        "recalled": [_mention(block, why(block), matches.get(block.id), tier=told.tier) for block, told in recalled],
+        "passed_over": [
+            _mention(match.block, prompt.passed_over.get(match.block, "the policy did not choose it"), match)
+            for match in itertools.islice(others, _MAX_PASSED_OVER)
+        ],
+        "evicted": [
+            _mention(block, "it came first in the policy's order", score=score or 0.0)
+            for block, score in itertools.islice(evicted.items(), _MAX_EVICTED)
+        ],
+        "evicted_blocks": len(evicted),
+    }
+
+
+def _excerpt(text: str) -> str:
     return text if len(text) <= _EXCERPT_CHARACTERS else text[: _EXCERPT_CHARACTERS - 1] + "\u2026"
 
 
-def mention(block: Summary, reason: str, match: Match | None = None, **others: Any) -> dict[str, Any]:
-    found = (
-        {"score": match.score, "meaning": match.meaning, "words": match.words, "terms": match.terms[:4]}
-        if match
-        else {}
-    )
-    known = {"key": (block.key or b"").hex(), "source": block.source or "", "text": excerpt(block.text)}
-    return {**known, "reason": reason, **found, **others}
-
-
-class Traces:
-    """Each session's last, since a turn that is not remembered leaves none in the log."""
-
-    def __init__(self) -> None:
-        self._traces: OrderedDict[Identity, Trace] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def keep(self, session: Identity, trace: Trace | None) -> None:
-        with self._lock:
-            self._traces.pop(session, None)
-            if trace:
-                self._traces[session] = trace
-            if len(self._traces) > _KEPT_TRACES:
-                self._traces.popitem(last=False)
-
-    def last(self, session: Identity) -> Trace | None:
-        return self._traces.get(session)
+def _mention(block: Summary, reason: str, match: Match | None = None, **others: Any) -> dict[str, Any]:
+    known = {"key": (block.key or b"").hex(), "source": block.source or "", "text": _excerpt(block.text)}
+    if match:
+        others |= {"score": match.score, "meaning": match.meaning, "words": match.words, "terms": match.terms[:4]}
+    return {**known, "reason": reason, **others}

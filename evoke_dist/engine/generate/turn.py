@@ -1,79 +1,85 @@
-"""One question, from its prompt to what the caller is told and what the log is to keep."""
+"""Runs one turn from its prompt. It returns the reply for the caller, and the change for the session's log."""
 
 import dataclasses
 import time
-from collections.abc import Sequence
 
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Recalled, Reply, Stats
-from evoke_dist.blocks.summary import Match, count_tokens
-from evoke_dist.engine.generate.explanation import explain
-from evoke_dist.engine.generate.map_reduce import Sweep
-from evoke_dist.engine.generate.prompt import Composer, Prompt
-from evoke_dist.engine.generate.reply import Generation
-from evoke_dist.engine.kv.manager import Origin, attention_shares
+from evoke_dist.blocks.summary import count_tokens
+from evoke_dist.engine.generate.layout import Prompt
+from evoke_dist.engine.generate.prompt import PromptBuilder
+from evoke_dist.engine.generate.reply import ReplyGenerator
+from evoke_dist.engine.generate.trace import trace_blocks, trace_turn
+from evoke_dist.engine.kv.manager import KVManager
+from evoke_dist.engine.kv.parts import Origin, attention_shares
 from evoke_dist.engine.kv.working_set import working_set
-from evoke_dist.engine.session.log_entry import Change, Scores
+from evoke_dist.engine.scheduler.request import RequestInfo
+from evoke_dist.engine.session.change import Change, Scores
 from evoke_dist.engine.session.message import Drafter
+from evoke_dist.model.loading import Model
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import format_count
 
 _LOGGED_MATCHES = 32
 
 
-def take_turn(
-    composer: Composer, question: Question, drafter: Drafter, prompt: Prompt | None = None
-) -> tuple[Reply, Change, Sequence[Match]]:
-    work, asked, transcript = composer.work, composer.asked, composer.work.transcript
-    prompt = prompt or composer.whole(question.max_tokens)
-    if prompt is None:
-        prompt = Sweep(composer, question).prompt() if question.scope == "all" else composer.bounded()
-    matches, change = prompt.search.found if prompt.search else (), Change()
-    search_seconds = time.perf_counter() - work.admitted - work.meter.prefill_seconds - work.meter.restore_seconds
+async def run_turn(
+    model: Model,
+    kv: KVManager,
+    builder: PromptBuilder,
+    prompt: Prompt,
+    question: Question,
+    drafter: Drafter,
+    request: RequestInfo,
+) -> tuple[Reply, Change]:
+    asked, transcript, change = builder.asked, kv.transcript, Change()
+    search_seconds = time.perf_counter() - kv.admitted - kv.stats.prefill_seconds - kv.stats.restore_seconds
     planned = [part.span for part in prompt.recalled]
-    with working_set(work) as attended:
-        generation = Generation(attended, composer, prompt, question)
-        generation.run(work.call.emit)
-        meter = dataclasses.replace(work.meter)
+    with working_set(kv) as attended:
+        await (generator := ReplyGenerator(model, kv, attended, builder, prompt, question)).run()
+        costs = dataclasses.asdict(kv.stats)  # taken now, because storing the reply is not part of its cost
         seen = {part.span.id: part.span for part in prompt.parts + prompt.recalled if not part.span.framing}
         recalled = [
             Recalled(
                 part.span.source,
                 part.span.text,
-                "recomputed" if part.origin is Origin.FRESH else work.tiers.get(part.key, "hot"),
+                "recomputed" if part.origin is Origin.FRESH else kv.found_in.get(part.key, "hot"),
             )
             for part in prompt.recalled
             if part.key
         ]
         if question.remember:
-            work.save([part for part in prompt.parts if part.origin is Origin.FRESH and part.span in asked.spans])
-            change = Change(messages=[asked, generation.as_message(drafter)], scores=_scores(prompt, matches))
+            own = set(asked.spans)
+            await kv.save([part for part in prompt.parts if part.origin is Origin.FRESH and part.span in own])
+            change = Change(messages=[asked, await generator.as_message(drafter)], scores=_scores(prompt))
     text_tokens = transcript.text_tokens + count_tokens(asked.blocks) * (asked.id not in transcript.messages)
     stats = Stats(
         context_tokens=transcript.tokens + sum(message.tokens for message in change.messages),
-        generated_tokens=generation.tokens,
-        peak_hot_tokens=work.lease.account.peak_tokens,
-        first_token_seconds=generation.first_token_at - work.call.started,
-        decode_seconds=generation.last_token_at - generation.first_token_at,
+        generated_tokens=generator.tokens,
+        peak_hot_tokens=kv.lease.account.peak_tokens,
+        first_token_seconds=generator.first_token_at - request.arrived,
+        decode_seconds=generator.last_token_at - generator.first_token_at,
         context_share=min((count_tokens(seen.values()) + prompt.other_tokens) / max(text_tokens, 1), 1.0),
-        **dataclasses.asdict(meter),
+        **costs,
     )
-    reply = Reply(generation.text, stats, recalled, generation.finish_reason)
-    change.trace = explain(work, question, prompt, reply, planned, max(search_seconds, 0.0))
-    work.runtime.tally.observe("first_token_seconds", stats.first_token_seconds)
-    work.runtime.tally.add("work/generated_tokens", stats.generated_tokens)
+    reply, evicted = Reply(generator.text, stats, recalled, generator.finish_reason), kv.allocator.evicted
+    change.trace = trace_turn(request, question, reply, kv.admitted - request.arrived, search_seconds)
+    change.trace |= trace_blocks(prompt, reply, planned, transcript.focus, evicted)
+    kv.counters.observe("first_token_seconds", stats.first_token_seconds)
+    kv.counters.add("work/generated_tokens", stats.generated_tokens)
     journal.tell(
         "turn",
-        f"recalled {format_count(len(recalled), 'block')} and evicted {len(work.evicted)}; "
+        f"recalled {format_count(len(recalled), 'block')} and evicted {len(evicted)}; "
         f"restored {stats.restored_tokens} tokens, prefilled {stats.prefilled_tokens}, "
         f"recomputed {stats.recomputed_tokens}; first token in {stats.first_token_seconds:.3f} s",
     )
-    return reply, change, matches
+    return reply, change
 
 
-def _scores(prompt: Prompt, matches: Sequence[Match]) -> Scores:
+def _scores(prompt: Prompt) -> Scores:
+    matches = prompt.search.found[:_LOGGED_MATCHES] if prompt.search else ()
     return Scores(
         attention={span.id: share for span, share in attention_shares(prompt.parts).items()},
-        matches={match.block.id: match.score for match in matches[:_LOGGED_MATCHES] if match.score > 0},
+        matches={match.block.id: match.score for match in matches if match.score > 0},
         recalled=[part.span.id for part in prompt.recalled],
     )

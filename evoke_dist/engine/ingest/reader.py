@@ -1,93 +1,85 @@
-"""Reads a document segment by segment, computing only what the store lacks, and with help if there is any."""
+"""Reads a document segment by segment. It computes only what the store lacks, and lets idle engines help."""
 
 import contextlib
-import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from evoke_dist.api.results import Progress, Tier
-from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.blocks.summary import Summary, count_tokens
-from evoke_dist.engine.executor.runner import Runner
+from evoke_dist.api.results import Tier
+from evoke_dist.blocks.keys import BlockKey, KeySpace, Tokens
+from evoke_dist.blocks.summary import count_tokens
+from evoke_dist.engine.ingest.progress import ReadProgress
 from evoke_dist.engine.ingest.segments import Segment, segments
-from evoke_dist.engine.ingest.sharing import Share
-from evoke_dist.engine.kv.manager import Origin, Workspace
-from evoke_dist.engine.kv.working_set import parts, working_set
+from evoke_dist.engine.ingest.sharing import Helper, SharedReading
+from evoke_dist.engine.kv.manager import KVManager
+from evoke_dist.engine.kv.parts import Origin, parts
+from evoke_dist.engine.kv.working_set import working_set
+from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
+from evoke_dist.engine.session.durable import embed_blocks
 from evoke_dist.engine.session.message import Message
 from evoke_dist.telemetry.machine import return_free_memory
 
 
-def read_document(work: Workspace, message: Message, room_tokens: int) -> None:
-    """Gives the message's spans their keys and embeddings."""
-    runtime, step, total = work.runtime, f"Reading {message.name or 'the text'}", count_tokens(message.blocks)
-    keys = {
-        segment: segment.name(work.space)
-        for segment in segments(message, runtime.runner.model.template.preamble(None), room_tokens)
-    }
-    wanted = list({key for needed in keys.values() for key in needed})
-    work.claimed += [*wanted, *(_summary_key(work, segment) for segment in keys)]
-    stored = runtime.backing.has(wanted)
-    known = [segment for segment, needed in keys.items() if stored.issuperset(needed)]
-    message.summary_keys = _summarise(work, known)
-    done = sum(count_tokens(segment.blocks) for segment in known)
-    work.call.emit(Progress(step, done, total))
-    helpers = [functools.partial(helper, work.space) for helper in runtime.helpers()]
-    with contextlib.closing(Share([segment for segment in keys if segment not in known], helpers)) as share:
-        for segment in share.pieces(work.call):
-            for tokens in read_segment(work, segment):
-                work.call.emit(Progress(step, done := done + tokens, total))
-            message.summary_keys.append(_summary_key(work, segment))
-    message.summary_keys += [sink.key for segment in list(keys)[:1] for sink in segment.sinks if sink.key]
-    work.meter.prefilled_tokens += share.helped_tokens
+class DocumentReader:
+    def __init__(self, preamble: Tokens, embedder_fingerprint: str, helpers: Callable[[], Sequence[Helper]]) -> None:
+        self._preamble, self._embedder_fingerprint, self._helpers = preamble, embedder_fingerprint, helpers
 
+    async def read(self, kv: KVManager, message: Message, room_tokens: int) -> None:
+        """Gives the message's spans their keys and embeddings, and saves their KV."""
+        progress, space = ReadProgress(message.name, count_tokens(message.blocks)), kv.space
+        keys = await process_text(
+            progress.total_tokens,
+            lambda: {each: each.assign_keys(space) for each in segments(message, self._preamble, room_tokens)},
+        )
+        wanted = list({key for needed in keys.values() for key in needed})
+        kv.reused += [*wanted, *(self._embeddings_key(space, segment) for segment in keys)]
+        stored = await kv.store.has(wanted)
+        known = [segment for segment, needed in keys.items() if stored.issuperset(needed)]
+        message.summary_keys = await self._embed(kv, known)
+        await progress.advance(sum(count_tokens(segment.blocks) for segment in known))
+        unread = [segment for segment, needed in keys.items() if not stored.issuperset(needed)]
+        with contextlib.closing(SharedReading(space, unread, self._helpers())) as shared:
+            while segment := await shared.next():
+                await self.read_segment(kv, segment, progress)
+                message.summary_keys.append(self._embeddings_key(space, segment))
+        message.summary_keys += [sink.key for segment in list(keys)[:1] for sink in segment.sinks if sink.key]
+        kv.stats.prefilled_tokens += shared.helped_tokens
 
-def read_segment(work: Workspace, segment: Segment) -> Iterator[int]:
-    """Yields the number of its text's tokens as they are done."""
-    keys = segment.name(work.space)
-    if work.runtime.backing.has(keys) >= set(keys):
-        yield count_tokens(segment.blocks)
-    else:
-        with working_set(work) as window:
-            window.extend(sinks := parts(segment.sinks, Origin.IN_PLACE))
-            work.save(sinks)  # they may have been hot, and gone from the store
-            for context, chunk in segment.chunks():
-                window.drop([part for part in window.parts if part.span not in segment.sinks + context])
-                window.extend(new := parts(chunk, Origin.FRESH))
-                work.save([part for part in new if part.span not in segment.overlap])
-                yield count_tokens(span for span in chunk if not span.framing)
-    _summarise(work, [segment])
+    async def read_segment(self, kv: KVManager, segment: Segment, progress: ReadProgress) -> None:
+        if await kv.store.has_all(segment.assign_keys(kv.space)):
+            await progress.advance(count_tokens(segment.blocks))
+        else:
+            with working_set(kv) as window:
+                await window.extend(sinks := parts(segment.sinks, Origin.IN_PLACE))
+                await kv.save(sinks)  # they may have been hot, but evicted from the store
+                for context, chunk in segment.chunks():
+                    window.drop([part for part in window.parts if part.span not in segment.sinks + context])
+                    await window.extend(new := parts(chunk, Origin.FRESH))
+                    await kv.save([part for part in new if part.span not in segment.overlap])
+                    await progress.advance(count_tokens(span for span in chunk if not span.framing))
+        await self._embed(kv, [segment])
 
+    def _embeddings_key(self, space: KeySpace, segment: Segment) -> BlockKey:
+        return space.summaries(self._embedder_fingerprint, (block.key for block in segment.blocks if block.key))
 
-def embed(runner: Runner, blocks: list[Summary]) -> None:
-    blocks = [block for block in blocks if block.embedding is None]
-    for block, embedding in zip(blocks, runner.embed([block.text for block in blocks]), strict=True):
-        block.embedding = embedding
+    async def _embed(self, kv: KVManager, read: list[Segment]) -> list[BlockKey]:
+        """Loads or computes the segments' embeddings, which are stored beside their KV. Returns their keys."""
+        by_key = defaultdict[BlockKey, list[Segment]](list)  # a text can repeat a segment
+        for segment in read:
+            by_key[self._embeddings_key(kv.space, segment)].append(segment)
 
+        def load(key: BlockKey, _: Tier, payload: memoryview) -> None:
+            for segment in by_key[key]:
+                embeddings = np.frombuffer(bytes(payload), "<f2").reshape(len(segment.blocks), -1)
+                for block, embedding in zip(segment.blocks, embeddings, strict=True):
+                    block.embedding = embedding
 
-def _summary_key(work: Workspace, segment: Segment) -> BlockKey:
-    return work.space.summaries(work.runtime.runner.embedder.fingerprint, (b.key for b in segment.blocks if b.key))
-
-
-def _summarise(work: Workspace, read: list[Segment]) -> list[BlockKey]:
-    """A segment's embeddings are stored beside its KV, so that whoever reuses one reuses both. Returns their keys."""
-    runner, backing = work.runtime.runner, work.runtime.backing
-    alike = defaultdict[BlockKey, list[Segment]](list)  # a text can repeat itself
-    for segment in read:
-        alike[_summary_key(work, segment)].append(segment)
-
-    def adopt(key: BlockKey, _: Tier, payload: memoryview) -> None:
-        embeddings = np.frombuffer(bytes(payload), "<f2").reshape(-1, runner.embedder.width)
-        for segment in alike[key]:
-            for block, embedding in zip(segment.blocks, embeddings, strict=True):
-                block.embedding = embedding
-
-    backing.get(list(alike), adopt)
-    for key, (segment, *_) in alike.items():
-        if any(block.embedding is None for block in segment.blocks):
-            embed(runner, segment.blocks)
-            backing.save(key, memoryview(np.array([block.embedding for block in segment.blocks], "<f2").tobytes()))
-            work.saved.append(key)
-            return_free_memory()
-    return list(alike)
+        await kv.store.get(list(by_key), load)
+        for key, (segment, *_) in by_key.items():
+            if any(block.embedding is None for block in segment.blocks):
+                await embed_blocks(segment.blocks)
+                await kv.store.put(key, np.array([block.embedding for block in segment.blocks], "<f2").tobytes())
+                kv.saved.append(key)
+                await Offload(Lane.CPU, return_free_memory, abandonable=True)
+        return list(by_key)

@@ -1,7 +1,7 @@
-"""The recipe for text that would overflow the budget. It owes nothing to the session.
+"""Splits a long document into segments whose KV does not depend on the session, so that other sessions can reuse it.
 
-Each segment is read in chunks behind the model's own sinks and a window of the text before the chunk. Its keys
-follow from its text, its overlap and the window alone, so any session can reuse it at any position.
+A segment is prefilled in chunks. Each chunk attends to the model's own preamble (the attention sinks) and to a window
+of the text before it. The keys therefore depend only on the segment's text, its overlap and the window's size.
 """
 
 from collections.abc import Iterator
@@ -12,16 +12,16 @@ from evoke_dist.blocks.keys import NO_CONTEXT, BlockKey, KeySpace, Tokens, behin
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.session.message import Message, joined, scratch
 
-# The recipe. A key hashes the very context that its block was computed behind, so changing these is always safe.
-_WINDOWS_TOKENS = (512, 256, 128)  # the largest that fits; few, so that sessions with different budgets share blocks
-_FEWEST_SINK_TOKENS = 4
+# A key hashes the context that its block was computed after, so changing these never gives wrong KV.
+_WINDOWS_TOKENS = (512, 256, 128)  # the largest that fits is used; few sizes let different budgets share blocks
+_MIN_SINK_TOKENS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
     window_tokens: int
     sinks: list[Summary]
-    overlap: list[Summary]
+    overlap: list[Summary]  # the end of the previous segment, which is computed again as context
     spans: list[Summary]
 
     @property
@@ -29,7 +29,7 @@ class Segment:
         return [span for span in self.spans if not span.framing]
 
     def chunks(self) -> Iterator[tuple[list[Summary], list[Summary]]]:
-        """Each chunk, after the earlier spans that it is read behind."""
+        """Yields the earlier spans that a chunk attends to, and the chunk."""
         context, rest = list[Summary](), [*self.overlap, *self.spans]
         while rest:
             chunk = [rest.pop(0)]
@@ -40,8 +40,8 @@ class Segment:
             yield context, chunk
             context = context + chunk
 
-    def name(self, space: KeySpace) -> list[BlockKey]:
-        """Gives every span the key that reading will give it, and returns those that are to be stored."""
+    def assign_keys(self, space: KeySpace) -> list[BlockKey]:
+        """Gives every span the key that prefilling it will produce. Returns the keys that are to be stored."""
         for before, chunk in [([], []), *self.chunks()]:
             context = NO_CONTEXT
             for span in self.sinks + before + chunk:
@@ -54,7 +54,7 @@ class Segment:
 def segments(message: Message, preamble: Tokens, room_tokens: int) -> list[Segment]:
     window = next((window for window in _WINDOWS_TOKENS if window <= room_tokens), _WINDOWS_TOKENS[-1])
     if len(preamble) + count_tokens(message.opener) > window // 4:
-        preamble = preamble[:_FEWEST_SINK_TOKENS]
+        preamble = preamble[:_MIN_SINK_TOKENS]
     sinks, found = scratch(preamble) + message.opener, []
     for start, end in pairwise([*(message.segment_starts or [0]), len(message.blocks)]):
         overlap = joined(message.blocks[max(0, start - 8) : start])[-window // 4 :]

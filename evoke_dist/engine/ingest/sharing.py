@@ -1,69 +1,60 @@
-"""Lets other engines read some of a document's segments while this one reads the rest."""
+"""Lets idle engines read some of a document's segments while this engine reads the others."""
 
-import contextlib
-import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
-from evoke_dist.engine.scheduler.call import Call
-from evoke_dist.errors import EvokeError
+from evoke_dist.blocks.keys import KeySpace
+from evoke_dist.engine.ingest.segments import Segment
+from evoke_dist.engine.scheduler.needs import Wait
 
-_PATIENCE_SECONDS = 10.0
-_PATIENCE_FACTOR = 3  # times this engine's own slowest segment
+_MIN_WAIT_SECONDS = 10.0
+_WAIT_FACTOR = 3  # times this engine's own slowest segment
 
-T = TypeVar("T")
+Helper = Callable[[KeySpace, Segment], Future[int]]  # has another engine store a segment; gives the tokens prefilled
 
 
-class Share(Generic[T]):
-    """The owner takes pieces from the front and helpers from the back. Helpers leave their work in the store."""
+class SharedReading:
+    """This engine takes segments from the front, and the helpers take them from the back."""
 
-    def __init__(self, pieces: Sequence[T], helpers: Sequence[Callable[[T], int]]) -> None:
-        self.helped_tokens = 0
-        self._first, self._untaken = pieces[:1], deque(pieces[1:])
-        self._lent: list[tuple[T, threading.Event]] = []
-        self._lock = threading.Lock()
-        for helper in helpers[: len(self._untaken)]:
-            threading.Thread(target=self._lend, args=(helper,), name="evoke-share", daemon=True).start()
+    def __init__(self, space: KeySpace, segments: Sequence[Segment], helpers: Sequence[Helper]) -> None:
+        self._space, self._first, self._untaken = space, list(segments[:1]), deque(segments[1:])
+        self._lent: list[tuple[Segment, Future[int]]] = []
+        self._returned = 0  # how many of those `next` has given out
+        self._lock = threading.Lock()  # a helper gets its next segment on whichever thread completes its last
+        self._taken_at, self._slowest_seconds, self._deadline = time.monotonic(), 0.0, 0.0
+        for helper in helpers:
+            self._lend(helper)
 
-    def pieces(self, call: Call) -> Iterator[T]:
-        """Every piece: first the owner's, then the lent ones, each once its helper is done, has failed or is late."""
-        slowest_seconds = 0.0
-        for piece in itertools.chain(self._first, self._take()):
-            started = time.monotonic()
-            yield piece
-            slowest_seconds = max(slowest_seconds, time.monotonic() - started)
-        deadline = time.monotonic() + _PATIENCE_SECONDS + _PATIENCE_FACTOR * slowest_seconds
-        for piece, returned in self._lent:
-            while not returned.wait(0.1) and time.monotonic() < deadline:
-                call.check()
-            yield piece
+    @property
+    def helped_tokens(self) -> int:
+        return sum(work.result() for _, work in self._lent if work.done() and not work.exception())
+
+    async def next(self) -> Segment | None:
+        """Gives out every segment once. A lent one comes after its helper has finished, has failed or is late."""
+        now = time.monotonic()
+        self._slowest_seconds, self._taken_at = max(self._slowest_seconds, now - self._taken_at), now
+        with self._lock:
+            if self._first or self._untaken:
+                return self._first.pop() if self._first else self._untaken.popleft()
+        if self._returned == len(self._lent):
+            return None
+        self._deadline = self._deadline or now + _MIN_WAIT_SECONDS + _WAIT_FACTOR * self._slowest_seconds
+        segment, work = self._lent[self._returned]
+        self._returned += 1
+        await Wait(work, self._deadline - now)
+        return segment
 
     def close(self) -> None:
         with self._lock:
             self._untaken.clear()
 
-    def _take(self) -> Iterator[T]:
-        while True:
-            with self._lock:
-                if not self._untaken:
-                    return
-                piece = self._untaken.popleft()
-            yield piece
-
-    def _lend(self, helper: Callable[[T], int]) -> None:
-        with contextlib.suppress(EvokeError):
-            while True:
-                with self._lock:
-                    if not self._untaken:
-                        return
-                    piece, returned = self._untaken.pop(), threading.Event()
-                    self._lent.append((piece, returned))
-                try:
-                    tokens = helper(piece)
-                    with self._lock:
-                        self.helped_tokens += tokens
-                finally:
-                    returned.set()
+    def _lend(self, helper: Helper) -> None:
+        with self._lock:
+            if not self._untaken:
+                return
+            segment = self._untaken.pop()
+            self._lent.append((segment, work := helper(self._space, segment)))
+        work.add_done_callback(lambda done: None if done.exception() else self._lend(helper))

@@ -1,4 +1,4 @@
-"""The hot tier's tensor, and the way in and out of it. Any thread may copy, beside the model's step."""
+"""The hot tier's tensor, and copies into and out of it. Any thread may copy while a step runs."""
 
 import contextlib
 import warnings
@@ -6,14 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from evoke_dist.engine.scheduler.page_pool import Slots
+from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
 from evoke_dist.model.loading import Model
 from evoke_kernels import packed_bytes
-
-Table = NDArray[np.int32]  # [rows, tokens] of pages
 
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # payloads are only read
 
@@ -24,24 +21,25 @@ class HotPages:
         self.device, heads = self._kernels.device, shape.layers * shape.kv_heads
         self.tensor = torch.empty(heads * model.hot_tokens, 2, shape.head_dim, dtype=model.dtype, device=self.device)
         self.first_pages = np.arange(heads, dtype=np.int32)[:, None] * model.hot_tokens
+        self.token_bytes = shape.kv_bytes_per_token(model.dtype)
         self._copies = torch.cuda.Stream() if self.device.type == "cuda" else None
 
-    def of(self, slots: Slots) -> Table:
-        """[layers * kv_heads, slots]."""
+    def of(self, slots: Slots) -> PageIds:
+        """The pages of these slots: [layers * kv_heads, slots]."""
         return self.first_pages + slots
 
-    def payload_bytes(self, table: Table, bits: int) -> int:
+    def payload_bytes(self, table: PageIds, bits: int) -> int:
         return packed_bytes(len(table), table.shape[1], self.tensor.shape[2], self.tensor.dtype, bits)
 
-    def copy_out(self, table: Table, bits: int = 0) -> memoryview:
+    def copy_out(self, table: PageIds, bits: int = 0) -> memoryview:
         with self._copying():
             payload = self._kernels.pack(self.tensor, self._table(table), bits)
             if self._copies:
                 payload = torch.empty_like(payload, device="cpu", pin_memory=True).copy_(payload)
         return payload.numpy().data
 
-    def copy_in(self, table: Table, payload: memoryview, bits: int = 0) -> None:
-        """On a GPU it returns once the payload is staged, and the next step waits for the rest."""
+    def copy_in(self, table: PageIds, payload: memoryview, bits: int = 0) -> None:
+        """On a GPU this returns once the payload is in pinned memory. The next step waits for the transfer."""
         with self._copying():
             staged = self._staged(torch.frombuffer(payload, dtype=torch.uint8))
             self._kernels.unpack(self.tensor, self._table(table), staged, bits)
@@ -50,8 +48,8 @@ class HotPages:
         with self._copying():
             self.tensor[self._table(targets)] = self.tensor[self._table(sources)]
 
-    def await_copies(self) -> None:
-        """Called before each step, which must itself have ended before its pages are copied."""
+    def wait_for_copies(self) -> None:
+        """Makes the next step wait for the copies that have been started."""
         if self._copies:
             torch.cuda.current_stream().wait_stream(self._copies)
 
@@ -60,7 +58,7 @@ class HotPages:
         with torch.cuda.stream(self._copies) if self._copies else contextlib.nullcontext():
             yield
 
-    def _table(self, table: Table) -> Tensor:
+    def _table(self, table: PageIds) -> Tensor:
         return self._staged(torch.from_numpy(np.ascontiguousarray(table)))
 
     def _staged(self, data: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""The ordered blocks that a forward pass attends to. A token's position is its place in this order."""
+"""The ordered parts that a forward pass attends to. A token's position is its index in this order."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 
@@ -9,204 +9,176 @@ import numpy as np
 
 from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, behind
 from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens, neighbouring
-from evoke_dist.engine.executor.forward import Compacted, Mass, Pass
-from evoke_dist.engine.kv.manager import Origin, Part, Workspace
+from evoke_dist.engine.kv.manager import KVManager
+from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
+from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Mass, PassOutput, SamplingParams
 from evoke_dist.engine.scheduler.page_pool import Slots
-from evoke_dist.engine.session.message import Message, joined, scratch
-from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.model.sampling import Logits
+from evoke_dist.engine.session.message import joined, scratch
 
 _WARM_UP_TOKENS = 128
 
 
-def parts(spans: Iterable[Summary], origin: Origin) -> list[Part]:
-    return [Part(span, origin) for span in spans]
-
-
-def protected_parts(protected: Sequence[Message]) -> list[Part]:
-    system, *pinned = protected
-    return parts(system.spans, Origin.IN_PLACE) + parts((s for each in pinned for s in each.spans), Origin.STORED)
-
-
-def in_order(transcript: Transcript, without: Message | None = None) -> list[Part]:
-    system, *others = transcript.in_order(without)
-    origin = Origin.IN_PLACE if transcript.keeps_exact() else Origin.STORED
-    return with_sink(parts(system.spans, Origin.IN_PLACE) + parts((s for each in others for s in each.spans), origin))
-
-
-def with_sink(placed: list[Part]) -> list[Part]:
-    """A model needs its first token to have been computed first. Without a preamble, that takes a fresh opener."""
-    if placed and placed[0].origin is Origin.STORED:
-        first = placed[0].span
-        placed[0].span = Summary(SCRATCH, first.tokens, framing=True, message=first.message)
-        placed[0].origin = Origin.IN_PLACE
-    return placed
-
-
-def chunks(whole: Iterable[Part], most_tokens: int) -> Iterator[list[Part]]:
-    chunk: list[Part] = []
-    for part in whole:
-        if chunk and count_tokens(part.span for part in (*chunk, part)) > most_tokens:
-            yield chunk
-            chunk = []
-        chunk.append(part)
-    if chunk:
-        yield chunk
-
-
 @contextmanager
-def working_set(work: Workspace) -> Iterator["WorkingSet"]:
-    opened = WorkingSet(work)
-    with work.holding(opened.parts):
+def working_set(kv: KVManager) -> Iterator["WorkingSet"]:
+    opened = WorkingSet(kv)
+    with kv.allocator.holding(opened.parts):
         yield opened
 
 
 class WorkingSet:
-    """Callers keep `tokens` within the budget; everything else that is hot is evicted to make that room."""
+    """Callers must keep it within the budget. The session's other hot blocks are evicted to make room for it."""
 
-    def __init__(self, work: Workspace) -> None:
-        self.work = work
+    def __init__(self, kv: KVManager) -> None:
+        self._kv, self._allocator, self._transcript = kv, kv.allocator, kv.transcript
         self.parts: list[Part] = []
-        self.open_tokens: list[int] = []  # generated, and not yet a block
-        self._open_slots: list[Slots] = []
+        self.open_tokens: list[int] = []  # generated, and not yet part of a block
+        self._open_slots: Slots = np.empty(0, np.int32)
 
     @property
-    def tokens(self) -> int:
-        return sum(len(part.span) for part in self.parts) + len(self.open_tokens)
-
-    def extend(self, new: Sequence[Part], wants_logits: bool = False) -> Logits | None:
-        """Appends parts and makes them hot. No FRESH part may precede an IN_PLACE one."""
-        work = self.work
-        stored, in_place, fresh = ([part for part in new if part.origin is origin] for origin in Origin)
-        self.parts += new
-        for part in stored:
-            part.key = part.span.key if work.space.owns(part.span.key) else None
-        known = {part for part in in_place if part.span.key is not None}
-        first = list(takewhile(lambda part: part.origin is Origin.IN_PLACE, new))  # no recompute can change their keys
-        if first:
-            self._name(self.parts[: len(self.parts) - len(new) + len(first)])
-        work.restore(first + stored)
-        self._recompute([part for part in stored if part.slots is None])
-        self._name(self.parts)
-        work.restore(in_place[len(first) :])
-        missing = [part for part in in_place if part.slots is None]
-        work.meter.recomputed_tokens += count_tokens(again := [part.span for part in missing if part in known])
-        work.count("recomputed", again)
-        for chunk in chunks(missing, work.runtime.runner.chunk_tokens):
-            self._prefill(chunk)
-            work.save(chunk)
-        logits = None
-        for chunk in chunks(fresh, work.runtime.runner.chunk_tokens):
-            logits = self._prefill(chunk, wants_logits and chunk[-1] is fresh[-1], wants_mass=wants_logits)
-        return logits
-
-    def insert(self, new: list[Part], before: Part) -> None:
-        """Makes parts hot in the middle, while no generated token is open. Later parts move down."""
-        later = self.parts[self.parts.index(before) :]
-        del self.parts[-len(later) :]
-        with self.work.holding(later):
-            self.extend(new)
-        self.parts += later
+    def room_tokens(self) -> int:
+        """What it leaves of the budget."""
+        return self._kv.budget_tokens - tokens_in(self.parts) - len(self.open_tokens)
 
     @property
     def slots(self) -> Slots:
-        return np.concatenate([np.empty(0, np.int32), *_slots(self.parts), *self._open_slots])
+        return np.concatenate([*_slots(self.parts), self._open_slots])
+
+    async def extend(
+        self,
+        new: Sequence[Part],
+        sampling: SamplingParams | None = None,
+        on_prefill: Callable[[list[Part]], Awaitable[None]] | None = None,
+    ) -> PassOutput:
+        """Appends parts and makes them hot: it restores what it can, and prefills the rest.
+
+        No FRESH part may come before an IN_PLACE one. With `sampling`, the last part must be FRESH.
+        """
+        kv, output = self._kv, PassOutput()
+        stored, in_place, fresh = ([part for part in new if part.origin is origin] for origin in Origin)
+        self.parts += new
+        for part in stored:
+            part.key = part.span.key if kv.space.owns(part.span.key) else None
+        computed_before = {part for part in in_place if part.span.key is not None}
+        # Recomputing a stored part changes the keys of the parts after it, so only the leading keys are known yet.
+        if leading := list(takewhile(lambda part: part.origin is Origin.IN_PLACE, new)):
+            self._assign_keys(self.parts[: len(self.parts) - len(new) + len(leading)])
+        await kv.restore(leading + stored)
+        await self._recompute([part for part in stored if part.slots is None])
+        self._assign_keys(self.parts)
+        await kv.restore(in_place[len(leading) :])
+        missing = [part for part in in_place if part.slots is None]
+        self._count_recomputed([part.span for part in missing if part in computed_before])
+        for chunk in chunks(missing, kv.chunk_tokens):
+            await self._prefill(chunk)
+            if on_prefill:
+                await on_prefill(chunk)
+            await kv.save(chunk)
+        for chunk in chunks(fresh, kv.chunk_tokens):
+            output = await self._prefill(chunk, sampling if chunk[-1] is fresh[-1] else None, bool(sampling))
+        return output
+
+    async def insert(self, new: list[Part], before: Part) -> None:
+        """Makes parts hot in the middle, so later parts get later positions. There must be no open tokens."""
+        later = self.parts[self.parts.index(before) :]
+        del self.parts[-len(later) :]
+        with self._allocator.holding(later):
+            await self.extend(new)
+        self.parts += later
 
     def drop(self, gone: Collection[Part]) -> None:
-        """Later parts move up. The blocks stay hot until their room is needed."""
+        """Removes parts, so later parts get earlier positions. Their blocks stay hot until the room is needed."""
         self.parts[:] = [part for part in self.parts if part not in gone]
 
-    def decode(self, token: int) -> Logits:
-        """Appends one generated token, and returns the logits of the next."""
-        self._open_slots.append(self.work.allocate(1))
+    async def decode(self, token: int, sampling: SamplingParams) -> PassOutput:
+        """Appends one generated token, and samples the next."""
+        self._open_slots = np.concatenate((self._open_slots, self._allocator.allocate(1)))
         self.open_tokens.append(token)
-        slots = self.slots
-        logits = self._forward(np.array([token], np.int32), np.array([len(slots) - 1], np.int32), slots, True, True)
-        assert logits is not None
-        return logits
+        position = np.array([len(slots := self.slots) - 1], np.int32)
+        return await self._forward(np.array([token], np.int32), position, slots, sampling, True)
 
     def close_block(self) -> Part:
-        """Makes the open tokens a block. Its key holds only if nothing was dropped since they began."""
+        """Turns the open tokens into a block. Its key is only valid if no part was dropped since they began."""
         part = Part(Summary(SCRATCH, np.array(self.open_tokens, np.int32)), Origin.FRESH)
         self.parts.append(part)
-        self._name(self.parts)
-        self._keep(part, np.concatenate(self._open_slots))
-        self.open_tokens, self._open_slots = [], []
+        self._assign_keys(self.parts)
+        self._keep(part, self._open_slots)
+        self.open_tokens, self._open_slots = [], self._open_slots[:0]
         return part
 
     def discard_open(self) -> None:
-        for slots in self._open_slots:
-            self.work.lease.free(slots)
-        self.open_tokens, self._open_slots = [], []
+        self._kv.lease.free(self._open_slots)
+        self.open_tokens, self._open_slots = [], self._open_slots[:0]
 
-    def _name(self, beginning: list[Part]) -> None:
+    def _assign_keys(self, prefix: list[Part]) -> None:
         context = NO_CONTEXT
-        for part in beginning:
-            part.key = part.key or self.work.space.block(context, part.span.tokens)
+        for part in prefix:
+            part.key = part.key or self._kv.space.block(context, part.span.tokens)
             context = behind(context, part.key)
             if part.origin is Origin.IN_PLACE:
-                self.work.rekey(part.span, part.key)
+                self._transcript.rekey(part.span, part.key)
 
-    def _prefill(self, chunk: list[Part], wants_logits: bool = False, wants_mass: bool = False) -> Logits | None:
-        """The parts need not be neighbours, but every other part before the last must be hot."""
-        work, spans, started = self.work, [part.span for part in chunk], time.perf_counter()
+    async def _prefill(
+        self, chunk: list[Part], sampling: SamplingParams | None = None, is_reply: bool = False
+    ) -> PassOutput:
+        """The parts need not be adjacent, but every other part before the last of them must be hot."""
+        spans, started = [part.span for part in chunk], time.perf_counter()
         tokens = joined(spans)
-        new_slots = work.allocate(len(tokens))
-        pieces = np.split(new_slots, np.cumsum([len(span) for span in spans])[:-1])
+        pieces = np.split(self._allocator.allocate(len(tokens)), np.cumsum([len(span) for span in spans])[:-1])
         for part, piece in zip(chunk, pieces, strict=True):
             part.slots = piece
         visible = self.parts[: self.parts.index(chunk[-1]) + 1]
         is_new = np.repeat([part in chunk for part in visible], [len(part.span) for part in visible])
-        places = np.flatnonzero(is_new).astype(np.int32)
-        logits = self._forward(tokens, places, np.concatenate(_slots(visible)), wants_logits, wants_mass)
+        positions = np.flatnonzero(is_new).astype(np.int32)
+        output = await self._forward(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply)
         for part, piece in zip(chunk, pieces, strict=True):
             self._keep(part, piece)
-        work.meter.prefilled_tokens += len(tokens)
-        work.meter.prefill_seconds += time.perf_counter() - started
-        work.on_prefill(spans)
-        return logits
+        self._kv.stats.prefilled_tokens += len(tokens)
+        self._kv.stats.prefill_seconds += time.perf_counter() - started
+        return output
 
-    def _forward(
-        self, tokens: Tokens, places: Slots, slots: Slots, wants_logits: bool, wants_mass: bool
-    ) -> Logits | None:
-        self.work.call.check()
+    async def _forward(
+        self, tokens: Tokens, positions: Slots, slots: Slots, sampling: SamplingParams | None, is_reply: bool
+    ) -> PassOutput:
+        """If the policy asks for it, the attention of a question and its reply is added to each part's mass."""
         ends, compacted = np.cumsum([len(part.span.tokens) for part in self.parts]), None
         for at, part in enumerate(self.parts):
-            if part.tables is not None and ends[at] <= places[0]:
+            if part.tables is not None and ends[at] <= positions[0]:
                 compacted = Compacted(ends[at] - len(part.span), ends[at], part.tables)
-        kind = Mass.TOTAL if wants_mass and not compacted else None
-        output = self.work.runtime.runner.forward(Pass(tokens, places, slots, wants_logits, kind, compacted))
+        kind = Mass.TOTAL if is_reply and self._kv.policy.uses_attention and not compacted else None
+        output = await ForwardPass(tokens, positions, slots, sampling, kind, compacted)
         if output.mass:
-            totals = np.cumsum(output.mass[0], dtype=np.float64)[ends[ends <= len(slots)] - 1]
-            for part, mass in zip(self.parts, np.diff(totals, prepend=0).tolist(), strict=False):
-                part.mass += mass
-        return output.logits
+            totals = [0.0, *output.mass[0].cumsum(dtype=np.float64)[ends[ends <= len(slots)] - 1].tolist()]
+            for part, before, after in zip(self.parts, totals, totals[1:], strict=False):
+                part.mass += after - before
+        return output
 
     def _keep(self, part: Part, slots: Slots) -> None:
         assert part.key
-        part.slots = self.work.lease.keep(part.key, part.span, slots)
-        self.work.rekey(part.span, part.key)
+        part.slots = self._kv.lease.keep(part.key, part.span, slots)
+        self._transcript.rekey(part.span, part.key)
 
-    def _recompute(self, lost: list[Part]) -> None:
-        """Computes lost blocks behind the sinks and a little of the text before them, so no loss causes another."""
-        work, transcript = self.work, self.work.transcript
+    async def _recompute(self, lost: list[Part]) -> None:
+        """Recomputes lost blocks after the system message and a little of their own text, so that no loss cascades."""
+        kv, transcript = self._kv, self._transcript
         for run in neighbouring(dict.fromkeys(part.span for part in lost)):
-            sinks = parts(transcript.system.spans, Origin.IN_PLACE)
-            with working_set(work) as aside:
-                aside.extend(sinks)
-                room = work.lease.budget_tokens - work.held_tokens() - count_tokens(run)
+            with working_set(kv) as aside:
+                await aside.extend(parts(transcript.system.spans, Origin.IN_PLACE))
+                room = kv.budget_tokens - self._allocator.held_tokens() - count_tokens(run)
                 warm_up = scratch(joined(transcript.before(run[0], min(room, _WARM_UP_TOKENS))))
                 again = parts(run, Origin.FRESH)
-                aside.extend([*parts(warm_up, Origin.FRESH), *again])
-                work.save(again)
-                work.meter.recomputed_tokens += count_tokens(run)
-                work.count("recomputed", run)
+                await aside.extend([*parts(warm_up, Origin.FRESH), *again])
+                await kv.save(again)
+                self._count_recomputed(run)
                 for done in again:
                     assert done.key
-                    work.tiers[done.key] = "recomputed"
+                    kv.found_in[done.key] = "recomputed"
                     for part in lost:
                         if part.span is done.span:
                             part.key, part.slots = done.key, done.slots
+
+    def _count_recomputed(self, spans: list[Summary]) -> None:
+        self._kv.stats.recomputed_tokens += count_tokens(spans)
+        self._kv.count("recomputed", spans)
 
 
 def _slots(hot: Iterable[Part]) -> list[Slots]:

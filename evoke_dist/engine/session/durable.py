@@ -1,38 +1,67 @@
-"""A session's durable side: its log, and what follows from the log. Nothing here changes but by way of an entry."""
+"""A session's log, with the transcript and the search index that follow from it. Both change only by a commit."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from evoke_dist.api import limits
-from evoke_dist.api.requests import CODECS
+from evoke_dist.api.requests import Identity
 from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine.ingest.reader import embed
-from evoke_dist.engine.kv.manager import Runtime
-from evoke_dist.engine.session.log_entry import Change, checked
+from evoke_dist.engine.scheduler.needs import Lane, Offload, embed
+from evoke_dist.engine.session.change import Change, validating
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import QuotaError, TooLargeError
 from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.store.interface import Storage
 from evoke_dist.telemetry.machine import format_bytes
 
 _KEPT_OUTCOMES = 256
 
 
-class Record:
-    def __init__(self, runtime: Runtime, tenant: str, name: str) -> None:
-        """Takes the log over, and replays it."""
-        self._runtime, self.tenant, self.name = runtime, tenant, name
-        self.dialect = f"{runtime.runner.model.template.fingerprint} {runtime.runner.embedder.fingerprint}"
-        self.transcript = Transcript()
-        self.index = SummaryIndex(runtime.runner.embedder.width)
+@dataclass(frozen=True)
+class Encoding:
+    """How this engine's models turn text into tokens, embeddings and KV."""
+
+    dialect: str  # as in Setup
+    embedding_width: int
+    token_bytes: Mapping[str, int]  # of KV, by codec
+
+
+class DurableSession:
+    def __init__(self, storage: Storage, identity: Identity, encoding: Encoding, quota_bytes: int | None) -> None:
+        """Becomes the log's only writer and replays it. This blocks, so it must run on a worker."""
+        self._storage, (self.tenant, self.name), self._quota_bytes = storage, identity, quota_bytes
+        self.encoding, self.index, self.transcript = encoding, SummaryIndex(encoding.embedding_width), Transcript()
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by request id
-        self.remapped: set[Summary] = set()  # recomputed, and not yet logged
-        self.log = runtime.backing.storage.open_log(tenant, name)
+        self.log = storage.open_log(*identity)
         for request_id, payload in self.log.read():
-            with checked():
+            with validating():
                 self._apply(request_id, Change.decode(payload))
 
-    def check_room(self, context_tokens: int, log_bytes: int = 0) -> None:
-        """Refuses a session that would grow past its limit, or its tenant past its quota."""
+    async def check_room(self, context_tokens: int) -> None:
+        """Raises if the session would grow past its limit, or its tenant past its quota."""
+        if self._quota_bytes is None:
+            return self._check_room(context_tokens, 0)
+        await Offload(Lane.STORE, lambda: self._check_room(context_tokens, 0), abandonable=True)
+
+    async def commit(self, request_id: str, change: Change) -> None:
+        """Makes the change durable, then applies it. Once the write has begun, cancelling no longer stops it."""
+        await embed_blocks([block for message in change.messages for block in message.blocks])
+        await Offload(Lane.STORE, lambda: self._commit(request_id, change))
+
+    def _commit(self, request_id: str, change: Change) -> None:
+        transcript = self.transcript
+        change.remaps = {span.id: span.key for span in transcript.rekeyed if span.key}
+        gone, payload = [transcript.messages[id] for id in change.removed], change.encode()
+        tokens = transcript.tokens + sum(each.tokens for each in change.messages) - sum(each.tokens for each in gone)
+        if change.messages:
+            self._check_room(tokens, len(payload))
+        self.log.append(request_id, payload, change.references(gone), self._kv_bytes(tokens))
+        transcript.rekeyed.clear()
+        self._apply(request_id, change)
+
+    def _check_room(self, context_tokens: int, log_bytes: int) -> None:
         if (growth := context_tokens - self.transcript.tokens) < 0:
             return
         if context_tokens > limits.SESSION_TOKENS:
@@ -40,41 +69,35 @@ class Record:
                 f"session {self.name!r} would have {context_tokens:,} tokens, and the limit is "
                 f"{limits.SESSION_TOKENS:,}: remove a source, or begin another session"
             )
-        if (quota_bytes := self._runtime.quotas_bytes.get(self.tenant)) is not None:
-            used_bytes, more_bytes = self._runtime.backing.storage.stored_bytes(self.tenant), self._kv_bytes(growth)
-            if used_bytes + more_bytes + log_bytes > quota_bytes:
+        if self._quota_bytes is not None:
+            used_bytes, more_bytes = self._storage.stored_bytes(self.tenant), self._kv_bytes(growth) + log_bytes
+            if used_bytes + more_bytes > self._quota_bytes:
                 raise QuotaError(
                     f"tenant {self.tenant!r} stores {format_bytes(used_bytes)} of its quota of "
-                    f"{format_bytes(quota_bytes)}, and this needs {format_bytes(more_bytes + log_bytes)} more: "
+                    f"{format_bytes(self._quota_bytes)}, and this needs {format_bytes(more_bytes)} more: "
                     "delete a session"
                 )
 
-    def commit(self, request_id: str, change: Change) -> None:
-        transcript = self.transcript
-        embed(self._runtime.runner, [block for message in change.messages for block in message.blocks])
-        change.remaps = {span.id: span.key for span in self.remapped if span.key}
-        gone, payload = [transcript.messages[id] for id in change.removed], change.encode()
-        tokens = transcript.tokens + sum(each.tokens for each in change.messages) - sum(each.tokens for each in gone)
-        if change.messages:
-            self.check_room(tokens, len(payload))
-        self.log.append(request_id, payload, change.references(gone), self._kv_bytes(tokens))
-        self.remapped.clear()
-        self._apply(request_id, change)
-
     def _kv_bytes(self, tokens: int) -> int:
-        runner, setup = self._runtime.runner, self.transcript.setup
-        raw_bits = 8 * runner.model.dtype.itemsize
-        return tokens * runner.token_bytes * (CODECS[setup.codec if setup else "raw"] or raw_bits) // raw_bits
+        setup = self.transcript.setup
+        return tokens * self.encoding.token_bytes[setup.codec if setup else "raw"]
 
     def _apply(self, request_id: str, change: Change) -> None:
         transcript = self.transcript
         for id in (*change.removed, *change.pins):
             self.index.remove(transcript.messages[id].blocks)
         transcript.apply(change)
-        if transcript.setup and transcript.setup.dialect == self.dialect:  # or they are about to be replaced
+        if transcript.setup and transcript.setup.dialect == self.encoding.dialect:  # or they are about to be replaced
             added = [*change.messages, *(transcript.messages[id] for id in change.pins)]
             self.index.add([block for message in added if not message.pinned for block in message.blocks])
         if change.outcome is not None:
             self.outcomes[request_id] = change.outcome
             if len(self.outcomes) > _KEPT_OUTCOMES:
                 self.outcomes.popitem(last=False)
+
+
+async def embed_blocks(blocks: list[Summary]) -> None:
+    """Gives an embedding to each block that has none."""
+    if blocks := [block for block in blocks if block.embedding is None]:
+        for block, embedding in zip(blocks, await embed([block.text for block in blocks]), strict=True):
+            block.embedding = embedding

@@ -1,4 +1,4 @@
-"""Messages, and how text becomes one: framed by the chat template, then cut into spans."""
+"""Messages. A text becomes one by being framed with the chat template and then cut into spans."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from evoke_dist.model.template import ChatTemplate, Framed
 
 @dataclass(eq=False, slots=True)
 class Message:
-    """`opener` and `closer` are the template's framing, and may be empty. The system message is all opener."""
+    """`opener` and `closer` are the template's framing, and may be empty. The system message has only an opener."""
 
     id: int
     role: str
@@ -28,7 +28,7 @@ class Message:
     opener: list[Summary] = field(default_factory=list)
     blocks: list[Summary] = field(default_factory=list)
     closer: list[Summary] = field(default_factory=list)
-    # These two are known only until the message is logged.
+    # These two are not stored in the log.
     segment_starts: Sequence[int] = ()  # indices into blocks
     summary_keys: list[BlockKey] = field(default_factory=list)  # of its segments' embeddings, and of their sinks
 
@@ -45,12 +45,12 @@ class Message:
         return "".join(block.text for block in self.blocks)
 
     def span(self, id: int, tokens: Tokens, text: str | None = None) -> Summary:
-        """A span of this message; framing if it has no text."""
+        """Makes a span of this message. Without text, the span is framing."""
         return Summary(id, tokens, text or "", text is None, self.id, self.role, self.name, self.priority)
 
 
 class Drafter:
-    """Makes one request's messages. Their ids are used up only if they are logged."""
+    """Builds one request's messages. Their ids are only taken if the messages are logged."""
 
     def __init__(self, template: ChatTemplate, next_id: int) -> None:
         self._template = template
@@ -72,7 +72,7 @@ class Drafter:
         first_blocks: Sequence[Tokens] = (),
         framed: Framed | None = None,
     ) -> Message:
-        """For as long as the tokens agree with `first_blocks`, they are cut in the same places."""
+        """Cuts the text in the same places as `first_blocks`, for as long as the tokens are the same."""
         framed = framed or self._template.frame("user" if role == "tool" else role, text)
         message = Message(self._id(), role, name, pinned, priority)
         message.opener = self._framing(message, framed.opener)
@@ -97,7 +97,7 @@ class Drafter:
         return message
 
     def copy(self, other: Message) -> Message:
-        """Another session's message, with its KV."""
+        """Copies another session's message. The copy refers to the same KV."""
         message = Message(self._id(), other.role, other.name, other.pinned, other.priority, other.mark)
         for own, spans in (
             (message.opener, other.opener),
@@ -116,7 +116,7 @@ class Drafter:
 
 
 def scratch(tokens: Tokens) -> list[Summary]:
-    """Spans of at most a block each, which belong to no message."""
+    """Cuts tokens into temporary spans, which belong to no message and are never logged."""
     return [
         Summary(SCRATCH, tokens[at : at + BLOCK_TOKENS], framing=True) for at in range(0, len(tokens), BLOCK_TOKENS)
     ]

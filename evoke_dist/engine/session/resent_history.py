@@ -1,4 +1,4 @@
-"""A history that a client resends whole: which of it a session already has, and how the rest becomes messages."""
+"""Matches the history that an HTTP client resends against a session, and builds messages for the part that is new."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,40 +13,50 @@ from evoke_dist.model.template import ChatTemplate, Framed
 from evoke_dist.store.interface import Storage
 
 
-class Resent:
+class ResentHistory:
     def __init__(self, template: ChatTemplate, history: History, question: Question) -> None:
-        """Refuses tools that the template cannot take."""
         self._template, self.history, self.question = template, history, question
         self.messages, self.header_tokens = history.messages, len(template.generation_prompt)
         self._framed: dict[int, Framed] = {}
-        if history.tools:
-            tools.preamble(template, history.system, history.tools)
+
+    @property
+    def fixed_characters(self) -> int:
+        """The length of the text that is tokenized for every request: system prompt, tools and pinned messages."""
+        texts = (self.history.system, self.history.tools, *(each.text for each in self.messages if each.pinned))
+        return sum(len(text) for text in texts if text)
+
+    def check_tools(self) -> None:
+        """Raises InputError if the chat template does not support the tools or the tool calls."""
+        if self.history.tools:
+            tools.preamble(self._template, self.history.system, self.history.tools)
         for at in [at for at, said in enumerate(self.messages) if said.calls][-1:]:
             self._frame(at)
 
     def in_common(self, turns: Sequence[Message]) -> tuple[int, int]:
-        """Where the longest run of the history's first messages begins among the turns, and its length."""
+        """Finds the longest prefix of the history among the turns. Returns its start and its length."""
         runs = []
         for start in [0] if self.history.anchored else range(len(turns)):
             pairs = zip(range(len(self.messages) - 1), itertools.islice(turns, start, None), strict=False)
-            runs.append((sum(1 for _ in itertools.takewhile(lambda pair: self._is(*pair), pairs)), start))
+            runs.append((sum(1 for _ in itertools.takewhile(lambda pair: self._matches(*pair), pairs)), start))
         length, start = max(runs, default=(0, 0))
         return start if length or self.history.anchored else len(turns), length
 
     def pinned(self, already: Sequence[Message]) -> list[Message]:
-        """Drafts of the messages that it pins, other than those."""
+        """Builds the messages that the history pins, except those that are pinned `already`."""
         wanted = (at for at, said in enumerate(self.messages) if said.pinned)
-        new = (at for at in wanted if at == len(self.messages) - 1 or not any(self._is(at, each) for each in already))
-        return [self.draft(Drafter(self._template, 0), at) for at in new]
+        new = (
+            at for at in wanted if at == len(self.messages) - 1 or not any(self._matches(at, each) for each in already)
+        )
+        return [self.build(Drafter(self._template, 0), at) for at in new]
 
-    def draft(self, drafter: Drafter, at: int) -> Message:
+    def build(self, drafter: Drafter, at: int) -> Message:
         said = self.messages[at]
         message = drafter.message(said.role, said.text, None, said.pinned, said.priority, framed=self._frame(at))
         message.mark = self._mark(at)
         return message
 
-    def _is(self, at: int, message: Message) -> bool:
-        """Texts count as the same if the template writes them so, as it does a reply with and without its thinking."""
+    def _matches(self, at: int, message: Message) -> bool:
+        """Two texts match if the template renders them alike, such as a reply with and without its reasoning."""
         said, mark = self.messages[at], self._mark(at)
         if said.role != message.role or mark or message.mark:
             return mark is not None and mark == message.mark
@@ -68,12 +78,12 @@ class Resent:
 
 
 def turns_of(transcript: Transcript) -> list[Message]:
-    """Named sources are no part of any client's history, and stay whatever it says."""
+    """The messages that a client's history covers. Named sources are not among them, so no history removes one."""
     return [message for message in transcript.in_order()[1:] if message.name is None]
 
 
 def read_transcript(storage: Storage, tenant: str, name: str) -> Transcript:
-    """Without taking the session over. It is empty if the session is gone."""
+    """Replays a session's log without becoming its writer. The transcript is empty if the session is gone."""
     try:
         return Transcript.replayed(storage.peek_log(tenant, name))
     except UnavailableError:

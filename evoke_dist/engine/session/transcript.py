@@ -1,12 +1,13 @@
-"""A session as its log describes it. Replaying the log and living through it give the same transcript."""
+"""A session's state in memory. Applying changes as they happen gives the same state as replaying the log later."""
 
 from collections.abc import Callable, Iterable
 from itertools import groupby, islice, takewhile
 from typing import Any
 
+from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary, count_tokens
-from evoke_dist.engine.session.compressed_history import Folded
-from evoke_dist.engine.session.log_entry import Change, Scores, Setup, checked
+from evoke_dist.engine.session.change import Change, Scores, Setup, validating
+from evoke_dist.engine.session.folded_history import FoldedHistory
 from evoke_dist.engine.session.message import Message
 
 _REREAD_TOKENS = 128
@@ -21,18 +22,19 @@ class Transcript:
         self.system = Message(-1, "system", pinned=True)
         self.pinned: list[Message] = []
         self.focus: Message | None = None  # until the next remembered turn
-        self.folded: Folded | None = None
+        self.folded: FoldedHistory | None = None
         self.trace: dict[str, Any] | None = None  # of the last remembered turn
         self.tokens = 0
         self.text_tokens = 0  # without the framing
         self.turns = 0
         self.next_id = 0
+        self.rekeyed: set[Summary] = set()  # spans that were recomputed, whose new keys are not in the log yet
 
     @staticmethod
     def replayed(payloads: Iterable[bytes]) -> "Transcript":
         transcript = Transcript()
         for payload in payloads:
-            with checked():
+            with validating():
                 transcript.apply(Change.decode(payload))
         return transcript
 
@@ -57,6 +59,12 @@ class Transcript:
         elif self.focus and (change.scores or self.focus.id not in self.messages):
             self.focus = None
 
+    def rekey(self, span: Summary, key: BlockKey) -> None:
+        """Points a span at newly computed KV."""
+        if span.key != key and self.holds(span):
+            self.rekeyed.add(span)
+        span.key = key
+
     def holds(self, span: Summary) -> bool:
         return self.spans.get(span.id) is span
 
@@ -64,7 +72,7 @@ class Transcript:
         return self.holds(span) or bool(self.folded and any(cache.span is span for cache in self.folded.caches))
 
     def keeps_exact(self) -> bool:
-        """Whether a history that fits is read behind its true prefix. For a short one, that costs little."""
+        """Whether a history that fits is prefilled again after its system prompt changes. A short one always is."""
         return not (self.setup and self.setup.drifting) or self.tokens - self.system.tokens <= _REREAD_TOKENS
 
     def has_folded(self, message: Message) -> bool:
@@ -77,10 +85,11 @@ class Transcript:
         return [self.system, *(m for m in self.messages.values() if m is not self.system and m is not without)]
 
     def protected(self, without: Message | None = None) -> list[Message]:
+        """The messages that are always in the working set: the system message, then the pinned ones."""
         return [self.system, *(message for message in self.pinned if message is not without)]
 
     def latest(self, room_tokens: int, shown: Callable[[Message], bool] = lambda _: True) -> list[Summary]:
-        """The newest unprotected blocks that fit, along with their messages' framing, in order."""
+        """The newest unprotected blocks that fit, in order. Their messages' framing counts against the room."""
         blocks: list[Summary] = []
         for message in reversed(self.messages.values()):
             if message.pinned or not shown(message) or not message.blocks:
@@ -101,7 +110,7 @@ class Transcript:
             found.append((question, reply))
         return found
 
-    def partners(self, message: Message) -> list[Message]:
+    def tool_partners(self, message: Message) -> list[Message]:
         """The call that a tool's result answers, or the results of a call."""
         if not message.mark:
             return []
@@ -112,12 +121,12 @@ class Transcript:
         return list(takewhile(lambda each: each.role == "tool", order[at + 1 :]))
 
     def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
-        """The blocks inside their messages' framing, so that a message that was cut is reopened."""
+        """The blocks with their messages' framing around them, also where only a part of a message is given."""
         runs = groupby(blocks, lambda block: self.messages[block.message])
         return [span for message, run in runs for span in (*message.opener, *run, *message.closer)]
 
     def before(self, span: Summary, room_tokens: int) -> list[Summary]:
-        """The spans of the same message that lead up to this one, as far back as fit."""
+        """The spans just before this one in its message, as many as fit."""
         earlier = []
         while (previous := self.spans.get(span.id - 1)) is not None and previous.message == span.message:
             if (room_tokens := room_tokens - len(previous)) < 0:
@@ -146,7 +155,7 @@ class Transcript:
         self.tokens -= message.tokens
         self.text_tokens -= count_tokens(message.blocks)
         if self.has_folded(message):
-            self.folded = None  # its tokens cannot be picked out again
+            self.folded = None  # the message's tokens cannot be taken out of the caches
         if message in self.pinned:
             self.pinned.remove(message)
         if message.name is not None:

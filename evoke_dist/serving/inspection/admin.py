@@ -1,4 +1,4 @@
-"""The Admin service's methods. Each first settles what its caller may touch."""
+"""The Admin service's methods. Each first checks what its caller is allowed to change."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from evoke_dist.api import limits
 from evoke_dist.api.requests import SessionOptions, check_text
 from evoke_dist.blocks.keys import KEY_BYTES, SPACE_BYTES
+from evoke_dist.engine import calls
 from evoke_dist.engine.session.message import Message
 from evoke_dist.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from evoke_dist.serving.inspection import archive, integrity, view
@@ -21,15 +22,14 @@ from evoke_dist.transport import store_pb2
 
 _PIECE_BYTES = 1 << 20
 _KEYS_PER_CALL = 256
-_FORGET_SECONDS = 20.0
 
 
 class Admin(Methods):
     def Pin(self, target: pb.Target, pinned: bool = True) -> pb.Done:
         tenant, name = self._identity(target.session)
         source = self.catalog.view((tenant, name)).transcript.named.get(target.source)
-        self.cluster.perform("pin", SessionOptions(name, tenant=tenant), target.source, pinned)
-        self._tell(tenant, name, "pinned" if pinned else "unpinned", target.source)
+        self.cluster.call(calls.Pin(SessionOptions(name, tenant=tenant), target.source, pinned))
+        self._log_event(tenant, name, "pinned" if pinned else "unpinned", target.source)
         return pb.Done(blocks=len(source.blocks) if source else 0)
 
     def Unpin(self, target: pb.Target) -> pb.Done:
@@ -38,14 +38,14 @@ class Admin(Methods):
     def Evict(self, target: pb.Target) -> pb.Done:
         tenant, name = self._identity(target.session)
         viewed = self.catalog.view((tenant, name))
-        moved = self.cluster.perform("evict", SessionOptions(name, tenant=tenant), target.source or None)
+        moved = self.cluster.call(calls.Evict(SessionOptions(name, tenant=tenant), target.source or None))
         if target.to_cold:
             chosen = [
                 each for each in viewed.transcript.in_order() if target.source in ("", each.name) and not each.pinned
             ]
             moved = _blocks_in(viewed, chosen, "hot", "warm")
             _send_keys(viewed, chosen, not target.source, "CoolBlocks", store_pb2.Keys)
-        self._tell(tenant, name, "evicted", f"{format_count(moved, 'block')}, on request")
+        self._log_event(tenant, name, "evicted", f"{format_count(moved, 'block')}, on request")
         return pb.Done(blocks=moved)
 
     def Prefetch(self, target: pb.Target) -> pb.Done:
@@ -56,11 +56,11 @@ class Admin(Methods):
         _send_keys(viewed, chosen, not target.source, "LocateBlocks", store_pb2.Wanted)
         if target.source:
             check_text(target.source, "the hint")
-            self.cluster.perform("prefetch", SessionOptions(name, tenant=tenant), target.source)
+            self.cluster.call(calls.Prefetch(SessionOptions(name, tenant=tenant), target.source))
         return pb.Done(blocks=moved)
 
     def DeleteSession(self, request: pb.SessionName) -> pb.Done:
-        """It may be repeated, to finish one that a silent store held up."""
+        """Calling it again finishes a deletion that an unreachable store held up."""
         tenant, name = identity = self._identity(request)
         stores, spaces = self.catalog.stores(), set[bytes]()
         copies = survey.copies_of(stores.members, store_pb2.LogName(tenant=tenant, name=name), stores.links)
@@ -70,14 +70,10 @@ class Admin(Methods):
             for entry in survey.read_log(stores.members, tenant, name, copies):
                 for keys in entry.references.values():
                     spaces.update(keys[at : at + SPACE_BYTES] for at in range(0, len(keys), KEY_BYTES))
-        self.cluster.perform("delete", SessionOptions(name, tenant=tenant))
+        self.cluster.call(calls.Delete(SessionOptions(name, tenant=tenant)))
         self.catalog.forget()
-        spaces.update(*self.cluster.ask_engines(_FORGET_SECONDS, "forget", identity).values())
-
-        def in_use() -> list[bytes]:
-            return [key for keys in self.cluster.ask_engines(_FORGET_SECONDS, "keys_in_use").values() for key in keys]
-
-        if (erased := upkeep.purge(self.cluster.pool().members, spaces, in_use)) is None:
+        spaces |= self.cluster.forget(identity)
+        if (erased := upkeep.purge(self.cluster.pool().members, spaces, self.cluster.keys_in_use)) is None:
             raise UnavailableError(
                 f"the log of {name!r} is erased, but not its blocks, since a store is silent or has a damaged log: "
                 "delete it again once `evoke inspect verify` passes"
@@ -108,7 +104,7 @@ class Admin(Methods):
             raise taken
         if not self.cluster.pool().open_log(tenant, name).fill(entries):
             raise taken
-        self._tell(tenant, name, "imported", f"{len(entries)} entries were imported")
+        self._log_event(tenant, name, "imported", f"{len(entries)} entries were imported")
         return session
 
     def Drain(self, request: pb.DrainRequest) -> Iterator[pb.DrainProgress]:
@@ -119,7 +115,7 @@ class Admin(Methods):
         self.caller.require_admin()
         return integrity.repair(self.cluster)
 
-    def _tell(self, tenant: str, name: str, kind: str, message: str) -> None:
+    def _log_event(self, tenant: str, name: str, kind: str, message: str) -> None:
         with journal.about("", tenant, name):
             journal.tell(kind, message)
 
@@ -129,7 +125,7 @@ def _blocks_in(viewed: view.View, messages: list[Message], *tiers: str) -> int:
 
 
 def _send_keys(viewed: view.View, messages: list[Message], with_caches: bool, method: str, kind: type) -> None:
-    """To every store, since each ignores the keys that it lacks."""
+    """Sends the messages' keys to every store. A store ignores the keys that it does not have."""
     keys, folded = [span.key for each in messages for span in each.spans if span.key], viewed.transcript.folded
     if with_caches and folded:
         keys += folded.keys

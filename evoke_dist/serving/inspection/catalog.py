@@ -1,4 +1,4 @@
-"""Sessions and their blocks, read from the logs. Looking takes no session over, and counts as no use of a block."""
+"""Reads sessions and their blocks from the logs. It never becomes a log's writer, and does not count as a cache use."""
 
 import bisect
 import contextlib
@@ -35,7 +35,7 @@ class Catalog:
         return Stores(members, list(members.reachable(ANSWER_SECONDS, shunned=False)))
 
     def copies(self, identity: Identity, stores: Stores) -> survey.Copies:
-        """Of a session that exists."""
+        """Returns the headers of the session's replicas, or raises if it has none."""
         copies = survey.copies_of(stores.members, store_pb2.LogName(tenant=identity[0], name=identity[1]), stores.links)
         if copies and survey.newest(copies).length:
             return copies
@@ -97,7 +97,7 @@ class Catalog:
         raise NotFoundError(f"no session has a block {key}")
 
     def _logs(self, shown: Callable[[str], bool], stores: Stores) -> dict[Identity, survey.Copies]:
-        """In order. A job's logs, whose tenant has a slash, are no sessions."""
+        """The sessions' logs, sorted. Jobs' logs, whose tenant contains a slash, are left out."""
         found = (
             (survey.newest(copies), copies) for copies in survey.log_copies(stores.members, stores.links)[0].values()
         )
@@ -116,10 +116,10 @@ class Catalog:
         return transcript
 
     def _glimpses(self, identities: list[Identity]) -> dict[Identity, Glimpse]:
-        """An engine that a session has left may still know of it, so the one that it is routed to comes first."""
-        answers, found = self._cluster.ask_engines(ANSWER_SECONDS, "glimpses", identities), {}
+        """Prefers the engine that a session is routed to, because one that it has left may still know of it."""
+        answers, found = self._cluster.snapshots(identities), {}
         for identity in identities:
             known = {actor: glimpses[identity] for actor, glimpses in answers.items() if identity in glimpses}
             latest = max(known.values(), key=lambda each: (each.trace or {}).get("time", 0), default=_NOWHERE)
-            found[identity] = known.get(self._cluster.engine_of(*identity) or "", latest)
+            found[identity] = known.get(self._cluster.engine_of(identity) or "", latest)
         return found

@@ -1,12 +1,14 @@
-"""The cluster as inspection needs it, and its description for operators."""
+"""What inspection needs from the router, and the description of the cluster that it builds from that."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import EngineInfo
+from evoke_dist.api.requests import Identity
+from evoke_dist.api.results import EngineInfo, Glimpse
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.engine.calls import Call
 from evoke_dist.serving.access import Access
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
@@ -15,47 +17,53 @@ from evoke_dist.store.pool import StorePool
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
 
+T = TypeVar("T")
+
 ANSWER_SECONDS = 2.0
 TIERS = ("hot", "warm", "cold", "recomputed")
 
 
 @dataclass(frozen=True)
 class Node:
-    """As the router last heard of it. One that Ray no longer knows has no id."""
+    """A node as of the router's last round. Its id is empty if Ray no longer knows it."""
 
     id: str
     host: str
     store_id: str
-    engines: Mapping[str, str] = field(default_factory=dict)  # by actor's name: its own, once it is ready
+    engines: Mapping[str, str] = field(default_factory=dict)  # each actor's name, and its engine's once ready
     requests: int = 0
     errors: tuple[str, ...] = ()
     may_hold_logs: bool = True
 
 
 class Cluster(Protocol):
+    """Answers from engines are keyed by the actor's name. An engine that does not answer in time is left out."""
+
     access: Access
+    set_draining: Callable[[str, bool], None]  # takes a store's id
+    repair_again: Callable[[], None]  # repairs and rebalances the pool once more, unless that is in progress
 
     def pool(self) -> StorePool: ...
 
     def nodes(self) -> list[Node]: ...
 
-    def ask_engines(self, timeout_seconds: float, method: str, *arguments: Any) -> dict[str, Any]:
-        """Calls a method of each engine's `Oversight`. Returns, by actor's name, the answers that came in time."""
+    def engine_of(self, session: Identity) -> str | None: ...
 
-    def engine_of(self, tenant: str, name: str) -> str | None: ...
+    def call(self, call: Call[T]) -> T: ...
 
-    def perform(self, method: str, options: SessionOptions, *arguments: Any) -> Any:
-        """Runs one of Engine's methods on a session."""
+    def engine_infos(self) -> dict[str, EngineInfo]: ...
 
-    def set_draining(self, store_id: str, draining: bool) -> None: ...
+    def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, Glimpse]]: ...
 
-    def repair_again(self) -> None:
-        """Has the pool repaired and rebalanced once more, unless that is under way."""
+    def forget(self, session: Identity) -> set[bytes]:
+        """Has every engine drop what is left of a deleted session. Returns the prefixes of its tenant's keys."""
+
+    def keys_in_use(self) -> list[BlockKey]: ...
 
 
 def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
     pool = cluster.pool()
-    reachable, engines = pool.members.reachable(ANSWER_SECONDS), cluster.ask_engines(ANSWER_SECONDS, "info")
+    reachable, engines = pool.members.reachable(ANSWER_SECONDS), cluster.engine_infos()
     stores = {link.store_id: description for link, description in reachable.items()}
     described = pb.Cluster(nodes=[_node(node, pool.members, stores, engines) for node in cluster.nodes()])
     uses = [use for node in described.nodes for use in (*(each.hot for each in node.engines), *node.store.tiers)]

@@ -1,0 +1,126 @@
+"""Sends each request to its session's engine, and tries it again on another engine if that one fails."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+from evoke_dist.actors.engine_connection import EngineConnections
+from evoke_dist.actors.protocol import Route
+from evoke_dist.actors.remote import CallGuard, in_background
+from evoke_dist.api.handle import RequestHandle
+from evoke_dist.api.requests import Identity
+from evoke_dist.api.results import Answered, Event, Reply, Token
+from evoke_dist.engine.calls import Call, Delete, Release
+from evoke_dist.errors import EvokeError, FencedError, UnavailableError
+
+T = TypeVar("T")
+
+_FAILOVER_SECONDS = 120.0
+_RETRY_SECONDS = 0.25
+_CLOSE_SECONDS = 4.0
+
+
+class Routing(Protocol):
+    async def find_route(self, session: Identity, avoid: str | None) -> Route | None:
+        """Returns None while no engine is running."""
+
+    async def drop_route(self, session: Identity) -> None: ...
+
+
+class EngineClient:
+    """Thread-safe. A request in progress costs no thread."""
+
+    def __init__(self, namespace: str, routing: Routing, guard: CallGuard = contextlib.nullcontext) -> None:
+        self._routing, self._guard, self._engines = routing, guard, EngineConnections(namespace, guard)
+        self._running: set[RequestHandle[Any]] = set()
+
+    def submit(
+        self, call: Call[T], emit: Callable[[Event], None] | None = None, request_id: str | None = None
+    ) -> RequestHandle[T]:
+        """`emit` runs on a background thread, and must not block.
+
+        Every attempt has the same request id, so the request is applied at most once, and no text is emitted twice.
+        """
+        self._running.add(handle := in_background(self._run(call, emit, request_id or uuid.uuid4().hex)))
+        handle.future.add_done_callback(lambda _: self._running.discard(handle))
+        return handle
+
+    def close(self) -> None:
+        """Cancels the requests in progress."""
+        for handle in (running := self._running.copy()):
+            handle.cancel()
+        concurrent.futures.wait([handle.future for handle in running], _CLOSE_SECONDS)
+
+    async def _run(self, call: Call[T], emit: Callable[[Event], None] | None, request_id: str) -> T:
+        session, backoff, avoid = (call.options.tenant, call.options.name), Backoff(), None
+        stream = _ResumedStream(emit) if emit else None
+        while True:
+            route: Route | None = None
+            try:
+                if (route := await self._routing.find_route(session, avoid)) is None:
+                    raise UnavailableError("no engine is running")
+                receive = stream.begin() if stream else None
+                last = await self._engines.attempt(route.engine, call, request_id, route.epoch, receive)
+                if last.error:
+                    route = None  # the engine itself works, so the next attempt need not avoid it
+                    with self._guard():
+                        raise last.error
+                if stream and isinstance(last.result, Reply | Answered):  # a result from the log comes without events
+                    stream.continue_with(last.result.text)
+                if isinstance(call, Release | Delete):
+                    await self._routing.drop_route(session)
+                return cast(T, last.result)
+            except (UnavailableError, FencedError) as error:
+                await asyncio.sleep(backoff.delay_after(error))
+                avoid = route.engine if route else None
+
+
+class Backoff:
+    """Spaces out a request's attempts, and gives up once a run of failures has lasted too long."""
+
+    def __init__(self) -> None:
+        self._first = self._last = -math.inf
+
+    def delay_after(self, error: EvokeError) -> float:
+        """Returns the seconds to wait before the next attempt, or raises the error."""
+        now = time.monotonic()
+        self._first, self._last = now if now - self._last > _FAILOVER_SECONDS else self._first, now
+        if now - self._first > _FAILOVER_SECONDS:
+            raise error
+        return min(_RETRY_SECONDS + (now - self._first) / 8, 2.0)
+
+
+class _ResumedStream:
+    """A later attempt generates the reply again from its start. This passes on only what the caller has not seen."""
+
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit, self._sent_text, self._sent_tokens = emit, "", 0
+        self._attempt_characters = 0
+
+    def begin(self) -> Callable[[Event], None]:
+        """Returns the function that receives a new attempt's events."""
+        self._attempt_characters = 0
+        return self._receive
+
+    def continue_with(self, text: str, start: int = 0) -> None:
+        """`text` is the reply from character `start` on."""
+        if not text.startswith(seen := self._sent_text[start : start + len(text)]):
+            raise EvokeError("an engine failed in mid-reply, and the one that took over wrote another text")
+        if new := text[len(seen) :]:
+            self._sent_text += new
+            self._emit(new)
+
+    def _receive(self, event: Event) -> None:
+        if isinstance(event, str):
+            self.continue_with(event, self._attempt_characters)
+            self._attempt_characters += len(event)
+        elif not isinstance(event, Token):
+            self._emit(event)
+        elif event.index == self._sent_tokens:
+            self._sent_tokens += 1
+            self._emit(event)

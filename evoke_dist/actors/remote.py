@@ -1,0 +1,114 @@
+"""Calls a named actor, from a thread or from a coroutine, and turns Ray's errors into this package's."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar, cast
+
+import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle, ActorProxy
+from ray.exceptions import RayError, RayTaskError
+
+from evoke_dist.api.handle import RequestHandle
+from evoke_dist.errors import CancelledError, EvokeError, UnavailableError
+
+Actor = TypeVar("Actor")
+T = TypeVar("T")
+
+# Wraps each call through Ray. It may raise an error that explains better than Ray's why the service has gone.
+CallGuard = Callable[[], contextlib.AbstractContextManager[None]]
+
+_ANSWER_SECONDS = 30.0
+_starting = threading.Lock()
+
+
+class RemoteActor(Generic[Actor]):
+    """Use it as in `router.call(lambda actor: actor.info.remote())`, which mypy checks and an editor can follow."""
+
+    def __init__(self, name: str, namespace: str, guard: CallGuard = contextlib.nullcontext) -> None:
+        self._name, self._namespace, self._guard = name, namespace, guard
+        self._who = f"the {name.partition('-')[0]}"
+        self._handle: ActorProxy[Actor] | None = None
+
+    def call(self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"]) -> T:
+        with self._connected() as handle:
+            return get(method(handle), self._who)
+
+    async def call_async(self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"]) -> T:
+        with self._connected() as handle, _translating_errors(self._who):
+            answer: asyncio.Future[T] = asyncio.wrap_future(method(handle).future())
+            answer.add_done_callback(lambda done: done.exception())  # or asyncio would log a late error
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return await asyncio.shield(answer)  # Ray fails if it finds its future cancelled
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[ActorProxy[Actor]]:
+        with self._guard():
+            if not ray.is_initialized():  # any call would start a new Ray
+                raise EvokeError("the connection to Ray is closed")
+            try:
+                handle = self._handle = self._handle or ray.get_actor(self._name, self._namespace)
+            except (ValueError, ConnectionError) as error:
+                raise UnavailableError(f"{self._who} is not running") from error
+            try:
+                yield handle
+            except UnavailableError:
+                self._handle = None  # another actor may have taken its name
+                raise
+            except ConnectionError as error:
+                raise EvokeError("the connection to the cluster is lost: connect again") from error
+
+
+def kill(actor: ActorProxy[Any]) -> None:
+    ray.kill(cast("ActorHandle[Any]", actor))
+
+
+def get(reference: "ObjectRef[T]", who: str, timeout_seconds: float = _ANSWER_SECONDS) -> T:
+    with _translating_errors(who):
+        return ray.get(reference, timeout=timeout_seconds)
+
+
+@contextlib.contextmanager
+def _translating_errors(who: str) -> Iterator[None]:
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, EvokeError):
+            raise error.cause from None
+        raise EvokeError(f"{who} failed: {error.cause!r}") from error
+    except (RayError, TimeoutError) as error:
+        raise UnavailableError(f"{who} did not answer ({type(error).__name__})") from error
+
+
+def in_background(coroutine: Coroutine[Any, Any, T]) -> RequestHandle[T]:
+    """Runs a coroutine on the one event loop that carries all of this process's requests to engines."""
+    with _starting:
+        loop = _loop()
+    future, tasks = Future[T](), list[asyncio.Task[T]]()
+
+    def start() -> None:
+        tasks.append(task := loop.create_task(coroutine))
+        task.add_done_callback(finish)
+
+    def cancel() -> None:
+        if not tasks[0].cancelling():  # a second cancellation would interrupt the cleanup
+            tasks[0].cancel()
+
+    def finish(task: asyncio.Task[T]) -> None:
+        error = CancelledError("the request was cancelled") if task.cancelled() else task.exception()
+        future.set_exception(error) if error else future.set_result(task.result())
+
+    future.set_running_or_notify_cancel()
+    loop.call_soon_threadsafe(start)
+    return RequestHandle(future, functools.partial(loop.call_soon_threadsafe, cancel))
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="evoke-requests", daemon=True).start()
+    return loop

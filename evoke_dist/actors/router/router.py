@@ -1,0 +1,199 @@
+"""The router actor. It stores nothing itself: after a restart it learns everything from Ray and the stores."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from evoke_dist.actors.engine_client import EngineClient
+from evoke_dist.actors.protocol import Deployment, Route
+from evoke_dist.actors.router.fleet import Fleet
+from evoke_dist.actors.router.routing_table import RoutingTable
+from evoke_dist.actors.router.upkeep import Upkeep
+from evoke_dist.api.requests import Identity
+from evoke_dist.api.results import Progress, ServiceInfo
+from evoke_dist.config import Settings
+from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_dist.jobs.board import JobBoard
+from evoke_dist.jobs.records import JobKey
+from evoke_dist.jobs.spec import JobSpec, JobStatus
+from evoke_dist.serving.access import Access
+from evoke_dist.store import survey
+from evoke_dist.store.members import Roster
+from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry.journal import Journal
+
+_ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.05
+_JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
+_log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(self, deployment: Deployment) -> None:
+        from evoke_dist.actors.router.inspection import ClusterView, Listeners  # slow, and clients import this module
+
+        self._deployment, self._journal = deployment, Journal()
+        self._node_id = str(ray.get_runtime_context().get_node_id())
+        self._fleet = Fleet(deployment)
+        self._routes, self._pool = RoutingTable(self._fleet), StorePool(self._fleet.roster)
+        engines = EngineClient(deployment.namespace, self._routes)
+        self._board = JobBoard(self._pool, engines.submit)
+        self._board_loaded, self._loading = False, threading.Lock()
+        self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, self._find_jobs)
+        self._view = ClusterView(self._fleet, self._routes, engines, deployment.access, self._drain, self._upkeep.again)
+        self._listeners = Listeners(self._view, self._fleet, deployment)
+        self._reconciling, self._closing = threading.Lock(), threading.Event()
+        for task in (self._reconcile, self._upkeep.step, self._tend_jobs):
+            threading.Thread(target=self._repeat, args=(task,), name="evoke-router", daemon=True).start()
+
+    @ray.method
+    def settings(self) -> Settings:
+        return self._deployment.settings
+
+    @ray.method
+    def access(self) -> Access:
+        return self._deployment.access
+
+    @ray.method
+    def node_id(self) -> str:
+        return self._node_id
+
+    @ray.method
+    def readiness(self) -> Progress | EvokeError | None:
+        return self._fleet.readiness()
+
+    @ray.method
+    def roster(self) -> Roster:
+        return self._fleet.roster
+
+    @ray.method
+    def route(self, session: Identity, avoid: str | None) -> Route | None:
+        return self._routes.route(session, avoid)
+
+    @ray.method
+    def unroute(self, session: Identity) -> None:
+        self._routes.unroute(session)
+
+    @ray.method
+    def sessions(self, tenant: str) -> list[str]:
+        return sorted(header.log.name for header in survey.live_logs(self._pool.members) if header.log.tenant == tenant)
+
+    @ray.method
+    def info(self) -> ServiceInfo:
+        self._reconcile()
+        fleet, stores = self._fleet, survey.describe(self._pool.members)
+        errors = [(member.host, member.state.error) for member in fleet.engines.values()]
+        errors += [(member.host, member.state.error) for member in fleet.stores.values()]
+        return ServiceInfo(
+            engines=[engine.state.info for engine in fleet.ready_engines().values() if engine.state.info],
+            stores=stores,
+            absent_stores=sorted(fleet.roster.absent),
+            whole=self._upkeep.whole
+            and len(stores) == len(fleet.roster.addresses)  # one may have died since the last round
+            and not fleet.roster.absent
+            and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
+            errors=[f"{host}: {error}" for host, error in (*errors, ("the head", self._listeners.error)) if error],
+            inspection_address=self._listeners.address,
+        )
+
+    @ray.method
+    def metrics(self) -> bytes:
+        return self._view.metrics()
+
+    @ray.method
+    def listen(self, host: str, port: int) -> str:
+        """Serves inspection at this address too."""
+        return self._listeners.listen(host, port)
+
+    @ray.method
+    def stop_listening(self, address: str) -> None:
+        self._listeners.stop_listening(address)
+
+    @ray.method
+    def upload_job_piece(self, job: JobKey, number: int, document: int, piece: str) -> None:
+        self._jobs().upload(job, number, document, piece)
+
+    @ray.method
+    def submit_job(self, spec: JobSpec) -> None:
+        self._jobs().submit(spec)
+
+    @ray.method
+    def job_statuses(self, tenant: str, ids: list[str] | None) -> list[JobStatus]:
+        return self._jobs().statuses(tenant, ids)
+
+    @ray.method
+    def job_results(self, job: JobKey) -> list[dict[str, Any]]:
+        return self._jobs().results(job)
+
+    @ray.method
+    def cancel_job(self, job: JobKey) -> None:
+        self._jobs().cancel(job)
+
+    @ray.method
+    def delete_job(self, job: JobKey) -> None:
+        self._jobs().delete(job)
+
+    @ray.method
+    def forget_absent_stores(self) -> None:
+        """Stops waiting for the absent stores. Data that only they had is lost."""
+        self._fleet.settle(tuple(self._fleet.roster.serving), log_copies=1)
+        self._reconcile()
+
+    @ray.method
+    def close(self) -> None:
+        self._board.close()
+        self._closing.set()
+        with self._reconciling:
+            try:
+                self._listeners.close()
+                self._listeners.events.add(self._fleet.reconcile() + self._journal.take())
+            finally:
+                self._fleet.close()
+
+    def _jobs(self) -> JobBoard:
+        """The job board, which is loaded from the stores on first use."""
+        with self._loading:
+            if not self._board_loaded:
+                roster = self._pool.members.roster
+                if not roster.addresses or len(roster.absent) >= roster.log_copies:
+                    raise UnavailableError(f"the jobs cannot be listed while {len(roster.absent)} stores are absent")
+                self._board.load()
+                self._board_loaded = True
+        return self._board
+
+    def _drain(self, store_id: str, draining: bool) -> None:
+        with self._reconciling:
+            self._fleet.set_draining(store_id, draining)
+        self._reconcile()
+
+    def _repeat(self, task: Callable[[], None]) -> None:
+        while not self._closing.is_set():
+            try:
+                task()
+            except Exception:  # the next round tries again
+                _log.exception("the router's %s failed", task.__name__)
+            is_starting = isinstance(self._fleet.readiness(), Progress)
+            self._closing.wait(_STARTING_ROUND_SECONDS if is_starting else _ROUND_SECONDS)
+
+    def _tend_jobs(self) -> None:
+        self._board.tend(_JOBS_PER_ENGINE * len(self._fleet.serving_engines()))
+
+    def _find_jobs(self) -> None:
+        """A cluster resumes its jobs by itself. An embedded service does so only once it is asked about jobs."""
+        if self._board_loaded:
+            self._board.load()
+        elif self._deployment.only_node is None:
+            with contextlib.suppress(UnavailableError):
+                self._jobs()
+
+    def _reconcile(self) -> None:
+        with self._reconciling:
+            if not self._closing.is_set():
+                entries = self._fleet.reconcile()
+                self._pool.update(self._fleet.roster)
+                self._listeners.tend(self._node_id)
+                self._listeners.events.add(entries + self._journal.take())
+                self._routes.new_sessions.clear()

@@ -1,0 +1,77 @@
+"""Decides when the pool is repaired, rebalanced and collected. store/upkeep.py does the work."""
+
+import time
+from collections.abc import Callable
+
+import ray
+from ray.exceptions import RayError
+
+from evoke_dist.actors.router.fleet import Fleet
+from evoke_dist.config import Settings
+from evoke_dist.store import upkeep
+from evoke_dist.store.members import Members, Roster
+
+_SETTLE_SECONDS = 2.0  # until every engine has learnt of a change
+_RETRY_SECONDS = 5.0
+_RECHECK_SECONDS = 900.0  # a store that was slow for a while has missed writes
+_REBALANCE_SECONDS = 3600.0
+_FIRST_COLLECTION_SECONDS = 60.0
+_LONGEST_COLLECTION_GAP_SECONDS = 3600.0
+
+
+class Upkeep:
+    """`step` can take a long time, so the router calls it on a thread of its own."""
+
+    def __init__(self, fleet: Fleet, members: Members, settings: Settings, on_repair: Callable[[], None]) -> None:
+        self._fleet, self._members, self._settings, self._on_repair = fleet, members, settings, on_repair
+        self._seen: object = None
+        self._repaired: object = None
+        self._repair_at = 0.0
+        self._collect_at = time.monotonic() + min(_FIRST_COLLECTION_SECONDS, self._collection_gap_seconds)
+
+    @property
+    def whole(self) -> bool:
+        """Whether every block and log has all its replicas on the running stores."""
+        return self._repaired == _layout(self._fleet.roster)
+
+    def again(self) -> None:
+        if self.whole:
+            self._repaired, self._repair_at = None, 0.0
+
+    def step(self) -> None:
+        roster, now = self._members.roster, time.monotonic()
+        if (layout := _layout(roster), roster.absent) != self._seen:
+            self._seen, self._repaired = (layout, roster.absent), None
+            self._repair_at = now + (self._settings.repair_after_seconds if roster.absent else _SETTLE_SECONDS)
+        if roster.serving and now >= self._repair_at:
+            done = upkeep.repair_logs(self._members) and _layout(self._members.roster) == layout
+            if done:
+                self._fleet.settle(tuple(roster.serving), min(roster.replicas, len(roster.serving)))
+            self._on_repair()
+            done = done and self._rebalance(roster)
+            self._repair_at = time.monotonic() + (_RECHECK_SECONDS if done else _RETRY_SECONDS)
+            self._repaired = layout if done else None
+        if self.whole and now >= self._collect_at:
+            upkeep.collect(self._members, self._settings.collect_after_seconds)
+            self._collect_at = time.monotonic() + self._collection_gap_seconds
+
+    @property
+    def _collection_gap_seconds(self) -> float:
+        return min(self._settings.collect_after_seconds / 2, _LONGEST_COLLECTION_GAP_SECONDS)
+
+    def _rebalance(self, roster: Roster) -> bool:
+        """Gives up if the set of stores changes, because a frozen store would never answer."""
+        stores = [store for store in self._fleet.stores.values() if store.state.store_id in roster.addresses]
+        calls = [store.handle.rebalance.remote(roster) for store in stores if len(stores) > 1]
+        deadline = time.monotonic() + _REBALANCE_SECONDS
+        while ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
+            if time.monotonic() > deadline or _layout(self._members.roster) != _layout(roster):
+                return False
+        try:
+            return all(ray.get(calls))
+        except RayError:
+            return False
+
+
+def _layout(roster: Roster) -> object:
+    return frozenset(roster.addresses.items()), roster.draining

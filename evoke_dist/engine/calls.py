@@ -1,0 +1,176 @@
+"""Everything that can be asked of an engine, as typed messages. Clients import this module, so it needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+from evoke_dist.api.handle import RequestHandle
+from evoke_dist.api.requests import Addition, History, Question, SessionOptions
+from evoke_dist.api.results import Added, Answered, Event, Reply, SessionInfo
+
+if TYPE_CHECKING:
+    from evoke_dist.blocks.keys import KeySpace
+    from evoke_dist.engine.engine import Engine
+    from evoke_dist.engine.ingest.segments import Segment
+    from evoke_dist.engine.scheduler.request import RequestInfo
+    from evoke_dist.engine.session_handler import SessionHandler
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """A call whose result is a T. The session's name and tenant choose the engine."""
+
+    options: SessionOptions
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> T:
+        """Runs on the engine's scheduler. By default it locks the session, opens it if need be, and calls `apply`."""
+        async with engine.session(self.options, request) as session:
+            return await self.apply(session, request)
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> T:
+        raise NotImplementedError
+
+
+class Submit(Protocol):
+    """Starts a call on its session's engine. `emit` receives its events on another thread, and must not block."""
+
+    def __call__(
+        self, call: Call[T], emit: Callable[[Event], None] | None = None, request_id: str | None = None
+    ) -> RequestHandle[T]: ...
+
+
+class Open(Call[SessionInfo]):
+    """Creates or resumes a session, and applies the options that are not None."""
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> SessionInfo:
+        return await engine.open(self.options, request)
+
+
+class Describe(Call[SessionInfo]):
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> SessionInfo:
+        return session.info()
+
+
+@dataclass(frozen=True)
+class Add(Call[Added]):
+    addition: Addition
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> Added:
+        return await session.add(self.addition, request)
+
+
+@dataclass(frozen=True)
+class Remove(Call[None]):
+    source: str
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
+        await session.remove(self.source, request)
+
+
+@dataclass(frozen=True)
+class Ask(Call[Reply]):
+    question: Question
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> Reply:
+        return await session.ask(self.question, request)
+
+
+@dataclass(frozen=True)
+class Recall(Call[None]):
+    source: str
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
+        await session.recall(self.source, request)
+
+
+@dataclass(frozen=True)
+class Prefetch(Call[None]):
+    text_or_name: str
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
+        await session.prefetcher.hint(self.text_or_name)
+
+
+@dataclass(frozen=True)
+class Pin(Call[None]):
+    source: str
+    pinned: bool
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
+        await session.pin(self.source, self.pinned, request)
+
+
+@dataclass(frozen=True)
+class Evict(Call[int]):
+    """Takes a source, or all unprotected text, out of the hot tier. The result is the number of blocks."""
+
+    source: str | None
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> int:
+        return await engine.evict(self.options, self.source, request)
+
+
+class Release(Call[None]):
+    """Takes a session out of the hot tier and out of memory. Its next request opens it again."""
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> None:
+        await engine.release(self.options)
+
+
+class Delete(Call[None]):
+    async def run(self, engine: "Engine", request: "RequestInfo") -> None:
+        await engine.delete(self.options, request)
+
+
+@dataclass(frozen=True)
+class Chat(Call[Answered]):
+    """Answers the last message of a history that the client keeps. `question` gives the sampling settings."""
+
+    history: History
+    question: Question
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> Answered:
+        return await engine.chat(self.options, self.history, self.question, request)
+
+
+@dataclass(frozen=True)
+class ListTurns(Call[list[list[tuple[str, str, bool]]]]):
+    """For each of these sessions, each turn's role, its text, and whether it is a tool call or result."""
+
+    sessions: list[str]
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> list[list[tuple[str, str, bool]]]:
+        return [await engine.list_turns(self.options.tenant, name) for name in self.sessions]
+
+
+@dataclass(frozen=True)
+class Complete(Call[Answered]):
+    """Continues a raw prompt. It creates no session."""
+
+    question: Question
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> Answered:
+        return await engine.complete(self.options, self.question, request)
+
+
+@dataclass(frozen=True)
+class Tokenize(Call[list[tuple[int, int, int, bool]]]):
+    """Gives each token's id, its start and end in the text, and whether it is special."""
+
+    text: str
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> list[tuple[int, int, int, bool]]:
+        return await engine.tokenize(self.text)
+
+
+@dataclass(frozen=True)
+class ReadSegment(Call[int]):
+    """Reads a segment of another engine's document into the store. The result is the number of tokens prefilled."""
+
+    space: "KeySpace"
+    segment: "Segment"
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> int:
+        return await engine.read_segment(self.space, self.segment)

@@ -1,0 +1,163 @@
+"""What a request can wait for.
+
+A request is a coroutine that the scheduler drives; asyncio is not involved. `await need` hands the need to the
+scheduler and suspends the request, which is resumed with the result. A cancelled request gets an exception there.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evoke_dist.api.results import Event
+from evoke_dist.blocks.keys import Tokens
+from evoke_dist.engine.scheduler.page_pool import Account, Lease, PageIds, Slots
+
+T = TypeVar("T")
+
+_INLINE_CHARACTERS = 4096
+_TEXTS_PER_BATCH = 8
+
+
+class Need(Generic[T]):
+    def __await__(self) -> Generator[Any, Any, T]:
+        result: T = yield self
+        return result
+
+
+@dataclass(frozen=True)
+class LockSession(Need[None]):
+    """Exclusive use of a session until the request ends. Requests get it in order of arrival."""
+
+    session: Hashable
+    timeout_seconds: float
+
+
+@dataclass(frozen=True)
+class Reserve(Need[Lease]):
+    """Room in the hot tier, in order of arrival. The request must close the lease."""
+
+    account: Account
+    tokens: int
+    timeout_seconds: float
+
+
+@dataclass(frozen=True)
+class Emit(Need[None]):
+    """Sends an event to the caller. The request continues at once."""
+
+    event: Event
+
+
+@dataclass(frozen=True)
+class Wait(Need[bool]):
+    """Waits for a future that another thread completes. The result is False if the timeout came first."""
+
+    future: Future[Any]
+    timeout_seconds: float
+
+
+class Lane(Enum):
+    """A bounded pool of worker threads. Each kind of work has its own, so that a slow kind delays no other."""
+
+    MODEL = auto()  # the executor's steps
+    STORE = auto()  # calls that wait for the network or a disk
+    CPU = auto()  # milliseconds of work: a search, or copying blocks
+    BULK = auto()  # work that grows with a document's length
+
+
+@dataclass(frozen=True)
+class Offload(Need[T]):
+    """Runs a blocking function on a worker thread.
+
+    If the request is cancelled after the function has started, it waits for the function to return. Set `abandonable`
+    if the function can safely go on after the request has ended.
+    """
+
+    lane: Lane
+    function: Callable[[], T]
+    abandonable: bool = False
+
+
+class Mass(Enum):
+    """How a pass reports the attention that its new tokens gave to each slot."""
+
+    TOTAL = auto()  # summed over layers and heads
+    SUMS = auto()  # summed within each layer and KV head
+    PEAKS = auto()  # the maximum within each layer and KV head
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """Replaces slots [start, end) of a working set with a token policy's cache, which differs by layer and head."""
+
+    start: int
+    end: int
+    tables: Sequence[PageIds]  # for each layer, [kv_heads, its tokens]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to sample one token. The request draws the random number, so the token does not depend on the batch."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    uniform: float = 0.0  # in [0, 1)
+    wants_logprob: bool = False
+
+
+@dataclass(frozen=True)
+class PassOutput:
+    token: int | None = None
+    logprob: float | None = None
+    mass: Sequence[NDArray[np.float32]] = ()  # for each layer [kv_heads, its slots]; for TOTAL, one [slots]
+
+
+@dataclass(frozen=True)
+class ForwardPass(Need[PassOutput]):
+    """Computes the KV of new tokens in a working set. With `sampling`, it also samples the next token."""
+
+    tokens: Tokens
+    positions: Slots  # each token's index in `slots`; ascending, and after any compacted part
+    slots: Slots  # of the whole working set, in order
+    sampling: SamplingParams | None = None
+    mass: Mass | None = None
+    compacted: Compacted | None = None
+
+    def part(self, start: int, end: int) -> "ForwardPass":
+        """The pass for tokens [start, end). Only the last part samples."""
+        if (start, end) == (0, len(self.tokens)):
+            return self
+        return replace(
+            self,
+            tokens=self.tokens[start:end],
+            positions=self.positions[start:end],
+            slots=self.slots[: self.positions[end - 1] + 1],
+            sampling=self.sampling if end == len(self.tokens) else None,
+        )
+
+
+@dataclass(frozen=True)
+class Embed(Need[NDArray[np.float16]]):
+    """Embeds a few texts as one batch, between forward passes. The result is [texts, width]."""
+
+    texts: list[str]
+
+
+ModelWork = ForwardPass | Embed
+
+
+async def embed(texts: Sequence[str]) -> NDArray[np.float16]:
+    """Embeds one or more texts. Texts of similar length share a batch, to keep padding low."""
+    order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+    batches = [order[start : start + _TEXTS_PER_BATCH] for start in range(0, len(order), _TEXTS_PER_BATCH)]
+    return np.concatenate([await Embed([texts[index] for index in batch]) for batch in batches])[np.argsort(order)]
+
+
+async def process_text(characters: int, function: Callable[[], T]) -> T:
+    """Runs a function whose cost grows with a text: at once for a short text, or else on a worker."""
+    return function() if characters <= _INLINE_CHARACTERS else await Offload(Lane.BULK, function, abandonable=True)

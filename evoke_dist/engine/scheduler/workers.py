@@ -1,0 +1,21 @@
+"""The engine's worker threads. Their number is fixed, however many requests there are."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from evoke_dist.engine.scheduler.needs import Lane
+
+THREADS = {Lane.MODEL: 1, Lane.STORE: 8, Lane.CPU: 2, Lane.BULK: 2}
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._pools = {lane: ThreadPoolExecutor(count, f"evoke-{lane.name.lower()}") for lane, count in THREADS.items()}
+
+    def submit(self, lane: Lane, function: Callable[[], Any]) -> Future[Any]:
+        return self._pools[lane].submit(function)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,42 @@
+"""Works out how a request's options change a session's settings and its system message."""
+
+import dataclasses
+
+from evoke_dist.api.requests import SessionOptions
+from evoke_dist.engine.session.change import Change, Setup
+from evoke_dist.engine.session.durable import Encoding
+from evoke_dist.engine.session.message import Drafter, Message
+from evoke_dist.engine.session.resent_history import ResentHistory
+from evoke_dist.engine.session.transcript import Transcript
+from evoke_dist.policies import DEFAULT_POLICY
+
+
+def plan_setup(
+    transcript: Transcript, options: SessionOptions, resent: ResentHistory | None, encoding: Encoding, drafter: Drafter
+) -> tuple[Change, list[Message]]:
+    """Returns the change to log, and the messages that will be protected afterwards.
+
+    If the log was written with another tokenizer, chat template or embedder, the change cuts all its text again.
+    """
+    old, history = transcript.setup, resent and resent.history
+    given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
+    setup = dataclasses.replace(
+        old or Setup(None, DEFAULT_POLICY, "raw", None, ""),
+        dialect=encoding.dialect,
+        token_bytes=encoding.token_bytes["raw"],
+        **given,
+    )
+    if history and (history.anchored or history.system or history.tools):
+        changed = (history.system, history.tools) != setup.preamble and bool(transcript.text_tokens)
+        drifting = setup.drifting or changed
+        setup = dataclasses.replace(setup, system=history.system, tools=history.tools, drifting=drifting)
+    change, protected = Change(setup), transcript.protected()
+    if old is None or (old.preamble, old.dialect) != (setup.preamble, setup.dialect):
+        change.removed, change.messages = [transcript.system.id] if old else [], [drafter.system(*setup.preamble)]
+        protected[0] = change.messages[0]
+    if old is not None and old.dialect != setup.dialect:
+        for each in transcript.in_order()[1:]:
+            change.removed.append(each.id)
+            change.messages.append(drafter.message(each.role, each.text, each.name, each.pinned, each.priority))
+        protected = [message for message in change.messages if message.pinned]
+    return change, protected + (resent.pinned(protected) if resent else [])

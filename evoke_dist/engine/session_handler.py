@@ -1,0 +1,288 @@
+"""Runs requests on one open session. A request builds its messages aside, and changes the session only by a commit."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import AsyncIterator, Callable
+
+from evoke_dist.api.requests import Addition, Question, SessionOptions
+from evoke_dist.api.results import Added, Reply, SessionInfo
+from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.blocks.summary import leading
+from evoke_dist.documents.cutting import BLOCK_TOKENS
+from evoke_dist.engine import budgets
+from evoke_dist.engine.compression.chunked_eviction import Compressor
+from evoke_dist.engine.generate.map_reduce import MapReduce
+from evoke_dist.engine.generate.prompt import PromptBuilder, too_long
+from evoke_dist.engine.generate.trace import Trace
+from evoke_dist.engine.generate.turn import run_turn
+from evoke_dist.engine.ingest.progress import ReadProgress
+from evoke_dist.engine.ingest.reader import DocumentReader
+from evoke_dist.engine.kv.manager import KVManager, KVTiers
+from evoke_dist.engine.kv.parts import Origin, Part, in_order, parts, protected_parts, tokens_in, with_sink
+from evoke_dist.engine.kv.prefetcher import Prefetcher
+from evoke_dist.engine.kv.session_prefetcher import SessionPrefetcher
+from evoke_dist.engine.kv.working_set import working_set
+from evoke_dist.engine.scheduler.needs import Lane, Offload, Reserve, process_text
+from evoke_dist.engine.scheduler.page_pool import Account
+from evoke_dist.engine.scheduler.request import RequestInfo
+from evoke_dist.engine.session.change import Change, Setup
+from evoke_dist.engine.session.durable import DurableSession
+from evoke_dist.engine.session.message import Drafter, Message
+from evoke_dist.engine.session.resent_history import ResentHistory
+from evoke_dist.engine.session.settings import plan_setup
+from evoke_dist.errors import InputError, NotFoundError, StoreFullError
+from evoke_dist.model.loading import Model
+from evoke_dist.policies import TokenPolicy, make_policy
+from evoke_dist.telemetry import journal
+from evoke_dist.telemetry.machine import process_name, return_free_memory
+
+_ADMISSION_SECONDS = 600.0
+_TURN_CONTEXT_TOKENS = 256
+
+
+class SessionHandler:
+    """A request must hold the session's lock."""
+
+    def __init__(
+        self, durable: DurableSession, model: Model, tiers: KVTiers, reader: DocumentReader, prefetcher: Prefetcher
+    ) -> None:
+        self.durable, self._model, self._tiers, self._reader = durable, model, tiers, reader
+        self.transcript, self.account = durable.transcript, Account(owner=(durable.tenant, durable.name))
+        token_bytes = durable.encoding.token_bytes["raw"]
+        self.prefetcher = SessionPrefetcher(prefetcher, token_bytes, self.account, self.transcript, durable.index)
+        self.last_trace: Trace | None = None  # a turn that is not remembered leaves none in the log
+        self._notice: str | None = None
+
+    @property
+    def setup(self) -> Setup:
+        assert self.transcript.setup, "configure() comes first"
+        return self.transcript.setup
+
+    @property
+    def budget_tokens(self) -> int:
+        return self._budget(self.transcript.protected(), self.setup)
+
+    def drafter(self) -> Drafter:
+        return Drafter(self._model.template, self.transcript.next_id)
+
+    def info(self) -> SessionInfo:
+        return SessionInfo(
+            name=self.durable.name,
+            budget=self.budget_tokens,
+            policy=self.setup.policy,
+            codec=self.setup.codec,
+            context_tokens=self.transcript.tokens,
+            hot_tokens=self.account.hot_tokens,
+            peak_hot_tokens=self.account.peak_tokens,
+            turns=self.transcript.turns,
+            engine=process_name(),
+            sources=list(self.transcript.named),
+            notice=self._notice,
+        )
+
+    async def configure(self, options: SessionOptions, request: RequestInfo, resent: ResentHistory | None) -> None:
+        """Logs the settings that the options and a resent history change. Bad ones are refused before any change."""
+        transcript, old, encoding = self.transcript, self.transcript.setup, self.durable.encoding
+        size = transcript.tokens if old and old.dialect != encoding.dialect else len(options.system or "")
+        change, protected = await process_text(
+            size + (resent.fixed_characters if resent else 0),
+            lambda: plan_setup(transcript, options, resent, encoding, self.drafter()),
+        )
+        setup = change.setup
+        assert setup
+        for name in (resent and resent.question.sources) or ():
+            self._source(name)
+        self._budget(protected, setup)
+        if setup != old:
+            await self.durable.commit(f"{request.id}/setup", change)
+        if old and (old.dialect != setup.dialect or not self._keys_are_current()):
+            notice = (
+                f"session {self.durable.name!r} was stored with another model, dtype or codec: "
+                "its KV is recomputed as needed"
+            )
+            if notice != self._notice:
+                journal.tell("rebuilt", notice)
+            self._notice = notice
+
+    async def add(self, addition: Addition, request: RequestInfo) -> Added:
+        if outcome := self.durable.outcomes.get(request.id):
+            return Added(**outcome)
+        text, role, drafter = addition.text, addition.role or "user", self.drafter()
+        message = await process_text(
+            len(text), lambda: drafter.message(role, text, addition.name, addition.pinned, addition.priority)
+        )
+        old = self.transcript.named.get(addition.name) if addition.name else None
+        if old and all(getattr(old, name) == getattr(message, name) for name in ("text", "role", "pinned", "priority")):
+            added = Added(message.tokens, 0, self.transcript.tokens)
+        else:
+            added = await self.append(message, old, addition.role is not None, request.id)
+        journal.tell("added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled")
+        return added
+
+    async def append(self, message: Message, old: Message | None, is_turn: bool, request_id: str) -> Added:
+        """Computes and logs a message, which replaces `old`. A turn is prefilled after the text before it."""
+        context_tokens = self.transcript.tokens + message.tokens - (old.tokens if old else 0)
+        protected = self.transcript.protected(old) + ([message] if message.pinned else [])
+        await self.durable.check_room(context_tokens)
+        async with self._reserved(request_id, protected, context_tokens) as (kv, compressor):
+            await self._prefill(kv, compressor, message, old, context_tokens, is_turn)
+            await kv.store.flush(kv.saved)
+            added = Added(message.tokens, kv.stats.prefilled_tokens, context_tokens)
+            change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
+            await self._commit(request_id, change, compressor)
+        if is_turn:
+            await self.prefetcher.after_turn((), [message])
+        if len(message.segment_starts) > 1:
+            await Offload(Lane.CPU, return_free_memory, abandonable=True)
+        return added
+
+    async def remove(self, name: str, request: RequestInfo) -> None:
+        if request.id not in self.durable.outcomes:
+            await self.durable.commit(request.id, Change(removed=[self._source(name).id], outcome={}))
+
+    async def recall(self, name: str, request: RequestInfo) -> None:
+        """Restores as much of a source as fits the budget, and makes the next turn attend to it."""
+        source, protected = self._source(name), self.transcript.protected()
+        if not source.pinned:
+            await self.durable.commit(request.id, Change(focus=source.id))
+            room = self.budget_tokens - sum(message.tokens for message in protected)
+            await self._make_hot(parts(leading(source.blocks, room), Origin.STORED), request)
+
+    async def pin(self, name: str, pinned: bool, request: RequestInfo) -> None:
+        source = self._source(name)
+        self._budget(self.transcript.protected(source) + [source] * pinned, self.setup)
+        if source.pinned != pinned:
+            await self.durable.commit(request.id, Change(pins={source.id: pinned}))
+        if pinned:
+            await self._make_hot([], request)
+
+    async def evictable_keys(self, name: str | None) -> list[BlockKey]:
+        """The keys of a source, or of all unprotected text. It takes them out of this host's buffers first."""
+        if name is not None and self._source(name).pinned:
+            raise InputError(f"{name!r} is pinned: unpin it first")
+        messages = self.transcript.in_order() if name is None else [self._source(name)]
+        keys = [span.key for message in messages if not message.pinned for span in message.spans if span.key]
+        if name is None and self.transcript.folded:
+            keys += self.transcript.folded.keys
+        await self._tiers.store.flush(keys)
+        await self.prefetcher.discard(keys)
+        return keys
+
+    async def ask(
+        self, question: Question, request: RequestInfo, resent: Callable[[Drafter], Message] | None = None
+    ) -> Reply:
+        """`resent` builds the question's message, if it comes from a client's history."""
+        if outcome := self.durable.outcomes.get(request.id):
+            return Reply.from_dict(outcome)
+        model, transcript, drafter = self._model, self.transcript, self.drafter()
+        sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
+        asked = await process_text(
+            len(question.text), lambda: resent(drafter) if resent else drafter.message("user", question.text)
+        )
+        if question.remember:
+            await self.durable.check_room(transcript.tokens + asked.tokens)
+        max_tokens = transcript.tokens + asked.tokens + question.max_tokens + 2 * BLOCK_TOKENS
+        async with self._reserved(request.id, transcript.protected(), max_tokens) as (kv, compressor):
+            builder = PromptBuilder(
+                model.template, transcript, self.durable.index, kv.policy, kv.budget_tokens, asked, sources or None
+            )
+            if not (prompt := builder.whole(question.max_tokens, is_resent=resent is not None)):
+                if question.scope == "all":
+                    prompt = await MapReduce(model, kv, builder, question).prompt()
+                elif compressor:
+                    prompt = await builder.compressed(compressor)
+                else:
+                    prompt = await builder.recalling(functools.partial(self._reader.read, kv))
+            reply, change = await run_turn(model, kv, builder, prompt, question, drafter, request)
+            if question.remember:
+                if compressor:
+                    await self._fold(compressor, transcript.in_order() + change.messages)
+                change.outcome = dataclasses.asdict(reply)
+                await self._commit(request.id, change, compressor)
+        self.last_trace = change.trace
+        await self.prefetcher.after_turn(prompt.search.found if prompt.search else (), change.messages[1:])
+        return reply
+
+    async def _prefill(
+        self,
+        kv: KVManager,
+        compressor: Compressor | None,
+        message: Message,
+        old: Message | None,
+        context_tokens: int,
+        is_turn: bool,
+    ) -> None:
+        """Computes a new message's KV in the way that its size and the policy call for."""
+        transcript, progress = self.transcript, ReadProgress(message.name, message.tokens)
+        room, on_prefill = kv.budget_tokens - sum(each.tokens for each in transcript.protected(old)), None
+        if context_tokens <= kv.budget_tokens:
+            before = in_order(transcript, old)
+
+            async def on_prefill(chunk: list[Part]) -> None:
+                await progress.advance(tokens_in(part for part in chunk if part.span.message == message.id))
+        elif not kv.policy.bounded:
+            raise too_long(context_tokens, kv.budget_tokens)
+        elif compressor:
+            if message.pinned:
+                await self._reader.read(kv, message, room)
+            if old and transcript.has_folded(old):
+                compressor.folded = None
+            return await self._fold(compressor, [*transcript.in_order(old), message])
+        elif is_turn and message.tokens <= room - BLOCK_TOKENS:
+            recent = transcript.latest(min(room - message.tokens, _TURN_CONTEXT_TOKENS), lambda each: each is not old)
+            before = protected_parts(transcript.protected(old)) + parts(transcript.framed(recent), Origin.STORED)
+        else:
+            return await self._reader.read(kv, message, room)
+        with working_set(kv) as attended:
+            await attended.extend(with_sink(before) + parts(message.spans, Origin.IN_PLACE), on_prefill=on_prefill)
+
+    async def _fold(self, compressor: Compressor, history: list[Message]) -> None:
+        if sum(each.tokens for each in history) > self.budget_tokens:
+            async with compressor.folding(history):
+                pass
+
+    async def _make_hot(self, unprotected: list[Part], request: RequestInfo) -> None:
+        protected = self.transcript.protected()
+        async with self._reserved(request.id, protected) as (kv, _):
+            with working_set(kv) as attended:
+                await attended.extend(protected_parts(protected) + unprotected)
+
+    @contextlib.asynccontextmanager
+    async def _reserved(
+        self, request_id: str, protected: list[Message], max_tokens: int | None = None
+    ) -> AsyncIterator[tuple[KVManager, Compressor | None]]:
+        """Reserves the budget, or only `max_tokens` if the request cannot need more, so that more can run at once."""
+        setup, transcript, policy = self.setup, self.transcript, make_policy(self.setup.policy)
+        budget = min(budget := self._budget(protected, setup), max_tokens or budget)
+        space, compressor = self._model.key_space(self.durable.tenant, setup.codec), None
+        room = Reserve(self.account, budget, _ADMISSION_SECONDS)
+        async with self._tiers.reserve(room, space, transcript, policy) as kv:
+            if isinstance(policy, TokenPolicy):
+                compressor = Compressor(kv, self._model, policy, transcript.folded)
+            yield kv, compressor
+            if compressor and compressor.folded and compressor.folded.through >= transcript.next_id:
+                compressor.folded = transcript.folded  # the new caches hold a question that was not remembered
+            if transcript.rekeyed or (compressor and compressor.folded is not transcript.folded):
+                with contextlib.suppress(StoreFullError):  # this entry only avoids computing the same KV again
+                    await self._commit(f"{request_id}/remap", Change(), compressor)
+
+    async def _commit(self, request_id: str, change: Change, compressor: Compressor | None) -> None:
+        if compressor and compressor.folded is not self.transcript.folded:
+            change.folded = compressor.folded
+        await self.durable.commit(request_id, change)
+        if compressor:
+            compressor.folded = self.transcript.folded
+
+    def _keys_are_current(self) -> bool:
+        space = self._model.key_space(self.durable.tenant, self.setup.codec)
+        return all(space.owns(span.key) for span in self.transcript.spans.values() if span.key)
+
+    def _budget(self, protected: list[Message], setup: Setup) -> int:
+        tokens = sum(message.tokens for message in protected)
+        return budgets.resolve(setup.budget, make_policy(setup.policy), tokens, self._model)
+
+    def _source(self, name: str) -> Message:
+        if name not in self.transcript.named:
+            raise NotFoundError(f"session {self.durable.name!r} has no source named {name!r}")
+        return self.transcript.named[name]

@@ -1,0 +1,127 @@
+"""Questions that their own words do not answer."""
+
+import pytest
+
+from evoke_dist.engine.kv.working_set import WorkingSet
+from evoke_dist.errors import BudgetError, InputError
+from evoke_dist.recall import notes, queries
+from tests import tiny
+
+
+def recalled(reply):
+    return " ".join(block.text for block in reply.recalled)
+
+
+def scattered(*facts):
+    return "\n\n".join(f"{tiny.text(300, start=number)}\n\n{fact}" for number, fact in enumerate((*facts, "")))
+
+
+@pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(follow_ups=false)", False)])
+def test_a_follow_up_takes_its_subject_from_the_turns_before(rig, script, policy, found):
+    session = rig.session(budget=400, policy=policy)
+    session.add(scattered("The zebra festival opens in May.", "The walrus festival opens in June."))
+    for question in ("Where is the zebra festival?", "Why there?"):
+        script("In Oslo.")
+        session.ask(question, 20, ignore_eos=False)
+    assert ("May" in recalled(session.ask("And when?", remember=False))) == found
+    assert "zebra" not in recalled(session.ask("When does the walrus festival open?"))
+
+
+def test_a_follow_up_recalls_what_it_asks_of_its_own_subject_and_of_no_other(rig, script):
+    session = rig.session(budget=600)
+    prices = {"zebra": 4711, "walrus": 1234, "otter": 2345, "bison": 3456, "heron": 5678}
+    session.add(
+        scattered(
+            "The zebra festival takes place in Oslo.",
+            *(f"A ticket for the {name} festival costs {price} dollars." for name, price in prices.items()),
+        )
+    )
+    script("The zebra festival takes place in Oslo.")
+    session.ask("Where does the zebra festival take place?", 40, ignore_eos=False)
+    reply = session.ask("And what does a ticket cost?", remember=False)
+    assert [price for price in prices.values() if str(price) in recalled(reply)] == [4711]
+
+
+@pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(recall_again=false)", False)])
+def test_a_reply_recalls_its_second_fact_without_a_prefill(rig, script, policy, found):
+    session, question = (
+        rig.session(budget=400, policy=policy),
+        "What is the zebra keeper's machine called, and its port?",
+    )
+    session.add(
+        scattered("The zebra keeper's machine is called Vega.", "Vega is on port 4711.", "Mira is on port 1234.")
+    )
+    first = session.ask(question, 1, remember=False)
+    script("It is called Vega, and")
+    reply = session.ask(question, 40, ignore_eos=False)
+    assert ("4711" in recalled(first), "4711" in recalled(reply), "1234" in recalled(reply)) == (False, found, False)
+    assert reply.stats.prefilled_tokens == first.stats.prefilled_tokens
+
+
+def test_a_question_finds_its_source_by_title_or_is_limited_to_some_and_the_model_sees_the_name(rig, monkeypatch):
+    session, shown, extend = rig.session(budget=500), [], WorkingSet.extend
+    for number, animal in enumerate(("zebra", "walrus", "otter", "heron", "bison", "lemur")):
+        session.add(
+            f"Lease of the {animal} house\n\n{tiny.text(200)}\n\nThe monthly rent is {number}11.", f"{number}.md"
+        )
+    session.add(tiny.with_fact(2000, "The monthly rent is 911.", start=1), "long.md")
+    monkeypatch.setattr(
+        WorkingSet, "extend", lambda self, new, *a, **k: shown.extend(new) or extend(self, new, *a, **k)
+    )
+    reply = session.ask("What is the monthly rent of the otter house?", remember=False)
+    assert [block.name for block in reply.recalled if "rent" in block.text] == ["2.md"]
+    assert "From 2.md:" in tiny.tokenizer().decode([int(token) for part in shown for token in part.span.tokens])
+    for name, rent in (("4.md", "411"), ("long.md", "911")):
+        shown.clear()
+        assert rent in recalled(session.ask("What is the monthly rent?", remember=False, sources=(name,)))
+        assert {part.span.source for part in shown if not part.span.framing} == {name, None}
+    with pytest.raises(InputError, match="no source named 'gone'"):
+        session.ask("Why?", sources=("gone",))
+
+
+def test_refreshing_prefills_only_the_best_blocks_and_changes_nothing_stored(rig):
+    session, question = rig.session(budget=400), "What is the zebra keeper's code?"
+    session.add(tiny.with_fact(2000, "The zebra keeper's code is 4711."))
+    plain = session.ask(question, remember=False)
+    fresh = rig.session(policy="evoke(refresh_blocks=1)").ask(question, remember=False)
+    assert [block.tier for block in fresh.recalled].count("recomputed") == 1
+    assert 0 < fresh.stats.prefilled_tokens - plain.stats.prefilled_tokens <= 64
+    again = rig.session(policy="evoke").ask(question, remember=False)
+    assert (again.text, again.stats.recomputed_tokens) == (plain.text, 0)
+
+
+@pytest.mark.parametrize("question", ["Summarise this.", "List every code."])
+def test_scope_all_attends_to_every_block_without_prefilling_any(rig, monkeypatch, question):
+    session, shown, extend = rig.session(budget=400), [], WorkingSet.extend
+    for name in "ab":
+        session.add(tiny.text(3000, start=ord(name) - 97), name)
+    session.release()
+    blocks = {block for message in session.inner.transcript.in_order() for block in message.blocks}
+    assert session.ask(question, remember=False).stats.context_share < 0.1
+    monkeypatch.setattr(
+        WorkingSet, "extend", lambda self, new, *a, **k: shown.extend(new) or extend(self, new, *a, **k)
+    )
+    monkeypatch.setattr(notes, "supported_lines", lambda note, text, _: [f"{len(shown)} {text[:200]}"])
+    reply = session.ask(question, 30, scope="all")
+    assert {part.span for part in shown if part.origin.name == "STORED"} == blocks
+    assert (reply.stats.context_share, reply.stats.recomputed_tokens, reply.stats.generated_tokens) == (1, 0, 30)
+    assert reply.text.startswith("- ") == question.startswith("List")
+    assert reply.stats.peak_hot_tokens <= 400
+    assert session.ask("And then?").stats.recomputed_tokens == 0
+    with pytest.raises(BudgetError, match="needs a budget of at least"):
+        session.ask(tiny.text(300), scope="all")
+
+
+def test_notes_lose_what_the_text_does_not_support():
+    text, note = (
+        "Ticket 4711 is overdue: the roof leaks.",
+        "Here are the tickets:\n1. Ticket 4711: roof leaks\n2. Ticket 4712: roof leaks\n3. None\n- Ticket 4711",
+    )
+    assert notes.distinct(notes.supported_lines(note, text, "List every ticket.")) == ["Ticket 4711: roof leaks"]
+
+
+def test_what_counts_as_a_follow_up():
+    assert all(map(queries.is_follow_up, ("And when?", "Why?", "How much does it cost?", "What about the south gate?")))
+    assert not any(
+        map(queries.is_follow_up, ("Which port does the zebra server use?", "What did Jon do with his car?"))
+    )
