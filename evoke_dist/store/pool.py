@@ -9,8 +9,8 @@ from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
+from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.members import Members, Roster
-from evoke_dist.store.replicated_log import ReplicatedLog
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.interface import Deliver
 

@@ -14,13 +14,13 @@ import grpc
 
 from evoke_dist.blocks.keys import UNLOGGED, BlockKey
 from evoke_dist.errors import AccessError, StoreError
-from evoke_dist.store.cold import ColdTier
+from evoke_dist.store.disk.recovery import check_databases, mark_broken
 from evoke_dist.store.folder import DataFolder
-from evoke_dist.store.logs import Logs
-from evoke_dist.store.recovery import check_databases, mark_broken
-from evoke_dist.store.tiers import Place, Tiers
+from evoke_dist.store.logs.local import Logs
+from evoke_dist.store.tiers.cache import Place, Tiers
+from evoke_dist.store.tiers.cold import ColdTier
+from evoke_dist.store.tiers.warm import WarmTier
 from evoke_dist.store.ucx_service import UcxService
-from evoke_dist.store.warm import WarmTier
 from evoke_dist.transport import rpc, wire
 from evoke_dist.transport import store_pb2 as pb
 

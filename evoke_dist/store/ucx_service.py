@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from evoke_dist.errors import StoreError
-from evoke_dist.store.tiers import Tiers
+from evoke_dist.store.tiers.cache import Tiers
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.ucx_connection import Connection, UcxError
 

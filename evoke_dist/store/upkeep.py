@@ -11,10 +11,10 @@ from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import DamagedError, EvokeError, FencedError
 from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
-from evoke_dist.store.logs import Logs
+from evoke_dist.store.logs.local import Logs
+from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.members import Members
-from evoke_dist.store.replicated_log import ReplicatedLog
-from evoke_dist.store.tiers import Tiers
+from evoke_dist.store.tiers.cache import Tiers
 from evoke_dist.transport import store_pb2 as pb
 
 _KEYS_PER_ROUND = 1024

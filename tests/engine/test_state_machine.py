@@ -14,9 +14,9 @@ from evoke_dist.blocks.format import pack, unpack
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.scheduler.page_pool import Account, PagePool
 from evoke_dist.errors import UnavailableError
-from evoke_dist.store.cold import ColdTier
-from evoke_dist.store.tiers import Tiers
-from evoke_dist.store.warm import WarmTier
+from evoke_dist.store.tiers.cache import Tiers
+from evoke_dist.store.tiers.cold import ColdTier
+from evoke_dist.store.tiers.warm import WarmTier
 
 CAPACITY, WARM_BYTES, COLD_BYTES, TOKEN_BYTES = 100, 20_000, 40_000, 300
 BLOCKS, PICK = st.integers(1, 12), st.integers(0, 11)

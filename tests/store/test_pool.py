@@ -12,7 +12,7 @@ import pytest
 from evoke_dist.blocks.format import pack
 from evoke_dist.errors import DiskError, FencedError, StoreFullError, UnavailableError
 from evoke_dist.store import link, placement, upkeep
-from evoke_dist.store.replicated_log import ReplicatedLog
+from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.server import Limits, StoreServer
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import ucx

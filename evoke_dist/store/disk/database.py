@@ -8,7 +8,7 @@ import lmdb
 import numpy as np
 
 from evoke_dist.errors import StoreError
-from evoke_dist.store.pages import NODE, NUMBER, ON_OWN_PAGES, PAGE_HEADER_BYTES
+from evoke_dist.store.disk.pages import NODE, NUMBER, ON_OWN_PAGES, PAGE_HEADER_BYTES
 
 PAGE_BYTES = 4096
 DATA_FILE = "data.mdb"

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from evoke_dist.blocks.format import pack, unpack
 from evoke_dist.errors import StoreError
-from evoke_dist.store.cold import ColdTier
 from evoke_dist.store.server import Limits, StoreServer
-from evoke_dist.store.tiers import Tiers
-from evoke_dist.store.warm import WarmTier
+from evoke_dist.store.tiers.cache import Tiers
+from evoke_dist.store.tiers.cold import ColdTier
+from evoke_dist.store.tiers.warm import WarmTier
 from tests.rig import LIMITS
 
 MIB = 1 << 20

@@ -12,8 +12,8 @@ import xxhash
 
 from evoke_dist.blocks.keys import KEY_BYTES
 from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError
-from evoke_dist.store.database import DATA_FILE, FAILURES, is_broken, open_database
-from evoke_dist.store.pages import Snapshot
+from evoke_dist.store.disk.database import DATA_FILE, FAILURES, is_broken, open_database
+from evoke_dist.store.disk.pages import Snapshot
 from evoke_dist.store.placement import log_id
 from evoke_dist.telemetry.machine import format_bytes
 from evoke_dist.transport import store_pb2 as pb

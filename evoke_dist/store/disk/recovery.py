@@ -10,10 +10,10 @@ from pathlib import Path
 import lmdb
 
 from evoke_dist.errors import DamagedError, DiskError, StoreError
-from evoke_dist.store import logs
-from evoke_dist.store.database import DATA_FILE, open_database
+from evoke_dist.store.disk.database import DATA_FILE, open_database
+from evoke_dist.store.disk.pages import CATALOGUE, Snapshot
 from evoke_dist.store.folder import DataFolder, sync_names
-from evoke_dist.store.pages import CATALOGUE, Snapshot
+from evoke_dist.store.logs import local as logs
 
 _BROKEN = "broken"
 _DRAFT, _REBUILT = "logs-draft", "logs-rebuilt"

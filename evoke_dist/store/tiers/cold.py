@@ -15,8 +15,8 @@ import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.store.database import DATA_FILE, FAILURES, PAGE_BYTES, is_broken, open_database, place_of
-from evoke_dist.store.warm import Extent
+from evoke_dist.store.disk.database import DATA_FILE, FAILURES, PAGE_BYTES, is_broken, open_database, place_of
+from evoke_dist.store.tiers.warm import Extent
 from evoke_dist.transport.block_file import BlockFile
 
 _USE = struct.Struct("<Qd")

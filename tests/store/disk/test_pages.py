@@ -9,11 +9,11 @@ import lmdb
 import pytest
 
 from evoke_dist.errors import DamagedError
-from evoke_dist.store.database import open_database
+from evoke_dist.store.disk.database import open_database
+from evoke_dist.store.disk.pages import Snapshot
+from evoke_dist.store.disk.recovery import check_databases, mark_broken
 from evoke_dist.store.folder import DataFolder, Membership
-from evoke_dist.store.logs import Logs
-from evoke_dist.store.pages import Snapshot
-from evoke_dist.store.recovery import check_databases, mark_broken
+from evoke_dist.store.logs.local import Logs
 from evoke_dist.transport import store_pb2 as pb
 
 TABLES, LIMIT_BYTES, PAGE_BYTES = ("one", "two"), 8 << 20, 4096

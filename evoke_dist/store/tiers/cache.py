@@ -12,8 +12,8 @@ from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer, key_of, unpack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import StoreError
-from evoke_dist.store.cold import ColdTier
-from evoke_dist.store.warm import Extent, WarmTier
+from evoke_dist.store.tiers.cold import ColdTier
+from evoke_dist.store.tiers.warm import Extent, WarmTier
 
 _TICKET_BYTES = 16  # no key is this long
 _COMMIT_BYTES = 16 << 20

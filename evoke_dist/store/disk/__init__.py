@@ -1,0 +1,1 @@
+"""The LMDB files of a store: how they are opened, checked and rebuilt."""

@@ -1,0 +1,1 @@
+"""Session logs: the copies that one store keeps, and the protocol that replicates them."""
