@@ -31,7 +31,7 @@ class StoreActor:
         """Opens the store if it is not open, and keeps the membership if it is newer."""
         with self._syncing:
             try:
-                if self._server and self._server.must_start_anew:
+                if self._server and self._server.needs_restart:
                     broken, self._server = self._server, None
                     broken.close()
                 server = self._server = self._server or self._open(nodes_on_host, secret)
@@ -41,7 +41,7 @@ class StoreActor:
             server.secret = secret  # a router that was deployed anew has another
             if membership.version > self._membership.version:
                 with contextlib.suppress(OSError):  # on a full disk it can still serve, and the next round tries again
-                    server.folder.keep_membership(membership)
+                    server.folder.save_membership(membership)
                     self._membership = membership
         machine.return_free_memory()
         return StoreState(server.folder.store_id, server.address, self._membership, entries=self._journal.take())

@@ -1,4 +1,4 @@
-"""A store's data folder: its format version, its identity, and the lock that keeps it to one owner."""
+"""A store's data folder: its format version, the store's id, and the lock that allows only one owner."""
 
 import contextlib
 import dataclasses
@@ -18,12 +18,12 @@ _MEMBERSHIP = "membership.json"
 
 @dataclass(frozen=True)
 class Membership:
-    """Which stores may hold logs. Every store keeps a copy, so that a new router can tell who is missing."""
+    """The stores that may hold logs. Every store saves this list, so that a new router can tell which are missing."""
 
     version: int = 0
     stores: tuple[str, ...] = ()
     log_copies: int = 1
-    draining: tuple[str, ...] = ()  # these are to hold nothing, and their nodes' engines to serve nothing
+    draining: tuple[str, ...] = ()  # stores being emptied; the engines on their nodes get no sessions
 
 
 class DataFolder:
@@ -31,7 +31,7 @@ class DataFolder:
         self.path = path
         self._manifest = path / "store.json"
         try:
-            self._read_id()  # a newer format is refused before anything is touched
+            self._read_id()  # rejects a newer format before anything is written
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (path / "owner.lock").open("a")
             try:
@@ -39,18 +39,18 @@ class DataFolder:
             except BlockingIOError:
                 self._lock.close()
                 raise FolderInUseError(f"the data folder {path} is in use by another store") from None
-            self.store_id = self._read_id() or self._create()
+            self.store_id = self._read_id() or self.assign_new_id()
         except OSError as error:
             raise StoreError(f"cannot use the data folder {path}: {error.strerror}") from None
 
     @property
-    def was_left_in_use(self) -> bool:
-        """Whether its last owner died."""
+    def had_unclean_exit(self) -> bool:
+        """Whether the previous owner exited without closing the store. The lock file is then not empty."""
         return os.fstat(self._lock.fileno()).st_size > 0
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        self._lock.truncate(1)  # which even a full disk allows
+        self._lock.truncate(1)  # unlike a write, this works on a full disk
         yield
         self._lock.truncate(0)
 
@@ -58,37 +58,36 @@ class DataFolder:
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
         return self.path / name
 
-    def membership(self) -> Membership:
+    def load_membership(self) -> Membership:
         if not (path := self.path / _MEMBERSHIP).exists():
             return Membership()
         try:
-            kept = json.loads(path.read_bytes())
-            return Membership(
-                kept["version"], tuple(kept["stores"]), kept["log_copies"], tuple(kept.get("draining", ()))
-            )
+            saved = json.loads(path.read_bytes())
+            stores, draining = tuple(saved["stores"]), tuple(saved.get("draining", ()))
+            return Membership(saved["version"], stores, saved["log_copies"], draining)
         except (OSError, ValueError, KeyError, TypeError):
-            raise StoreError(
-                f"{path} is damaged: copy another store's over it, or delete it if there is none"
-            ) from None
+            raise StoreError(f"{path} is damaged: copy it from another store, or delete it if there is none") from None
 
-    def keep_membership(self, membership: Membership) -> None:
-        self._write(_MEMBERSHIP, json.dumps(dataclasses.asdict(membership)).encode())
+    def save_membership(self, membership: Membership) -> None:
+        self._write_atomically(_MEMBERSHIP, json.dumps(dataclasses.asdict(membership)).encode())
 
-    def renew_id(self) -> None:
-        self.store_id = self._create()
+    def assign_new_id(self) -> str:
+        store_id = uuid.uuid4().hex
+        self._write_atomically(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
+        self.store_id = store_id
+        return store_id
 
     def close(self) -> None:
         self._lock.close()
 
-    def _write(self, name: str, content: bytes) -> None:
-        """Replaces a small file durably, and all at once."""
-        draft = self.path / f"{name}.new"
-        with draft.open("wb") as file:
+    def _write_atomically(self, name: str, content: bytes) -> None:
+        temporary = self.path / f"{name}.new"
+        with temporary.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.path / name)
-        sync_names(self.path)
+        temporary.replace(self.path / name)
+        fsync_folder(self.path)
 
     def _read_id(self) -> str | None:
         if not self._manifest.exists():
@@ -102,16 +101,11 @@ class DataFolder:
                 )
             return str(manifest["store_id"])
         except (ValueError, KeyError, TypeError):
-            raise StoreError(f"{self._manifest} is damaged, or is not EVOKE's: use another data folder") from None
-
-    def _create(self) -> str:
-        store_id = uuid.uuid4().hex
-        self._write(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
-        return store_id
+            raise StoreError(f"{self._manifest} is damaged, or is not an EVOKE file: use another data folder") from None
 
 
-def sync_names(folder: Path) -> None:
-    """Makes it durable that files were made or renamed in it."""
+def fsync_folder(folder: Path) -> None:
+    """Makes the creation and renaming of files in this folder durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

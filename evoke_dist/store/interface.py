@@ -1,4 +1,4 @@
-"""The store pool as an engine sees it. Importing this needs neither gRPC nor LMDB."""
+"""The interface that an engine uses to reach the store pool. Importing it needs neither gRPC nor LMDB."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
@@ -9,38 +9,38 @@ from evoke_dist.transport.interface import Deliver
 
 
 class SessionLog(Protocol):
-    """The right to write one session's log, until another writer opens it."""
+    """A handle for writing one session's log. It stops working when another writer opens the same log."""
 
     def read(self) -> Iterator[tuple[str, bytes]]:
-        """Each entry's request id and payload."""
+        """Yields the request id and the payload of each entry, oldest first."""
 
     def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes], kv_bytes: int = 0) -> None:
-        """Durable on return. After any error but StoreFullError, the log must be opened again."""
+        """Returns once the entry is durable. After any error except StoreFullError, the caller must reopen the log."""
 
     def delete(self) -> None: ...
 
 
 class Storage(Protocol):
-    """Blocks are a cache: a store that fails to take or give one costs a recompute, never an error."""
+    """Stores KV blocks and session logs. Blocks are a cache: losing one costs a recompute, and raises no error."""
 
     def put(self, blocks: Sequence[Buffer]) -> None: ...
 
     def has(self, keys: Sequence[BlockKey]) -> set[BlockKey]: ...
 
     def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
-        """Delivers each block at most once, perhaps from other threads, and none after returning."""
+        """Calls `deliver` at most once for each block, possibly from other threads, and never after returning."""
 
     def moved_bytes(self) -> dict[str, int]:
-        """By transport. Where gRPC stands in for UCX, its name gives the reason."""
+        """Returns the bytes transferred, by transport name. After a fallback to gRPC, the name includes the reason."""
 
     def stored_bytes(self, tenant: str) -> int:
-        """What the tenant's logs and their KV take, as one copy."""
+        """Returns the size of the tenant's logs and their KV, not counting replicas."""
 
     def open_log(self, tenant: str, name: str) -> SessionLog:
-        """Creates the log or takes it over."""
+        """Creates the log, or takes it over from its previous writer."""
 
     def erase_log(self, tenant: str, name: str) -> None:
-        """Even a damaged one."""
+        """Deletes the log without reading it, so this also works on a damaged log."""
 
     def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
-        """Its entries' payloads, without taking it over."""
+        """Yields the payload of each entry, without taking the log over."""

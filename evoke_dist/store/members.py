@@ -1,8 +1,8 @@
-"""The stores of a pool, as one of its clients knows them, and calls to several of them at once."""
+"""A client's view of the pool: which stores exist, and how to call several of them in parallel."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -17,10 +17,10 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Roster:
     addresses: Mapping[str, str]  # by store id
-    replicas: int = 1  # how many copies of each block and log are wanted
+    replicas: int = 1  # the target number of copies of each block and log
     absent: frozenset[str] = frozenset()  # stores that may hold logs, but are not running
-    log_copies: int = 1  # how many copies every log is known to have: so many silent stores could hide one
-    draining: frozenset[str] = frozenset()  # stores that are read from, but given nothing
+    log_copies: int = 1  # every log has at least this many copies; if as many stores are down, a log may be hidden
+    draining: frozenset[str] = frozenset()  # stores that still serve reads, but get no new data
     secret: str = field(default="", repr=False)
 
     @property
@@ -28,17 +28,17 @@ class Roster:
         return [id for id in self.addresses if id not in self.draining]
 
     def homes(self, key: bytes) -> list[str]:
-        """The stores that should have it."""
+        """Returns the ids of the stores that should hold this key."""
         return placement.ranked(key, self.serving)[: self.replicas]
 
 
 @dataclass
-class Answers(Generic[T]):
+class CallResults(Generic[T]):
     results: dict[str, T] = field(default_factory=dict)  # by store id
     errors: dict[str, EvokeError] = field(default_factory=dict)
 
     def all(self) -> dict[str, T]:
-        """The results, unless any call failed."""
+        """Returns the results, or raises the first error if any call failed."""
         for error in self.errors.values():
             raise error
         return self.results
@@ -64,21 +64,24 @@ class Members:
         }
         self.roster = roster
 
+    def responsive(self) -> list[Link]:
+        return [link for link in self.links.values() if link.responsive]
+
     def ranked(self, key: bytes) -> list[Link]:
-        """The responsive stores that take data, in this key's order of preference."""
+        """Returns the responsive stores that accept new data, sorted by preference for this key."""
         links, draining = self.links, self.roster.draining
         return [links[id] for id in placement.ranked(key, links) if links[id].responsive and id not in draining]
 
-    def reachable(self, timeout_seconds: float = CONTROL_SECONDS, shunned: bool = True) -> dict[Link, pb.Description]:
-        """The stores that answer now. A long call goes only to these, so that a frozen one costs a short deadline."""
+    def reachable(self, timeout_seconds: float = CONTROL_SECONDS, retry: bool = True) -> dict[Link, pb.Description]:
+        """Pings the stores, so that a slow call can skip frozen ones. `retry` includes those that failed recently."""
         links = self.links
-        asked = [link for link in links.values() if shunned or link.responsive] or links.values()
+        asked = [link for link in links.values() if retry or link.responsive] or links.values()
         answers = self.ask(asked, lambda link: link.call("Describe", pb.Empty(), timeout_seconds))
         return {links[id]: description for id, description in sorted(answers.results.items())}
 
-    def ask(self, links: Iterable[Link], call: Callable[[Link], T]) -> Answers[T]:
-        """Calls them all at once, and returns when every call has ended."""
-        answers = Answers[T]()
+    def ask(self, links: Iterable[Link], call: Callable[[Link], T]) -> CallResults[T]:
+        """Runs `call` for every link in parallel, and waits for all. The first one runs on the caller's thread."""
+        answers = CallResults[T]()
 
         def attempt(link: Link) -> None:
             try:
@@ -92,9 +95,8 @@ class Members:
             for link in links[:1]:
                 attempt(link)
         finally:
-            for failure in [other.exception() for other in others]:
-                if failure:
-                    raise failure
+            for other in wait(others).done:
+                other.result()
         return answers
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Rendezvous hashing: anyone who knows the stores knows where a key lives, with no directory to ask."""
+"""Places keys on stores by rendezvous hashing. A client needs only the list of stores, so there is no directory."""
 
 from collections.abc import Iterable
 
@@ -13,5 +13,5 @@ def log_id(log: pb.LogName) -> bytes:
 
 
 def ranked(key: bytes, store_ids: Iterable[str]) -> list[str]:
-    """The stores in this key's order of preference. A store that joins or leaves changes no others' order."""
+    """Sorts the stores by preference for this key. Adding or removing a store does not reorder the others."""
     return sorted(store_ids, key=lambda store_id: xxhash.xxh3_64_intdigest(key + store_id.encode()))

@@ -1,4 +1,4 @@
-"""The client of the store pool: it places blocks and logs on their replicas, and reads from several at once."""
+"""The client of the store pool. It writes blocks and logs to their replicas, and reads from stores in parallel."""
 
 import logging
 from collections import defaultdict
@@ -14,7 +14,7 @@ from evoke_dist.store.members import Members, Roster
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.interface import Deliver
 
-_SPARE_CHOICES = 2  # until the pool is rebalanced, a block may still be on stores that it now ranks lower
+_EXTRA_CANDIDATES = 2  # until the pool is rebalanced, a block may still be on a lower-ranked store
 _log = logging.getLogger(__name__)
 
 
@@ -24,30 +24,30 @@ class StorePool:
         self._local_store: str | None = None
 
     def update(self, roster: Roster, local_store: str | None = None) -> None:
-        """Of a block's replicas, the one on this node is read first."""
+        """Switches to a new roster. Reads try `local_store` first, if it is one of the block's replicas."""
         self.members.update(roster)
         self._local_store = local_store
 
     def put(self, blocks: Sequence[Buffer]) -> None:
-        """Returns once each block is on all its replicas. A store that fails is replaced by the next in rank."""
+        """Returns once each block is on all its replicas. If a store fails, the next one in rank gets its blocks."""
         by_key = {key: block for block in blocks if (key := key_of(block))}
         tried: set[tuple[BlockKey, Link]] = set()
-        shares = defaultdict[Link, list[Buffer]](list)
+        batches = defaultdict[Link, list[Buffer]](list)
         while True:
-            shares.clear()
+            batches.clear()
             for key, block in by_key.items():
                 for link in self.members.ranked(key)[: self.members.roster.replicas]:
                     if (key, link) not in tried:
                         tried.add((key, link))
-                        shares[link].append(block)
-            errors = self.members.ask(shares, lambda link: link.write(shares[link])).errors
+                        batches[link].append(block)
+            errors = self.members.ask(batches, lambda link: link.write(batches[link])).errors
             if not errors:
                 return
             _log.warning("blocks were not stored: %s", next(iter(errors.values())))
 
     def has(self, keys: Sequence[BlockKey]) -> set[BlockKey]:
         found: set[BlockKey] = set()
-        self._look_up(keys, found, lambda link, share: found.update(link.call("HasBlocks", pb.Keys(keys=share)).keys))
+        self._look_up(keys, found, lambda link, batch: found.update(link.call("HasBlocks", pb.Keys(keys=batch)).keys))
         return found
 
     def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
@@ -58,22 +58,21 @@ class StorePool:
                 found.add(key)
                 deliver(key, tier, payload)
 
-        self._look_up(keys, found, lambda link, share: link.read(share, deliver_once))
+        self._look_up(keys, found, lambda link, batch: link.read(batch, deliver_once))
 
     def moved_bytes(self) -> dict[str, int]:
         return dict(self.members.moved_bytes)
 
     def stored_bytes(self, tenant: str) -> int:
-        links, asked = [link for link in self.members.links.values() if link.responsive], pb.LogName(tenant=tenant)
-        return sum(
-            self.members.ask(links, lambda link: int(link.call("MeasureTenant", asked).used_bytes)).results.values()
-        )
+        request = pb.LogName(tenant=tenant)
+        answers = self.members.ask(self.members.responsive(), lambda link: link.call("MeasureTenant", request))
+        return sum(usage.used_bytes for usage in answers.results.values())
 
     def open_log(self, tenant: str, name: str) -> ReplicatedLog:
         return ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))
 
     def erase_log(self, tenant: str, name: str) -> None:
-        ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name), erases=True)
+        ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name), erase=True)
 
     def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
         return (entry.payload for entry in survey.read_log(self.members, tenant, name))
@@ -84,18 +83,18 @@ class StorePool:
     def _look_up(
         self, keys: Sequence[BlockKey], found: set[BlockKey], ask: Callable[[Link, list[BlockKey]], None]
     ) -> None:
-        """Asks each key's best store, all stores at once, and then the next best for what `found` still lacks."""
+        """Asks each key's first-ranked store, then the next one, until `ask` has added the key to `found`."""
         replicas = self.members.roster.replicas
-        choices = {key: self.members.ranked(key)[: replicas + _SPARE_CHOICES] for key in keys}
+        candidates = {key: self.members.ranked(key)[: replicas + _EXTRA_CANDIDATES] for key in keys}
         draining = [link for id, link in self.members.links.items() if id in self.members.roster.draining]
-        for links in choices.values():
+        for links in candidates.values():
             links[:replicas] = sorted(links[:replicas], key=lambda link: link.store_id != self._local_store)
-            if draining:  # a block may move between two looks, so its home is asked again last
+            if draining:  # the block may move off a draining store meanwhile, so ask its first replica again
                 links += draining + links[:1]
-        shares = defaultdict[Link, list[BlockKey]](list)
-        while choices := {key: links for key, links in choices.items() if links and key not in found}:
-            shares.clear()
-            for key, links in choices.items():
+        batches = defaultdict[Link, list[BlockKey]](list)
+        while candidates := {key: links for key, links in candidates.items() if links and key not in found}:
+            batches.clear()
+            for key, links in candidates.items():
                 if (link := links.pop(0)).responsive:
-                    shares[link].append(key)
-            self.members.ask(shares, lambda link: ask(link, shares[link]))
+                    batches[link].append(key)
+            self.members.ask(batches, lambda link: ask(link, batches[link]))

@@ -1,9 +1,9 @@
-"""A store: one data folder, its tiers and its logs, served over gRPC."""
+"""The store server. It owns one data folder, and serves its blocks and logs over gRPC. store.proto has the API."""
 
 import hmac
 import ipaddress
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from evoke_dist.blocks.keys import UNLOGGED, BlockKey
 from evoke_dist.errors import AccessError, StoreError
 from evoke_dist.store.disk.recovery import check_databases, mark_broken
 from evoke_dist.store.folder import DataFolder
-from evoke_dist.store.logs.local import Logs
-from evoke_dist.store.tiers.cache import Place, Tiers
+from evoke_dist.store.logs.local import LocalLogs
+from evoke_dist.store.tiers.cache import BlockLocation, TieredCache
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
 from evoke_dist.store.ucx_service import UcxService
@@ -25,8 +25,7 @@ from evoke_dist.transport import rpc, wire
 from evoke_dist.transport import store_pb2 as pb
 
 _THREADS = 64
-_KEYS_PER_MESSAGE = 10_000
-_GRACE_SECONDS = 10
+_SHUTDOWN_SECONDS = 10
 _TIER_CODES: dict[str, Any] = {tier: code for code, tier in wire.TIERS.items()}
 
 
@@ -42,37 +41,37 @@ class StoreServer:
         if not secret and not ipaddress.ip_address(host).is_loopback:
             raise StoreError(f"a store will not listen on {host} without the cluster's secret")
         self.secret = secret
-        self.scrub_at = 0.0  # by the monotonic clock
-        with ExitStack() as opened:
-            self.folder = opened.enter_context(closing(DataFolder(path)))
-            self.membership = self.folder.membership()  # as it was kept
+        self.scrub_at = 0.0  # when the logs are next checked, in time.monotonic() seconds
+        with ExitStack() as resources:
+            self.folder = resources.enter_context(closing(DataFolder(path)))
+            self.membership = self.folder.load_membership()  # as of start-up
             check_databases(self.folder)
-            opened.enter_context(self.folder.in_use())
-            self.logs = opened.enter_context(closing(Logs(self.folder.subfolder("logs"), limits.log_bytes)))
+            resources.enter_context(self.folder.in_use())
+            self.logs = resources.enter_context(closing(LocalLogs(self.folder.subfolder("logs"), limits.log_bytes)))
             cold = ColdTier(self.folder.subfolder("blocks"), limits.cold_bytes)
-            self.tiers = opened.enter_context(closing(Tiers(WarmTier(limits.warm_bytes), cold)))
-            self._ucx = opened.enter_context(closing(UcxService(self.tiers, host)))
-            threads = opened.enter_context(ThreadPoolExecutor(_THREADS, "evoke-store"))
+            self.tiers = resources.enter_context(closing(TieredCache(WarmTier(limits.warm_bytes), cold)))
+            self._ucx = resources.enter_context(closing(UcxService(self.tiers, host)))
+            threads = resources.enter_context(ThreadPoolExecutor(_THREADS, "evoke-store"))
             handlers = rpc.handlers(
                 wire.SERVICE, lambda name: lambda request, _: getattr(self, name)(request), wire.SERIALIZERS
             )
-            server = grpc.server(threads, [handlers], [rpc.Gate(self._check_secret)], rpc.OPTIONS)
+            server = grpc.server(threads, [handlers], [rpc.AuthInterceptor(self._authenticate)], rpc.OPTIONS)
             self.address = f"{host}:{server.add_insecure_port(f'{host}:0')}"
             server.start()
-            opened.callback(lambda: server.stop(_GRACE_SECONDS).wait())
-            self._opened = opened.pop_all()
+            resources.callback(lambda: server.stop(_SHUTDOWN_SECONDS).wait())
+            self._resources = resources.pop_all()
 
     @property
-    def must_start_anew(self) -> bool:
-        """Whether it has a broken database that closing and opening it would replace."""
+    def needs_restart(self) -> bool:
+        """Whether an LMDB file is corrupt. Closing the store and opening it again replaces that file."""
         return self.tiers.cold.broken or self.logs.broken
 
     def close(self) -> None:
-        """Writes every warm block to the cold tier, and gives the folder up."""
+        """Flushes the warm tier to disk, and unlocks the data folder."""
         for name, database in (("blocks", self.tiers.cold), ("logs", self.logs)):
             if database.broken:
                 mark_broken(self.folder.path / name)
-        self._opened.close()
+        self._resources.close()
 
     def Describe(self, _: pb.Empty) -> pb.Description:
         warm, cold = self.tiers.warm, self.tiers.cold
@@ -127,12 +126,12 @@ class StoreServer:
         return pb.Keys(keys=[key for key in _keys(request) if not self.tiers.keeps(key)])
 
     def ListReferences(self, _: pb.Empty) -> Iterator[pb.Keys]:
-        for header in self.logs.headers():
-            yield from _in_messages(self.logs.references(header.log) if header.length else [])
+        for log in [header.log for header in self.logs.headers() if header.length]:
+            yield from (pb.Keys(keys=keys) for keys in wire.key_batches(self.logs.references(log)))
 
     def SweepBlocks(self, parts: Iterator[pb.Sweep]) -> pb.Empty:
         referenced, last = set[bytes](), pb.Sweep()
-        for last in parts:  # the grace comes last, so a stream that is cut short sweeps nothing
+        for last in parts:  # only the last message has the grace period, so a truncated stream removes nothing
             referenced.update(last.referenced)
         unused, spaces = self.tiers.cold.unused_for(last.grace_seconds or math.inf), tuple(last.spaces) or b""
         self.tiers.remove(
@@ -141,7 +140,7 @@ class StoreServer:
         return pb.Empty()
 
     def ListBlocks(self, _: pb.Empty) -> Iterator[pb.Keys]:
-        yield from _in_messages(self.tiers.saved_keys())
+        yield from (pb.Keys(keys=keys) for keys in wire.key_batches(self.tiers.saved_keys()))
 
     def StatBlocks(self, request: pb.Keys) -> pb.Locations:
         return _locations(self.tiers.stat(_keys(request)))
@@ -151,7 +150,7 @@ class StoreServer:
         return pb.Empty()
 
     def Verify(self, check: pb.Check) -> pb.Findings:
-        if not self.logs.check_file():  # the store is about to start anew, and LMDB might crash on the way
+        if not self.logs.check_file():  # reading a corrupt file could crash LMDB, and the store will restart anyway
             return pb.Findings(log_file_is_broken=True)
         if check.dropped_headers:
             self.logs.drop_damaged(check.dropped_headers)
@@ -160,7 +159,7 @@ class StoreServer:
         return pb.Findings(blocks=blocks, logs=logs, damaged_blocks=damaged_blocks, damaged_logs=damaged_logs)
 
     def MeasureTenant(self, log: pb.LogName) -> pb.TierUse:
-        return pb.TierUse(used_bytes=self.logs.share_bytes(log.tenant))
+        return pb.TierUse(used_bytes=self.logs.tenant_bytes(log.tenant))
 
     def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:
         return self.logs.header(log)
@@ -187,17 +186,12 @@ class StoreServer:
         self.logs.drop(request.log, request.epoch)
         return pb.Empty()
 
-    def _check_secret(self, _: str, authorization: str) -> None:
+    def _authenticate(self, _: str, authorization: str) -> None:
         if self.secret and not hmac.compare_digest(authorization.encode(), f"Bearer {self.secret}".encode()):
-            raise AccessError(f"the store at {self.address} takes requests only with the cluster's secret")
+            raise AccessError(f"the store at {self.address} rejected the request: it needs the cluster's secret")
 
 
-def _in_messages(keys: Sequence[bytes]) -> Iterator[pb.Keys]:
-    for start in range(0, len(keys), _KEYS_PER_MESSAGE):
-        yield pb.Keys(keys=keys[start : start + _KEYS_PER_MESSAGE])
-
-
-def _locations(places: list[Place | None]) -> pb.Locations:
+def _locations(places: list[BlockLocation | None]) -> pb.Locations:
     found = pb.Locations()
     for place in places:
         location = found.locations.add()

@@ -1,4 +1,4 @@
-"""Questions put to every store of a pool."""
+"""Read-only queries that go to many stores of a pool and merge their answers."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -9,19 +9,20 @@ from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
 from evoke_dist.transport import store_pb2 as pb
 
-Copies = dict[str, pb.LogHeader]  # of one log, by store id
+Copies = dict[str, pb.LogHeader]  # the headers of one log's copies, by store id
 
 
 def describe(members: Members) -> list[StoreInfo]:
-    """The stores that answer."""
-    return [
-        StoreInfo(link.store_id, link.channel.address, _use(it.warm), _use(it.cold), _use(it.logs), it.damaged_blocks)
-        for link, it in members.reachable().items()
-    ]
+    """Returns the tier usage of each store that answers."""
+    stores = []
+    for link, info in members.reachable().items():
+        usage = [TierUse(tier.blocks, tier.used_bytes, tier.limit_bytes) for tier in (info.warm, info.cold, info.logs)]
+        stores.append(StoreInfo(link.store_id, link.channel.address, usage[0], usage[1], usage[2], info.damaged_blocks))
+    return stores
 
 
 def log_copies(members: Members, links: Collection[Link] | None = None) -> tuple[dict[bytes, Copies], int]:
-    """Each log's headers, and the number of stores that did not answer."""
+    """Returns the copies of every log, by log id, and the number of stores that did not answer."""
     asked = members.reachable() if links is None else links
     answers = members.ask(asked, lambda link: list(link.stream("ListLogs", pb.Empty())))
     copies: dict[bytes, Copies] = {}
@@ -33,7 +34,7 @@ def log_copies(members: Members, links: Collection[Link] | None = None) -> tuple
 
 
 def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
-    """How many of these stores have each block."""
+    """Counts, for each block, how many of these stores have info."""
     listed = members.ask(
         links, lambda link: [key for part in link.stream("ListBlocks", pb.Empty()) for key in part.keys]
     )
@@ -41,7 +42,7 @@ def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
 
 
 def stat(members: Members, links: Collection[Link], keys: Sequence[bytes]) -> dict[bytes, dict[str, pb.Location]]:
-    """Each block's copies, by store id."""
+    """Returns the location of each copy of these blocks, by block key and then by store id."""
     found: dict[bytes, dict[str, pb.Location]] = {}
     for id, answer in members.ask(links, lambda link: link.call("StatBlocks", pb.Keys(keys=keys))).results.items():
         for key, location in zip(keys, answer.locations, strict=True):
@@ -52,16 +53,16 @@ def stat(members: Members, links: Collection[Link], keys: Sequence[bytes]) -> di
 
 def copies_of(members: Members, log: pb.LogName, links: Collection[Link] | None = None) -> Copies:
     if links is None:
-        links = [link for link in members.links.values() if link.responsive] or members.links.values()
+        links = members.responsive() or members.links.values()
     return members.ask(links, lambda link: link.call("GetLogHeader", log)).results
 
 
 def read_log(members: Members, tenant: str, name: str, copies: Copies | None = None) -> Iterator[pb.LogEntry]:
-    """The entries of the newest copy that answers and is whole, without taking the log over."""
+    """Reads the newest copy that is reachable and undamaged, without taking the log over."""
     log, links = pb.LogName(tenant=tenant, name=name), members.links
     copies = copies or copies_of(members, log)
     if not copies or not (best := newest(copies)).epoch:
-        raise UnavailableError(f"no store that answers has the log of {name!r}")
+        raise UnavailableError(f"the log of {name!r} is not on any reachable store")
     *others, last = sorted((id for id in copies if copies[id].epoch == best.epoch), key=lambda id: -copies[id].length)
     for id in others:
         try:
@@ -77,7 +78,3 @@ def newest(copies: Copies) -> pb.LogHeader:
 
 def live_logs(members: Members, links: Collection[Link] | None = None) -> list[pb.LogHeader]:
     return [header for header in map(newest, log_copies(members, links)[0].values()) if header.length]
-
-
-def _use(tier: pb.TierUse) -> TierUse:
-    return TierUse(tier.blocks, tier.used_bytes, tier.limit_bytes)

@@ -1,4 +1,4 @@
-"""Keeping the pool whole: blocks and logs on the stores that should have them, and nothing that no log refers to."""
+"""Pool maintenance: moves blocks and logs to the stores that should hold them, and garbage-collects unused blocks."""
 
 import itertools
 import logging
@@ -11,153 +11,151 @@ from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import DamagedError, EvokeError, FencedError
 from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
-from evoke_dist.store.logs.local import Logs
+from evoke_dist.store.logs.local import LocalLogs
 from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.members import Members
-from evoke_dist.store.tiers.cache import Tiers
+from evoke_dist.store.tiers.cache import TieredCache
 from evoke_dist.transport import store_pb2 as pb
+from evoke_dist.transport import wire
 
 _KEYS_PER_ROUND = 1024
 _BLOCKS_PER_WRITE = 8
-_KEYS_PER_MESSAGE = 10_000
-_MARKS = 3
-_repairing = threading.Lock()  # two at once would take each log from one another
+_MARK_ATTEMPTS = 3
+_repair_lock = threading.Lock()  # two concurrent repairs would keep taking each log over from each other
 _log = logging.getLogger(__name__)
 
 
-def rebalance_blocks(tiers: Tiers, store_id: str, members: Members) -> bool:
-    """Run by each store. It sends its blocks to their replicas, and drops those that it should not have once they
-    are all there. Returns whether that is done.
-    """
+def rebalance_blocks(tiers: TieredCache, store_id: str, members: Members) -> bool:
+    """Copies this store's blocks to their replicas, then drops those that belong elsewhere. False if unfinished."""
     links, roster = members.links, members.roster
     keys, done = tiers.saved_keys(), store_id in links and bool(roster.serving)
     for start in range(0, len(keys) if done else 0, _KEYS_PER_ROUND):
-        shares, foreign = defaultdict[Link, list[BlockKey]](list), set()
+        batches, misplaced = defaultdict[Link, list[BlockKey]](list), set()
         for key in keys[start : start + _KEYS_PER_ROUND]:
             homes = roster.homes(key)
-            for home in homes:
-                if home != store_id:
-                    shares[links[home]].append(key)
+            for home in set(homes) - {store_id}:
+                batches[links[home]].append(key)
             if store_id not in homes:
-                foreign.add(key)
-        failed = _send_lacked(tiers, members, shares)
-        tiers.remove(list(foreign.difference(*(shares[links[id]] for id in failed))))
+                misplaced.add(key)
+        failed = _send_missing(tiers, members, batches)
+        tiers.remove(list(misplaced.difference(*(batches[links[id]] for id in failed))))
         done = done and not failed
     return done
 
 
-def _send_lacked(tiers: Tiers, members: Members, shares: dict[Link, list[BlockKey]]) -> list[str]:
-    """Returns the stores that failed."""
+def _send_missing(tiers: TieredCache, members: Members, batches: dict[Link, list[BlockKey]]) -> list[str]:
+    """Sends each store the blocks of its batch that it does not have. Returns the ids of the stores that failed."""
 
     def send(link: Link) -> None:
-        lacked = link.call("LackedBlocks", pb.Keys(keys=shares[link])).keys
-        blocks = filter(None, map(tiers.cold.get, lacked))
+        missing = link.call("LackedBlocks", pb.Keys(keys=batches[link])).keys
+        blocks = filter(None, map(tiers.cold.get, missing))
         while batch := list(itertools.islice(blocks, _BLOCKS_PER_WRITE)):
             link.write(batch)
 
-    return list(members.ask(shares, send).errors)
+    return list(members.ask(batches, send).errors)
 
 
 def repair_logs(members: Members) -> bool:
-    """Moves each log that is not on its best stores there. Returns whether every log now is.
+    """Moves each log to the stores that should hold it. Returns whether all logs are now in place.
 
-    Moving a log takes it over. An engine that has it open is fenced, and opens it again.
+    Moving a log takes it over, so an engine that has it open gets a FencedError and reopens it.
     """
-    with _repairing:
-        return _repair_logs(members)
+    with _repair_lock:
+        logs, unreachable = survey.log_copies(members)
+        roster = members.roster
+        if unreachable != len(roster.absent) or unreachable >= roster.log_copies or not roster.serving:
+            return False
+        repaired = [_repair_log(members, id, copies) for id, copies in logs.items()]
+        return all(repaired)
 
 
-def _repair_logs(members: Members) -> bool:
-    logs, silent = survey.log_copies(members)
-    done = silent == len(members.roster.absent) and silent < members.roster.log_copies and bool(members.roster.serving)
-    for id, copies in logs.items() if done else ():
-        newest = survey.newest(copies)
-        holders = {store for store, header in copies.items() if header.epoch == newest.epoch}
-        homes = set(members.roster.homes(id))
-        try:
-            if newest.length and not holders == homes == set(newest.replicas):
-                ReplicatedLog(members, newest.log, replicas=len(homes))
-            elif newest.deleted or holders == set(newest.replicas):
-                for stale in [store for store in copies.keys() - holders if copies[store].length]:
-                    try:
-                        members.links[stale].call("DropLog", pb.Seal(log=copies[stale].log, epoch=newest.epoch))
-                    except FencedError:  # by a writer that gave up halfway
-                        ReplicatedLog(members, copies[stale].log)
-        except (EvokeError, KeyError) as error:  # a store may leave meanwhile
-            _log.warning("the log of %r was not repaired: %s", newest.log.name, error)
-            done = False
-    return done
-
-
-def scrub_logs(logs: Logs, members: Members) -> bool:
-    """Run by each store, to find damage while the other replica is still whole. Returns whether that is done."""
+def _repair_log(members: Members, id: bytes, copies: survey.Copies) -> bool:
+    newest, homes = survey.newest(copies), set(members.roster.homes(id))
+    holders = {store for store, header in copies.items() if header.epoch == newest.epoch}
     try:
-        return logs.check_file() and mend_logs(members, logs.verify()[1])
+        if newest.length and not holders == homes == set(newest.replicas):
+            ReplicatedLog(members, newest.log, replicas=len(homes))
+        elif newest.deleted or holders == set(newest.replicas):
+            for stale in [store for store in copies.keys() - holders if copies[store].length]:
+                try:
+                    members.links[stale].call("DropLog", pb.Seal(log=copies[stale].log, epoch=newest.epoch))
+                except FencedError:  # a writer sealed this copy, and then stopped before it finished the takeover
+                    ReplicatedLog(members, copies[stale].log)
+    except (EvokeError, KeyError) as error:  # KeyError: a store left the pool during the repair
+        _log.warning("the log of %r was not repaired: %s", newest.log.name, error)
+        return False
+    return True
+
+
+def scrub_logs(logs: LocalLogs, members: Members) -> bool:
+    """Checks this store's logs, and repairs damaged ones from their other replicas. False if it should be retried."""
+    try:
+        return logs.check_file() and repair_damaged_logs(members, logs.verify()[1])
     except EvokeError as error:
         _log.warning("the logs were not checked: %s", error)
         return False
 
 
-def mend_logs(members: Members, damaged: Iterable[pb.LogHeader]) -> bool:
-    """Opening a log copies it anew to a replica that is damaged. Returns False if another try could mend more.
+def repair_damaged_logs(members: Members, damaged: Iterable[pb.LogHeader]) -> bool:
+    """Reopens each log, which overwrites its damaged copies. Returns False if a retry could repair more.
 
-    A damaged header has no name. `repair_logs` sees that copy as missing.
+    A log with a damaged header has no name, so it is skipped here. `repair_logs` treats that copy as missing.
     """
     done = True
     for log in [header.log for header in damaged if header.log.name]:
         try:
-            with _repairing:
+            with _repair_lock:
                 ReplicatedLog(members, log)
         except EvokeError as error:
-            _log.warning("the damaged log of %r was not mended: %s", log.name, error)
+            _log.warning("the damaged log of %r was not repaired: %s", log.name, error)
             done = done and isinstance(error, DamagedError)
     return done
 
 
 def collect(members: Members, grace_seconds: float) -> bool:
-    """Marks from the logs, then sweeps. Not while a store is silent: it may hold the only log that needs a block."""
-    return _sweep(members, (), lambda: pb.Sweep(grace_seconds=grace_seconds))
+    """Removes blocks that no log refers to. Returns False if a store is unreachable: its logs may need any block."""
+    return _mark_and_sweep(members, (), lambda: pb.Sweep(grace_seconds=grace_seconds))
 
 
 def purge(members: Members, spaces: Collection[bytes], in_use: Callable[[], Iterable[bytes]]) -> int | None:
-    """Collects these key spaces with no grace. Returns the number of blocks that went, or None if a store is silent.
+    """Garbage-collects these key spaces now. Returns the number of blocks removed, or None if a store is unreachable.
 
-    A request that has not been logged yet is spared: by `in_use` for the blocks that it has, and by their time for
-    those that it gets from then on.
+    Running requests have blocks that no log refers to yet. `in_use` lists those that exist, and blocks written after
+    that call are kept because of their timestamps.
     """
     links = members.reachable()
     if len(links) < len(members.links) or not spaces:
         return None
-    before = survey.block_copies(members, links)  # this also writes them to disk, where they get their time
+    before = survey.block_copies(members, links)  # also flushes warm blocks to disk, which gives them timestamps
     started = time.monotonic()
-    if not _sweep(members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces)):
+    if not _mark_and_sweep(
+        members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces)
+    ):
         return None
     return len(before.keys() - survey.block_copies(members, links).keys())
 
 
-def _sweep(members: Members, spared: Iterable[bytes], last: Callable[[], pb.Sweep]) -> bool:
-    links, referenced = members.links.values(), set(spared)
+def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Callable[[], pb.Sweep]) -> bool:
+    links, referenced = members.links.values(), set(keep)
 
     def mark(link: Link) -> None:
         for part in link.stream("ListReferences", pb.Empty()):
             referenced.update(part.keys)
 
     def holders() -> dict[bytes, set[str]] | None:
-        logs, silent = survey.log_copies(members)
-        return None if silent else {id: set(copies) for id, copies in logs.items()}
+        logs, unreachable = survey.log_copies(members)
+        return None if unreachable else {id: set(copies) for id, copies in logs.items()}
 
-    for _ in range(_MARKS):  # a log that moves between stores meanwhile may be seen on neither
+    for _ in range(_MARK_ATTEMPTS):  # marking can miss a log that moves between stores, so repeat if one did
         if (before := holders()) is None or members.ask(links, mark).errors or (after := holders()) is None:
             return False
         if all(stores & after[id] for id, stores in before.items() if id in after):
             break
     else:
         return False
-    keys = list(referenced)
 
     def parts() -> Iterator[pb.Sweep]:
-        for at in range(0, len(keys), _KEYS_PER_MESSAGE):
-            yield pb.Sweep(referenced=keys[at : at + _KEYS_PER_MESSAGE])
-        yield last()
+        yield from (pb.Sweep(referenced=keys) for keys in wire.key_batches(list(referenced)))
+        yield final_message()
 
     return not members.ask(links, lambda link: link.call("SweepBlocks", parts(), BULK_SECONDS)).errors

@@ -1,1 +1,1 @@
-"""How blocks and logs travel between an engine and a store."""
+"""The transports that move blocks and logs between an engine and a store: gRPC, UCX and shared memory."""

@@ -1,4 +1,4 @@
-"""Reads blocks out of a file into buffers that are used again, so that a block is checked in the processor's cache."""
+"""Reads blocks from a file into reused buffers, so that a block is still in the CPU cache when it is verified."""
 
 import contextlib
 import mmap
@@ -11,20 +11,20 @@ _ALIGNMENT_BYTES = 4096
 
 
 class BlockFile:
-    """Thread-safe. It reads, and does not map: mapped pages would count as this process's memory."""
+    """Thread-safe. It uses read calls instead of mmap, because mapped pages would count as this process's memory."""
 
     def __init__(self, path: str | Path, on_disk: bool) -> None:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._direct = None
         self._buffers = deque[mmap.mmap](maxlen=4)
         if on_disk and hasattr(os, "O_DIRECT"):
-            with contextlib.suppress(OSError):  # not every file system has it
+            with contextlib.suppress(OSError):  # some file systems do not support O_DIRECT
                 self._direct = open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0)  # noqa: SIM115
                 os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
     @contextlib.contextmanager
     def read(self, offset: int, size_bytes: int) -> Iterator[memoryview]:
-        """The bytes that could be read, for as long as the block lasts."""
+        """Yields the bytes, which are valid until the `with` block ends. A failed read yields fewer bytes."""
         skipped = offset % _ALIGNMENT_BYTES
         padded = (skipped + size_bytes) // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES + _ALIGNMENT_BYTES
         try:
@@ -33,7 +33,7 @@ class BlockFile:
             buffer = None
         if buffer is None or len(buffer) < padded:
             buffer = mmap.mmap(-1, 2 * padded, mmap.MAP_PRIVATE)
-        # Filling the page cache takes longer than the disk does, and the warm tier is the cache anyway.
+        # Uncached blocks bypass the page cache: filling it is slower than the disk, and the warm tier caches them.
         file = self._file if not self._direct or self._is_cached(offset + size_bytes // 2) else self._direct
         try:
             read_bytes = os.preadv(file.fileno(), [memoryview(buffer)[:padded]], offset - skipped)

@@ -1,4 +1,4 @@
-"""A gRPC connection to one store: its control calls, and the transport that works everywhere."""
+"""A gRPC connection to one store. It makes the control calls, and is the block transport that works everywhere."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What every way of moving blocks offers."""
+"""The interface that every block transport implements."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -7,16 +7,16 @@ from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
 
-# Gets a block's key, the tier it was found in, and its checked payload, which is valid only during the call.
+# A callback that gets a block's key, its tier and its verified payload. The payload is valid only during the call.
 Deliver = Callable[[BlockKey, Tier, memoryview], None]
 
 
 class Transport(Protocol):
-    """Both calls raise UnavailableError at their deadline, and deliver nothing after they return."""
+    """Both methods raise UnavailableError when they time out. `read` never calls `deliver` after it has returned."""
 
     name: str
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:
-        """Delivers each block that the store has undamaged, in any order, and perhaps from other threads."""
+        """Calls `deliver` for each block that the store has intact, in any order and possibly from other threads."""
 
     def write(self, blocks: Sequence[Buffer], timeout_seconds: float) -> None: ...

@@ -1,10 +1,9 @@
-"""What all of the gRPC services share: their methods from their protos, their keys, and errors as statuses."""
+"""Shared gRPC code: builds stubs and handlers from a proto, authenticates calls, and maps errors to statuses."""
 
 import contextlib
 import inspect
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -14,7 +13,8 @@ from google.protobuf.descriptor import ServiceDescriptor
 from evoke_dist import errors
 from evoke_dist.errors import EvokeError, UnavailableError
 
-Serializers = tuple[Callable[[Any], bytes], Callable[[bytes], Any]]  # to bytes, and from them
+Serializers = tuple[Callable[[Any], bytes], Callable[[bytes], Any]]  # (serialize, deserialize)
+_Overrides = Mapping[str, Serializers]  # by message name
 Handler = Callable[[Any, grpc.ServicerContext], Any]
 
 OPTIONS = [
@@ -24,7 +24,7 @@ OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-_STATUSES: dict[type[EvokeError], grpc.StatusCode] = {  # a kind comes before its base
+_STATUSES: dict[type[EvokeError], grpc.StatusCode] = {  # a subclass must come before its base class
     errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     errors.AccessError: grpc.StatusCode.UNAUTHENTICATED,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
@@ -37,38 +37,28 @@ _STATUSES: dict[type[EvokeError], grpc.StatusCode] = {  # a kind comes before it
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     EvokeError: grpc.StatusCode.INTERNAL,
 }
-_KIND = "evoke-error"  # a trailer with the name of the error's class, which a status is too coarse for
+_ERROR_TRAILER = "evoke-error"  # holds the error's class name, because several classes share a status code
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Method:
-    name: str
-    kind: str  # as gRPC spells it: unary_unary, stream_unary...
-    request: Serializers
-    response: Serializers
-
-
 class Stub:
-    """Calls a service's methods by name."""
+    """Calls a service's methods by name. `overrides` replaces the serializers of some message types."""
 
     def __init__(
-        self, channel: grpc.Channel, service: ServiceDescriptor, who: str, key: str, special: Mapping[str, Serializers]
+        self, channel: grpc.Channel, service: ServiceDescriptor, peer: str, key: str, overrides: _Overrides
     ) -> None:
-        self._who, self._metadata = who, [("authorization", f"Bearer {key}")] if key else []
+        self._peer, self._metadata = peer, [("authorization", f"Bearer {key}")] if key else []
         self._methods = {
-            each.name: getattr(channel, each.kind)(
-                f"/{service.full_name}/{each.name}", each.request[0], each.response[1]
-            )
-            for each in _methods(service, special)
+            name: getattr(channel, kind)(f"/{service.full_name}/{name}", serialize, deserialize)
+            for name, kind, (serialize, _), (_, deserialize) in _methods(service, overrides)
         }
 
     def call(self, method: str, request: Any, timeout_seconds: float | None) -> Any:
-        with self._errors():
+        with self._translating_errors():
             return self._methods[method](request, timeout_seconds, self._metadata)
 
     def stream(self, method: str, request: Any, timeout_seconds: float | None) -> Generator[Any, None, None]:
-        with self._errors():
+        with self._translating_errors():
             responses = self._methods[method](request, timeout_seconds, self._metadata)
             try:
                 yield from responses
@@ -77,11 +67,11 @@ class Stub:
 
     @contextlib.contextmanager
     def started(self, method: str, request: Any, timeout_seconds: float) -> Iterator[Callable[[], bool]]:
-        """Begins a call. Gives a function that says whether it has ended, and raises if it has failed."""
+        """Starts a call in the background. Yields a function that says whether it is done, and raises if it failed."""
         call = self._methods[method].future(request, timeout_seconds, self._metadata)
 
         def ended() -> bool:
-            with self._errors():
+            with self._translating_errors():
                 return call.done() and call.result() is not None
 
         try:
@@ -90,34 +80,30 @@ class Stub:
             call.cancel()
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata() or ()
-            kind = getattr(errors, dict(trailers).get(_KIND, ""), None)
+            kind = getattr(errors, dict(trailers).get(_ERROR_TRAILER, ""), None)
             if isinstance(kind, type) and issubclass(kind, EvokeError):
                 raise kind(error.details()) from None
-            raise UnavailableError(f"{self._who} did not answer ({error.code().name})") from None
+            raise UnavailableError(f"{self._peer} did not answer ({error.code().name})") from None
 
 
 def handlers(
-    service: ServiceDescriptor, implement: Callable[[str], Handler], special: Mapping[str, Serializers]
+    service: ServiceDescriptor, implement: Callable[[str], Handler], overrides: _Overrides
 ) -> grpc.GenericRpcHandler:
-    """`implement` gives each method by its name. One that streams must return a generator."""
-    return grpc.method_handlers_generic_handler(
-        service.full_name,
-        {
-            each.name: getattr(grpc, f"{each.kind}_rpc_method_handler")(
-                _with_statuses(implement(each.name)), each.request[1], each.response[0]
-            )
-            for each in _methods(service, special)
-        },
-    )
+    """Builds a service's handlers. `implement` maps a method name to its function; streams must be generators."""
+    by_name = {
+        name: getattr(grpc, f"{kind}_rpc_method_handler")(_with_statuses(implement(name)), deserialize, serialize)
+        for name, kind, (_, deserialize), (serialize, _) in _methods(service, overrides)
+    }
+    return grpc.method_handlers_generic_handler(service.full_name, by_name)
 
 
-class Gate(grpc.ServerInterceptor):
-    """Refuses a call before any of its messages is read, if `check` raises for its method and its authorization."""
+class AuthInterceptor(grpc.ServerInterceptor):
+    """Calls `check(method, authorization)` before any message is read, and rejects the call if that raises."""
 
     def __init__(self, check: Callable[[str, str], object]) -> None:
         self._check = check
@@ -135,14 +121,16 @@ def authorization(metadata: Any) -> str:
     return str(dict(metadata).get("authorization", ""))
 
 
-def _methods(service: ServiceDescriptor, special: Mapping[str, Serializers]) -> Iterator[_Method]:
+def _methods(service: ServiceDescriptor, overrides: _Overrides) -> Iterator[tuple[str, str, Serializers, Serializers]]:
+    """Yields each method's name, call type (such as unary_stream), request serializers and response serializers."""
+
     def serializers(descriptor: Any) -> Serializers:
         message = message_factory.GetMessageClass(descriptor)
-        return special.get(descriptor.name) or (message.SerializeToString, message.FromString)
+        return overrides.get(descriptor.name) or (message.SerializeToString, message.FromString)
 
     for method in service.methods:
         ends = ("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
-        yield _Method(method.name, "_".join(ends), serializers(method.input_type), serializers(method.output_type))
+        yield method.name, "_".join(ends), serializers(method.input_type), serializers(method.output_type)
 
 
 def _with_statuses(handler: Handler) -> Handler:
@@ -152,7 +140,7 @@ def _with_statuses(handler: Handler) -> Handler:
             yield
         except EvokeError as error:
             _abort(context, error)
-        except grpc.RpcError:  # the caller has gone
+        except grpc.RpcError:  # the client disconnected
             raise
         except Exception as error:
             _log.exception("a call failed")
@@ -172,5 +160,5 @@ def _with_statuses(handler: Handler) -> Handler:
 
 def _abort(context: grpc.ServicerContext, error: EvokeError) -> Any:
     named = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    context.set_trailing_metadata(((_KIND, named.__name__),))
+    context.set_trailing_metadata(((_ERROR_TRAILER, named.__name__),))
     context.abort(next(status for kind, status in _STATUSES.items() if isinstance(error, kind)), str(error)[:1000])

@@ -1,7 +1,6 @@
-"""Moves blocks straight in and out of the memory and the file of a store on this host. gRPC says where they lie."""
+"""The transport for a store on this host. It gets offsets over gRPC, then copies from the store's arena or file."""
 
 import os
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ from evoke_dist.transport.block_file import BlockFile
 from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.interface import Deliver
 
-_ARENA_SHARES = 16
+_ARENA_FRACTION = 16  # one write reserves at most 1/16 of the arena, or reservations would evict each other
 _helpers = ThreadPoolExecutor(4, "evoke-copy")
 
 
@@ -29,7 +28,7 @@ class SameHost:
         self._arena = open(store.arena_path, "r+b", buffering=0)  # noqa: SIM115
 
     def write(self, blocks: Sequence[Buffer], timeout_seconds: float) -> None:
-        if not self._has_room_for(blocks):
+        if sum(map(len, blocks)) > self._arena_bytes // _ARENA_FRACTION:
             return self._channel.write(blocks, timeout_seconds)
         reserved = self._channel.call("ReserveBlocks", pb.Transfer(sizes_bytes=map(len, blocks)), timeout_seconds)
         by_ticket = {}
@@ -40,36 +39,27 @@ class SameHost:
         if refused := self._channel.call("CommitBlocks", pb.Keys(keys=by_ticket), timeout_seconds).keys:
             self._channel.write([by_ticket[ticket] for ticket in refused], timeout_seconds)
 
-    def _has_room_for(self, blocks: Sequence[Buffer]) -> bool:
-        """In a small arena, reservations would push one another out before they were written."""
-        return sum(map(len, blocks)) <= self._arena_bytes // _ARENA_SHARES
-
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:
         found: pb.Locations = self._channel.call("LocateBlocks", pb.Wanted(keys=keys, reads_file=True), timeout_seconds)
-        waiting = deque(each for each in zip(keys, found.locations, strict=True) if each[1].tier != pb.TIER_ABSENT)
-        moved: list[BlockKey] = []
+        waiting = [each for each in zip(keys, found.locations, strict=True) if each[1].tier != pb.TIER_ABSENT]
+        remaining = iter(waiting)  # both threads take blocks from this iterator
+        retry: list[BlockKey] = []  # blocks that moved or were overwritten before they were copied
 
-        def take() -> None:
-            while True:
-                try:
-                    key, location = waiting.popleft()
-                except IndexError:
-                    return
-                if not self._copy(key, location, deliver):
-                    moved.append(key)
+        def copy_waiting() -> None:
+            for key, location in remaining:
+                file = self._cold if location.in_file else self._warm
+                with file.read(location.offset, location.size_bytes) as block:
+                    if (payload := unpack(key, block)) is None:
+                        retry.append(key)
+                    else:
+                        deliver(key, wire.TIERS[location.tier], payload)
 
-        helper = _helpers.submit(take) if len(waiting) > 2 else None  # one core cannot use all the memory's bandwidth
+        helper = _helpers.submit(copy_waiting) if len(waiting) > 2 else None  # one core cannot saturate memory
         try:
-            take()
+            copy_waiting()
         finally:
-            waiting.clear()
+            waiting.clear()  # after an error, this stops the helper
             if helper and not helper.cancel():
                 helper.result()
-        if moved:
-            self._channel.read(moved, deliver, timeout_seconds)
-
-    def _copy(self, key: BlockKey, location: pb.Location, deliver: Deliver) -> bool:
-        with (self._cold if location.in_file else self._warm).read(location.offset, location.size_bytes) as block:
-            if (payload := unpack(key, block)) is not None:
-                deliver(key, wire.TIERS[location.tier], payload)
-            return payload is not None
+        if retry:
+            self._channel.read(retry, deliver, timeout_seconds)

@@ -1,4 +1,4 @@
-"""Blocks over UCX: from the store's arena straight into this side's buffers. gRPC says which, and how large."""
+"""The UCX transport. Blocks go straight from the store's arena into local buffers; gRPC carries keys and sizes."""
 
 import itertools
 import secrets
@@ -17,13 +17,13 @@ from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.interface import Deliver
 from evoke_dist.transport.ucx_connection import Connection, UcxError, address_towards
 
-_AHEAD = 4  # blocks on their way while one is being checked
-_IDLE_LANES = 4
+_PIPELINE_DEPTH = 4  # blocks in flight while one is being verified
+_MAX_IDLE_STREAMS = 4
 _HANDSHAKE_SECONDS = 20.0  # the store may have to import ucxx first
 
 
-class _Lane:
-    """A connection and its buffers, for one transfer at a time."""
+class _Stream:
+    """A UCX connection and its receive buffers. It runs one transfer at a time."""
 
     def __init__(self, channel: Channel) -> None:
         self.connection = Connection(address_towards(channel.address))
@@ -34,76 +34,76 @@ class _Lane:
             raise UcxError(f"at the store, {error}") from None
         self.connection.connect(peer.address, peer.settings)
         self._id, self._next_tag = peer.connection, secrets.randbits(62)
-        self._buffers = [memoryview(bytearray()) for _ in range(_AHEAD)]
+        self._buffers = [memoryview(bytearray()) for _ in range(_PIPELINE_DEPTH)]
 
     def transfer(self, blocks: int, **fields: Any) -> pb.Transfer:
-        """No tag is used twice, so a late block can never be taken for another. Nor can a stranger's: the store
-        takes only the tags that it was told of over gRPC, and they cannot be guessed.
+        """Assigns fresh tags, so a late block is never mistaken for another. Tags are random, so that only a peer that
+        sent them over authenticated gRPC can write blocks.
         """
         self._next_tag += blocks
         return pb.Transfer(connection=self._id, first_tag=self._next_tag - blocks, **fields)
 
-    def buffer(self, turn: int, size_bytes: int) -> memoryview:
-        if len(self._buffers[turn % _AHEAD]) < size_bytes:
-            self._buffers[turn % _AHEAD] = memoryview(bytearray(size_bytes))
-        return self._buffers[turn % _AHEAD][:size_bytes]
+    def buffer(self, index: int, size_bytes: int) -> memoryview:
+        slot = index % _PIPELINE_DEPTH
+        if len(self._buffers[slot]) < size_bytes:
+            self._buffers[slot] = memoryview(bytearray(size_bytes))
+        return self._buffers[slot][:size_bytes]
 
 
 class Ucx:
     name = "ucx"
 
     def __init__(self, channel: Channel) -> None:
-        """Raises UcxError if either end lacks UCX."""
+        """Raises UcxError if UCX is not available on both sides."""
         self._channel = channel
-        self._idle = deque([_Lane(channel)])
+        self._idle = deque([_Stream(channel)])
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:
-        deadline, moved = time.monotonic() + timeout_seconds, []
-        with self._lane() as lane:
-            transfer = lane.transfer(len(keys), keys=keys)
+        deadline, retry = time.monotonic() + timeout_seconds, []
+        with self._borrow_stream() as stream:
+            transfer = stream.transfer(len(keys), keys=keys)
             locations = self._channel.call("SendBlocks", transfer, timeout_seconds).locations
             found = list(zip(itertools.count(transfer.first_tag), keys, locations))
-            moved += [key for _, key, location in found if location.tier and not location.size_bytes]
-            coming = [(tag, key, location) for tag, key, location in found if location.size_bytes]
+            retry += [key for _, key, location in found if location.tier and not location.size_bytes]
+            incoming = [(tag, key, location) for tag, key, location in found if location.size_bytes]
             posted = deque[tuple[Any, memoryview]]()
-            for turn, (_, key, location) in enumerate(coming):
-                for ahead in range(turn + len(posted), min(turn + _AHEAD, len(coming))):
-                    buffer = lane.buffer(ahead, coming[ahead][2].size_bytes)
-                    posted.append((lane.connection.receive(buffer, coming[ahead][0]), buffer))
+            for index, (_, key, location) in enumerate(incoming):
+                for ahead in range(index + len(posted), min(index + _PIPELINE_DEPTH, len(incoming))):
+                    buffer = stream.buffer(ahead, incoming[ahead][2].size_bytes)
+                    posted.append((stream.connection.receive(buffer, incoming[ahead][0]), buffer))
                 request, buffer = posted.popleft()
-                lane.connection.wait(request, deadline)
+                stream.connection.wait(request, deadline)
                 if (payload := unpack(key, buffer)) is not None:
                     deliver(key, wire.TIERS[location.tier], payload)
                 else:
-                    moved.append(key)
-        if moved:
-            self._channel.read(moved, deliver, timeout_seconds)
+                    retry.append(key)
+        if retry:
+            self._channel.read(retry, deliver, timeout_seconds)
 
     def write(self, blocks: Sequence[Buffer], timeout_seconds: float) -> None:
         deadline = time.monotonic() + timeout_seconds
-        with self._lane() as lane:
-            transfer = lane.transfer(len(blocks), sizes_bytes=map(len, blocks))
+        with self._borrow_stream() as stream:
+            transfer = stream.transfer(len(blocks), sizes_bytes=map(len, blocks))
             with self._channel.started("ReceiveBlocks", transfer, timeout_seconds) as ended:
-                for request in [
-                    lane.connection.send(block, tag) for tag, block in enumerate(blocks, transfer.first_tag)
-                ]:
-                    lane.connection.wait(request, deadline, ended)
-                lane.connection.drive_until(ended)
+                sends = [stream.connection.send(block, tag) for tag, block in enumerate(blocks, transfer.first_tag)]
+                for request in sends:
+                    stream.connection.wait(request, deadline, ended)
+                stream.connection.progress_until(ended)
 
     @contextmanager
-    def _lane(self) -> Iterator[_Lane]:
+    def _borrow_stream(self) -> Iterator[_Stream]:
         try:
-            lane = self._idle.pop()
+            stream = self._idle.pop()
         except IndexError:
-            lane = _Lane(self._channel)
+            stream = _Stream(self._channel)
         try:
-            yield lane
+            yield stream
         except BaseException as error:
-            lane.connection.close()
+            stream.connection.close()
             if isinstance(error, StoreError):
                 raise UcxError(f"at the store, {error}") from None
             raise
-        if len(self._idle) < _IDLE_LANES:
-            self._idle.append(lane)
+        if len(self._idle) < _MAX_IDLE_STREAMS:
+            self._idle.append(stream)
         else:
-            lane.connection.close()
+            stream.connection.close()

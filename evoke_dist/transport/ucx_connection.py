@@ -1,4 +1,4 @@
-"""One end of a UCX connection. Whoever uses it drives it, so an idle one costs no thread and no CPU."""
+"""One side of a UCX connection. The caller's thread makes progress on it, so an idle one uses no thread or CPU."""
 
 import contextlib
 import functools
@@ -14,29 +14,29 @@ import psutil
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.errors import EvokeError
 
-_SEGMENT = "1m"
-_NAP_SECONDS = 0.02
-_SPIN_SECONDS = 0.001  # waking from a nap takes about as long as a block does
+_SEGMENT_SIZE = "1m"
+_POLL_SECONDS = 0.02
+_SPIN_SECONDS = 0.001  # spin first: waking from poll() takes about as long as transferring a block
 
 
 class UcxError(Exception):
-    """UCX cannot carry blocks here, though the store may be well."""
+    """UCX cannot transfer blocks. The store itself may be healthy, so callers fall back to gRPC."""
 
 
 @functools.cache
-def _library(host: str) -> tuple[Any, Any, Any]:
-    """ucxx's low-level module, its array type, and this process's context. UCX_* variables override the defaults."""
+def _load_ucxx(host: str) -> tuple[Any, Any, Any]:
+    """Returns ucxx's low-level module, its array type and a context. UCX_* variables override the defaults."""
     devices = [name for name, found in psutil.net_if_addrs().items() if any(each.address == host for each in found)]
     if not devices:
         raise UcxError(f"no network device has the address {host}")
     defaults = {
-        "UCX_TLS": "tcp",  # on one host the arena is read directly, and UCX's shared memory spins when a peer goes
+        "UCX_TLS": "tcp",  # no shared memory: SameHost covers that case, and UCX's spins when a peer exits
         "UCX_NET_DEVICES": devices[0],
-        "UCX_TCP_TX_SEG_SIZE": _SEGMENT,
-        "UCX_TCP_RX_SEG_SIZE": _SEGMENT,
+        "UCX_TCP_TX_SEG_SIZE": _SEGMENT_SIZE,
+        "UCX_TCP_RX_SEG_SIZE": _SEGMENT_SIZE,
         "UCX_RNDV_FRAG_MEM_TYPE": "host",
         "UCX_HANDLE_ERRORS": "none",
-        "UCX_WARN_UNUSED_ENV_VARS": "n",  # ucxx sets one, and UCX warns on standard output
+        "UCX_WARN_UNUSED_ENV_VARS": "n",  # ucxx sets an unused variable, and UCX would warn on stdout
     }
     os.environ.update(defaults | {name: os.environ[name] for name in defaults if name in os.environ})
     try:
@@ -50,7 +50,7 @@ def _library(host: str) -> tuple[Any, Any, Any]:
 
 
 def address_towards(peer: str) -> str:
-    """This host's address on its route to a peer's `host:port`. Nothing is sent."""
+    """Returns the local IP address that this host uses to reach `host:port`. No packet is sent."""
     host, _, port = peer.rpartition(":")
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, int(port)))
@@ -58,13 +58,13 @@ def address_towards(peer: str) -> str:
 
 
 class Connection:
-    """Not thread-safe. After any error it must be closed, and its buffers never used again: bytes may still land."""
+    """Not thread-safe. After any error, close it and do not reuse its buffers: UCX may still write to them."""
 
     def __init__(self, host: str) -> None:
-        self._ucx, self._array, context = _library(host)
-        # Peers whose segment sizes differ crash one another, so the handshake compares these.
+        self._ucx, self._array, context = _load_ucxx(host)
+        # Peers with different segment sizes crash each other, so the handshake compares these settings.
         self.settings = " ".join(os.environ[f"UCX_TCP_{side}_SEG_SIZE"] for side in ("TX", "RX"))
-        with _translated():
+        with _as_ucx_error():
             self._worker = self._ucx.UCXWorker(context)
             self._worker.init_blocking_progress_mode()
             self.address: bytes = self._worker.address.tobytes()
@@ -76,7 +76,7 @@ class Connection:
     def connect(self, address: bytes, settings: str) -> None:
         if settings != self.settings:
             raise UcxError(f"UCX segment sizes differ: {self.settings} here, {settings} there")
-        with _translated():
+        with _as_ucx_error():
             peer = self._ucx.UCXAddress.create_from_buffer(address)
             # Without error handling, a peer's death aborts this process.
             self._endpoint = self._worker.create_endpoint_from_worker_address(peer, endpoint_error_handling=True)
@@ -88,23 +88,23 @@ class Connection:
         return self._post(self._endpoint.tag_recv, buffer, tag)
 
     def wait(self, request: Any, deadline: float, check: Callable[[], object] = lambda: None) -> None:
-        """Drives the connection until the request is complete. While nothing moves, `check` may raise."""
+        """Makes progress until the request completes. While nothing arrives it calls `check`, which may raise."""
         busy_until = time.monotonic() + _SPIN_SECONDS
-        with _translated():
+        with _as_ucx_error():
             while not request.completed:
                 self._worker.progress()
                 if request.completed or time.monotonic() < busy_until:
                     continue
-                if self._worker.arm() and not self._events.poll(1000 * _NAP_SECONDS):
+                if self._worker.arm() and not self._events.poll(1000 * _POLL_SECONDS):
                     check()
                     if time.monotonic() > deadline:
-                        raise UcxError("a transfer passed its deadline")
+                        raise UcxError("a transfer timed out")
             request.check_error()
         del self._in_flight[request]
 
-    def drive_until(self, done: Callable[[], bool]) -> None:
-        """A send is complete once its buffer is free, which may be before the last bytes have left."""
-        with _translated():
+    def progress_until(self, done: Callable[[], bool]) -> None:
+        """Makes progress until `done()`. A send completes once its buffer is free, maybe before all bytes are sent."""
+        with _as_ucx_error():
             while not done():
                 self._worker.progress()
                 if self._worker.arm():
@@ -112,7 +112,7 @@ class Connection:
 
     def is_alive(self) -> bool:
         """False once the peer has closed its end, or has died."""
-        with contextlib.suppress(UcxError), _translated():
+        with contextlib.suppress(UcxError), _as_ucx_error():
             self._worker.progress()
             return bool(self._endpoint.alive)
         return False
@@ -125,20 +125,20 @@ class Connection:
             self._worker.progress()
         buffers = list(self._in_flight.values())
         self._in_flight, self._endpoint, self._worker = {}, None, None
-        del buffers  # only now that nothing can write to them
+        del buffers  # freed last, when UCX can no longer write to them
 
     def _post(self, operation: Any, buffer: Buffer, tag: int) -> Any:
-        with _translated():
+        with _as_ucx_error():
             request = operation(self._array(buffer), tag=self._ucx.UCXXTag(tag))
         self._in_flight[request] = buffer
         return request
 
 
 @contextlib.contextmanager
-def _translated() -> Iterator[None]:
+def _as_ucx_error() -> Iterator[None]:
     try:
         yield
     except (UcxError, EvokeError):
         raise
-    except Exception as error:  # ucxx raises its own kinds, and RuntimeError
+    except Exception as error:  # ucxx raises both its own exception classes and RuntimeError
         raise UcxError(f"{type(error).__name__}: {error}") from None

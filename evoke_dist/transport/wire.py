@@ -1,4 +1,6 @@
-"""What both ends of the store's gRPC service share: its tiers' names, and blocks without spare copies."""
+"""Encoding shared by the store's gRPC client and server: tier names, batches of keys, and low-copy `Block` messages."""
+
+from collections.abc import Iterator, Sequence
 
 from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer
@@ -9,10 +11,15 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Store"]
 TIERS: dict[int, Tier] = {pb.TIER_WARM: "warm", pb.TIER_COLD: "cold"}
 
 _TIER_TAG, _DATA_TAG = 0x08, 0x12
+_KEYS_PER_MESSAGE = 10_000
+
+
+def key_batches(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    return (keys[start : start + _KEYS_PER_MESSAGE] for start in range(0, len(keys), _KEYS_PER_MESSAGE))
 
 
 def encode_block(tier: int, data: Buffer) -> bytes:
-    """A serialized `Block`, made with one copy where protobuf's own code makes three."""
+    """Serializes a `Block` with one copy of its data. Protobuf's own encoder makes three."""
     prefix, size = bytearray((_TIER_TAG, tier, _DATA_TAG)), len(data)
     while size > 0x7F:
         prefix.append(size & 0x7F | 0x80)
@@ -21,7 +28,7 @@ def encode_block(tier: int, data: Buffer) -> bytes:
 
 
 def decode_block(message: bytes) -> tuple[int, memoryview]:
-    """A serialized `Block`'s tier, and its data without a copy."""
+    """Returns the tier of a serialized `Block`, and a view of its data without a copy."""
     if message[:1] == bytes((_TIER_TAG,)) and message[2:3] == bytes((_DATA_TAG,)):
         size = 0
         for index, byte in enumerate(message[3:13]):
@@ -30,9 +37,9 @@ def decode_block(message: bytes) -> tuple[int, memoryview]:
                 if size == len(message) - 4 - index:
                     return message[1], memoryview(message)[4 + index :]
                 break
-    block = pb.Block.FromString(message)  # another writer's field order
+    block = pb.Block.FromString(message)  # another encoder may order or omit fields differently
     return block.tier, memoryview(block.data)
 
 
-# Senders call encode_block themselves, while they hold the data.
+# A sender calls encode_block itself, while the block's buffer is still valid, so gRPC gets plain bytes.
 SERIALIZERS: dict[str, Serializers] = {"Block": (bytes, decode_block)}

@@ -14,7 +14,7 @@ from evoke_dist.blocks.format import pack, unpack
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.scheduler.page_pool import Account, PagePool
 from evoke_dist.errors import UnavailableError
-from evoke_dist.store.tiers.cache import Tiers
+from evoke_dist.store.tiers.cache import TieredCache
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
 
@@ -42,7 +42,7 @@ class Tiering(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp())
         self.pool, self.pages = PagePool(CAPACITY), np.zeros(CAPACITY, int)
         self.accounts, self.leases = [Account() for _ in range(4)], {}
-        self.tiers = Tiers(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
+        self.tiers = TieredCache(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
 
     def teardown(self):
         while self.leases:
@@ -104,8 +104,8 @@ class Tiering(RuleBasedStateMachine):
     def restart_the_store(self):
         self.tiers.close()
         kept = set(self.tiers.cold.unused_for(-1))
-        self.tiers = Tiers(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
-        assert self.tiers.verify(removes=False) == (len(kept), [])
+        self.tiers = TieredCache(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
+        assert self.tiers.verify(remove_damaged=False) == (len(kept), [])
 
     @invariant()
     def every_hot_block_has_its_own_pages(self):

@@ -44,7 +44,7 @@ def make_models(folder):
 
 def fill(folder):
     rig, expected = Rig(folder / "data/store-0", str(folder / "model"), str(folder / "embedder")), {}
-    rig.store.folder.keep_membership(Membership(1, (rig.store.folder.store_id,)))
+    rig.store.folder.save_membership(Membership(1, (rig.store.folder.store_id,)))
     for name, options in SESSIONS.items():
         session = rig.session(name, budget=448, **options)
         session.add("An early draft.", "ledger")

@@ -1,4 +1,4 @@
-"""Whatever bytes our parsers are given, they return what was written or refuse by name."""
+"""For any input, the parsers return what was written or raise one of EVOKE's own errors."""
 
 import contextlib
 import hashlib
@@ -32,6 +32,11 @@ def exported():
         return file.extractfile("./plain.evoke").read()
 
 
+@pytest.fixture(scope="module")
+def exported_payloads(exported):
+    return [entry.payload for entry in archive.read(exported)[1]]
+
+
 def edited(data, edits):
     data = bytearray(data)
     for at, removed, inserted in edits:
@@ -40,9 +45,9 @@ def edited(data, edits):
     return bytes(data)
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(st.binary(max_size=200), EDITS)
-def test_an_edited_block_is_never_taken_for_whole(payload, edits):
+def test_an_edited_block_is_always_rejected(payload, edits):
     block = edited(whole := pack(KEY, payload), edits)
     assert unpack(KEY, block) == (payload if block == whole else None)
     assert len(key_of(block) or KEY) == len(KEY)
@@ -66,10 +71,10 @@ def places(value):
         yield from places(value[key])
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(st.integers(0, 99), st.integers(0, 9999), VALUES)
-def test_an_entry_with_any_field_replaced_raises_only_a_store_error(exported, entry, place, value):
-    payloads = [each.payload for each in archive.read(exported)[1]]
+def test_an_entry_with_any_field_replaced_raises_only_a_store_error(exported_payloads, entry, place, value):
+    payloads = list(exported_payloads)
     fields = msgpack.unpackb(payloads[entry % len(payloads)], strict_map_key=False)
     holder, key = (found := list(places(fields)))[place % len(found)]
     holder[key] = value

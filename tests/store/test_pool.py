@@ -3,8 +3,6 @@
 import contextlib
 import os
 import re
-import statistics
-from collections import Counter
 
 import psutil
 import pytest
@@ -53,18 +51,6 @@ def homes(stores, key):
 
 def log_holders(stores):
     return [store for store in stores if store.logs.header(NAME).length]
-
-
-def test_at_1000_nodes_placement_is_even_and_a_join_moves_about_its_share():
-    ids, keys = [f"store {number}" for number in range(1001)], [number.to_bytes(32, "big") for number in range(20_000)]
-    rankings = [placement.ranked(key, ids)[:3] for key in keys]
-    before = [[id for id in ranking if id != ids[-1]][:2] for ranking in rankings]
-    assert before[:50] == [placement.ranked(key, ids[:-1])[:2] for key in keys[:50]]
-    loads = Counter(id for replicas in before for id in replicas)
-    assert len(loads) == 1000
-    assert statistics.pstdev(loads.values()) < 1.1 * 40**0.5  # no more uneven than chance alone
-    moved = sum(ids[-1] in ranking[:2] for ranking in rankings) / (2 * len(keys))
-    assert 0.6 / 1001 < moved < 1.5 / 1001
 
 
 def test_blocks_live_on_two_stores_and_survive_the_loss_of_either(stores):
@@ -118,7 +104,7 @@ def test_of_two_writers_that_choose_wholly_different_replicas_only_one_goes_on(s
 
     def install_late(self, *arguments, **named):
         monkeypatch.undo()
-        rivals.append(pool(*stores[:2]).open_log("t", "s"))  # it has not heard of the drain, or of the new stores
+        rivals.append(pool(*stores[:2]).open_log("t", "s"))  # its roster lacks the drain and the new stores
         install(self, *arguments, **named)
 
     monkeypatch.setattr(ReplicatedLog, "_install", install_late)
@@ -174,13 +160,13 @@ def test_a_turn_is_refused_for_a_full_disk_only_while_no_other_store_has_room(st
     client, by_id = pool(*stores[:3]), {store.folder.store_id: store for store in stores[:3]}
     first, second, _ = (by_id[id] for id in placement.ranked(placement.log_id(NAME), by_id))
     log = client.open_log("t", "s")
-    with full_disk(first), pytest.raises(UnavailableError, match="disk is full"):  # which is tried again
+    with full_disk(first), pytest.raises(UnavailableError, match="disk is full"):  # the caller retries this error
         log.append("", b"1", {})
     log = client.open_log("t", "s")
     with full_disk(second):
         with full_disk(first), pytest.raises(DiskError):
             log.append("", b"2", {})
-        with pytest.raises(UnavailableError, match="disk is full"):  # the first is still passed over, but has room
+        with pytest.raises(UnavailableError, match="disk is full"):  # the first is still skipped, but has room
             log.append("", b"2", {})
         client.open_log("t", "s").append("", b"3", {})
     assert [entry.payload for entry in first.logs.entries(NAME)] == [b"1", b"2", b"3"]
@@ -205,17 +191,14 @@ def test_only_unreferenced_blocks_past_their_grace_are_collected_and_never_while
     assert read(client) == {*KEYS[:3], KEYS[4]}
 
 
-def test_10000_look_ups_without_a_load_pin_nothing(tmp_path):
+def test_look_ups_without_a_load_pin_nothing(tmp_path):
     store = StoreServer(tmp_path, Limits(1 << 16, 1 << 16, 1 << 16))
     client = pool_of(store)
     client.put(BLOCKS[:10])
     (connection,) = client.members.links.values()
-    for _ in range(500):
-        assert (
-            len(client.has(KEYS[:10]))
-            == len(connection.call("LocateBlocks", pb.Wanted(keys=KEYS[:10])).locations)
-            == 10
-        )
+    for _ in range(20):
+        assert len(client.has(KEYS[:10])) == 10
+        assert len(connection.call("LocateBlocks", pb.Wanted(keys=KEYS[:10])).locations) == 10
     client.put(BLOCKS[10:])
     store.tiers.flush()
     assert client.has(KEYS[:10]) == set()

@@ -32,7 +32,7 @@ class Catalog:
 
     def stores(self) -> Stores:
         members = self._cluster.pool().members
-        return Stores(members, list(members.reachable(ANSWER_SECONDS, shunned=False)))
+        return Stores(members, list(members.reachable(ANSWER_SECONDS, retry=False)))
 
     def copies(self, identity: Identity, stores: Stores) -> survey.Copies:
         """Of a session that exists."""

@@ -47,7 +47,7 @@ def repair(cluster: Cluster) -> pb.Verification:
         checked = {id: found for id, found in by_store.items() if id not in broken}
         by_store = checked | _findings(members, skipped=checked, removes_damaged_blocks=True)
     findings = by_store.values()
-    upkeep.mend_logs(members, [header for found in findings for header in found.damaged_logs])
+    upkeep.repair_damaged_logs(members, [header for found in findings for header in found.damaged_logs])
     if upkeep.repair_logs(members) and members.roster.log_copies > 1 and not members.roster.absent:
         # Each log now has all its replicas, so a header that just one store has damaged is a leftover.
         ids = Counter(header.id for found in findings for header in found.damaged_logs if not header.log.name)

@@ -46,7 +46,7 @@ class Listener:
         ]
         options = dict(rpc.OPTIONS) | {"grpc.max_receive_message_length": _LARGEST_REQUEST_BYTES}
         threads = ThreadPoolExecutor(_CALLS, "evoke-inspect")
-        self._server = grpc.server(threads, handlers, [rpc.Gate(admit)], list(options.items()), _CALLS)
+        self._server = grpc.server(threads, handlers, [rpc.AuthInterceptor(admit)], list(options.items()), _CALLS)
         self._health, self._names = health.HealthServicer(), [service.full_name for service in _SERVICES]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)

@@ -1,4 +1,4 @@
-"""LMDB the way both the cold tier and the logs need it."""
+"""LMDB helpers that the cold tier and the session logs share."""
 
 import ctypes
 from pathlib import Path
@@ -8,18 +8,18 @@ import lmdb
 import numpy as np
 
 from evoke_dist.errors import StoreError
-from evoke_dist.store.disk.pages import NODE, NUMBER, ON_OWN_PAGES, PAGE_HEADER_BYTES
+from evoke_dist.store.disk.pages import BIG_DATA, NODE, PAGE_HEADER_BYTES, UINT64
 
 PAGE_BYTES = 4096
 DATA_FILE = "data.mdb"
-FAILURES = (lmdb.Error, MemoryError, OverflowError, SystemError)  # the others come of a value's size that is nonsense
+LMDB_ERRORS = (lmdb.Error, MemoryError, OverflowError, SystemError)  # a corrupt value size raises the last three
 _SLACK_BYTES = 4 << 20
 
 
 def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ...]:
-    """The environment, then its tables.
+    """Returns the LMDB environment, followed by a handle for each table.
 
-    The map is fixed, and twice the limit because a fragmented one refuses large values while half empty.
+    The map has a fixed size of twice the limit, because a fragmented map rejects large values while half empty.
     """
     try:
         environment = lmdb.open(
@@ -30,21 +30,21 @@ def open_database(folder: Path, limit_bytes: int, *tables: str) -> tuple[Any, ..
         raise StoreError(f"cannot open {folder}: {error}") from None
 
 
-def is_broken(error: Exception) -> bool:
-    """Whether the file's structure is damaged, as opposed to the disk being full or failing."""
+def is_corruption(error: Exception) -> bool:
+    """Whether the error means that the file is corrupt, rather than that the disk is full or failing."""
     return type(error) not in (lmdb.Error, lmdb.DiskError, lmdb.MapFullError, lmdb.ReadersFullError, lmdb.MemoryError)
 
 
-def place_of(cursor: Any, key: bytes, page_bytes: int) -> tuple[int | None, int]:
-    """A value's offset in the file, if it has pages of its own, and its size. The cursor must give buffers.
+def locate_value(cursor: Any, key: bytes, page_bytes: int) -> tuple[int | None, int]:
+    """Returns a value's file offset (None unless it is on overflow pages) and size. The cursor needs `buffers=True`.
 
-    Asking LMDB for the value would fault it in page by page, several times slower than the disk can read it.
+    Reading the value through LMDB would fault it in page by page, which is several times slower than the disk.
     """
     if not cursor.set_key(key):
         return None, 0
     address = np.frombuffer(cursor.key(), np.uint8).ctypes.data
     size_bytes, flags, _ = NODE.unpack(ctypes.string_at(address - NODE.size, NODE.size))
-    if not flags & ON_OWN_PAGES:
+    if not flags & BIG_DATA:
         return None, size_bytes
-    (page,) = NUMBER.unpack(ctypes.string_at(address + len(key), NUMBER.size))
+    (page,) = UINT64.unpack(ctypes.string_at(address + len(key), UINT64.size))
     return page * page_bytes + PAGE_HEADER_BYTES, size_bytes

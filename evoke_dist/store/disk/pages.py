@@ -1,4 +1,8 @@
-"""Reads a file of LMDB 0.9 without LMDB, which trusts its file: damage crashes it, or shows only at a later write."""
+"""Checks the B-trees of an LMDB 0.9 file, and reads the records that survive in a corrupt one, without using LMDB.
+
+LMDB trusts its file. Corruption can crash it, stay hidden until a later write, or make it silently open an older
+commit. `lmdb.verify` misses that last case, cannot read records, and is too slow to run on the cold tier at start-up.
+"""
 
 import itertools
 import os
@@ -10,44 +14,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-NODE = struct.Struct("=IHH")  # the value's size, flags and the key's size; then the key, and the value or its page
-NUMBER = struct.Struct("=Q")
-ON_OWN_PAGES = 1  # a node's flag
+NODE = struct.Struct("=IHH")  # value size, flags, key size; followed by the key, then the value or its page number
+UINT64 = struct.Struct("=Q")
+BIG_DATA = 1  # node flag: the value is on overflow pages
 PAGE_HEADER_BYTES = 16
-CATALOGUE = "catalogue"  # which commit is the last, and where its tables are
-BOOKKEEPING = "bookkeeping"  # what only a writer needs: above all, which pages are free
+MAIN_DB = "main database"  # the part of the file that says which commit is the latest, and where its tables are
+WRITER_STATE = "writer state"  # the parts that only a writer needs: mainly the free list
 
-_PAGE = struct.Struct("=Q2xHHH")  # its number, its kind, and the ends of the gap between its index and its nodes
-_RUN = struct.Struct("=Q2xHI")  # of a value's own pages: the first's number, the kind, and how many they are
-_TREE = struct.Struct("=IHH5Q")
-_META = struct.Struct("=10xH4xII16x48s48sQQ")
+_PAGE = struct.Struct("=Q2xHHH")  # page number, page type, and the bounds of the free space in the page
+_OVERFLOW_PAGE = struct.Struct("=Q2xHI")  # page number, page type, and the number of pages in the value
+_TREE = struct.Struct("=IHH5Q")  # the fields of _Tree
+_META = struct.Struct("=10xH4xII16x48s48sQQ")  # page type, magic, version, free list, main DB, last page, commit id
 _BRANCH, _LEAF, _OVERFLOW = 1, 2, 4
-_STAMP = (8, 0xBEEFC0DE, 1)
-_NAMES_A_TABLE, _INTEGER_KEYS = 2, 8
-_META_PAGES, _DEEPEST = 2, 32
+_META_SIGNATURE = (8, 0xBEEFC0DE, 1)
+_SUB_DATABASE, _INTEGER_KEYS = 2, 8
+_META_PAGES, _MAX_DEPTH = 2, 32
 _PAGE_SIZES = (4096, 8192, 16384, 32768)
 
 
 class _Tree(NamedTuple):
-    page_bytes: int  # only in the tree of free pages
+    page_bytes: int  # set only in the free list's tree
     flags: int
     depth: int
     branches: int
     leaves: int
-    own_pages: int
+    overflow_pages: int
     records: int
     root: int
 
 
-class _Place(NamedTuple):
+class _Extent(NamedTuple):
     offset: int
     size_bytes: int
 
 
-class Snapshot:
-    """The file as of its last commit. It must be made while nothing writes, and read while a transaction holds it.
+class PageReader:
+    """Reads the file as of its latest commit. Create it while nothing writes, and hold a read transaction meanwhile.
 
-    Unless it is `thorough`, a check reads none of the pages that large values have to themselves.
+    Without `thorough`, a check skips the overflow pages, which hold the large values.
     """
 
     def __init__(self, path: Path, tables: tuple[str, ...], thorough: bool) -> None:
@@ -61,133 +65,139 @@ class Snapshot:
             raise
 
     def check(self) -> set[str]:
-        """The names of the tables, and of the two other parts, that are not as LMDB left them."""
+        """Returns the corrupt parts of the file: table names, MAIN_DB or WRITER_STATE."""
         for _ in self._walk():
             pass
         return self._damaged
 
     def records(self) -> Iterator[tuple[str, bytes, bytes]]:
-        """The table, key and value of all that can be reached. These may still be damaged."""
-        for table, key, place in self._walk():
-            yield table, key, self._read(*place)
+        """Yields the table, key and value of every reachable record. The caller must still verify their checksums."""
+        for table, key, extent in self._walk():
+            yield table, key, self._read(*extent)
 
     def close(self) -> None:
         os.close(self._descriptor)
 
     def _read_metas(self) -> None:
-        """Commits write the first two pages by turns."""
+        """Reads the two meta pages. Commits write them alternately, so their commit ids must be consecutive."""
         self._file_bytes = os.fstat(self._descriptor).st_size
         first = _META.unpack(self._read(0, _META.size))
         self._page_bytes = _tree(first[3]).page_bytes
         second = _META.unpack(self._read(self._page_bytes, _META.size))
         older, newer = sorted((first, second), key=lambda meta: meta[-1])
-        self._free, self._catalogue = _tree(newer[3]), _tree(newer[4])
-        self._last_page, self._commits = newer[5:]
-        self._expect(CATALOGUE, older[-1] == max(self._commits - 1, 0) and self._page_bytes in _PAGE_SIZES)
-        self._expect(BOOKKEEPING, _tree(second[3]).page_bytes == self._page_bytes)
-        self._expect(BOOKKEEPING, first[:3] == second[:3] == _STAMP and self._free.flags == _INTEGER_KEYS)
+        self._free, self._main_db = _tree(newer[3]), _tree(newer[4])
+        self._last_page, self._commit_id = newer[5:]
+        self._expect(MAIN_DB, older[-1] == max(self._commit_id - 1, 0) and self._page_bytes in _PAGE_SIZES)
+        self._expect(WRITER_STATE, _tree(second[3]).page_bytes == self._page_bytes)
+        self._expect(WRITER_STATE, first[:3] == second[:3] == _META_SIGNATURE and self._free.flags == _INTEGER_KEYS)
 
-    def _walk(self) -> Iterator[tuple[str, bytes, _Place]]:
-        """Free pages are claimed first, so that a damaged link cannot lead to what an earlier commit left in one."""
-        if CATALOGUE in self._damaged:
+    def _walk(self) -> Iterator[tuple[str, bytes, _Extent]]:
+        """Walks every table. Free pages are claimed first, so that a corrupt pointer cannot lead to stale data."""
+        if MAIN_DB in self._damaged:
             return
         self._claimed = bytearray(-(-self._file_bytes // self._page_bytes))
         self._claim(0, _META_PAGES)
-        pages = _META_PAGES + sum(itertools.starmap(self._claim_free, self._records(BOOKKEEPING, self._free)))
-        listed = self._records(CATALOGUE, self._catalogue)
-        trees = {key: _tree(self._read(*place)) for key, place in listed if place.size_bytes == _TREE.size}
-        self._expect(BOOKKEEPING, self._catalogue.page_bytes == self._catalogue.flags == 0)
+        pages = _META_PAGES + sum(itertools.starmap(self._claim_free, self._records(WRITER_STATE, self._free)))
+        listed = self._records(MAIN_DB, self._main_db)
+        trees = {key: _tree(self._read(*extent)) for key, extent in listed if extent.size_bytes == _TREE.size}
+        self._expect(WRITER_STATE, self._main_db.page_bytes == self._main_db.flags == 0)
         for position, name in enumerate(self._names):
             if tree := trees.get(name.encode()):
-                self._expect(BOOKKEEPING, tree.page_bytes == tree.flags == 0)
-                yield from ((name, key, place) for key, place in self._records(name, tree))
+                self._expect(WRITER_STATE, tree.page_bytes == tree.flags == 0)
+                yield from ((name, key, extent) for key, extent in self._records(name, tree))
             else:
-                self._expect(CATALOGUE, self._commits <= position)  # a commit makes each
-        pages += sum(t.branches + t.leaves + t.own_pages for t in (self._free, self._catalogue, *trees.values()))
-        self._expect(BOOKKEEPING, pages == self._last_page + 1)
+                self._expect(
+                    MAIN_DB, self._commit_id <= position
+                )  # the file may predate the commit that creates this table
+        pages += sum(t.branches + t.leaves + t.overflow_pages for t in (self._free, self._main_db, *trees.values()))
+        self._expect(WRITER_STATE, pages == self._last_page + 1)
 
-    def _records(self, part: str, tree: _Tree) -> Iterator[tuple[bytes, _Place]]:
+    def _records(self, part: str, tree: _Tree) -> Iterator[tuple[bytes, _Extent]]:
         seen, last_key = Counter[str](), b""
 
-        def follows(key: bytes, strictly: bool) -> None:
+        def check_order(key: bytes, strictly: bool) -> None:
             nonlocal last_key
-            key = key[::-1] if part == BOOKKEEPING else key  # those are little-endian numbers
+            key = key[::-1] if part == WRITER_STATE else key  # the free list's keys are little-endian integers
             self._expect(part, key > last_key or (key == last_key and not strictly))
             last_key = key
 
-        def below(number: int, depth: int) -> Iterator[tuple[bytes, _Place]]:
+        def descend(number: int, depth: int) -> Iterator[tuple[bytes, _Extent]]:
             seen["leaves" if depth == 1 else "branches"] += 1
             for index, (key, size_bytes, flags, offset) in enumerate(self._nodes(part, number, depth == 1)):
                 if depth > 1:
-                    if index:  # the first's key means nothing
-                        follows(key, strictly=True)
-                    yield from below(size_bytes | flags << 32, depth - 1)
+                    if index:  # a branch page's first key is unused
+                        check_order(key, strictly=True)
+                    yield from descend(size_bytes | flags << 32, depth - 1)  # these fields hold the child's page number
                     continue
-                follows(key, strictly=index > 0)
+                check_order(key, strictly=index > 0)
                 seen["records"] += 1
-                is_table = part == CATALOGUE and size_bytes == _TREE.size
-                self._expect(part, flags == _NAMES_A_TABLE if is_table else flags in (0, ON_OWN_PAGES))
-                place = _Place(offset, size_bytes)
-                if found := self._own_pages(part, place) if flags & ON_OWN_PAGES else place:
+                is_table = part == MAIN_DB and size_bytes == _TREE.size
+                self._expect(part, flags == _SUB_DATABASE if is_table else flags in (0, BIG_DATA))
+                extent = _Extent(offset, size_bytes)
+                if found := self._follow_overflow(part, extent) if flags & BIG_DATA else extent:
                     yield key, found
 
-        if 0 < tree.depth <= _DEEPEST:
-            yield from below(tree.root, tree.depth)
+        if 0 < tree.depth <= _MAX_DEPTH:
+            yield from descend(tree.root, tree.depth)
         self._expect(part, bool(seen) or (tree.depth, tree.root) == (0, (1 << 64) - 1))
         self._expect(part, seen == Counter(branches=tree.branches, leaves=tree.leaves, records=tree.records))
 
     def _nodes(self, part: str, number: int, is_leaf: bool) -> list[tuple[bytes, int, int, int]]:
-        """Each node's key, its first two fields, and the offset in the file of what follows the key."""
+        """Returns each node's key, size field, flags, and the file offset of the bytes after its key."""
         start, size = number * self._page_bytes, self._page_bytes
         if not self._expect(part, start + size <= self._file_bytes and self._claim(number, 1)):
             return []
         page = self._read(start, size)
-        own_number, kind, lower, upper = _PAGE.unpack_from(page)
-        self._expect(part, (own_number, kind) == (number, _LEAF if is_leaf else _BRANCH))
+        stored_number, kind, lower, upper = _PAGE.unpack_from(page)
+        self._expect(part, (stored_number, kind) == (number, _LEAF if is_leaf else _BRANCH))
         if not self._expect(part, PAGE_HEADER_BYTES < lower <= size and not lower % 2):
             return []
         nodes, spans = [], [(0, upper), (size, size)]
         for at in memoryview(page)[PAGE_HEADER_BYTES:lower].cast("H"):
-            if self._expect(part, max(lower, upper) <= at <= size - NODE.size):  # the gap holds what was deleted
+            if self._expect(part, max(lower, upper) <= at <= size - NODE.size):  # the gap condition what was deleted
                 size_bytes, flags, key_bytes = NODE.unpack_from(page, at)
                 after = at + NODE.size + key_bytes
-                end = after + is_leaf * (NUMBER.size if flags & ON_OWN_PAGES else size_bytes)
+                end = after + is_leaf * (UINT64.size if flags & BIG_DATA else size_bytes)
                 if self._expect(part, end <= size):
                     nodes.append((page[at + NODE.size : after], size_bytes, flags, start + after))
                     spans.append((at, end + end % 2))
-        # LMDB packs the nodes, with no room between them.
+        # LMDB leaves no gaps between nodes.
         self._expect(part, all(end == at for (_, end), (at, _) in itertools.pairwise(sorted(spans))))
         return nodes
 
-    def _own_pages(self, part: str, link: _Place) -> _Place | None:
-        (number,) = NUMBER.unpack(self._read(link.offset, NUMBER.size))
-        place = _Place(number * self._page_bytes + PAGE_HEADER_BYTES, link.size_bytes)
-        needed = -(-(PAGE_HEADER_BYTES + place.size_bytes) // self._page_bytes)
-        if not self._expect(part, sum(place) <= self._file_bytes):
+    def _follow_overflow(self, part: str, pointer: _Extent) -> _Extent | None:
+        (number,) = UINT64.unpack(self._read(pointer.offset, UINT64.size))
+        extent = _Extent(number * self._page_bytes + PAGE_HEADER_BYTES, pointer.size_bytes)
+        needed = -(-(PAGE_HEADER_BYTES + extent.size_bytes) // self._page_bytes)
+        if not self._expect(part, sum(extent) <= self._file_bytes):
             return None
-        if self._thorough or part == BOOKKEEPING:
-            own_number, kind, count = _RUN.unpack(self._read(place.offset - PAGE_HEADER_BYTES, _RUN.size))
-            if not self._expect(part, (own_number, kind) == (number, _OVERFLOW) and count >= needed):
-                return place  # either the link or the header is wrong, and the value's checksum can tell which
-            self._expect(part, self._claim(number + needed, count - needed))  # a value that shrinks keeps its pages
-        return place if self._expect(part, self._claim(number, needed)) else None
+        if self._thorough or part == WRITER_STATE:
+            stored_number, kind, count = _OVERFLOW_PAGE.unpack(
+                self._read(extent.offset - PAGE_HEADER_BYTES, _OVERFLOW_PAGE.size)
+            )
+            if not self._expect(part, (stored_number, kind) == (number, _OVERFLOW) and count >= needed):
+                return extent  # the pointer or the page header is wrong; the value's checksum will tell which
+            self._expect(part, self._claim(number + needed, count - needed))  # a shrunk value keeps its pages
+        return extent if self._expect(part, self._claim(number, needed)) else None
 
-    def _claim_free(self, commit: bytes, place: _Place) -> int:
-        """The value is a count, and then so many pages from the highest down. Returns the count."""
-        self._expect(BOOKKEEPING, len(commit) == NUMBER.size and 0 < int.from_bytes(commit, "little") <= self._commits)
-        value = np.frombuffer(self._read(*place), np.uint64, place.size_bytes // NUMBER.size)
-        if not self._expect(BOOKKEEPING, len(value) > 0 and int(value[0]) < len(value)):
+    def _claim_free(self, commit: bytes, extent: _Extent) -> int:
+        """Claims the pages of one free-list record (a count, then page numbers, descending). Returns the count."""
+        self._expect(
+            WRITER_STATE, len(commit) == UINT64.size and 0 < int.from_bytes(commit, "little") <= self._commit_id
+        )
+        value = np.frombuffer(self._read(*extent), np.uint64, extent.size_bytes // UINT64.size)
+        if not self._expect(WRITER_STATE, len(value) > 0 and int(value[0]) < len(value)):
             return 0
         free = value[1 : 1 + int(value[0])]
         bounded = np.concatenate([np.array([self._last_page], np.uint64) + 1, free, np.ones(1, np.uint64)])
-        if self._expect(BOOKKEEPING, bool((bounded[:-1] > bounded[1:]).all())):
+        if self._expect(WRITER_STATE, bool((bounded[:-1] > bounded[1:]).all())):
             claimed, written = np.frombuffer(self._claimed, np.uint8), free[free < len(self._claimed)]
-            self._expect(BOOKKEEPING, not claimed[written].any())
+            self._expect(WRITER_STATE, not claimed[written].any())
             claimed[written] = 1
         return len(free)
 
     def _claim(self, first: int, count: int) -> bool:
-        """Whether these pages are in the file, and nothing else has them."""
+        """Marks these pages as used. Returns False if any is outside the file, or was already claimed."""
         if first + count > len(self._claimed) or self._claimed.find(1, first, first + count) >= 0:
             return False
         self._claimed[first : first + count] = b"\1" * count
@@ -196,10 +206,11 @@ class Snapshot:
     def _read(self, offset: int, size_bytes: int) -> bytes:
         return os.pread(self._descriptor, size_bytes, offset).ljust(size_bytes, b"\0")
 
-    def _expect(self, part: str, holds: bool) -> bool:
-        if not holds:
+    def _expect(self, part: str, condition: bool) -> bool:
+        """Records `part` as corrupt unless the condition holds. Returns the condition."""
+        if not condition:
             self._damaged.add(part)
-        return holds
+        return condition
 
 
 def _tree(record: bytes) -> _Tree:

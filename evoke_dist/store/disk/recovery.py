@@ -1,4 +1,4 @@
-"""What a store does, as it starts, about a file whose structure is damaged. Checksums find all lesser damage."""
+"""Recovers from a corrupt LMDB file when a store starts. Damage inside a value is left to the checksums."""
 
 import contextlib
 import itertools
@@ -11,21 +11,21 @@ import lmdb
 
 from evoke_dist.errors import DamagedError, DiskError, StoreError
 from evoke_dist.store.disk.database import DATA_FILE, open_database
-from evoke_dist.store.disk.pages import CATALOGUE, Snapshot
-from evoke_dist.store.folder import DataFolder, sync_names
-from evoke_dist.store.logs import local as logs
+from evoke_dist.store.disk.pages import MAIN_DB, PageReader
+from evoke_dist.store.folder import DataFolder, fsync_folder
+from evoke_dist.store.logs.local import HEADERS, TABLES, verify_checksum
 
-_BROKEN = "broken"
+_BROKEN_MARKER = "broken"
 _DRAFT, _REBUILT = "logs-draft", "logs-rebuilt"
 _RECORDS_PER_COMMIT = 4096
 _log = logging.getLogger(__name__)
 
 
 def check_databases(folder: DataFolder) -> None:
-    """Blocks are only a cache, and start anew. Logs are copied into a new file, and the old one is never erased."""
+    """Deletes a corrupt block file, which is only a cache. Rebuilds a corrupt log file, and keeps the old one."""
     try:
-        if not _is_whole(blocks := folder.path / "blocks", ("blocks", "uses"), thorough=False):
-            _log.warning("%s is damaged, and starts empty", blocks)
+        if not _is_file_intact(blocks := folder.path / "blocks", ("blocks", "uses"), thorough=False):
+            _log.warning("%s is damaged, so the cold tier starts empty", blocks)
             shutil.rmtree(blocks)
         _check_logs(folder, folder.path / "logs")
     except OSError as error:
@@ -33,53 +33,60 @@ def check_databases(folder: DataFolder) -> None:
 
 
 def mark_broken(folder: Path) -> None:
+    """Leaves a marker that makes the next start treat this LMDB file as corrupt."""
     with contextlib.suppress(OSError):
-        (folder / _BROKEN).touch()
+        (folder / _BROKEN_MARKER).touch()
 
 
 def _check_logs(folder: DataFolder, path: Path) -> None:
-    membership, draft, rebuilt = folder.membership(), folder.path / _DRAFT, folder.path / _REBUILT
+    membership, draft, rebuilt = folder.load_membership(), folder.path / _DRAFT, folder.path / _REBUILT
     shutil.rmtree(draft, ignore_errors=True)
-    if not rebuilt.exists():  # if it does, the store died just before it could put it in place
-        if not membership.stores and _size_bytes(path) == 0:  # it died while making them, before it ever served
+    if not rebuilt.exists():  # if it exists, the store crashed after a rebuild, just before the final rename
+        if not membership.stores and _size_bytes(path) == 0:  # the store crashed during its very first start
             return
-        if _is_whole(path, logs.TABLES, thorough=folder.was_left_in_use):  # it may have died of the damage
+        if _is_file_intact(path, TABLES, thorough=folder.had_unclean_exit):  # corruption may have caused a crash
             return
         try:
             _rebuild(path, draft)
         except (DamagedError, DiskError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             if membership.log_copies == 1:
-                advice = "make room" if isinstance(error, DiskError) else "restore it from a backup, or move it away"
+                advice = (
+                    "free some disk space"
+                    if isinstance(error, DiskError)
+                    else "restore it from a backup, or move it away"
+                )
                 raise type(error)(f"{error}. No other store has its sessions: {advice}") from None
-            folder.renew_id()  # so that the pool counts this store as lost, and copies its logs anew
-            _log.warning("%s. It was moved to %s, and the other replicas will fill it", error, _set_aside(path))
+            folder.assign_new_id()  # the pool then treats the old store as lost, and re-replicates its logs
+            _log.warning(
+                "%s. It was moved to %s, and its logs will be copied from other stores", error, _set_aside(path)
+            )
             return
         draft.rename(rebuilt)
-        sync_names(folder.path)
+        fsync_folder(folder.path)
     if path.exists():
         _log.warning("%s was damaged, and has been rebuilt: the old file is in %s", path, _set_aside(path))
     rebuilt.rename(path)
-    sync_names(folder.path)
+    fsync_folder(folder.path)
 
 
 def _rebuild(path: Path, draft: Path) -> None:
-    """Needs every header: the store then knows which logs it should have, and how long each is."""
-    with contextlib.closing(Snapshot(path / DATA_FILE, logs.TABLES, thorough=True)) as old:
-        headers = itertools.takewhile(lambda record: record[0] == logs.HEADERS, old.records())
-        if old.check() & {CATALOGUE, logs.HEADERS} or not all(map(_is_intact, headers)):
+    """Copies the intact records to a new file. All headers must be intact: they say which logs and entries exist."""
+    with contextlib.closing(PageReader(path / DATA_FILE, TABLES, thorough=True)) as old:
+        headers = itertools.takewhile(lambda record: record[0] == HEADERS, old.records())
+        if old.check() & {MAIN_DB, HEADERS} or not all(map(_is_record_intact, headers)):
             raise DamagedError(f"{path} is too damaged to tell which sessions it has")
         try:
             _copy(old, draft, _size_bytes(path) or 0)
         except (StoreError, lmdb.Error) as error:
             raise DiskError(f"{path} is damaged, and the disk is too full to rebuild it ({error})") from None
-    sync_names(draft)
+    fsync_folder(draft)
 
 
-def _copy(old: Snapshot, draft: Path, limit_bytes: int) -> None:
-    environment, *tables = open_database(draft, limit_bytes, *logs.TABLES)
-    by_name = dict(zip(logs.TABLES, tables, strict=True))
-    records = filter(_is_intact, old.records())
+def _copy(old: PageReader, draft: Path, limit_bytes: int) -> None:
+    environment, *tables = open_database(draft, limit_bytes, *TABLES)
+    by_name = dict(zip(TABLES, tables, strict=True))
+    records = filter(_is_record_intact, old.records())
     with contextlib.closing(environment):
         for first in records:
             with environment.begin(write=True) as transaction:
@@ -87,8 +94,8 @@ def _copy(old: Snapshot, draft: Path, limit_bytes: int) -> None:
                     transaction.put(key, value, db=by_name[table])
 
 
-def _is_intact(record: tuple[str, bytes, bytes]) -> bool:
-    return logs.checked(*record[1:]) is not None
+def _is_record_intact(record: tuple[str, bytes, bytes]) -> bool:
+    return verify_checksum(*record[1:]) is not None
 
 
 def _set_aside(path: Path) -> str:
@@ -99,8 +106,8 @@ def _size_bytes(folder: Path) -> int | None:
     return (folder / DATA_FILE).stat().st_size if (folder / DATA_FILE).exists() else None
 
 
-def _is_whole(folder: Path, tables: tuple[str, ...], thorough: bool) -> bool:
+def _is_file_intact(folder: Path, tables: tuple[str, ...], thorough: bool) -> bool:
     if _size_bytes(folder) is None:
         return True
-    with contextlib.closing(Snapshot(folder / DATA_FILE, tables, thorough)) as snapshot:
-        return not (folder / _BROKEN).exists() and not snapshot.check()
+    with contextlib.closing(PageReader(folder / DATA_FILE, tables, thorough)) as snapshot:
+        return not (folder / _BROKEN_MARKER).exists() and not snapshot.check()

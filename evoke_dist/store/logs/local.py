@@ -1,4 +1,4 @@
-"""One store's copies of session logs. They have their own space, and are never evicted."""
+"""The copies of session logs that one store keeps. They have their own LMDB file, and are never evicted."""
 
 import threading
 from collections import Counter
@@ -12,8 +12,8 @@ import xxhash
 
 from evoke_dist.blocks.keys import KEY_BYTES
 from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError
-from evoke_dist.store.disk.database import DATA_FILE, FAILURES, is_broken, open_database
-from evoke_dist.store.disk.pages import Snapshot
+from evoke_dist.store.disk.database import DATA_FILE, LMDB_ERRORS, is_corruption, open_database
+from evoke_dist.store.disk.pages import PageReader
 from evoke_dist.store.placement import log_id
 from evoke_dist.telemetry.machine import format_bytes
 from evoke_dist.transport import store_pb2 as pb
@@ -22,16 +22,16 @@ TABLES = HEADERS, ENTRIES = "headers", "entries"
 _CHECKSUM_BYTES = _SEQUENCE_BYTES = 8
 
 
-class Logs:
+class LocalLogs:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self.limit_bytes, self.broken = limit_bytes, False
         self._environment, self._headers, self._entries = open_database(folder, limit_bytes, *TABLES)
         self._path = folder / DATA_FILE
         self._lock = threading.Lock()
-        self._shares = Counter[str]()  # bytes by tenant
-        self._uncommitted = Counter[str]()
+        self._tenant_bytes = Counter[str]()
+        self._pending_tenant_bytes = Counter[str]()  # changes made by the open write transaction
         for header in self.headers():
-            self._shares.update(_share(header))
+            self._tenant_bytes.update(_quota_share(header))
 
     @property
     def used_bytes(self) -> int:
@@ -43,21 +43,21 @@ class Logs:
             return self._header(transaction, log)
 
     def headers(self) -> list[pb.LogHeader]:
-        """Those that are not damaged."""
-        return [header for _, header in self._listed() if header is not None]
+        """Returns the headers that are not damaged."""
+        return [header for _, header in self._all_headers() if header is not None]
 
-    def share_bytes(self, tenant: str) -> int:
-        """Of what a tenant stores, counted once over all replicas."""
-        return self._shares[tenant]
+    def tenant_bytes(self, tenant: str) -> int:
+        """Returns this store's share of a tenant's usage. The shares of all stores add up to one copy."""
+        return self._tenant_bytes[tenant]
 
     def check_file(self) -> bool:
-        """Whether the file's structure is whole. If not, it is `broken` from now on."""
+        """Returns whether the LMDB file's structure is intact. If it is not, `broken` is set and stays set."""
         try:
-            with self._reading():  # so that no page of the snapshot is written over
+            with self._reading():  # the transaction keeps writers from reusing the pages being checked
                 with self._lock:
-                    snapshot = Snapshot(self._path, TABLES, thorough=True)
-                with closing(snapshot):
-                    if snapshot.check():
+                    reader = PageReader(self._path, TABLES, thorough=True)
+                with closing(reader):
+                    if reader.check():
                         self.broken = True
         except OSError as error:
             raise DiskError(f"cannot read {self._path}: {error.strerror}") from None
@@ -67,14 +67,14 @@ class Logs:
         return not self.broken
 
     def verify(self) -> tuple[int, list[pb.LogHeader]]:
-        """The number of logs, and those that are damaged."""
-        listed = [(id, header) for id, header in self._listed() if header is None or header.length]
-        listed += [(id, None) for id in self._headless()]
-        return len(listed), [header or pb.LogHeader(id=id) for id, header in listed if not self._is_whole(header)]
+        """Reads every log. Returns the number of logs, and the headers of the damaged ones."""
+        listed = [(id, header) for id, header in self._all_headers() if header is None or header.length]
+        listed += [(id, None) for id in self._orphaned_ids()]
+        return len(listed), [header or pb.LogHeader(id=id) for id, header in listed if not self._is_intact(header)]
 
     def entries(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
         for sequence in range(self.header(log).length):
-            with self._reading() as transaction:  # a long reader would make the file grow
+            with self._reading() as transaction:  # one for each entry: a long transaction makes the file grow
                 entry = self._entry(transaction, log, sequence)
             yield entry
 
@@ -87,13 +87,13 @@ class Logs:
     def seal(self, log: pb.LogName, epoch: int) -> pb.LogHeader:
         with self._writing() as transaction:
             header = self._header(transaction, log)
-            _check_epoch(header, epoch - 1)  # two writers never share an epoch
+            _check_epoch(header, epoch - 1)  # the new epoch must be higher, so two writers never share one
             header.sealed_epoch = epoch
             self._put_header(transaction, header)
             return header
 
     def install(self, new: pb.LogHeader, kept_entries: int, entries: Iterable[pb.LogEntry]) -> None:
-        entries = list(entries)  # a slow sender must not hold up other sessions
+        entries = list(entries)  # receive them before locking, so that a slow sender delays no other session
         with self._writing() as transaction:
             try:
                 old = self._header(transaction, new.log)
@@ -101,7 +101,7 @@ class Logs:
                 old = pb.LogHeader(log=new.log)
             _check_epoch(old, new.epoch)
             if kept_entries > old.length or new.length != kept_entries + len(entries):
-                raise StoreError(f"the copy of session {new.log.name!r} is not whole")
+                raise StoreError(f"cannot install the log of session {new.log.name!r}: some entries are missing")
             self._truncate(transaction, log_id(new.log), kept_entries)
             if kept_entries:
                 new.log_bytes, new.kv_bytes = old.log_bytes, old.kv_bytes
@@ -120,13 +120,13 @@ class Logs:
             if entry.sequence == header.length - 1 and self._entry(transaction, log, entry.sequence) == entry:
                 return
             if (entry.epoch, entry.sequence) != (header.epoch, header.length) or header.deleted:
-                raise FencedError(f"session {log.name!r} has moved on: entry {entry.sequence} does not follow its log")
+                raise FencedError(f"the log of session {log.name!r} has changed: cannot append entry {entry.sequence}")
             self._put_entry(transaction, header, entry.sequence, entry)
             header.length += 1
             self._put_header(transaction, header)
 
     def drop(self, log: pb.LogName, epoch: int) -> None:
-        """Forgets a copy older than `epoch`, but not the seal. Not one that a later writer may be reading."""
+        """Deletes a copy older than `epoch`, but keeps its seal. Raises FencedError if a later writer has sealed it."""
         with self._writing() as transaction:
             old = self._header(transaction, log)
             _check_epoch(old, epoch)
@@ -135,10 +135,10 @@ class Logs:
                 self._put_header(transaction, pb.LogHeader(log=log, sealed_epoch=max(epoch, old.sealed_epoch)))
 
     def drop_damaged(self, ids: Iterable[bytes]) -> None:
-        """Forgets these headers if they are damaged, and their entries."""
+        """Deletes each of these logs whose header is damaged, with its entries."""
         with self._writing() as transaction:
             for id in ids:
-                if _listed_header(id, transaction.get(id, b"", db=self._headers)) is None:
+                if _decode_header(id, transaction.get(id, b"", db=self._headers)) is None:
                     transaction.delete(id, db=self._headers)
                     self._truncate(transaction, id, 0)
 
@@ -150,55 +150,55 @@ class Logs:
         try:
             with self._environment.begin() as transaction:
                 yield transaction
-        except FAILURES as error:
-            self.broken |= is_broken(error)
+        except LMDB_ERRORS as error:
+            self.broken |= is_corruption(error)
             raise DamagedError(f"cannot read the session logs: {error}") from None
 
     @contextmanager
     def _writing(self) -> Iterator[Any]:
         try:
             with self._lock:
-                self._uncommitted.clear()
+                self._pending_tenant_bytes.clear()
                 with self._environment.begin(write=True) as transaction:
                     yield transaction
-                self._shares.update(self._uncommitted)
+                self._tenant_bytes.update(self._pending_tenant_bytes)
         except lmdb.MapFullError:
-            raise self._full() from None
-        except FAILURES as error:
-            self.broken |= is_broken(error)
-            raise DiskError(f"the disk is full or failing, and took no session log ({error})") from None
+            raise self._full_error() from None
+        except LMDB_ERRORS as error:
+            self.broken |= is_corruption(error)
+            raise DiskError(f"cannot write a session log: the disk is full or failing ({error})") from None
 
-    def _listed(self) -> list[tuple[bytes, pb.LogHeader | None]]:
+    def _all_headers(self) -> list[tuple[bytes, pb.LogHeader | None]]:
         with self._reading() as transaction:
-            return [(id, _listed_header(id, value)) for id, value in transaction.cursor(self._headers)]
+            return [(id, _decode_header(id, value)) for id, value in transaction.cursor(self._headers)]
 
-    def _headless(self) -> list[bytes]:
-        """The ids of logs that have entries but no header, as when its key is damaged."""
+    def _orphaned_ids(self) -> list[bytes]:
+        """Returns the ids of logs that have entries but no header. This happens when a header's key is damaged."""
         with self._reading() as transaction:
             known = set(transaction.cursor(self._headers).iternext(values=False))
             keys = transaction.cursor(self._entries).iternext(values=False)
-            strays = [key for key in keys if key[:-_SEQUENCE_BYTES] not in known]
-            whole = [key for key in strays if checked(key, transaction.get(key, b"", db=self._entries)) is not None]
-            return sorted({key[:-_SEQUENCE_BYTES] for key in whole})
+            orphans = [key for key in keys if key[:-_SEQUENCE_BYTES] not in known]
+            values = {key: transaction.get(key, b"", db=self._entries) for key in orphans}
+            return sorted({key[:-_SEQUENCE_BYTES] for key in orphans if verify_checksum(key, values[key]) is not None})
 
-    def _is_whole(self, header: pb.LogHeader | None) -> bool:
+    def _is_intact(self, header: pb.LogHeader | None) -> bool:
         try:
             return header is not None and all(entry is not None for entry in self.entries(header.log))
-        except DamagedError:  # it may only have been replaced meanwhile
+        except DamagedError:  # not damage if another writer replaced the log during the read
             return header is not None and self.header(header.log).epoch != header.epoch
 
     def _header(self, transaction: Any, log: pb.LogName) -> pb.LogHeader:
         value = transaction.get(log_id(log), db=self._headers)
         if value is None and not _seek(transaction.cursor(self._entries), log_id(log), 0):
             return pb.LogHeader(log=log)
-        if (body := checked(log_id(log), value or b"")) is None:
+        if (body := verify_checksum(log_id(log), value or b"")) is None:
             raise DamagedError(f"the log of session {log.name!r} has a damaged header")
         (header := pb.LogHeader.FromString(body)).log.CopyFrom(log)
         return header
 
     def _entry(self, transaction: Any, log: pb.LogName, sequence: int) -> pb.LogEntry:
         key = _entry_key(log_id(log), sequence)
-        body = checked(key, transaction.get(key, b"", db=self._entries))
+        body = verify_checksum(key, transaction.get(key, b"", db=self._entries))
         if body is None:
             raise DamagedError(f"the log of session {log.name!r} is damaged at entry {sequence}")
         return pb.LogEntry.FromString(body)
@@ -212,15 +212,15 @@ class Logs:
         id, kept = log_id(header.log), pb.LogHeader.FromString(header.SerializeToString())
         if not header.length:
             kept.log.name = ""
-        if old := _listed_header(id, transaction.get(id, b"", db=self._headers)):
-            self._uncommitted.subtract(_share(old))
-        self._uncommitted.update(_share(header))
+        if old := _decode_header(id, transaction.get(id, b"", db=self._headers)):
+            self._pending_tenant_bytes.subtract(_quota_share(old))
+        self._pending_tenant_bytes.update(_quota_share(header))
         transaction.put(id, _with_checksum(id, kept.SerializeToString()), db=self._headers)
 
     def _put_entry(self, transaction: Any, header: pb.LogHeader, sequence: int, entry: pb.LogEntry) -> None:
         value = _with_checksum(key := _entry_key(log_id(header.log), sequence), entry.SerializeToString())
         if self._used_bytes(transaction) + len(value) > self.limit_bytes:
-            raise self._full()
+            raise self._full_error()
         transaction.put(key, value, db=self._entries)
         header.log_bytes, header.kv_bytes = header.log_bytes + len(entry.payload), entry.kv_bytes
 
@@ -228,7 +228,7 @@ class Logs:
         pages = transaction.stat(self._entries)
         return int(pages["psize"] * (pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"]))
 
-    def _full(self) -> StoreFullError:
+    def _full_error(self) -> StoreFullError:
         return StoreFullError(
             f"the {format_bytes(self.limit_bytes)} for session logs is used up: delete a session, or raise log_bytes"
         )
@@ -244,27 +244,28 @@ def _entry_key(id: bytes, sequence: int) -> bytes:
 
 
 def _seek(cursor: Any, id: bytes, sequence: int) -> bool:
-    """Whether the log has this entry or a later one. The cursor is then on it."""
+    """Moves the cursor to this entry of the log, or to a later one. Returns False if there is none."""
     return bool(cursor.set_range(_entry_key(id, sequence)) and cursor.key().startswith(id))
 
 
-def _share(header: pb.LogHeader) -> dict[str, int]:
-    """A tenant's jobs, which are logs of `TENANT/...`, count as its own."""
+def _quota_share(header: pb.LogHeader) -> dict[str, int]:
+    """Returns what this copy counts against its tenant's quota. Job logs (`TENANT/...`) count for that tenant."""
     return {header.log.tenant.partition("/")[0]: (header.log_bytes + header.kv_bytes) // max(len(header.replicas), 1)}
 
 
-def _listed_header(id: bytes, value: bytes) -> pb.LogHeader | None:
-    if (body := checked(id, value)) is None:
+def _decode_header(id: bytes, value: bytes) -> pb.LogHeader | None:
+    if (body := verify_checksum(id, value)) is None:
         return None
     (header := pb.LogHeader.FromString(body)).id = id
     return header
 
 
 def _with_checksum(key: bytes, body: bytes) -> bytes:
-    """It covers the key, so that a value cannot pass for another log's."""
+    """Prepends a checksum. It also covers the key, so a value that ends up under another key fails the check."""
     return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(key)) + body
 
 
-def checked(key: bytes, value: bytes) -> bytes | None:
+def verify_checksum(key: bytes, value: bytes) -> bytes | None:
+    """Returns the value without its checksum, or None if the checksum does not match."""
     body = value[_CHECKSUM_BYTES:]
     return body if xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(key)) == value[:_CHECKSUM_BYTES] else None

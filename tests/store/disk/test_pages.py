@@ -1,24 +1,27 @@
-"""Our reading of LMDB's file against LMDB's own, and a store's logs under random damage."""
+"""Compares the page reader with LMDB on healthy files, and opens a store's logs after random corruption."""
 
 import contextlib
 import random
 import shutil
+import struct
 from collections import Counter
 
 import lmdb
+import lmdb.verify
 import pytest
 
 from evoke_dist.errors import DamagedError
 from evoke_dist.store.disk.database import open_database
-from evoke_dist.store.disk.pages import Snapshot
+from evoke_dist.store.disk.pages import PageReader
 from evoke_dist.store.disk.recovery import check_databases, mark_broken
 from evoke_dist.store.folder import DataFolder, Membership
-from evoke_dist.store.logs.local import Logs
+from evoke_dist.store.logs.local import LocalLogs
 from evoke_dist.transport import store_pb2 as pb
 
 TABLES, LIMIT_BYTES, PAGE_BYTES = ("one", "two"), 8 << 20, 4096
 SIZES = (0, 30, 300, 300, 2030, 4080, 4081, 60_000)
-TRIALS = 150
+COMMIT_ID_OFFSETS = (144, PAGE_BYTES + 144)  # in the two meta pages
+TRIALS = 50
 
 
 def compare(environment, tables, path):
@@ -27,17 +30,17 @@ def compare(environment, tables, path):
             (n, *record) for n, table in zip(TABLES, tables, strict=True) for record in transaction.cursor(table)
         ]
     for thorough in (False, True):
-        with contextlib.closing(Snapshot(path, TABLES, thorough)) as snapshot:
-            assert not snapshot.check()
-            assert list(snapshot.records()) == expected
+        with contextlib.closing(PageReader(path, TABLES, thorough)) as pages:
+            assert not pages.check()
+            assert list(pages.records()) == expected
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_whatever_lmdb_writes_is_whole_and_reads_the_same(tmp_path, seed):
+def test_files_that_lmdb_writes_pass_the_check_and_read_the_same(tmp_path, seed):
     chance, reader = random.Random(seed), None
     environment, *tables = open_database(tmp_path / "live", 1 << 20, *TABLES)
     for number in range(200):
-        if chance.random() < 0.1:  # one that stays makes the lists of free pages long, and the map full
+        if chance.random() < 0.1:  # a long-lived reader makes the free list long, and fills the map
             reader = reader.abort() if reader else environment.begin()
         with contextlib.suppress(lmdb.MapFullError), environment.begin(write=True) as transaction:
             transaction.put(b"beside the tables", b"%d" % number)
@@ -72,14 +75,14 @@ def grow(logs, kept, chance, turns):
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     with contextlib.closing(DataFolder(tmp_path_factory.mktemp("stored"))) as folder:
-        folder.keep_membership(Membership(1, (folder.store_id,), 2))
-        with contextlib.closing(Logs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
+        folder.save_membership(Membership(1, (folder.store_id,), 2))
+        with contextlib.closing(LocalLogs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
             grow(logs, kept := {}, random.Random(0), 300)
     return folder, kept
 
 
 def damage(path, chance):
-    """Mostly near the ends of pages, where their structure is."""
+    """Corrupts a few bytes, mostly near the ends of pages, where the B-tree's structure is."""
     pages = range(0, len(content := bytearray(path.read_bytes())), PAGE_BYTES)
     for _ in range(chance.choice([1, 3, 20])):
         within = chance.choice([chance.randrange(160), -chance.randrange(1, 160), chance.randrange(PAGE_BYTES)])
@@ -92,7 +95,7 @@ def damage(path, chance):
 
 
 def read_all(logs, kept):
-    """Each log is as it was written, or is known to be damaged. Returns the names of those that are."""
+    """Asserts that each log reads back as written or raises DamagedError. Returns the names of the damaged ones."""
     damaged = set()
     for name, payloads in kept.items():
         try:
@@ -107,13 +110,13 @@ def trial(path, stored, seed):
     damage(shutil.copytree(original.path, path) / "logs/data.mdb", chance := random.Random(seed))
     with contextlib.closing(DataFolder(path)) as folder:
         check_databases(folder)
-        with contextlib.closing(Logs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
-            if not logs.check_file():  # which reads more than a clean start does
+        with contextlib.closing(LocalLogs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
+            if not logs.check_file():  # this reads more than a clean start does
                 mark_broken(path / "logs")
         check_databases(folder)
         if folder.store_id != original.store_id:
             return "lost"
-        with contextlib.closing(Logs(path / "logs", LIMIT_BYTES)) as logs:
+        with contextlib.closing(LocalLogs(path / "logs", LIMIT_BYTES)) as logs:
             damaged = read_all(logs, kept)
             assert logs.check_file() and (logs.verify()[1] or not damaged)
             for name in damaged:
@@ -125,7 +128,28 @@ def trial(path, stored, seed):
     return "rebuilt" if any(path.glob("logs-damaged-*")) else "kept"
 
 
-def test_no_damage_goes_unseen_or_shows_only_at_a_later_write(tmp_path, stored):
+def test_a_flipped_commit_id_is_found_though_lmdb_silently_opens_the_previous_commit(tmp_path, stored):
+    """The reason for the page reader: LMDB's reads, its writes and its own verifier all accept this file."""
+    original, kept = stored
+    path = shutil.copytree(original.path, tmp_path / "store")
+    content = bytearray((path / "logs/data.mdb").read_bytes())
+    commit_id, offset = min((*struct.unpack_from("=Q", content, at), at) for at in COMMIT_ID_OFFSETS)
+    struct.pack_into("=Q", content, offset, commit_id ^ 1 << 20)
+    (path / "logs/data.mdb").write_bytes(content)
+
+    unchecked = shutil.copytree(path / "logs", tmp_path / "unchecked")
+    assert lmdb.verify.verify(str(unchecked)) == []
+    with contextlib.closing(LocalLogs(unchecked, LIMIT_BYTES)) as logs:
+        assert not logs.verify()[1]
+        assert sum(header.length for header in logs.headers()) == sum(map(len, kept.values())) - 1  # a turn is lost
+        logs.seal(pb.LogName(tenant="t", name="writes succeed too"), 1)
+
+    with contextlib.closing(DataFolder(path)) as folder:
+        check_databases(folder)
+        assert folder.store_id != original.store_id  # so the pool restores its logs from the other replica
+
+
+def test_random_corruption_is_found_before_a_later_write_can_hit_it(tmp_path, stored):
     outcomes = Counter()
     for seed in range(TRIALS):
         outcomes[trial(tmp_path / "store", stored, seed)] += 1

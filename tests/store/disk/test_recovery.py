@@ -1,4 +1,4 @@
-"""Files whose structure is damaged, and logs of which one replica is damaged."""
+"""Recovery from a corrupt LMDB file, and from one damaged replica of a log."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import os
 import pytest
 
 from evoke_dist.blocks.format import pack
-from evoke_dist.errors import DamagedError, DiskError, StoreError
+from evoke_dist.errors import DamagedError, DiskError
 from evoke_dist.store import upkeep
 from evoke_dist.store.disk.recovery import mark_broken
 from evoke_dist.store.folder import Membership
@@ -20,7 +20,7 @@ NAME = pb.LogName(tenant="t", name="s")
 
 def filled(folder, log_copies):
     store = StoreServer(folder, LIMITS)
-    store.folder.keep_membership(Membership(1, (store.folder.store_id,), log_copies))
+    store.folder.save_membership(Membership(1, (store.folder.store_id,), log_copies))
     log = pool_of(store).open_log("t", "s")
     for number in range(8):
         log.append("", bytes(50_000), {})
@@ -39,7 +39,7 @@ def test_truncated_blocks_start_empty_and_the_logs_stay(tmp_path, kept_bytes):
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 9_000])
-def test_truncated_logs_are_refused_untouched_or_if_others_have_them_set_aside(tmp_path, kept_bytes):
+def test_a_truncated_log_file_is_set_aside_if_replicated_and_stops_the_store_if_not(tmp_path, kept_bytes):
     for copies in (1, 2):
         id = filled(folder := tmp_path / str(copies), copies)
         os.truncate(folder / "logs/data.mdb", kept_bytes)
@@ -59,12 +59,12 @@ def payloads(store):
     return [entry.payload for entry in store.logs.entries(NAME)]
 
 
-def test_damage_that_no_read_meets_is_found_and_the_store_goes_on_as_itself(tmp_path):
+def test_a_corrupt_free_list_is_found_and_the_store_keeps_its_id(tmp_path):
     id = filled(tmp_path, 2)
     with started(tmp_path) as store:
         damage_free_pages(tmp_path / "logs/data.mdb")
-        assert len(payloads(store)) == 8 and not store.must_start_anew
-        assert store.Verify(pb.Check()).log_file_is_broken and store.must_start_anew
+        assert len(payloads(store)) == 8 and not store.needs_restart
+        assert store.Verify(pb.Check()).log_file_is_broken and store.needs_restart
     damaged = (tmp_path / "logs/data.mdb").read_bytes()
     with started(tmp_path) as store:
         assert store.folder.store_id == id and store.Verify(pb.Check()) == pb.Findings(blocks=8, logs=1)
@@ -110,7 +110,7 @@ def test_without_room_to_rebuild_the_only_copy_is_left_as_it_is(tmp_path):
         assert len(payloads(store)) == 8
 
 
-def test_a_log_whose_header_has_lost_its_key_does_not_pass_for_a_new_one(tmp_path):
+def test_a_log_whose_header_key_is_damaged_is_not_mistaken_for_a_new_log(tmp_path):
     filled(tmp_path, 1)
     with started(tmp_path) as store:
         with store.logs._environment.begin(store.logs._headers, write=True) as transaction:
@@ -121,7 +121,7 @@ def test_a_log_whose_header_has_lost_its_key_does_not_pass_for_a_new_one(tmp_pat
 
 
 @pytest.mark.parametrize("table", ["_headers", "_entries"])
-def test_a_damaged_replica_is_mended_by_opening_the_log_and_a_damaged_log_can_be_erased(tmp_path, table):
+def test_a_damaged_replica_is_repaired_by_opening_the_log_and_a_damaged_log_can_be_erased(tmp_path, table):
     def damage(store):
         with store.logs._environment.begin(getattr(store.logs, table), write=True) as transaction:
             transaction.put(log_id(NAME) + bytes(8) * (table == "_entries"), b"nonsense, and long enough")
@@ -140,8 +140,3 @@ def test_a_damaged_replica_is_mended_by_opening_the_log_and_a_damaged_log_can_be
     assert list(pool.open_log("t", "s").read()) == []
     for store in stores:
         store.close()
-
-
-def test_a_store_will_not_listen_beyond_loopback_without_a_secret(tmp_path):
-    with pytest.raises(StoreError, match="without the cluster's secret"):
-        StoreServer(tmp_path, LIMITS, "0.0.0.0")

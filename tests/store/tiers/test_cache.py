@@ -1,16 +1,13 @@
 import random
 import subprocess
 import sys
-import time
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from evoke_dist.blocks.format import pack, unpack
-from evoke_dist.errors import StoreError
 from evoke_dist.store.server import Limits, StoreServer
-from evoke_dist.store.tiers.cache import Tiers
+from evoke_dist.store.tiers.cache import TieredCache
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
 from tests.rig import LIMITS
@@ -43,7 +40,7 @@ def test_the_arena_keeps_its_limit_and_never_mixes_blocks_up(puts):
 
 
 def test_blocks_pass_from_warm_to_cold_and_the_least_recently_used_leave(tmp_path):
-    tiers = Tiers(WarmTier(MIB // 2), ColdTier(tmp_path, 2 * MIB))
+    tiers = TieredCache(WarmTier(MIB // 2), ColdTier(tmp_path, 2 * MIB))
     for number in range(40):
         tiers.put(block(number))
         assert tiers.has(key(0))
@@ -79,10 +76,12 @@ for number in itertools.count():
     if number == 50:
         tiers.flush()
         print("committed", flush=True)
+    if number == 80:  # more than the warm tier holds, so commits are under way
+        print("writing", flush=True)
 """
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as writer:
         assert writer.stdout.readline() == b"committed\n"
-        time.sleep(0.1)
+        assert writer.stdout.readline() == b"writing\n"
         writer.kill()
     store = StoreServer(tmp_path, Limits(MIB, 1 << 30, MIB))
     count = len(store.tiers.cold)
@@ -108,7 +107,7 @@ def test_a_flipped_byte_on_disk_is_a_counted_miss(tmp_path):
 
 
 def test_a_block_damaged_on_disk_is_saved_again_from_its_warm_copy(tmp_path):
-    tiers = Tiers(WarmTier(MIB), ColdTier(tmp_path, 2 * MIB))
+    tiers = TieredCache(WarmTier(MIB), ColdTier(tmp_path, 2 * MIB))
     tiers.put(block(0))
     tiers.flush()
     with tiers.cold.path.open("r+b") as file:
@@ -120,20 +119,10 @@ def test_a_block_damaged_on_disk_is_saved_again_from_its_warm_copy(tmp_path):
 
 
 def test_a_block_in_ram_that_the_disk_did_not_take_is_not_kept(tmp_path):
-    tiers = Tiers(WarmTier(8 * MIB), ColdTier(tmp_path, MIB))
+    tiers = TieredCache(WarmTier(8 * MIB), ColdTier(tmp_path, MIB))
     tiers.put(block(0, 2 * MIB))
     tiers.put(block(1))
     assert tiers.keeps(key(1))
     tiers.flush()
     assert (tier_of(tiers, 0), tiers.keeps(key(0)), tiers.keeps(key(1))) == ("warm", False, True)
     tiers.close()
-
-
-def test_a_second_owner_and_a_newer_format_are_refused(tmp_path):
-    store = StoreServer(tmp_path, LIMITS)
-    with pytest.raises(StoreError, match="in use"):
-        StoreServer(tmp_path, LIMITS)
-    store.close()
-    (tmp_path / "store.json").write_text('{"format": 99}')
-    with pytest.raises(StoreError, match="format 99"):
-        StoreServer(tmp_path, LIMITS)

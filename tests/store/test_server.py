@@ -1,0 +1,20 @@
+import pytest
+
+from evoke_dist.errors import StoreError
+from evoke_dist.store.server import StoreServer
+from tests.rig import LIMITS
+
+
+def test_a_second_owner_and_a_newer_format_are_refused(tmp_path):
+    store = StoreServer(tmp_path, LIMITS)
+    with pytest.raises(StoreError, match="in use"):
+        StoreServer(tmp_path, LIMITS)
+    store.close()
+    (tmp_path / "store.json").write_text('{"format": 99}')
+    with pytest.raises(StoreError, match="format 99"):
+        StoreServer(tmp_path, LIMITS)
+
+
+def test_a_store_will_not_listen_beyond_loopback_without_a_secret(tmp_path):
+    with pytest.raises(StoreError, match="without the cluster's secret"):
+        StoreServer(tmp_path, LIMITS, "0.0.0.0")
