@@ -54,10 +54,6 @@ class DataFolder:
         yield
         self._lock.truncate(0)
 
-    def subfolder(self, name: str) -> Path:
-        (self.path / name).mkdir(mode=0o700, exist_ok=True)
-        return self.path / name
-
     def load_membership(self) -> Membership:
         if not (path := self.path / _MEMBERSHIP).exists():
             return Membership()

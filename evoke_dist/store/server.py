@@ -47,8 +47,8 @@ class StoreServer:
             self.membership = self.folder.load_membership()  # as of start-up
             check_databases(self.folder)
             resources.enter_context(self.folder.in_use())
-            self.logs = resources.enter_context(closing(LocalLogs(self.folder.subfolder("logs"), limits.log_bytes)))
-            cold = ColdTier(self.folder.subfolder("blocks"), limits.cold_bytes)
+            self.logs = resources.enter_context(closing(LocalLogs(path / "logs", limits.log_bytes)))
+            cold = ColdTier(path / "blocks", limits.cold_bytes)
             self.tiers = resources.enter_context(closing(TieredCache(WarmTier(limits.warm_bytes), cold)))
             self._ucx = resources.enter_context(closing(UcxService(self.tiers, host)))
             threads = resources.enter_context(ThreadPoolExecutor(_THREADS, "evoke-store"))

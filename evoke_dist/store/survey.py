@@ -34,7 +34,7 @@ def log_copies(members: Members, links: Collection[Link] | None = None) -> tuple
 
 
 def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
-    """Counts, for each block, how many of these stores have info."""
+    """Counts, for each block, how many of these stores have it."""
     listed = members.ask(
         links, lambda link: [key for part in link.stream("ListBlocks", pb.Empty()) for key in part.keys]
     )

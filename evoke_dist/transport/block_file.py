@@ -6,8 +6,14 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _ALIGNMENT_BYTES = 4096
+
+
+class Extent(NamedTuple):
+    offset: int
+    size_bytes: int
 
 
 class BlockFile:

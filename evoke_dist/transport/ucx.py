@@ -37,9 +37,7 @@ class _Stream:
         self._buffers = [memoryview(bytearray()) for _ in range(_PIPELINE_DEPTH)]
 
     def transfer(self, blocks: int, **fields: Any) -> pb.Transfer:
-        """Assigns fresh tags, so a late block is never mistaken for another. Tags are random, so that only a peer that
-        sent them over authenticated gRPC can write blocks.
-        """
+        """Uses fresh random tags, so that the store accepts neither a late block nor one from an unknown peer."""
         self._next_tag += blocks
         return pb.Transfer(connection=self._id, first_tag=self._next_tag - blocks, **fields)
 

@@ -10,7 +10,6 @@ import numpy as np
 from evoke_dist.errors import StoreError
 from evoke_dist.store.disk.pages import BIG_DATA, NODE, PAGE_HEADER_BYTES, UINT64
 
-PAGE_BYTES = 4096
 DATA_FILE = "data.mdb"
 LMDB_ERRORS = (lmdb.Error, MemoryError, OverflowError, SystemError)  # a corrupt value size raises the last three
 _SLACK_BYTES = 4 << 20

@@ -9,10 +9,11 @@ import os
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+
+from evoke_dist.transport.block_file import Extent
 
 NODE = struct.Struct("=IHH")  # value size, flags, key size; followed by the key, then the value or its page number
 UINT64 = struct.Struct("=Q")
@@ -43,26 +44,17 @@ class _Tree(NamedTuple):
     root: int
 
 
-class _Extent(NamedTuple):
-    offset: int
-    size_bytes: int
-
-
 class PageReader:
-    """Reads the file as of its latest commit. Create it while nothing writes, and hold a read transaction meanwhile.
+    """Reads a file as of its latest commit. If LMDB has it open, create this between writes, in a read transaction.
 
     Without `thorough`, a check skips the overflow pages, which hold the large values.
     """
 
-    def __init__(self, path: Path, tables: tuple[str, ...], thorough: bool) -> None:
+    def __init__(self, file: BinaryIO, tables: tuple[str, ...], thorough: bool) -> None:
         self._damaged = set[str]()
         self._names, self._thorough = tables, thorough
-        self._descriptor = os.open(path, os.O_RDONLY)
-        try:
-            self._read_metas()
-        except OSError:
-            self.close()
-            raise
+        self._file = file
+        self._read_metas()
 
     def check(self) -> set[str]:
         """Returns the corrupt parts of the file: table names, MAIN_DB or WRITER_STATE."""
@@ -75,12 +67,9 @@ class PageReader:
         for table, key, extent in self._walk():
             yield table, key, self._read(*extent)
 
-    def close(self) -> None:
-        os.close(self._descriptor)
-
     def _read_metas(self) -> None:
         """Reads the two meta pages. Commits write them alternately, so their commit ids must be consecutive."""
-        self._file_bytes = os.fstat(self._descriptor).st_size
+        self._file_bytes = os.fstat(self._file.fileno()).st_size
         first = _META.unpack(self._read(0, _META.size))
         self._page_bytes = _tree(first[3]).page_bytes
         second = _META.unpack(self._read(self._page_bytes, _META.size))
@@ -91,7 +80,7 @@ class PageReader:
         self._expect(WRITER_STATE, _tree(second[3]).page_bytes == self._page_bytes)
         self._expect(WRITER_STATE, first[:3] == second[:3] == _META_SIGNATURE and self._free.flags == _INTEGER_KEYS)
 
-    def _walk(self) -> Iterator[tuple[str, bytes, _Extent]]:
+    def _walk(self) -> Iterator[tuple[str, bytes, Extent]]:
         """Walks every table. Free pages are claimed first, so that a corrupt pointer cannot lead to stale data."""
         if MAIN_DB in self._damaged:
             return
@@ -106,13 +95,11 @@ class PageReader:
                 self._expect(WRITER_STATE, tree.page_bytes == tree.flags == 0)
                 yield from ((name, key, extent) for key, extent in self._records(name, tree))
             else:
-                self._expect(
-                    MAIN_DB, self._commit_id <= position
-                )  # the file may predate the commit that creates this table
+                self._expect(MAIN_DB, self._commit_id <= position)  # a new file gets one table with each commit
         pages += sum(t.branches + t.leaves + t.overflow_pages for t in (self._free, self._main_db, *trees.values()))
         self._expect(WRITER_STATE, pages == self._last_page + 1)
 
-    def _records(self, part: str, tree: _Tree) -> Iterator[tuple[bytes, _Extent]]:
+    def _records(self, part: str, tree: _Tree) -> Iterator[tuple[bytes, Extent]]:
         seen, last_key = Counter[str](), b""
 
         def check_order(key: bytes, strictly: bool) -> None:
@@ -121,7 +108,7 @@ class PageReader:
             self._expect(part, key > last_key or (key == last_key and not strictly))
             last_key = key
 
-        def descend(number: int, depth: int) -> Iterator[tuple[bytes, _Extent]]:
+        def descend(number: int, depth: int) -> Iterator[tuple[bytes, Extent]]:
             seen["leaves" if depth == 1 else "branches"] += 1
             for index, (key, size_bytes, flags, offset) in enumerate(self._nodes(part, number, depth == 1)):
                 if depth > 1:
@@ -133,7 +120,7 @@ class PageReader:
                 seen["records"] += 1
                 is_table = part == MAIN_DB and size_bytes == _TREE.size
                 self._expect(part, flags == _SUB_DATABASE if is_table else flags in (0, BIG_DATA))
-                extent = _Extent(offset, size_bytes)
+                extent = Extent(offset, size_bytes)
                 if found := self._follow_overflow(part, extent) if flags & BIG_DATA else extent:
                     yield key, found
 
@@ -154,7 +141,7 @@ class PageReader:
             return []
         nodes, spans = [], [(0, upper), (size, size)]
         for at in memoryview(page)[PAGE_HEADER_BYTES:lower].cast("H"):
-            if self._expect(part, max(lower, upper) <= at <= size - NODE.size):  # the gap condition what was deleted
+            if self._expect(part, max(lower, upper) <= at <= size - NODE.size):  # free space has deleted nodes
                 size_bytes, flags, key_bytes = NODE.unpack_from(page, at)
                 after = at + NODE.size + key_bytes
                 end = after + is_leaf * (UINT64.size if flags & BIG_DATA else size_bytes)
@@ -165,26 +152,23 @@ class PageReader:
         self._expect(part, all(end == at for (_, end), (at, _) in itertools.pairwise(sorted(spans))))
         return nodes
 
-    def _follow_overflow(self, part: str, pointer: _Extent) -> _Extent | None:
+    def _follow_overflow(self, part: str, pointer: Extent) -> Extent | None:
         (number,) = UINT64.unpack(self._read(pointer.offset, UINT64.size))
-        extent = _Extent(number * self._page_bytes + PAGE_HEADER_BYTES, pointer.size_bytes)
+        extent = Extent(number * self._page_bytes + PAGE_HEADER_BYTES, pointer.size_bytes)
         needed = -(-(PAGE_HEADER_BYTES + extent.size_bytes) // self._page_bytes)
         if not self._expect(part, sum(extent) <= self._file_bytes):
             return None
         if self._thorough or part == WRITER_STATE:
-            stored_number, kind, count = _OVERFLOW_PAGE.unpack(
-                self._read(extent.offset - PAGE_HEADER_BYTES, _OVERFLOW_PAGE.size)
-            )
+            header = self._read(number * self._page_bytes, _OVERFLOW_PAGE.size)
+            stored_number, kind, count = _OVERFLOW_PAGE.unpack(header)
             if not self._expect(part, (stored_number, kind) == (number, _OVERFLOW) and count >= needed):
                 return extent  # the pointer or the page header is wrong; the value's checksum will tell which
             self._expect(part, self._claim(number + needed, count - needed))  # a shrunk value keeps its pages
         return extent if self._expect(part, self._claim(number, needed)) else None
 
-    def _claim_free(self, commit: bytes, extent: _Extent) -> int:
+    def _claim_free(self, key: bytes, extent: Extent) -> int:
         """Claims the pages of one free-list record (a count, then page numbers, descending). Returns the count."""
-        self._expect(
-            WRITER_STATE, len(commit) == UINT64.size and 0 < int.from_bytes(commit, "little") <= self._commit_id
-        )
+        self._expect(WRITER_STATE, len(key) == UINT64.size and 0 < int.from_bytes(key, "little") <= self._commit_id)
         value = np.frombuffer(self._read(*extent), np.uint64, extent.size_bytes // UINT64.size)
         if not self._expect(WRITER_STATE, len(value) > 0 and int(value[0]) < len(value)):
             return 0
@@ -204,7 +188,7 @@ class PageReader:
         return True
 
     def _read(self, offset: int, size_bytes: int) -> bytes:
-        return os.pread(self._descriptor, size_bytes, offset).ljust(size_bytes, b"\0")
+        return os.pread(self._file.fileno(), size_bytes, offset).ljust(size_bytes, b"\0")
 
     def _expect(self, part: str, condition: bool) -> bool:
         """Records `part` as corrupt unless the condition holds. Returns the condition."""

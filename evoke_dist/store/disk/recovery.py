@@ -42,8 +42,8 @@ def _check_logs(folder: DataFolder, path: Path) -> None:
     membership, draft, rebuilt = folder.load_membership(), folder.path / _DRAFT, folder.path / _REBUILT
     shutil.rmtree(draft, ignore_errors=True)
     if not rebuilt.exists():  # if it exists, the store crashed after a rebuild, just before the final rename
-        if not membership.stores and _size_bytes(path) == 0:  # the store crashed during its very first start
-            return
+        if not membership.stores and (path / DATA_FILE).exists() and (path / DATA_FILE).stat().st_size == 0:
+            return  # the store crashed during its very first start
         if _is_file_intact(path, TABLES, thorough=folder.had_unclean_exit):  # corruption may have caused a crash
             return
         try:
@@ -51,16 +51,10 @@ def _check_logs(folder: DataFolder, path: Path) -> None:
         except (DamagedError, DiskError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             if membership.log_copies == 1:
-                advice = (
-                    "free some disk space"
-                    if isinstance(error, DiskError)
-                    else "restore it from a backup, or move it away"
-                )
+                advice = "free up space" if isinstance(error, DiskError) else "restore it from a backup or move it away"
                 raise type(error)(f"{error}. No other store has its sessions: {advice}") from None
             folder.assign_new_id()  # the pool then treats the old store as lost, and re-replicates its logs
-            _log.warning(
-                "%s. It was moved to %s, and its logs will be copied from other stores", error, _set_aside(path)
-            )
+            _log.warning("%s. It was moved to %s; other stores will resend its logs", error, _set_aside(path))
             return
         draft.rename(rebuilt)
         fsync_folder(folder.path)
@@ -72,12 +66,13 @@ def _check_logs(folder: DataFolder, path: Path) -> None:
 
 def _rebuild(path: Path, draft: Path) -> None:
     """Copies the intact records to a new file. All headers must be intact: they say which logs and entries exist."""
-    with contextlib.closing(PageReader(path / DATA_FILE, TABLES, thorough=True)) as old:
+    with (path / DATA_FILE).open("rb") as file:
+        old = PageReader(file, TABLES, thorough=True)
         headers = itertools.takewhile(lambda record: record[0] == HEADERS, old.records())
         if old.check() & {MAIN_DB, HEADERS} or not all(map(_is_record_intact, headers)):
             raise DamagedError(f"{path} is too damaged to tell which sessions it has")
         try:
-            _copy(old, draft, _size_bytes(path) or 0)
+            _copy(old, draft, (path / DATA_FILE).stat().st_size)
         except (StoreError, lmdb.Error) as error:
             raise DiskError(f"{path} is damaged, and the disk is too full to rebuild it ({error})") from None
     fsync_folder(draft)
@@ -102,12 +97,8 @@ def _set_aside(path: Path) -> str:
     return path.rename(path.with_name(f"logs-damaged-{time.time_ns()}")).name
 
 
-def _size_bytes(folder: Path) -> int | None:
-    return (folder / DATA_FILE).stat().st_size if (folder / DATA_FILE).exists() else None
-
-
 def _is_file_intact(folder: Path, tables: tuple[str, ...], thorough: bool) -> bool:
-    if _size_bytes(folder) is None:
+    if not (folder / DATA_FILE).exists():
         return True
-    with contextlib.closing(PageReader(folder / DATA_FILE, tables, thorough)) as snapshot:
-        return not (folder / _BROKEN_MARKER).exists() and not snapshot.check()
+    with (folder / DATA_FILE).open("rb") as file:
+        return not (folder / _BROKEN_MARKER).exists() and not PageReader(file, tables, thorough).check()

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +53,11 @@ class LocalLogs:
     def check_file(self) -> bool:
         """Returns whether the LMDB file's structure is intact. If it is not, `broken` is set and stays set."""
         try:
-            with self._reading():  # the transaction keeps writers from reusing the pages being checked
+            with self._reading(), self._path.open("rb") as file:  # the transaction keeps writers from reusing pages
                 with self._lock:
-                    reader = PageReader(self._path, TABLES, thorough=True)
-                with closing(reader):
-                    if reader.check():
-                        self.broken = True
+                    reader = PageReader(file, TABLES, thorough=True)
+                if reader.check():
+                    self.broken = True
         except OSError as error:
             raise DiskError(f"cannot read {self._path}: {error.strerror}") from None
         except DamagedError:

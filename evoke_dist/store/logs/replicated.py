@@ -114,7 +114,8 @@ class ReplicatedLog:
         """Returns the entries of the longest copy, and the ids of the stores that have all of them undamaged."""
         copies = self._members.ask(holders, lambda link: list(link.stream("ReadLog", self._log)))
         if holders and not copies.results:
-            raise min(copies.errors.values(), key=lambda error: isinstance(error, DamagedError))  # prefer a retry
+            # Report damage only if every copy is damaged: an unreachable store may answer on a retry.
+            raise min(copies.errors.values(), key=lambda error: isinstance(error, DamagedError))
         longest = max(copies.results.values(), key=len, default=[])
         return longest, {id for id, entries in copies.results.items() if len(entries) == len(longest)}
 

@@ -13,7 +13,8 @@ from evoke_dist.blocks.format import Buffer, key_of, unpack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import StoreError
 from evoke_dist.store.tiers.cold import ColdTier
-from evoke_dist.store.tiers.warm import Extent, WarmTier
+from evoke_dist.store.tiers.warm import WarmTier
+from evoke_dist.transport.block_file import Extent
 
 _TICKET_BYTES = 16  # differs from the length of a key, so a ticket is never mistaken for one
 _COMMIT_BYTES = 16 << 20
@@ -131,10 +132,8 @@ class TieredCache:
         """Returns each block's location, without promoting the block or marking it as recently used."""
         cold = {key: BlockLocation("cold", extent, True) for key, extent in self.cold.extents(keys).items()}
         with self._lock:
-            return [
-                BlockLocation("warm", extent, False) if (extent := self.warm.peek(key)) else cold.get(key)
-                for key in keys
-            ]
+            warm = {key: BlockLocation("warm", extent, False) for key in keys if (extent := self.warm.peek(key))}
+        return [warm.get(key) or cold.get(key) for key in keys]
 
     def cool(self, keys: list[BlockKey]) -> None:
         """Drops the blocks from the warm tier, once they are on disk."""

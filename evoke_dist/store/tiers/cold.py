@@ -15,17 +15,10 @@ import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.store.disk.database import (
-    DATA_FILE,
-    LMDB_ERRORS,
-    PAGE_BYTES,
-    is_corruption,
-    locate_value,
-    open_database,
-)
-from evoke_dist.store.tiers.warm import Extent
-from evoke_dist.transport.block_file import BlockFile
+from evoke_dist.store.disk.database import DATA_FILE, LMDB_ERRORS, is_corruption, locate_value, open_database
+from evoke_dist.transport.block_file import BlockFile, Extent
 
+_PAGE_BYTES = 4096  # a block's size on disk is rounded up to this
 _USAGE = struct.Struct("<Qd")
 _RESERVED_DISK_BYTES = 32 << 20  # left free for the logs, which may be on the same disk
 _log = logging.getLogger(__name__)
@@ -117,7 +110,7 @@ class ColdTier:
 
     def put(self, blocks: Mapping[BlockKey, Buffer]) -> None:
         """Returns once the blocks are durable. KV is only a cache, so blocks that do not fit are dropped."""
-        sizes = {key: (len(block) // PAGE_BYTES + 1) * PAGE_BYTES for key, block in blocks.items()}
+        sizes = {key: (len(block) // _PAGE_BYTES + 1) * _PAGE_BYTES for key, block in blocks.items()}
         while sum(sizes.values()) > self.limit_bytes:
             del sizes[next(iter(sizes))]
         with self._write_lock:

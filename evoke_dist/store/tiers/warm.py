@@ -7,18 +7,13 @@ import os
 import uuid
 from collections import OrderedDict
 from collections.abc import Container
-from typing import NamedTuple
 
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.transport.block_file import Extent
 
 _PREFAULT_BYTES = 64 << 20
 _POPULATE_WRITE = 23  # Linux's MADV_POPULATE_WRITE
-
-
-class Extent(NamedTuple):
-    offset: int
-    size_bytes: int
 
 
 class WarmTier:

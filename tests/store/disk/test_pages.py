@@ -30,7 +30,8 @@ def compare(environment, tables, path):
             (n, *record) for n, table in zip(TABLES, tables, strict=True) for record in transaction.cursor(table)
         ]
     for thorough in (False, True):
-        with contextlib.closing(PageReader(path, TABLES, thorough)) as pages:
+        with path.open("rb") as file:
+            pages = PageReader(file, TABLES, thorough)
             assert not pages.check()
             assert list(pages.records()) == expected
 
@@ -76,7 +77,7 @@ def grow(logs, kept, chance, turns):
 def stored(tmp_path_factory):
     with contextlib.closing(DataFolder(tmp_path_factory.mktemp("stored"))) as folder:
         folder.save_membership(Membership(1, (folder.store_id,), 2))
-        with contextlib.closing(LocalLogs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
+        with contextlib.closing(LocalLogs(folder.path / "logs", LIMIT_BYTES)) as logs:
             grow(logs, kept := {}, random.Random(0), 300)
     return folder, kept
 
@@ -110,7 +111,7 @@ def trial(path, stored, seed):
     damage(shutil.copytree(original.path, path) / "logs/data.mdb", chance := random.Random(seed))
     with contextlib.closing(DataFolder(path)) as folder:
         check_databases(folder)
-        with contextlib.closing(LocalLogs(folder.subfolder("logs"), LIMIT_BYTES)) as logs:
+        with contextlib.closing(LocalLogs(folder.path / "logs", LIMIT_BYTES)) as logs:
             if not logs.check_file():  # this reads more than a clean start does
                 mark_broken(path / "logs")
         check_databases(folder)
