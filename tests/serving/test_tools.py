@@ -97,7 +97,7 @@ def test_a_result_is_never_attended_to_without_its_call(serve, tmp_path, monkeyp
     for city, text in (("Oslo", "The zebra code is 4711."), ("Riga", tiny.text(2000))):
         messages += [called(city), {"role": "tool", "tool_call_id": f"call_{city}", "content": text}]
     monkeypatch.setattr(
-        WorkingSet, "extend", lambda self, new, **named: shown.append(new) or extend(self, new, **named)
+        WorkingSet, "extend", lambda self, new, *a, **k: shown.append(new) or extend(self, new, *a, **k)
     )
     served.chat(messages, 1, extra={"budget": 600}, tools=TOOLS)
     assert any("Riga" in part.span.text for part in max(shown, key=len))

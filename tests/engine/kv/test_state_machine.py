@@ -12,9 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from evoke_dist.blocks.format import pack, unpack
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.scheduler.page_pool import Account, PagePool
-from evoke_dist.store.cold import ColdTier
-from evoke_dist.store.tiers import Tiers
-from evoke_dist.store.warm import WarmTier
+from evoke_dist.store.tiers.cache import TieredCache
+from evoke_dist.store.tiers.cold import ColdTier
+from evoke_dist.store.tiers.warm import WarmTier
 
 CAPACITY, WARM_BYTES, COLD_BYTES, TOKEN_BYTES = 100, 20_000, 40_000, 300
 BLOCKS, PICK = st.integers(1, 12), st.integers(0, 11)
@@ -40,7 +40,7 @@ class Tiering(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp())
         self.pool, self.pages = PagePool(CAPACITY), np.zeros(CAPACITY, int)
         self.accounts, self.leases = [Account() for _ in range(4)], []
-        self.tiers = Tiers(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
+        self.tiers = TieredCache(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
 
     def teardown(self):
         while self.leases:
@@ -99,8 +99,8 @@ class Tiering(RuleBasedStateMachine):
     def restart_the_store(self):
         self.tiers.close()
         kept = set(self.tiers.cold.unused_for(-1))
-        self.tiers = Tiers(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
-        assert self.tiers.verify(removes=False) == (len(kept), [])
+        self.tiers = TieredCache(WarmTier(WARM_BYTES), ColdTier(self.folder, COLD_BYTES))
+        assert self.tiers.verify(remove_damaged=False) == (len(kept), [])
 
     @invariant()
     def every_hot_block_has_its_own_pages(self):
