@@ -1,1 +1,1 @@
-"""The benchmarks behind `evoke bench`. Each bar is a ratio, or a score, measured within one run."""
+"""The benchmarks behind `evoke bench`. Each target (a `Bar`) is a ratio or a score measured within one run."""

@@ -1,4 +1,4 @@
-"""Texts for the benchmarks, made from a seed: real prose, an invented chat, and look-alike facts to plant in them."""
+"""Seeded texts for the benchmarks: real prose, a synthetic chat, and similar facts to hide in them."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -55,63 +55,63 @@ class Fact:
 
 def facts(seed: int, count: int) -> list[Fact]:
     """Facts that differ only in their subject and their number."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     statement, question = _FACTS[seed % len(_FACTS)]
-    subjects = [f"{chance.choice(_COLOURS)} {animal}" for animal in chance.sample(_ANIMALS, count)]
+    subjects = [f"{rng.choice(_COLOURS)} {animal}" for animal in rng.sample(_ANIMALS, count)]
     return [
         Fact(statement.format(subject=subject, value=value), question.format(subject=subject), str(value))
-        for subject, value in zip(subjects, chance.sample(range(1000, 10000), count), strict=True)
+        for subject, value in zip(subjects, rng.sample(range(1000, 10000), count), strict=True)
     ]
 
 
 def subjects(seed: int, count: int) -> list[str]:
-    """All different, with as few animals shared as may be."""
-    chance = random.Random(seed)
-    colours, animals = chance.sample(_COLOURS, len(_COLOURS)), chance.sample(_ANIMALS, len(_ANIMALS))
+    """Distinct subjects such as "amber otter". An animal repeats only when all of them have been used."""
+    rng = random.Random(seed)
+    colours, animals = rng.sample(_COLOURS, len(_COLOURS)), rng.sample(_ANIMALS, len(_ANIMALS))
     return [f"{colours[at % len(colours)]} {animals[at % len(animals)]}" for at in range(count)]
 
 
 def paragraphs(seed: int, tokens: int, count_tokens: CountTokens) -> list[str]:
-    """Python's language reference, its topics in an order of the seed's choosing."""
+    """Paragraphs of Python's language reference, with the topics shuffled by the seed."""
 
     def endless() -> Iterator[str]:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         while True:
-            for topic in chance.sample(sorted(topics), len(topics)):
+            for topic in rng.sample(sorted(topics), len(topics)):
                 yield from filter(str.strip, topics[topic].split("\n\n"))
 
-    return _first(endless(), tokens, lambda paragraph: count_tokens(paragraph + "\n\n"))
+    return _take_tokens(endless(), tokens, lambda paragraph: count_tokens(paragraph + "\n\n"))
 
 
 def prose(seed: int, tokens: int, count_tokens: CountTokens, planted: Sequence[str] = ()) -> str:
     text = paragraphs(seed, tokens, count_tokens)
-    for place, statement in _spread(seed, len(text), planted):
+    for place, statement in _scatter(seed, len(text), planted):
         text[place] = f"{text[place].rstrip()} {statement}"
     return "\n\n".join(text)
 
 
 def question(seed: int) -> str:
-    """About the prose."""
+    """A question about one topic of the language reference."""
     return f"What does the reference say about {random.Random(seed).choice(sorted(topics)).replace('-', ' ')}?"
 
 
 def exactly(seed: int, tokens: int, tokenizer: Any) -> str:
-    """Prose of just so many tokens, whose first line no other seed shares."""
+    """Prose of exactly `tokens` tokens. The first line differs for each seed, so no prefix is shared."""
     text = f"Notes {seed}\n\n{prose(seed, 8 * tokens, len)}"
     return str(tokenizer.decode(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids[:tokens]))
 
 
 def chat(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact]) -> list[tuple[str, str]]:
     """Pairs of a user's message and the reply: small talk, sums, and questions about Python."""
-    chance = random.Random(seed)
-    pick = chance.choice
+    rng = random.Random(seed)
+    pick = rng.choice
 
     def small_talk() -> tuple[str, str]:
         said = f"I spent {pick(_TIMES)} {pick(_PASTIMES)}, and it was {pick(_FEELINGS)}. {pick(_REQUESTS)}"
-        return said, " ".join(chance.sample(_ADVICE, chance.randint(2, 4)))
+        return said, " ".join(rng.sample(_ADVICE, rng.randint(2, 4)))
 
     def arithmetic() -> tuple[str, str]:
-        first, second = chance.randint(11, 99), chance.randint(3, 40)
+        first, second = rng.randint(11, 99), rng.randint(3, 40)
         return f"What is {first} times {second}?", f"{first} times {second} is {first * second}."
 
     def python() -> tuple[str, str]:
@@ -120,13 +120,13 @@ def chat(seed: int, tokens: int, count_tokens: CountTokens, planted: list[Fact])
         return f"Tell me something about {topic} in Python.", pick(sorted(passages, key=len)[-3:])[:500]
 
     endless = iter(lambda: pick((small_talk, arithmetic, python))(), None)
-    turns = _first(endless, tokens, lambda turn: count_tokens(" ".join(turn)))
-    for place, fact in _spread(seed, len(turns), planted):
+    turns = _take_tokens(endless, tokens, lambda turn: count_tokens(" ".join(turn)))
+    for place, fact in _scatter(seed, len(turns), planted):
         turns[place] = (f"{fact.statement} {turns[place][0]}", turns[place][1])
     return turns
 
 
-def _first(pieces: Iterator[T], tokens: int, size: Callable[[T], int]) -> list[T]:
+def _take_tokens(pieces: Iterator[T], tokens: int, size: Callable[[T], int]) -> list[T]:
     taken = []
     while tokens > 0:
         taken.append(next(pieces))
@@ -134,6 +134,6 @@ def _first(pieces: Iterator[T], tokens: int, size: Callable[[T], int]) -> list[T
     return taken
 
 
-def _spread(seed: int, places: int, planted: Sequence[T]) -> Iterator[tuple[int, T]]:
-    """Random places, short of the end, which any policy would keep."""
+def _scatter(seed: int, places: int, planted: Sequence[T]) -> Iterator[tuple[int, T]]:
+    """Pairs each item with a random position. The last 15% is avoided, because every policy keeps recent text."""
     return zip(random.Random(seed).sample(range(int(places * 0.85)), len(planted)), planted, strict=True)

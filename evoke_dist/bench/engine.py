@@ -1,10 +1,10 @@
-"""Prefill and decoding through the client, against transformers on the same device at its faster dtype."""
+"""Prefill and decode speed through the client, compared with transformers at its faster dtype on the same device."""
 
 import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus, limits
-from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread, tokenizer_of
+from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.client import Session
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import read_architecture
@@ -21,11 +21,11 @@ from evoke_dist.telemetry.machine import usable_cores
 
 _NEW_TOKENS = 64
 _LIMIT = "physical limit"
-_PAUSE_SECONDS = 0.2  # for the other side's threads to stop spinning
+_PAUSE_SECONDS = 0.2  # lets the other engine's threads stop spinning
 
 
-class _Clock:
-    """A transformers streamer that notes when the prompt and then each new token pass."""
+class _TimingStreamer:
+    """A transformers streamer that records the time of the prompt and of each new token."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -37,23 +37,21 @@ class _Clock:
         pass
 
 
-def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: Callable[[Progress], None]) -> Report:
+def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: ShowProgress) -> Report:
     logging.disable_progress_bar()
     torch.set_num_threads(usable_cores())
     tokenizer, shape = tokenizer_of(model), read_architecture(model, hub.read_config(model))
     speeds = {tokens: defaultdict[str, list[tuple[float, float]]](list) for tokens in contexts_tokens}
     with fresh_service(model) as client:
-        report, engine = (
-            Report(f"Tokens a second ({setting(client)})", unit="tokens decoded a second"),
-            client.info().engines[0],
-        )
+        report = Report(f"Tokens a second ({setting(client)})", unit="tokens decoded a second")
+        engine = client.info().engines[0]
         folder, loader, dtype = hub.fetch(model), cast(Any, AutoModelForCausalLM), getattr(torch, engine.dtype)
-        peers = {
+        baselines = {
             f"transformers {name}": loader.from_pretrained(folder, dtype=name).to(engine.device)
             for name in ("float32", "bfloat16")
         }
         head = shape.vocabulary * shape.hidden
-        # The first round warms up; the sides alternate, so that noise hits all.
+        # The first round is a warm-up. The engines alternate, so that noise affects all of them equally.
         rounds = [(-1, min(contexts_tokens)), *itertools.product(range(repeats), contexts_tokens)]
         for done, (repeat, tokens) in enumerate(rounds):
             show(Progress("Generating", done, len(rounds)))
@@ -61,7 +59,7 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: Callable
             prompt = tokenizer.apply_chat_template(
                 [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt", return_dict=True
             ).to(engine.device)
-            measured = {name: _transformers(peer, prompt) for name, peer in peers.items()}
+            measured = {name: _transformers(baseline, prompt) for name, baseline in baselines.items()}
             measured["evoke"] = _evoke(client.session(f"engine {tokens}", budget=tokens + 4 * _NEW_TOKENS), text)
             operations = 2 * (shape.parameters - 2 * head + tokens * shape.layers * shape.heads * shape.head_dim)
             read_bytes = (shape.parameters - head) * dtype.itemsize + tokens * engine.kv_bytes_per_token
@@ -71,20 +69,14 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: Callable
             )
             for name, speed in measured.items() if repeat >= 0 else ():
                 speeds[tokens][name].append(speed)
+    report.plotted = {
+        f"{name}, {tokens:,}": [run[1] for run in runs] for tokens in speeds for name, runs in speeds[tokens].items()
+    }
     for tokens, found in speeds.items():
-        report.rows += [
-            {
-                "context": tokens,
-                "engine": name,
-                "prefill": spread([run[0] for run in runs], 0),
-                "decode": spread([run[1] for run in runs]),
-            }
-            for name, runs in found.items()
-        ]
-        report.plotted = {
-            **report.plotted,
-            **{f"{name}, {tokens:,}": [run[1] for run in runs] for name, runs in found.items()},
-        }
+        for name, runs in found.items():
+            prefill, decode = zip(*runs, strict=True)
+            row = {"context": tokens, "engine": name, "prefill": spread(prefill, 0), "decode": spread(decode)}
+            report.rows.append(row)
         for column, (step, bar) in enumerate((("prefill", 1.0), ("decode", 3.6 if tokens < 2048 else 3.2))):
             medians = {name: statistics.median(run[column] for run in runs) for name, runs in found.items()}
             ours, limit = medians.pop("evoke"), medians.pop(_LIMIT)
@@ -95,21 +87,17 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: Callable
 
 def _transformers(model: Any, prompt: Any) -> tuple[float, float]:
     time.sleep(_PAUSE_SECONDS)
-    clock = _Clock()
+    clock, length = _TimingStreamer(), {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
     with torch.inference_mode():
-        model.generate(
-            **prompt, do_sample=False, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, streamer=clock
-        )
+        model.generate(**prompt, do_sample=False, streamer=clock, **length)
     started, first, *_, last = clock.times
     return prompt["input_ids"].shape[1] / (first - started), (_NEW_TOKENS - 1) / (last - first)
 
 
 def _evoke(session: Session, text: str) -> tuple[float, float]:
-    """Whatever the call takes beyond decoding, the way there and back included, counts as prefill."""
+    """Returns the prefill and decode rates. All time not spent decoding, RPC included, counts as prefill."""
     time.sleep(_PAUSE_SECONDS)
     started = time.perf_counter()
     stats = session.ask(text, max_tokens=_NEW_TOKENS, remember=False, ignore_eos=True).stats
-    seconds = time.perf_counter() - started
-    return stats.prefilled_tokens / (seconds - stats.decode_seconds), (
-        stats.generated_tokens - 1
-    ) / stats.decode_seconds
+    prefill_seconds = time.perf_counter() - started - stats.decode_seconds
+    return stats.prefilled_tokens / prefill_seconds, (stats.generated_tokens - 1) / stats.decode_seconds

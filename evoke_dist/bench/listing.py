@@ -1,4 +1,4 @@
-"""`evoke inspect` as a command: how soon it starts, and how long it takes to list a very long session."""
+"""How long `evoke inspect` takes to start, and to list the blocks of a very long session."""
 
 import json
 import statistics
@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import transformers
 
 from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus
-from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
+from evoke_dist.bench.report import Bar, Report, ShowProgress, spread, tokenizer_of
 from evoke_dist.client import connect
 from evoke_dist.errors import EvokeError
 
@@ -24,8 +23,8 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT_TOKENS = 50_000
 
 
-def run(blocks: int, repeats: int, show: Callable[[Progress], None]) -> Report:
-    """The session is real, and so are its stored blocks. Tiny random models make them, since a list reads no KV."""
+def run(blocks: int, repeats: int, show: ShowProgress) -> Report:
+    """Builds a real session with stored blocks. Tiny random models are enough, because a listing reads no KV."""
     tokenizer, seconds = tokenizer_of(_TOKENIZER), defaultdict[str, list[float]](list)
     with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
         shape = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -51,13 +50,12 @@ def run(blocks: int, repeats: int, show: Callable[[Progress], None]) -> Report:
             cases = {"the table": ("blocks", "--session", "long"), "--json": ("blocks", "--session", "long", "--json")}
             for repeat in range(repeats):
                 for case, arguments in (cases | {"`events`, which is all start-up": ("events",)}).items():
-                    session.add(f"Note {repeat}, {case}.")  # so that the service must read the log again
+                    session.add(f"Note {repeat}, {case}.")  # forces the service to read the log again
                     started = time.perf_counter()
                     inspect(*arguments)
                     seconds[case].append(time.perf_counter() - started)
     *listings, start = map(statistics.median, seconds.values())
     rows = [{"command": case, "seconds": spread(runs, 2)} for case, runs in seconds.items()]
     bars = [Bar("seconds to list", max(listings), 2, at_least=False), Bar("seconds to start", start, 1, at_least=False)]
-    return Report(
-        f"`evoke inspect blocks` on a session of {held:,} blocks, from the command's start to its end", rows, bars
-    )
+    title = f"`evoke inspect blocks` on a session of {held:,} blocks, from the command's start to its end"
+    return Report(title, rows, bars)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from evoke_dist.api.requests import Addition, Question, SessionOptions
 from evoke_dist.api.results import Progress
-from evoke_dist.bench.locomo_data import Conversation, read_conversations
+from evoke_dist.bench.quality.locomo_data import Conversation, read_conversations
+from evoke_dist.bench.remote_store import delayed_link, separate_store
 from evoke_dist.bench.report import Bar, Report
-from evoke_dist.bench.stage import delayed_link, separate_store
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.engine import Engine
 from evoke_dist.engine.executor.runner import Runner

@@ -13,8 +13,8 @@ import numpy as np
 
 from evoke_dist.api.results import Progress
 from evoke_dist.bench import corpus, limits
+from evoke_dist.bench.remote_store import separate_store
 from evoke_dist.bench.report import Bar, Report, setting, spread, tokenizer_of
-from evoke_dist.bench.stage import separate_store
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
 from evoke_dist.client import Session, connect
 from evoke_dist.engine.kv.hot_pages import HotPages

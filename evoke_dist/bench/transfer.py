@@ -1,4 +1,4 @@
-"""Reading blocks from another process over TCP, checksums on, against Valkey or Redis with hiredis."""
+"""Throughput of reading checksummed blocks from another process over TCP, compared with Valkey or Redis (hiredis)."""
 
 import contextlib
 import importlib.util
@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 
 from evoke_dist.api.results import Progress
-from evoke_dist.bench.report import Bar, Report, spread
-from evoke_dist.bench.stage import separate_store
+from evoke_dist.bench.remote_store import separate_store
+from evoke_dist.bench.report import Bar, Report, ShowProgress, spread
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import EvokeError
@@ -29,14 +29,14 @@ from evoke_dist.transport.same_host import SameHost
 from evoke_dist.transport.ucx import Ucx
 from evoke_dist.transport.ucx_connection import UcxError
 
-_BATCHES = {"32 x 720 KiB": (32, 720 << 10, 1.5), "8 x 8 MiB": (8, 8 << 20, 2.0)}  # blocks, bytes, UCX's bar
+_BATCHES = {"32 x 720 KiB": (32, 720 << 10, 1.5), "8 x 8 MiB": (8, 8 << 20, 2.0)}  # blocks, bytes, UCX target
 _GRPC_BAR = 0.6
 _LIMIT = "limit: a bare TCP socket"
 _SETTLE_SECONDS, _IDLE_SECONDS, _TIMEOUT_SECONDS = 2.0, 5.0, 60.0
 
 
-def run(repeats: int, show: Callable[[Progress], None]) -> Report:
-    os.environ["UCX_TLS"] = "tcp"  # for the store too
+def run(repeats: int, show: ShowProgress) -> Report:
+    os.environ["UCX_TLS"] = "tcp"  # the store's process inherits it
     speeds = defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
     with (
         separate_store() as store,
@@ -53,7 +53,7 @@ def run(repeats: int, show: Callable[[Progress], None]) -> Report:
             time.sleep(_SETTLE_SECONDS)
             readers = {name: _reader(transport) for name, transport in transports.items()} | _redis_readers(peer, redis)
             readers[_LIMIT] = opened.enter_context(_bare_socket(size))
-            for repeat in range(-2, repeats):  # two rounds warm up; the readers alternate, so that noise hits all
+            for repeat in range(-2, repeats):  # two warm-up rounds; readers alternate to spread the noise
                 for name, read in readers.items():
                     started = time.perf_counter()
                     if read(list(blocks)) != count * size:
@@ -64,14 +64,10 @@ def run(repeats: int, show: Callable[[Progress], None]) -> Report:
         idle_share = _idle_share([psutil.Process(), psutil.Process(store.pid)])
 
     report = Report("GB/s read from another process. Only EVOKE's transports verify checksums.")
-    report.rows = [
-        {"transport": name} | {batch: spread(runs, 2) for batch, runs in found.items()}
-        for name, found in speeds.items()
-    ]
-    report.plotted, report.unit = (
-        {name: found[first] for name, found in speeds.items() for first in list(_BATCHES)[:1]},
-        "GB/s for 32 x 720 KiB",
-    )
+    for name, found in speeds.items():
+        report.rows.append({"transport": name} | {batch: spread(runs, 2) for batch, runs in found.items()})
+    first = next(iter(_BATCHES))
+    report.plotted, report.unit = {name: found[first] for name, found in speeds.items()}, f"GB/s for {first}"
     for batch, (_, _, ucx_bar) in _BATCHES.items():
         medians = {name: statistics.median(found[batch]) for name, found in speeds.items()}
         best = max(speed for name, speed in medians.items() if name.startswith(peer))
@@ -140,7 +136,7 @@ def _redis() -> Iterator[tuple[str, Any]]:
 
 @contextlib.contextmanager
 def _bare_socket(size_bytes: int) -> Iterator[Callable[[list[BlockKey]], int]]:
-    """A thread at the other end sends as many blocks as are asked for."""
+    """Yields a reader over a plain TCP socket, as the upper bound. A thread at the other end sends the blocks."""
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as ours:
         theirs, buffer = server.accept()[0], bytearray(size_bytes)
 

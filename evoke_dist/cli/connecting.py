@@ -1,5 +1,7 @@
-"""Connects a command. Commands on one data folder share its owner's service, and a lock on the folder itself keeps the
-owner from leaving in the middle of another's work.
+"""Connects a command to its service.
+
+The first command on a data folder (the owner) starts the service, and later ones attach to it. Attached commands hold
+a shared lock on the folder, and the owner takes an exclusive lock before it exits, so it waits for them to finish.
 """
 
 import contextlib
@@ -17,32 +19,32 @@ from evoke_dist.config import load_settings
 if TYPE_CHECKING:
     from evoke_dist.client import Client
 
-_LEAVING_SECONDS = 700.0  # an owner first writes its warm blocks to disk
-_GUESTS_SECONDS = 3600.0
+_OWNER_EXIT_SECONDS = 700.0  # an exiting owner first writes its warm blocks to disk
+_ATTACHED_WAIT_SECONDS = 3600.0
 
 
 @contextlib.contextmanager
-def connected(address: str | None, *, finishes: bool = True, waits: bool = True, **given: Any) -> Iterator["Client"]:
-    """An owner that ends normally `waits` for those of its guests that `finish` by themselves."""
-    settings = load_settings(address=address, **given)
+def connected(*, finishes: bool = True, waits: bool = True, **given: Any) -> Iterator["Client"]:
+    """If the command `finishes` by itself, an owner waits for it. As the owner, it waits for others if `waits`."""
+    settings = load_settings(**given)
     folder = None if settings.address else settings.data_folder()
     with contextlib.ExitStack() as locks:
-        _lock(locks, folder, fcntl.LOCK_SH, _LEAVING_SECONDS)
+        _lock(locks, folder, fcntl.LOCK_SH, _OWNER_EXIT_SECONDS)
         with display.progress_bar() as show:
-            client = evoke_dist.connect(address, progress=show, attach=True, **given)
+            client = evoke_dist.connect(progress=show, attach=True, **given)
         with client:
             if client.attached and finishes:
-                _lock(locks, folder, fcntl.LOCK_SH, 0)  # the folder may not have been there before
+                _lock(locks, folder, fcntl.LOCK_SH, 0)  # the folder may not have existed at the first attempt
             else:
                 locks.close()
             yield client
             if waits and not client.attached:
-                _lock(locks, folder, fcntl.LOCK_EX, _GUESTS_SECONDS)
+                _lock(locks, folder, fcntl.LOCK_EX, _ATTACHED_WAIT_SECONDS)
 
 
 def _lock(locks: contextlib.ExitStack, folder: Path | None, kind: int, timeout_seconds: float) -> None:
-    """It is only a courtesy, so a command goes on without it."""
-    deadline, told = time.monotonic() + timeout_seconds, False
+    """Best effort: after the timeout or any error, the command continues without the lock."""
+    deadline, announced = time.monotonic() + timeout_seconds, False
     with contextlib.suppress(OSError):
         if folder is None:
             return
@@ -52,7 +54,7 @@ def _lock(locks: contextlib.ExitStack, folder: Path | None, kind: int, timeout_s
                 return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
             if time.monotonic() >= deadline:
                 return
-            if not told:
+            if not announced:
                 display.note(f"Waiting for another command that uses {folder}.")
-            told = True
+            announced = True
             time.sleep(0.1)

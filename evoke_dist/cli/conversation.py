@@ -21,104 +21,84 @@ from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
 if TYPE_CHECKING:
     from evoke_dist.client import Session
 
+_SETTINGS = ("budget", "policy", "codec", "model", "dtype", "data_dir", "address")
 _CHAT_HELP = (
     "/add FILE reads a file, /remove NAME forgets one, /all QUESTION asks about everything, /quit or Ctrl-D leaves. "
     "Ctrl-C stops a reply."
 )
 
 
+@options.with_settings(*_SETTINGS)
 def ask(
     files: options.Files = None,
     *,
-    questions: Annotated[list[str], Option("--question", "-q", metavar="QUESTION", help="May be given many times.")],
+    questions: Annotated[list[str], Option("--question", "-q", metavar="QUESTION", help="Repeatable.")],
     session: options.SessionName = None,
-    budget: options.Budget = None,
-    policy: options.PolicyName = None,
-    codec: options.Codec = None,
     pin: options.Pinned = None,
     system: options.System = None,
-    model: options.Model = None,
-    dtype: options.DType = None,
-    data_dir: options.DataDir = None,
-    address: options.Address = None,
     max_tokens: options.MaxTokens = Question.max_tokens,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
-    scope: options.Scope = "recall",
-    source: options.Sources = None,
+    scope: Annotated[
+        str, Option(metavar="recall|all", help="Answer from the matching blocks, or from all.")
+    ] = "recall",
+    source: Annotated[list[str] | None, Option(metavar="NAME", help="Answer from these sources only.")] = None,
     remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
     as_json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Read files, and answer questions about them."""
     sampling, sources = (temperature, top_p, seed, tuple(stop or ())), tuple(source) if source else None
     asked = [Question(text, max_tokens, remember, *sampling, scope=scope, sources=sources) for text in questions]
-    wanted = _options(session, budget, policy, codec, system)
-    with _opened(
-        wanted, session is None, _documents(files, pin), address, model=model, dtype=dtype, data_dir=data_dir
-    ) as opened:
+    with _open_session(session, system, files, pin, **settings) as opened:
         for question in asked:
             if not as_json:
-                _answer(opened, question)
+                _stream_answer(opened, question)
                 continue
             reply = opened.ask(question.text, **_arguments(question))
             print(json.dumps(reply.as_result(question.text)), flush=True)
 
 
+@options.with_settings(*_SETTINGS)
 def chat(
     files: options.Files = None,
     session: options.SessionName = None,
-    budget: options.Budget = None,
-    policy: options.PolicyName = None,
-    codec: options.Codec = None,
     pin: options.Pinned = None,
     system: options.System = None,
-    model: options.Model = None,
-    dtype: options.DType = None,
-    data_dir: options.DataDir = None,
-    address: options.Address = None,
     max_tokens: options.MaxTokens = 512,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    **settings: Any,
 ) -> None:
-    """Talk to the model for as long as you like."""
-    pattern = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
-    wanted = _options(session, budget, policy, codec, system)
-    with _opened(
-        wanted,
-        session is None,
-        _documents(files, pin),
-        address,
-        finishes=False,
-        model=model,
-        dtype=dtype,
-        data_dir=data_dir,
-    ) as opened:
+    """Chat with the model. The conversation may grow past the model's context window."""
+    template = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
+    with _open_session(session, system, files, pin, finishes=False, **settings) as opened:
         display.note(_CHAT_HELP if session else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
-        for line in _typed_lines():
+        for line in _input_lines():
             command, _, argument = line.partition(" ")
             try:
                 if command == "/add":
                     for document in _documents_at(Path(argument.strip()).expanduser()):
-                        _read(opened, document)
+                        _add_document(opened, document)
                 elif command == "/remove":
                     opened.remove(argument.strip())
                 elif command == "/all":
-                    _answer(opened, dataclasses.replace(pattern, text=argument, scope="all"))
+                    _stream_answer(opened, dataclasses.replace(template, text=argument, scope="all"))
                 elif command == "/help":
                     display.note(_CHAT_HELP)
                 else:
-                    _answer(opened, dataclasses.replace(pattern, text=line))
+                    _stream_answer(opened, dataclasses.replace(template, text=line))
             except KeyboardInterrupt:
                 display.note("\nStopped.")
             except (InputError, StoreFullError, BusyError) as error:
                 display.note(f"error: {error}")
 
 
-def _typed_lines() -> Iterator[str]:
+def _input_lines() -> Iterator[str]:
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (importing it gives input() editing and history)
@@ -128,36 +108,30 @@ def _typed_lines() -> Iterator[str]:
                 yield line
 
 
-def _options(
-    name: str | None, budget: int | None, policy: str | None, codec: str | None, system: str | None
-) -> SessionOptions:
-    """Checked now, so that a mistake is reported before the model has loaded."""
-    from evoke_dist.policies import DEFAULT_POLICY, check_policy  # imports numpy, which `evoke inspect` does without
-
-    settings = load_settings(budget=budget, policy=policy, codec=codec)
-    check_policy(settings.policy or DEFAULT_POLICY)
-    name = f"temporary-{uuid.uuid4().hex}" if name is None else name
-    return SessionOptions(name, settings.budget, settings.policy, settings.codec, system)
-
-
-def _documents(files: list[Path] | None, pinned: list[Path] | None) -> list[Addition]:
-    return [each for paths in (pinned, files) for path in paths or () for each in _documents_at(path, paths is pinned)]
-
-
 def _documents_at(path: Path, pinned: bool = False) -> list[Addition]:
     texts = read_documents(path, display.skipped)
     return [Addition(text, None if name == "-" else name, pinned) for name, text in texts.items()]
 
 
 @contextlib.contextmanager
-def _opened(
-    wanted: SessionOptions, temporary: bool, documents: list[Addition], address: str | None, **settings: Any
+def _open_session(
+    name: str | None, system: str | None, files: list[Path] | None, pinned: list[Path] | None, **settings: Any
 ) -> Iterator["Session"]:
-    with connected(address, **settings) as client:
+    """Connects, opens the session and adds the files. A session without a name is deleted afterwards."""
+    from evoke_dist.policies import DEFAULT_POLICY, check_policy  # imports numpy, which would slow other commands
+
+    # Check the options and read the files first, so that a mistake is reported before the model loads.
+    chosen = load_settings(**{key: settings.pop(key) for key in ("budget", "policy", "codec")})
+    check_policy(chosen.policy or DEFAULT_POLICY)
+    session_name = f"temporary-{uuid.uuid4().hex}" if name is None else name
+    wanted = SessionOptions(session_name, chosen.budget, chosen.policy, chosen.codec, system)
+    documents = [each for path in pinned or () for each in _documents_at(path, pinned=True)]
+    documents += [each for path in files or () for each in _documents_at(path)]
+    with connected(**settings) as client:
         session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
         try:
             for document in documents:
-                _read(session, document)
+                _add_document(session, document)
             info = session.info()
             for engine in [engine for engine in client.info().engines if engine.name == info.engine]:
                 display.note(
@@ -165,23 +139,23 @@ def _opened(
                     f"budget {info.budget:,} tokens, policy {info.policy}"
                 )
                 for transport in engine.moved_bytes:
-                    if "(" in transport:  # it stands in for UCX
+                    if "(" in transport:  # a fallback from UCX has its reason in parentheses
                         display.note(f"Blocks travel over {transport}")
             yield session
         finally:
-            if temporary:
+            if name is None:
                 with contextlib.suppress(EvokeError):
                     session.delete()
 
 
-def _read(session: "Session", document: Addition) -> None:
+def _add_document(session: "Session", document: Addition) -> None:
     with display.progress_bar() as show:
         added = session.add(document.text, document.name, document.pinned, progress=show)
     reused = ", from the store" if not added.prefilled_tokens else ""
     display.note(f"Read {document.name or 'standard input'}: {added.tokens:,} tokens{reused}")
 
 
-def _answer(session: "Session", question: Question) -> None:
+def _stream_answer(session: "Session", question: Question) -> None:
     with (
         display.progress_bar() as show,
         contextlib.closing(session.stream(question.text, progress=show, **_arguments(question))) as stream,

@@ -1,4 +1,4 @@
-"""`evoke demo`: a text twelve budgets long, asked about in two processes."""
+"""`evoke demo`: reads a text twelve times larger than the budget, then asks about it from two processes."""
 
 import itertools
 import subprocess
@@ -15,7 +15,7 @@ from evoke_dist.cli import display, options
 
 _BUDGET = 1024
 _CHARACTERS = 48_000
-# A model may know the reference by heart, so its first pages get two notes that no model can know.
+# A model may have memorised the reference, so the demo adds two facts that no model can know to its first pages.
 _NOTES = [
     "Note: the review of the assert chapter is tracked in ticket 48213.",
     "Note: the assignment chapter was last revised in Trondheim.",
@@ -43,9 +43,8 @@ def demo(model: options.Model = None) -> None:
             added = client.session("demo", _BUDGET).add(text, "the Python reference", progress=show)
             show(None)
             print(f"{engine.model} on {engine.device}, kernels: {engine.kernels}")
-            print(
-                f"Read {added.tokens:,} tokens in {time.perf_counter() - started:.0f} s, with at most {_BUDGET:,} hot."
-            )
+            seconds = time.perf_counter() - started
+            print(f"Read {added.tokens:,} tokens in {seconds:.0f} s, with at most {_BUDGET:,} hot.")
             for question in _QUESTIONS:
                 print(f"\n{question}")
                 for policy in ("streaming", "evoke"):
@@ -55,19 +54,6 @@ def demo(model: options.Model = None) -> None:
                     print(f"    from {block.tier:<5} | {textwrap.shorten(block.text, 90)}")
                 print(f"    {display.summary(reply)}")
         print(f"\nThat process has ended. A second one resumes the session from disk:\n\n{_LATER_QUESTION}", flush=True)
-        resume = [
-            "ask",
-            "--address",
-            "",
-            "--session",
-            "demo",
-            "--data-dir",
-            folder,
-            "--model",
-            engine.model,
-            "--max-tokens",
-            "48",
-        ]
-        raise typer.Exit(
-            subprocess.run([sys.executable, "-m", "evoke_dist", *resume, "-q", _LATER_QUESTION]).returncode
-        )
+        command = [sys.executable, "-m", "evoke_dist", "ask", "--address", "", "--data-dir", folder]
+        command += ["--session", "demo", "--model", engine.model, "--max-tokens", "48", "-q", _LATER_QUESTION]
+        raise typer.Exit(subprocess.run(command).returncode)

@@ -1,4 +1,4 @@
-"""What the commands show. Answers go to standard output; progress and notes to standard error."""
+"""Terminal output. Answers go to standard output; progress and notes go to standard error."""
 
 import sys
 from collections import Counter
@@ -16,14 +16,14 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 
 
 @cache
-def _notes() -> "Console":
-    from rich.console import Console  # only now, so that `evoke inspect` starts sooner
+def _stderr_console() -> "Console":
+    from rich.console import Console  # imported late, so that `evoke inspect` starts faster
 
     return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def note(text: str) -> None:
-    _notes().print(plain(text), style="dim")
+    _stderr_console().print(plain(text), style="dim")
 
 
 def skipped(reason: str) -> None:
@@ -31,7 +31,7 @@ def skipped(reason: str) -> None:
 
 
 def plain(text: str) -> str:
-    """Documents and replies must not be able to steer a terminal."""
+    """Removes control characters, so that documents and replies cannot send escape sequences to the terminal."""
     return text.translate(_CONTROLS)
 
 
@@ -42,7 +42,7 @@ def write(piece: str) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
-    """Gives a function that shows a step on a terminal, or with None takes the bar away."""
+    """Yields a function that shows a step's progress on a terminal. Calling it with None hides the bar."""
     from rich import progress
 
     bar = progress.Progress(
@@ -50,10 +50,10 @@ def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
-        console=_notes(),
+        console=_stderr_console(),
         transient=True,
         redirect_stdout=False,
-        disable=not _notes().is_terminal,
+        disable=not _stderr_console().is_terminal,
     )
 
     def show(step: Progress | None) -> None:

@@ -22,29 +22,16 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.3
 
 
+@options.with_settings("address", "model", "dtype", "data_dir", "budget", "policy", "codec")
 def submit(
-    file: Annotated[Path, typer.Argument(metavar="JOBS.jsonl", help="One job a line; - is standard input.")],
-    address: options.Address = None,
-    model: options.Model = None,
-    dtype: options.DType = None,
-    data_dir: options.DataDir = None,
-    budget: options.Budget = None,
-    policy: options.PolicyName = None,
-    codec: options.Codec = None,
+    file: Annotated[Path, typer.Argument(metavar="JOBS.jsonl", help="One job per line; - is standard input.")],
     detach: Annotated[bool, typer.Option("--detach", help="Print the jobs' ids, and do not wait.")] = False,
     _: Annotated[bool, typer.Option("--json", hidden=True)] = False,
+    **settings: Any,
 ) -> None:
     """Run jobs, each with documents and questions, and print their answers as JSON Lines."""
     lines, jobs, failed = list(job_lines(file)), dict[int, "Job"](), False
-    settings: dict[str, Any] = {
-        "model": model,
-        "dtype": dtype,
-        "data_dir": data_dir,
-        "budget": budget,
-        "policy": policy,
-        "codec": codec,
-    }
-    with connected(address, **settings) as client:
+    with connected(**settings) as client:
         if detach and client.address is None:
             raise InputError("--detach needs --address: an embedded service ends with this command")
         try:
@@ -53,37 +40,34 @@ def submit(
                     jobs[number] = client.submit(**parse_job(line, file.parent, display.skipped))
                 except InputError as error:
                     failed = True
-                    _report(file, {"line": number, "error": str(error)})
+                    _report_failure(file, {"line": number, "error": str(error)})
                     continue
                 if detach:
-                    _print({"line": number, "job": jobs[number].id})
+                    _print_json({"line": number, "job": jobs[number].id})
             failed |= not detach and not _follow(client, file, jobs)
         except KeyboardInterrupt:
             if client.address is None:
                 for job in reversed(jobs.values()):
                     job.cancel()
             else:
-                display.note(f"The jobs that were submitted go on: see `evoke jobs --address {client.address}`.")
+                display.note(f"The submitted jobs keep running: see `evoke jobs --address {client.address}`.")
             raise
     raise typer.Exit(failed)
 
 
+@options.with_settings("address", "model", "data_dir")
 def jobs(
-    ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids or names: print their answers.")
-    ] = None,
-    address: options.Address = None,
-    model: options.Model = None,
-    data_dir: options.DataDir = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Job ids or names.")] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Stop these jobs; their answers so far are kept.")] = False,
-    delete: Annotated[bool, typer.Option("--delete", help="Erase these jobs and their answers.")] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete these jobs and their answers.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="First wait for the jobs to end.")] = False,
     as_json: options.Json = False,
+    **settings: Any,
 ) -> None:
-    """List the jobs, or print the answers of some as JSON Lines."""
+    """List all jobs, or print the answers of the given jobs as JSON Lines."""
     if (cancel or delete) and not ids:
         raise InputError("name the jobs to cancel or delete")
-    with connected(address, model=model, data_dir=data_dir) as client:
+    with connected(**settings) as client:
         listed = client.jobs()
         for id in set(ids or ()) - {label for status in listed for label in (status.id, status.name)}:
             raise InputError(f"there is no job {id!r}")
@@ -94,17 +78,17 @@ def jobs(
             elif wait:
                 job.wait()
         if not ids:
-            return _list(client.jobs(), as_json)
+            return _print_statuses(client.jobs(), as_json)
         for job in () if cancel or delete else chosen:
             status = job.status()
             for result in job.results():
-                _print({"job": status.id, "name": status.name, **result})
+                _print_json({"job": status.id, "name": status.name, **result})
             if status.state != "done":
                 display.note(f"job {status.id} is {status.state}{f': {status.error}' if status.error else ''}")
 
 
 def _follow(client: "Client", file: Path, jobs: dict[int, "Job"]) -> bool:
-    """Prints each job's answers once it and those before it have ended. Returns whether all were done."""
+    """Prints each job's answers when it ends, in submission order. Returns whether every job succeeded."""
     waiting, all_done = dict(jobs), True
     while waiting:
         with display.progress_bar() as show:
@@ -120,17 +104,17 @@ def _follow(client: "Client", file: Path, jobs: dict[int, "Job"]) -> bool:
                 break
             label = {"line": number, "job": status.id, "name": status.name}
             for result in waiting.pop(number).results():
-                _print(label | result)
+                _print_json(label | result)
             if status.state != "done":
                 all_done = False
-                _report(file, label | {"error": status.error or status.state})
+                _report_failure(file, label | {"error": status.error or status.state})
     return all_done
 
 
-def _list(statuses: list[JobStatus], as_json: bool) -> None:
+def _print_statuses(statuses: list[JobStatus], as_json: bool) -> None:
     if as_json:
         for status in statuses:
-            _print(dataclasses.asdict(status))
+            _print_json(dataclasses.asdict(status))
         return
     rows = (
         (
@@ -147,10 +131,10 @@ def _list(statuses: list[JobStatus], as_json: bool) -> None:
     print(tables.table(["job", "name", "state", "submitted", "documents", "answers", "error"], rows))
 
 
-def _report(file: Path, failure: dict[str, Any]) -> None:
+def _report_failure(file: Path, failure: dict[str, Any]) -> None:
     print(display.plain(f"evoke: {file}, line {failure['line']}: {failure['error']}"), file=sys.stderr)
-    _print(failure)
+    _print_json(failure)
 
 
-def _print(fields: dict[str, Any]) -> None:
+def _print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields), flush=True)

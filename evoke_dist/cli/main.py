@@ -1,4 +1,4 @@
-"""The entry point. Every expected failure becomes one line on standard error."""
+"""The entry point of the `evoke` command. It prints every expected failure as one line on standard error."""
 
 import io
 import signal
@@ -6,7 +6,8 @@ import sys
 
 import typer
 
-from evoke_dist.cli import admin, benchmarks, cluster, conversation, demo, inspection, jobs, plan, serve
+from evoke_dist.cli import benchmarks, conversation, demo, jobs, plan, service
+from evoke_dist.cli.remote import admin, inspection
 from evoke_dist.cli.tables import shown
 from evoke_dist.errors import EvokeError, InputError
 
@@ -18,25 +19,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(conversation.ask)
-app.command()(conversation.chat)
-app.command()(serve.serve)
-app.command()(cluster.deploy)
-app.command()(jobs.submit)
-app.command()(jobs.jobs)
-app.command()(plan.plan)
-app.command()(demo.demo)
+for command in (conversation.ask, conversation.chat, service.serve, service.deploy):
+    app.command()(command)
+for command in (jobs.submit, jobs.jobs, plan.plan, demo.demo):
+    app.command()(command)
 app.add_typer(inspection.app, name="inspect")
 app.add_typer(admin.app, name="admin")
 app.add_typer(benchmarks.app, name="bench")
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that blocks are flushed and processes ended
+    for number in (signal.SIGTERM, signal.SIGHUP):  # exit normally, so that blocks are flushed and children stop
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal need not have every character
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may lack some characters
     try:
         app(prog_name="evoke")
     except EvokeError as error:

@@ -1,34 +1,62 @@
-"""The flags that several commands share."""
+"""Command-line options that several commands share."""
 
+import inspect
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Files = Annotated[
-    list[Path] | None, Argument(metavar="[FILE]...", help="Text files, or folders of them; - is standard input.")
-]
-Pinned = Annotated[list[Path] | None, Option("--pin", metavar="FILE", help="A file that always stays hot.")]
-SessionName = Annotated[str | None, Option("--session", metavar="NAME", help="Create or resume a lasting session.")]
-Budget = Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that may be hot.")]
-PolicyName = Annotated[
-    str | None, Option("--policy", metavar="NAME", help="evoke (default), window, streaming, h2o, epicache or full.")
-]
+Command = Callable[..., None]
+
+Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Text files or folders; - is standard input.")]
+Pinned = Annotated[list[Path] | None, Option("--pin", metavar="FILE", help="A file that always stays in the hot tier.")]
+SessionName = Annotated[str | None, Option("--session", metavar="NAME", help="Create or resume a persistent session.")]
 Codec = Annotated[str | None, Option("--codec", metavar="NAME", help="How blocks are stored: raw, int8 or int4.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
-Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A hub name or a folder.")]
+Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A Hugging Face model id, or a folder.")]
 DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, bfloat16 or float16.")]
-DataDir = Annotated[Path | None, Option(metavar="DIR", help="Where sessions and blocks are kept.")]
-Address = Annotated[str | None, Option(metavar="ray://HOST:PORT", help="A cluster to use, in place of this machine.")]
-Tenant = Annotated[str | None, Option(metavar="NAME", help="Whose sessions, if not the default tenant's or your own.")]
-KeysFile = Annotated[Path | None, Option(metavar="FILE", help="The API keys, tenants and quotas.")]
-TlsCert = Annotated[Path | None, Option(metavar="FILE", help="Serve HTTP and gRPC over TLS, with this certificate.")]
-TlsKey = Annotated[Path | None, Option(metavar="FILE", help="Its private key.")]
-MaxTokens = Annotated[int, Option(metavar="N", help="The longest reply.")]
-Temperature = Annotated[float, Option(help="0 is greedy.")]
-TopP = Annotated[float, Option(help="Sample from the likeliest tokens that add up to this.")]
+MaxTokens = Annotated[int, Option(metavar="N", help="The maximum length of a reply, in tokens.")]
+Temperature = Annotated[float, Option(help="The sampling temperature; 0 is greedy.")]
+TopP = Annotated[float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
-Scope = Annotated[str, Option(metavar="recall|all", help="Answer from the blocks that match, or sweep them all.")]
-Sources = Annotated[list[str] | None, Option("--source", metavar="NAME", help="Answer from these sources only.")]
-Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+
+_SETTINGS = {  # keyed by the name of the field in config.Settings
+    "address": Annotated[str | None, Option(metavar="ray://HOST:PORT", help="Use this cluster, not a local service.")],
+    "model": Model,
+    "dtype": DType,
+    "data_dir": Annotated[Path | None, Option(metavar="DIR", help="Where each node stores sessions and blocks.")],
+    "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
+    "policy": Annotated[
+        str | None, Option(metavar="NAME", help="evoke (default), window, streaming, h2o, epicache, full.")
+    ],
+    "codec": Codec,
+    "idle_seconds": Annotated[float | None, Option(help="How long an unused conversation is kept. [default: a day]")],
+    "replicas": Annotated[int | None, Option(help="Copies of each block and log. [default: 2]")],
+    "keys_file": Annotated[Path | None, Option(metavar="FILE", help="The file of API keys, tenants and quotas.")],
+    "tls_cert": Annotated[
+        Path | None, Option(metavar="FILE", help="Serve HTTP and gRPC over TLS with this certificate.")
+    ],
+    "tls_key": Annotated[Path | None, Option(metavar="FILE", help="The certificate's private key.")],
+}
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Gives a command a flag for each named setting. It receives their values in `**settings`, None if not given."""
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(name, keyword, default=None, annotation=_SETTINGS[name]) for name in names]
+        return set_parameters(command, [*own, *added])
+
+    return decorate
+
+
+def set_parameters(command: Any, parameters: Iterable[inspect.Parameter]) -> Any:
+    """Replaces the signature from which Typer builds the command's arguments and flags."""
+    command.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+    command.__annotations__ = {name: each.annotation for name, each in command.__signature__.parameters.items()}
+    return command

@@ -1,4 +1,4 @@
-"""`evoke plan`."""
+"""`evoke plan`: capacity planning."""
 
 import dataclasses
 import json
@@ -25,24 +25,26 @@ def _count(text: str | int) -> int:
 
 
 def plan(
-    model: Annotated[str, Option(metavar="ID_OR_DIR", help="A hub name, a folder, or its config.json.")],
-    context: Annotated[int, Option(parser=_count, metavar="TOKENS", help="Of each session.")],
+    model: Annotated[str, Option(metavar="ID_OR_DIR", help="A Hugging Face model id, a folder, or a config.json.")],
+    context: Annotated[int, Option(parser=_count, metavar="TOKENS", help="The length of each session.")],
     sessions: Annotated[int, Option(parser=_count, metavar="N")] = 1,
     budget: Annotated[int | None, Option(parser=_count, metavar="TOKENS", help="[default: 4096]")] = None,
-    active: Annotated[int | None, Option(parser=_count, metavar="N", help="In use at once. [default: all]")] = None,
+    active: Annotated[
+        int | None, Option(parser=_count, metavar="N", help="Concurrent sessions. [default: all]")
+    ] = None,
     dtype: options.DType = None,
     codec: options.Codec = None,
-    replicas: Annotated[int, Option(min=1, help="1 for a single machine.")] = 2,
-    restore_ms: Annotated[int, Option(min=1, help="What a turn may spend on restoring.")] = 100,
-    prefill_rate: Annotated[int, Option(parser=_count, metavar="N", help="An engine's, in tokens a second.")] = 10_000,
+    replicas: Annotated[int, Option(min=1, help="Use 1 for a single machine.")] = 2,
+    restore_ms: Annotated[int, Option(min=1, help="How long a turn may spend restoring KV.")] = 100,
+    prefill_rate: Annotated[int, Option(parser=_count, metavar="N", help="Tokens per second per engine.")] = 10_000,
     as_json: options.Json = False,
 ) -> None:
-    """Work out what each tier and link needs, from a model's config alone."""
+    """Estimate the size of each tier and the network bandwidth, from a model's config alone."""
     codec = SessionOptions("plan", codec=codec).codec or "raw"
     if (active := active or sessions) > sessions:
         raise InputError(f"--active is {active}, but there are only {sessions} sessions")
 
-    import torch  # it takes seconds
+    import torch  # imported late, because it takes seconds
 
     from evoke_dist.model import hub
     from evoke_dist.model.architecture import read_architecture
@@ -57,13 +59,13 @@ def plan(
     load = Workload(context, sessions, budget, active, codec, replicas, restore_ms / 1000, prefill_rate)
     need, dtype = capacity(shape, precision, load), str(precision).removeprefix("torch.")
     if as_json:
-        return print(
-            json.dumps({"model": model, "dtype": dtype, **dataclasses.asdict(load), **dataclasses.asdict(need)})
-        )
+        fields = {"model": model, "dtype": dtype, **dataclasses.asdict(load), **dataclasses.asdict(need)}
+        return print(json.dumps(fields))
     stored = f", or {need.stored_bytes_per_token:,} stored as {codec}" * (codec != "raw")
     print(shown(f"{model}, {dtype}: {need.kv_bytes_per_token:,} bytes of KV a token{stored}"))
     print(f"One session of {context:,} tokens has {_size(need.session_bytes)} of KV.\n")
-    copies, turn = f"x {replicas} replicas", _size(need.restore_bytes_per_turn)
+    copies = f"x {replicas} replicas"
+    restore = f"for an engine to restore a whole budget, {_size(need.restore_bytes_per_turn)}, in {restore_ms} ms"
     rows = [
         ("weights", _size(need.weights_bytes), "on each GPU"),
         ("hot", _size(need.hot_bytes), f"over all GPUs: {active:,} active x {_size(need.hot_bytes_per_session)}"),
@@ -71,18 +73,14 @@ def plan(
         ("cold", _size(need.cold_bytes), f"{sessions:,} sessions {copies}; the files may take twice that"),
         ("logs", _size(need.log_bytes), "on disk too"),
         ("summaries", _size(need.summary_bytes), "of the engines' host RAM"),
-        (
-            "link in",
-            _rate(need.read_bytes_per_second),
-            f"for an engine to restore a whole budget, {turn}, in {restore_ms} ms",
-        ),
+        ("link in", _rate(need.read_bytes_per_second), restore),
         ("link out", _rate(need.write_bytes_per_second), f"for an engine that reads {prefill_rate:,} tokens a second"),
     ]
     print(table(["what", "needs", ""], rows))
 
 
 def _size(count: float) -> str:
-    """In powers of ten, as disks and links are sold."""
+    """Formats bytes in decimal units, which disk and network vendors use."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 
 import evoke_dist
-from evoke_dist.cli.remote import Remote
+from evoke_dist.cli.remote.connection import Remote
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import rpc
 from tests import tiny

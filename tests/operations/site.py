@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import evoke_dist
-from evoke_dist.cli.remote import Remote
+from evoke_dist.cli.remote.connection import Remote
 from evoke_dist.transport import rpc
 from tests.command import evoke
 from tests.multinode import Nodes, wait_until_whole

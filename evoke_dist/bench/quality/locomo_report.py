@@ -1,4 +1,4 @@
-"""LoCoMo answers as a table with its bars, as JSON, and as a plot of quality against KV."""
+"""Reports LoCoMo results as a table with targets, as JSON, and as a plot of F1 against KV size."""
 
 import json
 import statistics
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evoke_dist.bench.locomo_data import CATEGORIES
+from evoke_dist.bench.quality.locomo_data import CATEGORIES
 from evoke_dist.bench.report import Bar, Report, figure
 
 _RESAMPLES = 2000
-_CODEC_BARS = {"int8": (1.8, 0.01), "int4": (3.3, 0.03)}  # times smaller, F1 lost
+_CODEC_BARS = {"int8": (1.8, 0.01), "int4": (3.3, 0.03)}  # (minimum compression ratio, maximum loss of F1)
 _COMPRESSION = 6
 
 
@@ -26,7 +26,7 @@ class Contender(NamedTuple):
 
 @dataclass(frozen=True)
 class Answer:
-    id: str  # a digest of all that decides it
+    id: str  # a hash of every input that affects the answer
     policy: str
     budget: int | None
     codec: str
@@ -36,8 +36,8 @@ class Answer:
     answer: str
     f1: float
     peak_bytes: int
-    stored_bytes: float  # for each token of the conversation; 0 where it was already stored
-    timed: bool  # whether it had the engine to itself
+    stored_bytes: float  # per token of the conversation; 0 if it was already stored
+    timed: bool  # whether it ran alone on the engine
     first_token_seconds: float
     decode_seconds: float
     decoded_tokens: int
@@ -51,10 +51,8 @@ def write(output: Path, title: str, answers: Sequence[Answer]) -> Report:
     report = Report(f"{title}. In brackets: the 95% interval, by bootstrap.", bars=list(_bars(results)))
     for contender, result in results.items():
         scores = {name: "{mean:.3f} ({low:.2f}-{high:.2f})".format(**each) for name, each in result["f1"].items()}
-        speeds = {
-            "first token, ms": round(1000 * result["first_token_seconds"]),
-            "tokens/s": round(result["decode_rate"], 1),
-        }
+        speeds = {"first token, ms": round(1000 * result["first_token_seconds"])}
+        speeds["tokens/s"] = round(result["decode_rate"], 1)
         named = contender._asdict() | {"budget": contender.budget or "window"}
         report.rows.append(named | scores | {"peak KV, MB": round(result["peak_kv_bytes"] / 1e6, 1)} | speeds)
     listed = [contender._asdict() | result for contender, result in results.items()]
@@ -64,9 +62,8 @@ def write(output: Path, title: str, answers: Sequence[Answer]) -> Report:
 
 
 def _summary(answers: list[Answer]) -> dict[str, Any]:
-    scores = {
-        name: [each.f1 for each in answers if name in ("all", each.category)] for name in ("all", *CATEGORIES.values())
-    }
+    categories = ("all", *CATEGORIES.values())
+    scores = {name: [each.f1 for each in answers if name in ("all", each.category)] for name in categories}
     timed = [each for each in answers if each.timed] or answers
     stored = [each.stored_bytes for each in answers if each.stored_bytes]
     return {
@@ -79,14 +76,13 @@ def _summary(answers: list[Answer]) -> dict[str, Any]:
 
 
 def _interval(values: list[float]) -> dict[str, float]:
-    low, high = np.quantile(
-        np.random.default_rng(0).choice(values, (_RESAMPLES, len(values))).mean(axis=1), (0.025, 0.975)
-    )
+    means = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values))).mean(axis=1)
+    low, high = np.quantile(means, (0.025, 0.975))
     return {"mean": statistics.mean(values), "low": float(low), "high": float(high), "questions": len(values)}
 
 
 def _bars(results: dict[Contender, dict[str, Any]]) -> Iterator[Bar]:
-    """Those that the contenders of this run allow."""
+    """Yields the targets that can be checked with the configurations in this run."""
 
     def score(contender: Contender, category: str = "all") -> float:
         return max(float(results[contender]["f1"][category]["mean"]), 1e-9)
@@ -94,11 +90,8 @@ def _bars(results: dict[Contender, dict[str, Any]]) -> Iterator[Bar]:
     full = Contender("full", None, "raw")
     for ours, result in results.items():
         at, raw = f"at {ours.budget}", ours._replace(codec="raw")
-        rivals = {
-            name: rival
-            for name in ("window", "streaming", "h2o", "epicache")
-            if (rival := ours._replace(policy=name)) in results
-        }
+        others = (ours._replace(policy=name) for name in ("window", "streaming", "h2o", "epicache"))
+        baselines = {other.policy: other for other in others if other in results}
         if ours.policy == "evoke" and ours != raw and raw in results:
             smaller, loss = _CODEC_BARS[ours.codec]
             yield Bar(f"F1 lost to {ours.codec} {at}", score(raw) - score(ours), loss, at_least=False)
@@ -106,17 +99,16 @@ def _bars(results: dict[Contender, dict[str, Any]]) -> Iterator[Bar]:
                 yield Bar(f"stored bytes, raw / {ours.codec}", sizes[0] / sizes[1], smaller)
         if ours != raw:
             continue
-        if ours.policy == "evoke" and rivals:
-            yield Bar(f"evoke / the best other bounded policy {at}", score(ours) / max(map(score, rivals.values())), 1)
-        if ours.policy == "evoke" and "streaming" in rivals and "single-hop" in result["f1"]:
+        if ours.policy == "evoke" and baselines:
             yield Bar(
-                f"evoke / streaming, single-hop, {at}",
-                score(ours, "single-hop") / score(rivals["streaming"], "single-hop"),
-                2,
+                f"evoke / the best other bounded policy {at}", score(ours) / max(map(score, baselines.values())), 1
             )
+        if ours.policy == "evoke" and "streaming" in baselines and "single-hop" in result["f1"]:
+            ratio = score(ours, "single-hop") / score(baselines["streaming"], "single-hop")
+            yield Bar(f"evoke / streaming, single-hop, {at}", ratio, 2)
         for name in ("h2o", "streaming") if ours.policy == "epicache" else ():
-            if name in rivals:
-                yield Bar(f"epicache / {name} {at}", score(ours) / score(rivals[name]), 1)
+            if name in baselines:
+                yield Bar(f"epicache / {name} {at}", score(ours) / score(baselines[name]), 1)
         less = results[full]["peak_kv_bytes"] / result["peak_kv_bytes"] if full in results else 0
         if ours.policy == "evoke" and less >= _COMPRESSION:
             yield Bar(f"evoke / full, with {less:.1f} times less KV", score(ours) / score(full), 1)
@@ -125,19 +117,14 @@ def _bars(results: dict[Contender, dict[str, Any]]) -> Iterator[Bar]:
 def _plot(path: Path, results: dict[Contender, dict[str, Any]]) -> None:
     lines = defaultdict[str, list[tuple[float, ...]]](list)
     for contender, result in results.items():
-        score = result["f1"]["all"]
-        point = (
-            result["peak_kv_bytes"] / 1e6,
-            score["mean"],
-            score["mean"] - score["low"],
-            score["high"] - score["mean"],
-        )
+        mean, low, high = (result["f1"]["all"][name] for name in ("mean", "low", "high"))
+        point = (result["peak_kv_bytes"] / 1e6, mean, mean - low, high - mean)
         lines[contender.policy + ("" if contender.codec == "raw" else f", {contender.codec}")].append(point)
     with figure(path) as axes:
         for number, (label, points) in enumerate(lines.items()):
             megabytes, means, *errors = np.array(sorted(points)).T
-            beside = 1.012 ** (number - len(lines) / 2)  # so that the intervals of one budget do not hide one another
-            axes.errorbar(megabytes * beside, means, errors, label=label, marker="osD^vP*X"[number % 8], capsize=2)
+            jitter = 1.012 ** (number - len(lines) / 2)  # keeps error bars at the same budget from overlapping
+            axes.errorbar(megabytes * jitter, means, errors, label=label, marker="osD^vP*X"[number % 8], capsize=2)
         axes.set(xscale="log", xlabel="peak KV, MB", ylabel="F1, with its 95% interval", ylim=(0, None))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("{x:g}")

@@ -1,9 +1,9 @@
-"""What the inspection service answers, as text for people."""
+"""Formats the inspection service's responses as text."""
 
 import time
 from collections.abc import Iterable, Sequence
 
-from evoke_dist.cli import session_map
+from evoke_dist.cli.remote import session_map
 from evoke_dist.cli.tables import pairs, shown, table
 from evoke_dist.telemetry.machine import format_bytes, format_count
 from evoke_dist.transport import inspection_pb2 as pb
@@ -14,16 +14,10 @@ _TIERS = ("hot", "warm", "cold", "recomputed")
 def cluster(described: pb.Cluster, brief: bool = False) -> str:
     nodes, counters, rates = described.nodes, described.counters, described.hit_rates
     stores = [
-        (
-            _id(node),
-            node.host or "?",
-            node.state,
-            *(map(_use, node.store.tiers) if node.store.tiers else "---"),
-        )
-        for node in nodes
+        (_id(n), n.host or "?", n.state, *(map(_usage, n.store.tiers) if n.store.tiers else "---")) for n in nodes
     ]
     engines = [
-        (each.name, _id(node), _use(each.hot), each.leases, each.queued_requests, each.kernels, _moved(each))
+        (each.name, _id(node), _usage(each.hot), each.leases, each.queued_requests, each.kernels, _transferred(each))
         for node in nodes
         for each in node.engines
         if each.answers
@@ -31,7 +25,7 @@ def cluster(described: pb.Cluster, brief: bool = False) -> str:
     staged, used = (int(counters.get(f"prefetch/{name}", 0)) for name in ("staged", "used"))
     summary: dict[str, object] = {
         "model": ", ".join({f"{e.model} ({e.device}, {e.dtype})" for node in nodes for e in node.engines if e.answers}),
-        "all nodes": ", ".join(f"{tier.name} {_use(tier)}" for tier in described.tiers),
+        "all nodes": ", ".join(f"{tier.name} {_usage(tier)}" for tier in described.tiers),
         "blocks needed": ", ".join(f"{rates[tier]:.0%} {tier}" for tier in _TIERS if rates) or "none yet",
         "prefetched": f"{staged:,} blocks, of which {used:,} were used",
         "paying off": f"{counters.get('work/restored_tokens', 0):,.0f} tokens restored, "
@@ -52,7 +46,7 @@ def cluster(described: pb.Cluster, brief: bool = False) -> str:
 
 
 def sessions(listed: Sequence[pb.Session]) -> str:
-    heads = ["tenant", "session", "tokens", "hot", "budget", "turns", "policy", "codec", "stored", "engine"]
+    headers = ["tenant", "session", "tokens", "hot", "budget", "turns", "policy", "codec", "stored", "engine"]
     rows = (
         (
             *(each.tenant, each.name, each.context_tokens, each.hot_tokens, _budget(each), each.turns),
@@ -60,7 +54,7 @@ def sessions(listed: Sequence[pb.Session]) -> str:
         )
         for each in listed
     )
-    return table(heads, rows)
+    return table(headers, rows)
 
 
 def session(it: pb.Session) -> str:
@@ -73,8 +67,8 @@ def session(it: pb.Session) -> str:
 
 
 def blocks(listed: Sequence[pb.Block]) -> str:
-    rows = ((short(b.key), b.source or b.role, b.tokens, b.tier, len(b.replicas), b.text.strip()) for b in listed)
-    return table(["key", "source", "tokens", "tier", "replicas", "text"], rows, cuts_last=True)
+    rows = ((_short_key(b.key), b.source or b.role, b.tokens, b.tier, len(b.replicas), b.text.strip()) for b in listed)
+    return table(["key", "source", "tokens", "tier", "replicas", "text"], rows, truncate_last=True)
 
 
 def block(it: pb.Block) -> str:
@@ -104,19 +98,17 @@ def explanation(it: pb.Explanation) -> str:
         "time, ms": ", ".join(f"{step} {1000 * took:,.0f}" for step, took in seconds)
         + f"; first token after {1000 * stats['first_token_seconds']:,.0f}",
     }
-    recalled = ((short(m.key), m.tier, _match(m), _why(m), _excerpt(m)) for m in it.recalled)
-    passed_over = ((short(m.key), _match(m), m.reason, _excerpt(m)) for m in it.passed_over)
-    evicted = ((short(m.key), f"{m.score:.2f}", _excerpt(m)) for m in it.evicted)
+    recalled = ((_short_key(m.key), m.tier, _match(m), _why(m), _excerpt(m)) for m in it.recalled)
+    passed_over = ((_short_key(m.key), _match(m), m.reason, _excerpt(m)) for m in it.passed_over)
+    evicted = ((_short_key(m.key), f"{m.score:.2f}", _excerpt(m)) for m in it.evicted)
     nothing = "nothing, since all of the session was seen" if stats["context_share"] >= 1 else "nothing"
+    recalled_title = f"Recalled: {len(it.recalled) or nothing}"
+    evicted_title = f"Evicted to make room, the least worth first: {it.evicted_blocks or 'nothing'}"
     return _sections(
         pairs(fields),
-        _titled(
-            f"Recalled: {len(it.recalled) or nothing}", ["key", "from", "match (meaning + words)", "why"], recalled
-        ),
-        _titled("Passed over:", ["key", "match (meaning + words)", "why"], passed_over) if it.passed_over else "",
-        _titled(
-            f"Evicted to make room, the least worth first: {it.evicted_blocks or 'nothing'}", ["key", "worth"], evicted
-        ),
+        _titled_table(recalled_title, ["key", "from", "match (meaning + words)", "why"], recalled),
+        _titled_table("Passed over:", ["key", "match (meaning + words)", "why"], passed_over) if it.passed_over else "",
+        _titled_table(evicted_title, ["key", "worth"], evicted),
     )
 
 
@@ -133,8 +125,8 @@ def verification(it: pb.Verification) -> str:
     return "\n".join(lines)
 
 
-def short(key: str) -> str:
-    """A key's first 16 digits are the same for a whole session."""
+def _short_key(key: str) -> str:
+    """Abbreviates a block key. It skips the first 16 hex digits, which all blocks of a session share."""
     return key[16:28] or "-"
 
 
@@ -142,20 +134,20 @@ def _sections(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _titled(title: str, heads: list[str], rows: Iterable[Sequence[object]]) -> str:
-    return f"{title}\n{table([*heads, 'text'], listed, cuts_last=True)}" if (listed := list(rows)) else title
+def _titled_table(title: str, headers: list[str], rows: Iterable[Sequence[object]]) -> str:
+    return f"{title}\n{table([*headers, 'text'], listed, truncate_last=True)}" if (listed := list(rows)) else title
 
 
 def _id(node: pb.Node) -> str:
-    """Its store's, which outlasts restarts."""
+    """Prefers the id of the node's store, because that id survives restarts."""
     return (node.store.id or node.id)[:8]
 
 
-def _use(tier: pb.TierUse) -> str:
+def _usage(tier: pb.TierUse) -> str:
     return f"{format_bytes(tier.used_bytes)} / {format_bytes(tier.limit_bytes)}"
 
 
-def _moved(engine: pb.Engine) -> str:
+def _transferred(engine: pb.Engine) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sorted(engine.transports.items())) or "none yet"
 
 

@@ -44,7 +44,7 @@ class Conversation:
         return "\n\n".join("\n".join([f"Date: {day}", *(each.text for each in said)]) for day, said in days)
 
     def cut(self, tokens: int, count_tokens: Callable[[str], int]) -> "Conversation":
-        """Its beginning, with the questions whose evidence is all there."""
+        """Truncates the conversation to `tokens`, and keeps only the questions whose evidence remains."""
         kept = list(self.utterances)
         while kept and (excess := count_tokens(Conversation("", kept, []).text) - tokens) > 0:
             del kept[-1 - excess // 200 :]
@@ -53,7 +53,7 @@ class Conversation:
 
 
 def read_conversations(path: Path) -> list[Conversation]:
-    """A file with one conversation or a list of them, or a folder of such files."""
+    """Reads a file that holds one conversation or a list of them, or a folder of such files."""
     files = sorted(path.glob("*.json")) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} has no .json files")
@@ -70,7 +70,7 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 
 def f1(answer: str, expected: str) -> float:
-    """Over words, in lower case and without punctuation or articles."""
+    """Word-level F1, ignoring case, punctuation and articles."""
     given, wanted = (
         Counter(word for word in text.lower().translate(_PUNCTUATION).split() if word not in ("a", "an", "the"))
         for text in (answer, expected)
@@ -87,14 +87,9 @@ def _conversation(sample: dict[str, Any], name: str) -> Conversation:
     ]
     if not said:
         raise KeyError("session_1")
-    queries = [
-        Query(
-            each["question"],
-            str(each["answer"]),
-            CATEGORIES[each["category"]],
-            frozenset(re.findall(r"D\d+:\d+", str(each.get("evidence")))),
-        )
-        for each in sample.get("qa", ())
-        if each["category"] in CATEGORIES
-    ]
+    queries = []
+    for each in sample.get("qa", ()):
+        if each["category"] in CATEGORIES:
+            evidence = frozenset(re.findall(r"D\d+:\d+", str(each.get("evidence"))))
+            queries.append(Query(each["question"], str(each["answer"]), CATEGORIES[each["category"]], evidence))
     return Conversation(str(sample.get("sample_id", name)), said, queries)

@@ -1,4 +1,4 @@
-"""`evoke inspect`."""
+"""`evoke inspect`: read-only commands that show the state of a running service."""
 
 import contextlib
 import gc
@@ -12,18 +12,19 @@ from typing import Annotated, Any
 
 import typer
 
-from evoke_dist.cli import display, reports
-from evoke_dist.cli.remote import Remote, as_json, command, shared_flags
+from evoke_dist.cli import display
+from evoke_dist.cli.remote import reports
+from evoke_dist.cli.remote.connection import Remote, as_json, command, shared_flags
 from evoke_dist.errors import InputError
 from evoke_dist.transport import inspection_pb2 as pb
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The session's.")]
-OfSession = Annotated[str | None, typer.Option("--session", metavar="NAME", help="Only of this session.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The session's name.")]
+SessionFilter = Annotated[str | None, typer.Option("--session", metavar="NAME", help="Only look at this session.")]
 
 _TOP_EVENTS = 8
 _CLEAR = "\x1b[H\x1b[2J"
 
-app = typer.Typer(help="Look inside a running service.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Show the state of a running service.", no_args_is_help=True, rich_markup_mode=None)
 app.callback(help=app.info.help)(shared_flags)
 
 
@@ -41,53 +42,55 @@ def show_verification(remote: Remote, method: str) -> None:
 
 @command(app)
 def cluster(remote: Remote) -> None:
-    """Nodes, engines, tiers, missing replicas, and whether the cache pays off."""
+    """Show nodes, engines, tiers, missing replicas, and the prefill time that the cache has saved."""
     show(remote, remote.call("GetCluster", pb.ClusterRequest()), reports.cluster)
 
 
 @command(app)
 def sessions(remote: Remote) -> None:
-    """Every stored session."""
+    """List every stored session."""
     pages = list(remote.pages("ListSessions", pb.SessionsRequest(tenant=remote.tenant)))
     show(remote, [session for page in pages for session in page.sessions], reports.sessions)
     if silent := max(page.silent_stores for page in pages):
-        display.note(f"{silent} of the stores did not answer: a session that only they have is not listed.")
+        display.note(f"{silent} of the stores did not answer, so sessions stored only there are not listed.")
 
 
 @command(app)
 def session(remote: Remote, name: Name) -> None:
-    """A map of which of a session's parts are hot, warm, cold or lost."""
+    """Draw a map of which parts of a session are hot, warm, cold or lost."""
     show(remote, remote.call("GetSession", remote.session(name)), reports.session)
 
 
 @command(app)
 def blocks(remote: Remote, name: Annotated[str, typer.Option("--session", metavar="NAME")]) -> None:
-    """A session's blocks, in order."""
-    gc.disable()  # a long list makes many objects, and no garbage
+    """List a session's blocks in order."""
+    gc.disable()  # a long listing allocates many objects, and none of them is garbage
     pages = remote.pages("ListBlocks", pb.BlocksRequest(session=remote.session(name)))
     show(remote, [block for page in pages for block in page.blocks], reports.blocks)
 
 
 @command(app)
-def block(remote: Remote, key: Annotated[str, typer.Argument(metavar="KEY")], name: OfSession = None) -> None:
-    """One block: its text, tier, replicas, codec and score."""
+def block(remote: Remote, key: Annotated[str, typer.Argument(metavar="KEY")], name: SessionFilter = None) -> None:
+    """Show one block's text, tier, replicas, codec and score."""
     show(remote, remote.call("GetBlock", pb.BlockRequest(key=key, session=remote.session(name))), reports.block)
 
 
 @command(app)
 def explain(remote: Remote, name: Name) -> None:
-    """The last turn: what was recalled, from where and why, what was evicted, and where the time went."""
+    """Explain the last turn: what was recalled, from where and why, what was evicted, and where the time went."""
     show(remote, remote.call("Explain", remote.session(name)), reports.explanation)
 
 
 @command(app)
 def events(
     remote: Remote,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on; with --json, one object a line.")] = False,
-    name: OfSession = None,
-    last: Annotated[int, typer.Option(min=0, max=10_000, help="How many earlier ones to show.")] = 50,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new events (--json: one a line).")
+    ] = False,
+    name: SessionFilter = None,
+    last: Annotated[int, typer.Option(min=0, max=10_000, help="How many past events to show.")] = 50,
 ) -> None:
-    """What has happened lately."""
+    """Show recent events."""
     found = remote.stream("ListEvents", pb.EventsRequest(session=remote.session(name), last=last, follow=follow))
     if remote.as_json and not follow:
         return show(remote, list(found), str)
@@ -100,9 +103,9 @@ def events(
 def top(
     remote: Remote,
     interval: Annotated[float, typer.Option(metavar="SECONDS")] = 2.0,
-    count: Annotated[int | None, typer.Option(min=1, help="Stop after so many frames.")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="Stop after this many updates.")] = None,
 ) -> None:
-    """The cluster, its rates and its latest events, until interrupted."""
+    """Show the cluster, its token rates and its latest events, updated until interrupted."""
     if not 0 < interval <= 86_400:
         raise InputError(f"the interval must be above 0 and at most a day, not {interval}")
     before: tuple[float, pb.Cluster] | None = None

@@ -1,4 +1,4 @@
-"""The way of `evoke inspect` and `evoke admin` to a service: gRPC alone, so that they start at once."""
+"""Connects `evoke inspect` and `evoke admin` to a service. It uses gRPC and not Ray, so the commands start quickly."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import grpc
-import typer
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
+from typer import Context, Option, Typer
 
 from evoke_dist.actors import instance
 from evoke_dist.cli import options
@@ -22,12 +22,14 @@ from evoke_dist.errors import InputError, UnavailableError
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import rpc
 
-_REACH_SECONDS = 1.5
+_CONNECT_SECONDS = 1.5
 _CALL_SECONDS = 120.0
 _RAY_SCHEME = "ray://"
 
 
 class Remote:
+    """A client of the Inspection, Admin and Health gRPC services."""
+
     def __init__(self, channel: grpc.Channel, address: str, key: str, tenant: str, as_json: bool) -> None:
         self.tenant, self.as_json = tenant, as_json
         services = (*pb.DESCRIPTOR.services_by_name.values(), health_pb2.DESCRIPTOR.services_by_name["Health"])
@@ -53,42 +55,37 @@ class Remote:
 
 def shared_flags(
     address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help=f"Of the service's gRPC. [default: 127.0.0.1:{GRPC_PORT}]")
+        str | None, Option(metavar="HOST:PORT", help=f"For gRPC. [default: 127.0.0.1:{GRPC_PORT}]")
     ] = None,
-    data_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Use the service that owns this folder.")] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Better given as EVOKE_API_KEY.")] = None,
-    tls_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, trusting these certificates.")] = None,
-    tenant: options.Tenant = None,
+    data_dir: Annotated[Path | None, Option(metavar="DIR", help="Use the service that owns this folder.")] = None,
+    api_key: Annotated[str | None, Option(metavar="KEY", help="It is safer to set EVOKE_API_KEY.")] = None,
+    tls_ca: Annotated[Path | None, Option(metavar="FILE", help="Use TLS, and trust these certificates.")] = None,
+    tenant: Annotated[str | None, Option(metavar="NAME", help="The tenant to act for. [default: your own]")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """They may stand before a subcommand, or after it."""
+    """Declares the connection flags. They are accepted both before and after the subcommand."""
 
 
-def command(app: typer.Typer, name: str | None = None) -> Callable[[Callable[..., None]], None]:
-    """Registers a function whose first parameter is the Remote, and gives it the shared flags."""
+def command(app: Typer, name: str | None = None) -> Callable[[Callable[..., None]], None]:
+    """Registers a subcommand with the shared flags. Its first parameter receives the connected Remote."""
     shared = inspect.signature(shared_flags).parameters
 
     def register(function: Callable[..., None]) -> None:
         @functools.wraps(function)
-        def run(context: typer.Context, **given: Any) -> None:
+        def run(context: Context, **given: Any) -> None:
             before = context.parent.params if context.parent else {}
             with _connected(**{flag: given.pop(flag) or before[flag] for flag in shared}) as remote:
                 function(remote, **given)
 
-        parameters = [
-            inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
-            *list(inspect.signature(function).parameters.values())[1:],
-            *shared.values(),
-        ]
-        run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
-        app.command(name)(run)
+        context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)
+        own = list(inspect.signature(function).parameters.values())[1:]
+        app.command(name)(options.set_parameters(run, [context, *own, *shared.values()]))
 
     return register
 
 
 def as_json(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own, with every field, and with numbers as numbers."""
+    """Converts a message to a dict. Unlike protobuf's MessageToDict, it keeps every field and 64-bit numbers."""
     return {name: read(message) for name, read in _readers(message.DESCRIPTOR)}
 
 
@@ -111,44 +108,43 @@ def _reader(field: Any) -> Callable[[Message], Any]:
 @contextlib.contextmanager
 def _connected(as_json: bool, **flags: Any) -> Iterator[Remote]:
     settings = load_settings(**flags)
-    key, authority = settings.api_key or "", settings.tls_ca
+    key, ca_file = settings.api_key or "", settings.tls_ca
     if not all("!" <= character <= "~" for character in key):
         raise InputError("an API key has only ASCII characters, and no spaces")
     if owner := _owner(settings, flags["address"], flags["data_dir"]):
-        address, key, authority = owner.inspection_address, owner.secret, None
+        address, key, ca_file = owner.inspection_address, owner.secret, None
     else:
         address = _address(settings)
-    if authority:
-        channel = grpc.secure_channel(
-            address, grpc.ssl_channel_credentials(read_text(Path(authority)).encode()), rpc.OPTIONS
-        )
+    if ca_file:
+        credentials = grpc.ssl_channel_credentials(read_text(Path(ca_file)).encode())
+        channel = grpc.secure_channel(address, credentials, rpc.OPTIONS)
     else:
         channel = grpc.insecure_channel(address, rpc.OPTIONS)
     with channel:
         remote = Remote(channel, address, key, settings.tenant or "", as_json)
         try:
-            remote.call("Check", health_pb2.HealthCheckRequest(), _REACH_SECONDS)
+            remote.call("Check", health_pb2.HealthCheckRequest(), _CONNECT_SECONDS)
         except UnavailableError:
-            hint = "check --tls-ca" if authority else "give --address, --data-dir or, for TLS, --tls-ca"
+            hint = "check --tls-ca" if ca_file else "give --address, --data-dir or, for TLS, --tls-ca"
             raise UnavailableError(f"no EVOKE answers at {address}: start `evoke serve`, or {hint}") from None
         yield remote
 
 
 def _owner(settings: Settings, address: str | None, data_dir: Path | None) -> instance.Instance | None:
-    """With no flag, the default folder's service is used if nothing listens on the default port."""
+    """Finds the service that owns the data folder. Without flags, a service on the default port is preferred."""
     if address or (settings.address and not data_dir):
         return None
     owner = instance.find(settings.data_folder())
     if data_dir and not owner:
         raise UnavailableError(f"no EVOKE is running on {settings.data_folder()}: start `evoke serve` on it")
     if owner and not settings.data_dir:
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", GRPC_PORT), _REACH_SECONDS / 3):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", GRPC_PORT), _CONNECT_SECONDS / 3):
             return None
     return owner
 
 
 def _address(settings: Settings) -> str:
-    """Ray Client's address stands for the default port on the same host."""
+    """The gRPC address. A `ray://` address means the default gRPC port on the same host."""
     given = settings.address or "127.0.0.1"
     host, port = split_address(given.removeprefix(_RAY_SCHEME), GRPC_PORT)
     return join_address(host, GRPC_PORT if given.startswith(_RAY_SCHEME) else port)

@@ -1,4 +1,4 @@
-"""Questions that one search for their own words cannot answer, each put with plain recall and with EVOKE's."""
+"""Questions that a single search for their words cannot answer. Each is asked with plain recall and with EVOKE's."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -36,12 +36,12 @@ class Score(NamedTuple):
 
 
 def run(client: Client, seed: int, tokens: int, budget: int, count_tokens: corpus.CountTokens) -> Iterator[Score]:
-    chance, subjects = random.Random(seed), corpus.subjects(seed, COUNT)
-    numbers = [str(number) for number in chance.sample(range(1000, 10000), 3 * COUNT + _DOCUMENTS)]
-    cities, stars = chance.sample(_CITIES, COUNT), chance.sample(_STARS, COUNT)
+    rng, subjects = random.Random(seed), corpus.subjects(seed, COUNT)
+    numbers = [str(number) for number in rng.sample(range(1000, 10000), 3 * COUNT + _DOCUMENTS)]
+    cities, stars = rng.sample(_CITIES, COUNT), rng.sample(_STARS, COUNT)
 
     def read(kind: str, planted: list[str]) -> Callable[[str], Session]:
-        """Gives a function that makes a new session, with the given policy, that has read the text."""
+        """Returns a function that creates a session with the given policy and adds the text to it."""
         text = corpus.prose(seed, tokens, count_tokens, planted)
 
         def opened(policy: str) -> Session:
@@ -62,9 +62,7 @@ def run(client: Client, seed: int, tokens: int, budget: int, count_tokens: corpu
     yield Score("two-step facts", *(_two_steps(session, subjects, ports) for session in sessions))
     yield Score("follow-ups", *(_follow_ups(session, subjects, prices) for session in sessions))
     yield from _sources(client, seed, budget, numbers[-_DOCUMENTS:])
-    items = [
-        f"Ticket {ticket} is overdue: the {s} report is missing." for ticket, s in zip(tickets, subjects, strict=True)
-    ]
+    items = [f"Ticket {n} is overdue: the {s} report is missing." for n, s in zip(tickets, subjects, strict=True)]
     session, question = read("items", items)("evoke"), "List every overdue ticket."
     lists = [session.ask(question, max_tokens=512, remember=False, scope=scope).text for scope in ("recall", "all")]
     yield Score('scattered items, scope="all"', *(sum(ticket in text for ticket in tickets) for text in lists))
@@ -85,7 +83,7 @@ def _follow_ups(session: Session, subjects: list[str], prices: list[str]) -> int
 
 
 def _sources(client: Client, seed: int, budget: int, rents: list[str]) -> Iterator[Score]:
-    """Only a lease's title and its file's name tell it from the others. Plain recall has the leases without names."""
+    """The leases differ only in title, file name and rent. Plain recall gets them without file names."""
     subjects = corpus.subjects(seed, _DOCUMENTS)
     names = [f"{subject.replace(' ', '-')}.md" for subject in subjects]
     plain, named = (client.session(f"leases {seed} {kind}", budget) for kind in ("plain", "named"))
@@ -93,17 +91,13 @@ def _sources(client: Client, seed: int, budget: int, rents: list[str]) -> Iterat
         plain.add(text := _LEASE.format(subject=subject, value=rent))
         named.add(text, name)
 
+    def is_answered(session: Session, at: int, limited: bool) -> bool:
+        question = f"What is the monthly rent of the {subjects[at]} warehouse?"
+        reply = session.ask(question, max_tokens=32, remember=False, sources=[names[at]] if limited else None)
+        return rents[at] in reply.text
+
     def found(session: Session, limited: bool = False) -> int:
-        return sum(
-            rents[at]
-            in session.ask(
-                f"What is the monthly rent of the {subjects[at]} warehouse?",
-                max_tokens=32,
-                remember=False,
-                sources=[names[at]] if limited else None,
-            ).text
-            for at in random.Random(seed).sample(range(_DOCUMENTS), COUNT)
-        )
+        return sum(is_answered(session, at, limited) for at in random.Random(seed).sample(range(_DOCUMENTS), COUNT))
 
     yield Score(f"the right one of {_DOCUMENTS} sources", without_names := found(plain), found(named))
     yield Score("the same, with sources=[...]", without_names, found(named, limited=True))

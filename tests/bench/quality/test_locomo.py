@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from evoke_dist.bench import locomo, page
-from evoke_dist.bench.locomo_data import f1, read_conversations
-from evoke_dist.bench.report import Bar, Report
+from evoke_dist.bench.quality import locomo
+from evoke_dist.bench.quality.locomo_data import f1, read_conversations
 from evoke_dist.client import Session
 from evoke_dist.errors import InputError
 
@@ -52,12 +51,3 @@ def test_a_run_writes_its_table_json_and_plot_and_resumes(data, tmp_path, tiny_m
     assert [each["f1"]["all"]["questions"] for each in results] == [12] * 3
     assert results[0]["peak_kv_bytes"] <= 256 * 1024 < results[1]["peak_kv_bytes"]
     assert (output / "quality.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_report_replaces_only_its_own_part_of_a_page(tmp_path):
-    (path := tmp_path / "page.md").write_text("Before\n<!-- x -->\nold\n<!-- /x -->\nAfter\n")
-    page.write(path, "x", Report("Title", [{"a": 1}], [Bar("ratio", 1.5, 2)], {"a": [1, 2, 4]}, "ms"))
-    text = path.read_text()
-    assert text.startswith("Before\n") and text.endswith("After\n") and "old" not in text
-    assert "| 1 |" in text and "**1.5** (at least 2: NOT MET)" in text
-    assert (tmp_path / "plots" / "x.png").exists()

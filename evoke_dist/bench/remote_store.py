@@ -1,4 +1,4 @@
-"""Things for a benchmark to measure against: a store in a process of its own, and a link with a delay."""
+"""A remote store for benchmarks: a store in its own process, and a TCP proxy that adds latency."""
 
 import asyncio
 import contextlib
@@ -26,15 +26,15 @@ class RunningStore:
 @contextlib.contextmanager
 def separate_store() -> Iterator[RunningStore]:
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
+    parent_end, child_end = context.Pipe()
     with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
-        process = context.Process(target=_serve, args=(Path(folder), theirs), daemon=True)
+        process = context.Process(target=_serve, args=(Path(folder), child_end), daemon=True)
         process.start()
-        theirs.close()
+        child_end.close()
         try:
-            if not ours.poll(_START_SECONDS):
+            if not parent_end.poll(_START_SECONDS):
                 raise TimeoutError("the benchmark's store did not start")
-            store_id, address = ours.recv_bytes().decode().split()
+            store_id, address = parent_end.recv_bytes().decode().split()
             yield RunningStore(store_id, address, process.pid or 0)
         finally:
             process.kill()
@@ -50,11 +50,11 @@ def _serve(folder: Path, parent: Connection) -> None:
 
 @contextlib.contextmanager
 def delayed_link(address: str, delay_seconds: float) -> Iterator[str]:
-    """An address that leads to the given one, with every byte delayed by so much in each direction."""
+    """Yields the address of a proxy to `address` that delays all data by `delay_seconds` in each direction."""
     host, _, port = address.rpartition(":")
     loop = asyncio.new_event_loop()
 
-    async def carry(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
+    async def forward(source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
         with contextlib.suppress(ConnectionError):
             while data := await source.read(1 << 20):
                 loop.call_later(delay_seconds, target.write, data)
@@ -62,7 +62,7 @@ def delayed_link(address: str, delay_seconds: float) -> Iterator[str]:
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         far_reader, far_writer = await asyncio.open_connection(host, int(port), limit=1 << 20)
-        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
 
     server = loop.run_until_complete(asyncio.start_server(join, "127.0.0.1", 0, limit=1 << 20))
     threading.Thread(target=loop.run_forever, name="evoke-delay", daemon=True).start()

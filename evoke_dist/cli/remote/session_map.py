@@ -1,4 +1,4 @@
-"""A session's map: a bar for each of its parts, shaded by where the KV is."""
+"""Draws a session's map: one bar for each source, shaded by the tier that holds its KV."""
 
 import bisect
 import itertools
@@ -9,8 +9,8 @@ import sys
 from evoke_dist.cli import tables
 from evoke_dist.transport import inspection_pb2 as pb
 
-# A cell that covers several tiers shows the first of these, so that no hot or lost block is hidden.
-_LOOKS = {
+# A cell that covers several tiers shows the one listed first here, so that no hot or lost block is hidden.
+_STYLES = {
     "lost": ("x", "1;35"),
     "hot": ("\u2588", "31"),
     "unknown": ("?", "35"),
@@ -18,7 +18,7 @@ _LOOKS = {
     "cold": ("\u2591", "34"),
     "folded": ("\u00b7", "32"),
 }
-_MOST_CELLS, _LEAST_CELLS, _NAME_CHARACTERS = 64, 16, 32
+_MAX_CELLS, _MIN_CELLS, _NAME_CHARACTERS = 64, 16, 32
 
 
 def draw(session: pb.Session) -> str:
@@ -26,7 +26,7 @@ def draw(session: pb.Session) -> str:
         return "It holds no text."
     rows = [(_name(part), part.tokens, "") for part in session.parts]
     head, *labels = tables.table(["part", "tokens", "map"], rows).split("\n")
-    room = max(min(tables.columns() - len(head), _MOST_CELLS), _LEAST_CELLS)
+    room = max(min(tables.columns() - len(head), _MAX_CELLS), _MIN_CELLS)
     cell_tokens = math.ceil(max(part.tokens for part in session.parts) / room)
     lines = [f"{label}  {_bar(part, cell_tokens)}" for label, part in zip(labels, session.parts, strict=True)]
     tiers = dict.fromkeys(("hot", "warm", "cold", "lost", *sorted(session.tier_tokens)))
@@ -36,20 +36,20 @@ def draw(session: pb.Session) -> str:
 
 def _name(part: pb.Part) -> str:
     name = part.source or "(conversation)"
-    return (
-        name if len(name) <= _NAME_CHARACTERS else f"\u2026{name[1 - _NAME_CHARACTERS :]}"
-    ) + " (pinned)" * part.pinned
+    if len(name) > _NAME_CHARACTERS:
+        name = f"\u2026{name[1 - _NAME_CHARACTERS :]}"
+    return name + " (pinned)" * part.pinned
 
 
 def _bar(part: pb.Part, cell_tokens: int) -> str:
     ends, cells = list(itertools.accumulate(run.tokens for run in part.runs)), []
     for start in range(0, part.tokens, cell_tokens):
         covered = part.runs[bisect.bisect_right(ends, start) : bisect.bisect_left(ends, start + cell_tokens) + 1]
-        cells.append(min((run.tier for run in covered), key=list(_LOOKS).index))
+        cells.append(min((run.tier for run in covered), key=list(_STYLES).index))
     return "".join(_cells(tier, len(list(same))) for tier, same in itertools.groupby(cells))
 
 
 def _cells(tier: str, count: int) -> str:
-    glyph, colour = _LOOKS[tier]
+    glyph, colour = _STYLES[tier]
     coloured = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or os.environ.get("FORCE_COLOR"))
     return f"\x1b[{colour}m{glyph * count}\x1b[0m" if coloured else glyph * count

@@ -1,24 +1,23 @@
-"""How many of 20 look-alike facts come back from 12,000 tokens of prose and of chat."""
+"""How many of 20 similar facts the model retrieves from 12,000 tokens of prose and of chat."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from evoke_dist.api.results import Progress
-from evoke_dist.bench import corpus, hard_questions
-from evoke_dist.bench.report import Bar, Report, fresh_service, setting, token_counter
+from evoke_dist.bench import corpus
+from evoke_dist.bench.quality import hard_questions
+from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, token_counter
 
 FACTS = 20
 _POLICIES = ("evoke", "streaming")
 
 
-def run(
-    model: str, seeds: Sequence[int], tokens: int, budget: int, hard: bool, show: Callable[[Progress], None]
-) -> Report:
+def run(model: str, seeds: Sequence[int], tokens: int, budget: int, hard: bool, show: ShowProgress) -> Report:
     count_tokens = token_counter(model)
     runs = [(kind, seed) for kind in ("prose", "chat") for seed in seeds]
     with fresh_service(model) as client:
         report = Report(f"Facts found, of {FACTS}, at a budget of {budget:,} ({setting(client)})")
-        beyond_question = []
+        framing_tokens = []
         for done, (kind, seed) in enumerate(runs):
             show(Progress(f"Planting and asking: {kind}, seed {seed}", done, len(runs)))
             facts, session = corpus.facts(seed, FACTS), client.session(f"{kind}-{seed}", budget)
@@ -38,9 +37,7 @@ def run(
                     row["most prefilled"] = max(each.prefilled_tokens for each in stats.values())
                     row["recomputed"] = sum(each.recomputed_tokens for each in stats.values())
                     row["peak hot"] = max(each.peak_hot_tokens for each in stats.values())
-                    beyond_question += [
-                        each.prefilled_tokens - count_tokens(fact.question) for fact, each in stats.items()
-                    ]
+                    framing_tokens += [each.prefilled_tokens - count_tokens(f.question) for f, each in stats.items()]
             report.rows.append(row)
             session.delete()
         facts_rows, scores = list(report.rows), list[hard_questions.Score]()
@@ -51,9 +48,8 @@ def run(
         found = statistics.mean(row["evoke"] for row in facts_rows if row["text"] == kind)
         report.bars.append(Bar(f"mean facts found in {kind}", found, 18))
     report.bars.append(Bar("tokens recomputed", sum(row["recomputed"] for row in facts_rows), 0, at_least=False))
-    report.bars.append(Bar("framing tokens prefilled with a question", max(beyond_question), 24, at_least=False))
-    report.rows += [
-        {f"found, of {FACTS}": each.kind, "plain recall": each.plain, "evoke": each.ours} for each in scores
-    ]
-    report.bars += [Bar(f"gain over plain recall, {each.kind}", each.ours - each.plain, 1) for each in scores]
+    report.bars.append(Bar("framing tokens prefilled with a question", max(framing_tokens), 24, at_least=False))
+    for score in scores:
+        report.rows.append({f"found, of {FACTS}": score.kind, "plain recall": score.plain, "evoke": score.ours})
+        report.bars.append(Bar(f"gain over plain recall, {score.kind}", score.ours - score.plain, 1))
     return report

@@ -1,10 +1,10 @@
-"""Puts LoCoMo's questions to each policy, budget and codec. Every answer is kept as it comes, so a run can resume."""
+"""Asks LoCoMo's questions under each policy, budget and codec. Each answer is saved at once, so a run can resume."""
 
 import dataclasses
 import itertools
 import json
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +12,18 @@ from queue import SimpleQueue
 
 from evoke_dist.api.requests import SessionOptions
 from evoke_dist.api.results import Progress
-from evoke_dist.bench import locomo_report
-from evoke_dist.bench.locomo_data import Conversation, Query, f1, read_conversations
-from evoke_dist.bench.locomo_report import Answer, Contender
-from evoke_dist.bench.report import Report, fresh_service, setting, token_counter
+from evoke_dist.bench.quality import locomo_report
+from evoke_dist.bench.quality.locomo_data import Conversation, Query, f1, read_conversations
+from evoke_dist.bench.quality.locomo_report import Answer, Contender
+from evoke_dist.bench.report import Report, ShowProgress, fresh_service, setting, token_counter
 from evoke_dist.blocks.keys import digest
 from evoke_dist.client import Client, Session
 from evoke_dist.errors import InputError
 from evoke_dist.policies import POLICIES, check_policy
 
-# The rival: the same search, with the chosen text prefilled afresh and nothing restored.
+# The RAG baseline: it uses the same search, but prefills the retrieved text instead of restoring its KV.
 _RETRIEVAL = "evoke(refresh_blocks=100000, recent_share=0, recall_again=false)"
-_ASKING = "Answer in a few words. {}"
+_PROMPT = "Answer in a few words. {}"
 _MAX_TOKENS = 24
 _TIMED_QUESTIONS, _COPIES = 8, 8
 _TURN_TOKENS = 160  # room for the preamble, a question and its answer
@@ -32,7 +32,7 @@ _TURN_TOKENS = 160  # room for the preamble, a question and its answer
 @dataclass(frozen=True)
 class Choices:
     model: str
-    policies: Sequence[str]  # none means all
+    policies: Sequence[str]  # empty means all
     budgets: Sequence[int]
     codecs: Sequence[str]
     conversations: int | None
@@ -41,9 +41,9 @@ class Choices:
     seed: int
 
 
-def run(path: Path, output: Path, choices: Choices, show: Callable[[Progress], None]) -> Report:
+def run(path: Path, output: Path, choices: Choices, show: ShowProgress) -> Report:
     contenders = list(_contenders(choices))
-    conversations = _sampled(read_conversations(path)[: choices.conversations], choices)
+    conversations = _sample(read_conversations(path)[: choices.conversations], choices)
     try:
         output.mkdir(parents=True, exist_ok=True)
         journal = (output / "answers.jsonl").open("a+")
@@ -51,7 +51,7 @@ def run(path: Path, output: Path, choices: Choices, show: Callable[[Progress], N
         raise InputError(f"cannot write to {output}: {error.strerror}") from None
     with journal, fresh_service(choices.model) as client:
         journal.seek(0)
-        known, answers = {answer.id: answer for answer in _answers(journal.read())}, []
+        known, answers = {answer.id: answer for answer in _saved_answers(journal.read())}, []
         title, engine = setting(client), client.info().engines[0]
         longest = max(map(token_counter(choices.model), (each.text for each in conversations)))
         if longest + _TURN_TOKENS > min(engine.window_tokens, engine.hot_capacity_tokens):
@@ -76,8 +76,8 @@ def _contenders(choices: Choices) -> Iterator[Contender]:
             yield Contender(policy, budget, codec)
 
 
-def _sampled(conversations: list[Conversation], choices: Choices) -> list[Conversation]:
-    """A larger sample with the same seed holds the smaller one."""
+def _sample(conversations: list[Conversation], choices: Choices) -> list[Conversation]:
+    """Samples the questions. With the same seed, a larger sample contains every smaller one."""
     if choices.cut_tokens:
         count_tokens = token_counter(choices.model)
         conversations = [each.cut(choices.cut_tokens, count_tokens) for each in conversations]
@@ -90,21 +90,21 @@ def _sampled(conversations: list[Conversation], choices: Choices) -> list[Conver
     return [each for each in kept if each.queries]
 
 
-def _answers(journal: str) -> Iterator[Answer]:
+def _saved_answers(journal: str) -> Iterator[Answer]:
     for line in journal.splitlines():
         try:
             yield Answer(**json.loads(line))
-        except (ValueError, TypeError):  # the last line of a run that was killed
+        except (ValueError, TypeError):  # a killed run may leave an incomplete last line
             continue
 
 
 def _ask(
     client: Client, title: str, conversation: Conversation, contender: Contender, known: dict[str, Answer]
 ) -> Iterator[Answer]:
-    """The first few questions are asked alone, and timed. The rest are batched, in copies of the session."""
+    """Asks the first few questions one at a time, to time them. The rest run concurrently in copies of the session."""
     text = conversation.text
     ids = {
-        query: digest(repr((title, text, contender, _ASKING.format(query.text), query.answer)).encode()).hex()[:24]
+        query: digest(repr((title, text, contender, _PROMPT.format(query.text), query.answer)).encode()).hex()[:24]
         for query in conversation.queries
     }
     yield from (known[id] for id in ids.values() if id in known)
@@ -119,7 +119,7 @@ def _ask(
     def answer(query: Query, timed: bool = False) -> Answer:
         session = idle.get()
         try:
-            stats = (reply := session.ask(_ASKING.format(query.text), max_tokens=_MAX_TOKENS, remember=False)).stats
+            stats = (reply := session.ask(_PROMPT.format(query.text), max_tokens=_MAX_TOKENS, remember=False)).stats
         finally:
             idle.put(session)
         return Answer(

@@ -1,0 +1,141 @@
+"""`evoke admin`: commands that change a running service."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from evoke_dist.cli import display
+from evoke_dist.cli.remote.connection import Remote, command, shared_flags
+from evoke_dist.cli.remote.inspection import Name, show, show_verification
+from evoke_dist.cli.tables import shown
+from evoke_dist.errors import InputError
+from evoke_dist.telemetry.machine import format_count
+from evoke_dist.transport import inspection_pb2 as pb
+
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A document's name.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A path, or - for standard input or output.")]
+AnySource = Annotated[str, typer.Argument(metavar="[SOURCE]", help="A document's name. [default: the whole session]")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="A host name, or a node id from `evoke inspect cluster`.")]
+
+_CHUNK_BYTES = 1 << 20
+_TIMEOUT_SECONDS = 3600.0  # a command may have to wait for the session's running request
+
+app = typer.Typer(help="Manage a running service.", no_args_is_help=True, rich_markup_mode=None)
+app.callback(help=app.info.help)(shared_flags)
+
+
+@command(app)
+def pin(remote: Remote, name: Name, source: Source) -> None:
+    """Keep a source in the hot tier, so that every answer attends to it."""
+    _call_and_report(remote, "Pin", pb.Target(session=remote.session(name), source=source), "Pinned {}.")
+
+
+@command(app)
+def unpin(remote: Remote, name: Name, source: Source) -> None:
+    """Let a source be evicted and recalled like any other."""
+    _call_and_report(remote, "Unpin", pb.Target(session=remote.session(name), source=source), "Unpinned {}.")
+
+
+@command(app)
+def evict(
+    remote: Remote,
+    name: Name,
+    source: AnySource = "",
+    to_cold: Annotated[bool, typer.Option("--to-cold", help="Also evict them from the warm tier.")] = False,
+) -> None:
+    """Evict blocks from the hot tier. They stay stored, and pinned text is not evicted."""
+    _call_and_report(
+        remote, "Evict", pb.Target(session=remote.session(name), source=source, to_cold=to_cold), "Evicted {}."
+    )
+
+
+@command(app)
+def prefetch(remote: Remote, name: Name, source: AnySource = "") -> None:
+    """Load blocks from disk into RAM. Blocks of SOURCE (a name, or text to search for) also go to the engine."""
+    _call_and_report(
+        remote, "Prefetch", pb.Target(session=remote.session(name), source=source), "Brought {} from disk."
+    )
+
+
+@command(app)
+def delete(remote: Remote, name: Name) -> None:
+    """Delete a session from every tier and replica, with the blocks that no other session uses."""
+    _call_and_report(remote, "DeleteSession", remote.session(name), "Erased the session, and {}.")
+
+
+@command(app)
+def drain(
+    remote: Remote,
+    node: Node,
+    undo: Annotated[bool, typer.Option("--undo", help="Put the node back into service.")] = False,
+) -> None:
+    """Move a node's sessions, blocks and logs to other nodes. Returns when the node can be switched off."""
+    left = pb.DrainProgress()
+    for left in remote.stream("Drain", pb.DrainRequest(node=node, undo=undo)):
+        display.note(f"Left on the node: {left.blocks:,} blocks, {left.logs:,} logs, {left.requests:,} requests")
+    show(remote, left, lambda _: "The node is in use again." if undo else "The node is drained.")
+
+
+@command(app)
+def export(remote: Remote, name: Name, file: File) -> None:
+    """Write a session's log to a file. The file holds all the text, but no KV."""
+    with _atomic_write(file) as output:
+        for piece in remote.stream("ExportSession", remote.session(name)):
+            output.write(piece.data)
+    if str(file) != "-":
+        show(remote, remote.session(name), lambda _: shown(f"Exported {name} to {file}."))
+
+
+@command(app, "import")
+def import_(
+    remote: Remote,
+    file: File,
+    name: Annotated[str | None, typer.Option("--session", metavar="NAME", help="[default: its original name]")] = None,
+) -> None:
+    """Create a session from an exported log. KV that the stores lack is recomputed on demand."""
+    try:
+        data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    session = remote.session(name)
+    pieces = (pb.Piece(data=data[at : at + _CHUNK_BYTES], session=session) for at in range(0, len(data), _CHUNK_BYTES))
+    show(remote, remote.call("ImportSession", pieces, _TIMEOUT_SECONDS), lambda made: shown(f"Imported {made.name}."))
+
+
+@command(app)
+def repair(remote: Remote) -> None:
+    """Replace damaged copies from intact replicas. The exit status is 1 if damage remains."""
+    show_verification(remote, "Repair")
+
+
+def _call_and_report(remote: Remote, method: str, request: object, message: str) -> None:
+    result = remote.call(method, request, _TIMEOUT_SECONDS)
+    show(remote, result, lambda done: message.format(format_count(done.blocks, "block")))
+
+
+@contextlib.contextmanager
+def _atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Opens a temporary file that replaces `path` only after it has been written completely."""
+    if str(path) == "-":
+        yield sys.stdout.buffer
+        return
+    special = path.exists() and not path.is_file()  # such as a pipe
+    temporary = path if special else path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            yield file
+            if not special:
+                file.flush()
+                os.fsync(file.fileno())
+                temporary.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if not special:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
