@@ -1,4 +1,4 @@
-"""Settings: from arguments, then EVOKE_* variables, then one TOML file."""
+"""Settings. Arguments override EVOKE_* environment variables, which override one TOML file."""
 
 import difflib
 import os
@@ -14,15 +14,14 @@ from evoke_dist.documents.files import read_text
 from evoke_dist.errors import InputError
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-
-
-# The others are the service's.
+# On a cluster, the client chooses these settings. All others come from `evoke deploy`.
 CLIENT_SETTINGS = frozenset({"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds"})
 GRPC_PORT = 50051
 _PATHS = ("model", "embedder", "keys_file", "tls_cert", "tls_key")
 
 
 def parse_bytes(value: Any) -> Any:
+    """Parses a size. pydantic's ByteSize does not fit: it rejects the Kubernetes spelling, such as `8Gi`."""
     if not isinstance(value, str):
         return value
     if not (match := _SIZE.fullmatch(value)):
@@ -40,7 +39,7 @@ def _user_folder(variable: str, default: str) -> Path:
 
 
 class Settings(BaseModel):
-    """docs/reference.md says what each does. None leaves the choice to the machine that runs the service."""
+    """docs/reference.md describes each setting. None means that the service picks a default for its machine."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -76,42 +75,39 @@ class Settings(BaseModel):
         return (self.data_dir or _user_folder("XDG_DATA_HOME", ".local/share")).expanduser().absolute()
 
     def on_this_machine(self) -> "Settings":
-        """With its paths made absolute, for a service that runs here."""
-        paths = {name: Path(getattr(self, name)).expanduser() for name in _PATHS if getattr(self, name)}
-        found = {
-            name: type(getattr(self, name))(os.path.abspath(path))
-            for name, path in paths.items()
-            if os.path.exists(path)
-        }
-        return self.model_copy(update={"data_dir": Path(os.path.abspath(self.data_folder())), **found})
+        """Returns a copy with absolute paths, for a service that runs on this machine."""
+        update: dict[str, Any] = {"data_dir": Path(os.path.abspath(self.data_folder()))}
+        for name in _PATHS:
+            if (value := getattr(self, name)) and os.path.exists(path := Path(value).expanduser()):
+                update[name] = type(value)(os.path.abspath(path))
+        return self.model_copy(update=update)
 
 
 def load_settings(**given: Any) -> Settings:
-    """Arguments that are None count as not given."""
+    """Merges the three sources of settings, and validates the result. An argument of None counts as not given."""
     named = os.environ.get("EVOKE_CONFIG")
     path = Path(named) if named else _user_folder("XDG_CONFIG_HOME", ".config") / "config.toml"
     from_file = read_toml(path) if named or path.exists() else {}
     check_names(from_file, Settings.model_fields, f" in {path}")
     check_names(given, Settings.model_fields, "")
     variables = [f"EVOKE_{name.upper()}" for name in (*Settings.model_fields, "config")]
-    # Only near misses, since Kubernetes, for one, sets variables with any service's prefix.
+    # Reject only likely typos. Kubernetes, for example, sets unrelated variables that start with a service's name.
     ours = [name for name in os.environ if name.startswith("EVOKE_")]
     suffixes = [name.removeprefix("EVOKE_") for name in variables]
     check_names([name for name in ours if difflib.get_close_matches(name[6:], suffixes, cutoff=0.8)], variables, "")
-    from_variables = {
-        name: value for name in Settings.model_fields if (value := os.environ.get(f"EVOKE_{name.upper()}"))
+    values = from_file | {
+        name: value for name in Settings.model_fields if (value := os.getenv(f"EVOKE_{name.upper()}"))
     }
-    arguments = {
-        name: str(value) if isinstance(value, Path) else value for name, value in given.items() if value is not None
-    }
+    for name, value in given.items():
+        if value is not None:
+            values[name] = str(value) if isinstance(value, Path) else value
     try:
-        return Settings.model_validate(from_file | from_variables | arguments)
+        return Settings.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
-        raise InputError(
-            f"bad value {first['input']!r} for {first['loc'][0]}: {reason[0].lower()}{reason[1:]}"
-        ) from None
+        message = f"bad value {first['input']!r} for {first['loc'][0]}: {reason[0].lower()}{reason[1:]}"
+        raise InputError(message) from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:

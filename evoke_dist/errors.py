@@ -1,8 +1,8 @@
-"""Every failure that a caller can cause or must handle. Each message is one line that names the cause."""
+"""The exceptions that a caller can cause or must handle. Each message is one line that names the cause."""
 
 
 class EvokeError(Exception):
-    """The base of all the others."""
+    """The base class of all EVOKE errors."""
 
 
 class InputError(EvokeError, ValueError):
@@ -10,7 +10,7 @@ class InputError(EvokeError, ValueError):
 
 
 class TooLargeError(InputError):
-    """A request, a text or a session would pass one of the limits."""
+    """A request, a text or a session would exceed a limit."""
 
 
 class NotFoundError(InputError):
@@ -18,11 +18,11 @@ class NotFoundError(InputError):
 
 
 class AccessError(EvokeError):
-    """The key is missing or not known."""
+    """The API key is missing or unknown."""
 
 
 class ForbiddenError(AccessError):
-    """The key is known, but may not do this."""
+    """The API key is valid, but is not allowed to do this."""
 
 
 class BusyError(EvokeError):
@@ -38,7 +38,7 @@ class BudgetError(InputError):
 
 
 class StoreError(EvokeError):
-    """The store refused, or its data cannot be used."""
+    """A store rejected the request, or its data cannot be used."""
 
 
 class StoreFullError(StoreError):
@@ -54,7 +54,7 @@ class DiskError(StoreError):
 
 
 class DamagedError(StoreError):
-    """A stored log fails its checks."""
+    """A stored session log is corrupt."""
 
 
 class FolderInUseError(StoreError):
@@ -62,7 +62,7 @@ class FolderInUseError(StoreError):
 
 
 class FencedError(StoreError):
-    """Another writer has taken the session over."""
+    """Another engine has taken over the session, so this one may no longer write its log."""
 
 
 class UnavailableError(EvokeError):
@@ -70,4 +70,4 @@ class UnavailableError(EvokeError):
 
 
 class CancelledError(EvokeError):
-    """The caller gave up on the request. Nothing of it was kept."""
+    """The caller cancelled the request. The session is unchanged."""

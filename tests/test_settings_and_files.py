@@ -69,7 +69,7 @@ def test_config_and_keys_files_read_the_same_however_they_were_saved(tmp_path, m
         ("", "has no keys"),
         ('admin_key = ["0123456789abcdef"]', "nearest is 'admin_keys'"),
         ('admin_keys = ["short"]', "at least 16"),
-        ('admin_keys = ["0123456789abcdef"]\n[tenants.a]\nkeys = ["0123456789abcdef"]', "somebody else's"),
+        ('admin_keys = ["0123456789abcdef"]\n[tenants.a]\nkeys = ["0123456789abcdef"]', "also given to another tenant"),
         ('[tenants."a/jobs"]', "a tenant's name"),
         ('[tenants.a]\nquota = "lots"', "such as 8GiB"),
     ],

@@ -1,1 +1,1 @@
-"""Blocks of KV: how text is cut into them, how they are named, and how they are stored."""
+"""KV blocks: their keys, their stored format, and their metadata."""

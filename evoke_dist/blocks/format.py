@@ -1,4 +1,4 @@
-"""A block as it is stored and sent: a 64-byte header, then the payload. docs/formats.md describes it."""
+"""The format of a stored or transferred block: a 64-byte header, then the payload. See docs/formats.md."""
 
 import struct
 
@@ -24,7 +24,7 @@ def pack(key: BlockKey, payload: Buffer) -> bytearray:
 
 
 def key_of(block: Buffer) -> BlockKey | None:
-    """The key in a block's header, or None if the header is not whole and of this version."""
+    """Returns the key in a block's header, or None if the header is invalid or has another version."""
     if len(block) < HEADER_BYTES:
         return None
     magic, version, payload_bytes, key = _FIELDS.unpack_from(block, _CHECKSUM_BYTES)
@@ -32,7 +32,7 @@ def key_of(block: Buffer) -> BlockKey | None:
 
 
 def unpack(key: BlockKey, block: Buffer) -> memoryview | None:
-    """A view of the payload, or None unless this is that key's block, undamaged."""
+    """Returns a view of the payload, or None if the block has another key or fails its checksum."""
     view = memoryview(block)
     if key_of(view) != key or xxhash.xxh3_128_digest(view[_CHECKSUM_BYTES:]) != view[:_CHECKSUM_BYTES]:
         return None

@@ -1,4 +1,4 @@
-"""The one place where keys are made."""
+"""Computes block keys. No other module makes one."""
 
 import hashlib
 from collections.abc import Iterable
@@ -10,20 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
-BlockKey = NewType("BlockKey", bytes)  # 8 bytes that name its key space, then 24 that name the computation
-Context = NewType("Context", bytes)  # a digest of the keys that a block was computed behind, in order
+BlockKey = NewType("BlockKey", bytes)  # 8 bytes identify the key space, and 24 identify the tokens and context
+Context = NewType("Context", bytes)  # a hash chain over the keys of the blocks that a block attended to
 
 KEY_BYTES = 32
 NO_CONTEXT = Context(b"")
-UNLOGGED = b"unlogged"
+UNLOGGED = b"unlogged"  # the prefix of keys that no session log refers to
 SPACE_BYTES = 8
 
 
 @dataclass(frozen=True)
 class KeySpace:
-    """Everything besides the tokens and their context that decides a block's bytes, or who may read them."""
+    """Everything besides the tokens and their context that determines a block's KV, or who may read it."""
 
-    weights: str  # a fingerprint of the tensors and of the arithmetic around them, never the model's name
+    weights: str  # a fingerprint of the weights and the architecture, never the model's name
     rope: str
     dtype: str
     layout: str
@@ -34,20 +34,20 @@ class KeySpace:
         return self._key(b"block", context, tokens.astype("<i4").tobytes())
 
     def summaries(self, embedder: str, blocks: Iterable[BlockKey]) -> BlockKey:
-        """Where the embeddings of a segment's blocks are kept."""
+        """The key under which the embeddings of a segment's blocks are stored."""
         return self._key(b"summaries", embedder.encode(), *blocks)
 
     def derived(self, kind: str, *inputs: bytes) -> BlockKey:
-        """For anything else that the model computes. The inputs must be all that decides it."""
+        """The key for any other value that the model computes. `inputs` must include everything that affects it."""
         return self._key(b"derived", kind.encode(), *inputs)
 
     def prefix(self, context: bytes) -> BlockKey:
-        """For another engine's block. No log refers to it, so its key tells the stores not to collect it."""
+        """The key of a prefix block from another engine, such as vLLM. Garbage collection skips these keys."""
         return BlockKey(UNLOGGED + self._key(b"prefix", context)[SPACE_BYTES:])
 
     @property
     def mark(self) -> bytes:
-        """What its keys begin with."""
+        """The bytes that the keys of this key space start with."""
         return self._digest[:SPACE_BYTES]
 
     def owns(self, key: BlockKey | None) -> bool:
@@ -62,10 +62,10 @@ class KeySpace:
 
 
 def behind(context: Context, key: BlockKey) -> Context:
-    """The context of whatever comes after this block."""
+    """Extends the hash chain: returns the context of the block that follows `key`."""
     return Context(digest(context, key))
 
 
 def digest(*parts: bytes) -> bytes:
-    """A collision-resistant hash, in which no two ways of cutting the same bytes agree."""
+    """SHA-256 over length-prefixed parts, so that different splits of the same bytes give different hashes."""
     return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()

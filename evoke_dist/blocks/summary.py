@@ -1,4 +1,4 @@
-"""What stays known of a block wherever its KV is."""
+"""The metadata of a block. It stays in the engine's memory, whichever tier holds the block's KV."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from evoke_dist.blocks.keys import BlockKey, Tokens
 
 SCRATCH = -1  # the id of a span that is computed for one request and never logged
 
-_ATTENTION_MEMORY = 0.7
+_ATTENTION_DECAY = 0.7
 _EXPECTATION_DECAY = 0.6
 _MAX_LINKS = 8
 
@@ -19,7 +19,7 @@ _MAX_LINKS = 8
 class Usage:
     """How the session's remembered turns have used a block."""
 
-    attention: float = 0.0  # a running mean of its share of attention, where 1 is an even share for its length
+    attention: float = 0.0  # a running mean of the attention that it received; 1 is uniform attention
     uses: int = 0  # turns that recalled it
     last_turn: int = 0  # the last turn that attended to it, or the one at which it was added
     match: float = 0.0  # a decaying sum of its match scores, as of match_turn
@@ -27,7 +27,7 @@ class Usage:
     links: tuple[int, ...] = ()  # the blocks last recalled together with it
 
     def attended(self, turn: int, share: float) -> None:
-        self.attention = _ATTENTION_MEMORY * self.attention + (1 - _ATTENTION_MEMORY) * share
+        self.attention = _ATTENTION_DECAY * self.attention + (1 - _ATTENTION_DECAY) * share
         self.last_turn = turn
 
     def recalled(self, others: list[int]) -> None:
@@ -38,24 +38,24 @@ class Usage:
         self.match, self.match_turn = self.expectation(turn) + score, turn
 
     def expectation(self, turn: int) -> float:
-        """How closely the last few turns came to needing this block."""
+        """The decayed match score: how close the last few turns came to recalling this block."""
         return self.match * _EXPECTATION_DECAY ** (turn - self.match_turn)
 
 
 @dataclass(slots=True, eq=False)
 class Summary:
-    """A span of tokens. Ids rise through a message, so blocks whose ids differ by one are neighbours."""
+    """A span of tokens and its metadata. Within a message, adjacent spans have consecutive ids."""
 
     id: int
     tokens: Tokens
     text: str = ""
-    framing: bool = False  # the chat template's own tokens, which are never recalled
+    framing: bool = False  # True for the chat template's own tokens, which are never recalled
     message: int = SCRATCH
     role: str = "user"
     source: str | None = None
     priority: float = 1.0
-    key: BlockKey | None = None  # its latest computation
-    embedding: NDArray[np.floating] | None = None  # with float16's precision
+    key: BlockKey | None = None  # the key of its most recently computed KV
+    embedding: NDArray[np.floating] | None = None  # rounded to float16
     usage: Usage = field(default_factory=Usage)
 
     def __len__(self) -> int:
@@ -66,10 +66,10 @@ class Summary:
 class Match:
     block: Summary
     score: float  # in standard deviations above the session's mean
-    terms: tuple[str, ...] = ()  # those of the query's that it holds, the rarest first
-    coverage: float = 0.0  # their share, by rarity, of the query's terms that any block holds
-    meaning: float = 0.0  # the score's two parts, before the block's priority
-    words: float = 0.0
+    terms: tuple[str, ...] = ()  # the query terms that the block contains, rarest first
+    coverage: float = 0.0  # their IDF-weighted share of the query terms that occur in the session
+    meaning: float = 0.0  # the z-score of embedding similarity, before priority is applied
+    words: float = 0.0  # the z-score of BM25, likewise
 
 
 def count_tokens(spans: Iterable[Summary]) -> int:
@@ -77,7 +77,7 @@ def count_tokens(spans: Iterable[Summary]) -> int:
 
 
 def leading(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
-    """The first spans, as many as fit."""
+    """Returns the longest prefix of the spans that fits in `room_tokens`."""
     taken = []
     for span in spans:
         if (room_tokens := room_tokens - len(span)) < 0:
@@ -87,7 +87,7 @@ def leading(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
 
 
 def neighbouring(spans: Iterable[Summary]) -> list[list[Summary]]:
-    """Groups the spans, in their given order, into runs that follow one another in a message."""
+    """Groups the spans, in the given order, into runs that are adjacent within one message."""
     runs: list[list[Summary]] = []
     for span in spans:
         if runs and (runs[-1][-1].message, runs[-1][-1].id + 1) == (span.message, span.id):

@@ -1,4 +1,4 @@
-"""Where to cut a text: into segments by its content alone, and segments into blocks at the best breaks."""
+"""Splits a text into segments with content-defined chunking, and segments into blocks at natural breaks."""
 
 import re
 from itertools import pairwise
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from evoke_dist.blocks.keys import Tokens
 
 BLOCK_TOKENS = 64
-_LEAST_BLOCK_TOKENS = 16
-_LEAST_STATEMENT_TOKENS = 6
+_MIN_BLOCK_TOKENS = 16
+_MIN_STATEMENT_TOKENS = 6
 _SEGMENT_RADIUS_TOKENS = 900
-_LONGEST_SEGMENT_TOKENS = 4096
+_MAX_SEGMENT_TOKENS = 4096
 
 _INSIDE_CHARACTER, _INSIDE_WORD, _SENTENCE = 0, 1, 5
 _SENTENCE_END = r"""[.!?]["'\u201d\u2019)\]]*"""
@@ -30,7 +30,7 @@ _BREAKS = [  # weakest first; a match ends where the cut goes
 
 
 def break_strengths(text: str, offsets: NDArray[np.int64]) -> NDArray[np.int8]:
-    """How good a cut before each token would be, given the tokens' [start, end) in the text."""
+    """Scores the position before each token as a place to cut. `offsets` has each token's [start, end) in the text."""
     starts, ends = offsets.T
     strengths = np.full(len(starts) + 1, _INSIDE_WORD, np.int8)
     for strength, pattern in enumerate(_BREAKS, _INSIDE_WORD + 1):
@@ -41,50 +41,47 @@ def break_strengths(text: str, offsets: NDArray[np.int64]) -> NDArray[np.int8]:
 
 
 def segment_cuts(tokens: Tokens, strengths: NDArray[np.int8]) -> list[int]:
-    """0, the cuts, and the length. A cut is a place that outranks all near it, so an edit moves no distant one."""
+    """Returns [0, *cuts, length]. Each cut has the highest rank in its radius, so an edit moves only nearby cuts."""
     count, radius = len(tokens), _SEGMENT_RADIUS_TOKENS
     if count <= 2 * radius:
         return [0, count]
-    mixed = np.zeros(count, np.uint64)
+    hashes = np.zeros(count, np.uint64)
     for back in range(-8, 8):
-        mixed = (mixed ^ np.roll(tokens, back).astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(32)
-    ranks = (strengths.astype(np.uint64) << np.uint64(56)) | (mixed >> np.uint64(8))
+        hashes = (hashes ^ np.roll(tokens, back).astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(32)
+    ranks = (strengths.astype(np.uint64) << np.uint64(56)) | (hashes >> np.uint64(8))
 
     def best(start: int, end: int) -> int:
         return start + int(ranks[start:end].argmax())
 
     peaks = (best(start, start + radius) for start in range(0, count, radius))
+    chosen = [at for at in peaks if radius <= at <= count - radius and best(at - radius, at + radius) == at]
     cuts = [0]
-    for cut in (
-        *(at for at in peaks if radius <= at <= count - radius and best(at - radius, at + radius) == at),
-        count,
-    ):
-        while cut - cuts[-1] > _LONGEST_SEGMENT_TOKENS:
-            cuts.append(best(cuts[-1] + radius, cuts[-1] + _LONGEST_SEGMENT_TOKENS - radius))
+    for cut in (*chosen, count):
+        while cut - cuts[-1] > _MAX_SEGMENT_TOKENS:
+            cuts.append(best(cuts[-1] + radius, cuts[-1] + _MAX_SEGMENT_TOKENS - radius))
         cuts.append(cut)
     return cuts
 
 
 def block_ranges(strengths: NDArray[np.int8], start: int, end: int) -> list[tuple[int, int]]:
-    """Cuts [start, end) into blocks, each at the last of the strongest breaks within reach."""
+    """Splits [start, end) into blocks. Each ends at the strongest break that fits, the latest one on a tie."""
     cuts = [start]
     while end - cuts[-1] > BLOCK_TOKENS:
-        last = min(cuts[-1] + BLOCK_TOKENS, end - _LEAST_BLOCK_TOKENS // 2)
-        cuts.append(last - int(strengths[last : cuts[-1] + _LEAST_BLOCK_TOKENS - 1 : -1].argmax()))
+        last = min(cuts[-1] + BLOCK_TOKENS, end - _MIN_BLOCK_TOKENS // 2)
+        cuts.append(last - int(strengths[last : cuts[-1] + _MIN_BLOCK_TOKENS - 1 : -1].argmax()))
     return list(pairwise([*cuts, end])) if end > start else []
 
 
 def with_question_apart(ranges: list[tuple[int, int]], strengths: NDArray[np.int8]) -> list[tuple[int, int]]:
-    """Cuts the last sentence off. Recalled with what was said before it, an old question is taken for the new one."""
+    """Gives a closing question its own block. If it were recalled, the model might answer it instead of a new one."""
     start, end = ranges[-1]
-    breaks = (
-        start + _LEAST_STATEMENT_TOKENS + np.flatnonzero(strengths[start + _LEAST_STATEMENT_TOKENS : end] >= _SENTENCE)
-    )
+    earliest = start + _MIN_STATEMENT_TOKENS
+    breaks = earliest + np.flatnonzero(strengths[earliest:end] >= _SENTENCE)
     return [*ranges[:-1], (start, int(breaks[-1])), (int(breaks[-1]), end)] if len(breaks) else ranges
 
 
 def ends_block(length_tokens: int, last_piece: str) -> bool:
-    """Whether a block that is being generated, and so cannot look ahead, should end here."""
+    """Whether a block of generated tokens should end here. Generation cannot look ahead for a better break."""
     at_break = last_piece.endswith(("\n", ".", "!", "?", "\u3002"))
     return length_tokens >= BLOCK_TOKENS or (length_tokens >= BLOCK_TOKENS // 2 and at_break)

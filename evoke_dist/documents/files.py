@@ -1,4 +1,4 @@
-"""Reads users' text files however they were saved, and fingerprints their weights."""
+"""Reads users' text files in any common encoding, and hashes weight files."""
 
 import codecs
 import contextlib
@@ -12,7 +12,7 @@ import xxhash
 from evoke_dist.api import limits
 from evoke_dist.errors import InputError
 
-_MARKS = [
+_BOMS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -25,11 +25,11 @@ _CONTROLS = dict.fromkeys(set(range(32)) - set(b"\t\n\r\f\v\b\a\x1a\x1b"))
 
 
 class NotTextError(InputError):
-    """A file is empty, or holds something else."""
+    """A file is empty, or is not text."""
 
 
 def read_documents(path: Path, on_skip: Callable[[str], None]) -> dict[str, str]:
-    """Texts by name: a file's, or those of a folder's files. There, hidden files and what is not text are left out."""
+    """Reads a file or a folder into {name: text}. In a folder, it skips hidden files and files that are not text."""
     if not os.path.isdir(path):
         return {_name(path): read_text(path)}
     texts, size_bytes = dict[str, str](), 0
@@ -48,7 +48,7 @@ def read_documents(path: Path, on_skip: Callable[[str], None]) -> dict[str, str]
 
 
 def read_text(path: Path, may_be_empty: bool = False, limit_bytes: int = limits.TEXT_BYTES) -> str:
-    """The file's text with Unix line ends. The path `-` is standard input."""
+    """Returns the file's text with Unix line endings. The path `-` means standard input."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             data = file.read(_HEAD_BYTES)
@@ -60,7 +60,7 @@ def read_text(path: Path, may_be_empty: bool = False, limit_bytes: int = limits.
     for signature, kind in _FORMATS.items():
         if data.startswith(signature):
             raise NotTextError(f"{path} is {kind}, not text: convert it first")
-    if not wide and b"\0" in data[:_HEAD_BYTES] and not data.startswith(tuple(mark for mark, _ in _MARKS)):
+    if not wide and b"\0" in data[:_HEAD_BYTES] and not data.startswith(tuple(mark for mark, _ in _BOMS)):
         raise NotTextError(f"{path} is not a text file")
     limits.check_bytes(str(path), len(data) // (1 + wide), limit_bytes)
     text = _decode(data)
@@ -89,15 +89,15 @@ def _unreadable(path: object, error: Exception) -> InputError:
 
 
 def _decode(data: bytes) -> str | None:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data.count(0) > len(data) // 4:  # UTF-16 without its mark
+    encoding = next((encoding for mark, encoding in _BOMS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and data.count(0) > len(data) // 4:  # UTF-16 without a BOM
         encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
         return data.decode(encoding)
     except UnicodeDecodeError:
         if encoding != "utf-8":
             return None
-    # Detectors guess wildly on text that is nearly all ASCII, which is almost always Western.
+    # Encoding detectors are unreliable on text that is nearly all ASCII. Such text is almost always Windows-1252.
     if sum(byte > 127 for byte in data[:65536]) <= len(data[:65536]) // 4:
         try:
             return data.decode("cp1252")

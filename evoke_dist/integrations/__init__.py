@@ -1,1 +1,1 @@
-"""EVOKE's ideas, and its store pool, for other engines."""
+"""Integrations with other inference engines: vLLM and plain transformers."""

@@ -1,4 +1,4 @@
-"""Another engine's prefix blocks in the store pool: what names them, and the way to the stores. It needs no vLLM."""
+"""The parts of the vLLM connector that do not import vLLM: prefix hashes, and the client of the store pool."""
 
 import functools
 import json
@@ -21,21 +21,21 @@ _log = logging.getLogger(__name__)
 
 
 class RemotePool(Backing):
-    """The stores of the `evoke serve` at this URL. While it cannot be reached, the last that it named are used."""
+    """The store pool behind an `evoke serve` URL. While that is unreachable, the last known stores are used."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._url, self._pool, self._ended = url.rstrip("/"), StorePool(Roster({})), threading.Event()
+        self._url, self._pool, self._closed = url.rstrip("/"), StorePool(Roster({})), threading.Event()
         super().__init__(self._pool, prefetch_bytes=0)
         self._refresh()
-        threading.Thread(target=self._follow, name="evoke-roster", daemon=True).start()
+        threading.Thread(target=self._refresh_periodically, name="evoke-roster", daemon=True).start()
 
     def close(self) -> None:
-        self._ended.set()
+        self._closed.set()
         super().close()
 
-    def _follow(self) -> None:
-        while not self._ended.wait(_REFRESH_SECONDS):
+    def _refresh_periodically(self) -> None:
+        while not self._closed.wait(_REFRESH_SECONDS):
             self._refresh()
 
     def _refresh(self) -> None:
@@ -44,13 +44,13 @@ class RemotePool(Backing):
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as reply:
                 self._pool.update(Roster(**json.load(reply)))
         except (OSError, ValueError, TypeError) as error:
-            _log.warning("EVOKE at %s did not name its stores: %s", self._url, error)
+            _log.warning("cannot get the list of stores from EVOKE at %s: %s", self._url, error)
 
 
 def contexts(request: Any, block_tokens: int) -> list[bytes]:
-    """For each whole block of a vLLM request's prompt, a digest of all that the request contributes to its KV.
+    """Hashes each full block of a vLLM request's prompt, with everything in the request that affects the block's KV.
 
-    There are none if some of that cannot be known: for a prompt given as embeddings, or an adapter that is no folder.
+    Returns nothing if some input cannot be hashed: prompt embeddings, or a LoRA adapter that is not a local folder.
     """
     tokens, lora = request.prompt_token_ids, request.lora_request
     adapter = fingerprint(Path(lora.lora_path), ("adapter_config.json", *_WEIGHT_FILES)) if lora else ""
@@ -68,11 +68,11 @@ def contexts(request: Any, block_tokens: int) -> list[bytes]:
 
 
 def fingerprint(folder: Path, endings: Sequence[str] = _WEIGHT_FILES) -> str | None:
-    """Of the content of a folder's weights, never of its name. None if it has none."""
+    """Hashes the contents of a folder's weight files. Returns None if it has none."""
     files = sorted(path for path in folder.glob("*") if path.name.endswith(tuple(endings)))
-    return " ".join(_hashed(path, path.stat().st_ctime_ns, path.stat().st_size) for path in files) or None
+    return " ".join(_cached_hash(path, path.stat().st_ctime_ns, path.stat().st_size) for path in files) or None
 
 
 @functools.lru_cache(1024)
-def _hashed(path: Path, *_version: int) -> str:
+def _cached_hash(path: Path, *_version: int) -> str:
     return hash_files([path])

@@ -13,7 +13,7 @@ Past = Sequence[Sequence[Tensor]]  # a key and a value for each layer
 
 
 class StartRecentKVCache:
-    """Trims tuples of (key, value) tensors. It leaves positions alone: for those, use `StartRecentCache`."""
+    """Trims tuples of (key, value) tensors. It does not adjust positions; `StartRecentCache` does."""
 
     def __init__(self, start_size: int = 4, recent_size: int = 512, k_seq_dim: int = 2, v_seq_dim: int = 2) -> None:
         _check_sizes(start_size, recent_size)
@@ -21,11 +21,11 @@ class StartRecentKVCache:
         self.k_seq_dim, self.v_seq_dim = k_seq_dim, v_seq_dim
 
     def __call__(self, past_key_values: Past | None) -> Past | None:
-        """Keeps the first and the latest tokens."""
+        """Keeps the first `start_size` and the last `recent_size` tokens."""
         return self.evict_for_space(past_key_values, 0)
 
     def evict_for_space(self, past_key_values: Past | None, num_coming: int) -> Past | None:
-        """Makes room for so many more tokens, as far as that can be done without giving up the first ones."""
+        """Evicts enough to make room for `num_coming` tokens, but never evicts the first `start_size` tokens."""
         if num_coming < 0:
             raise InputError(f"num_coming must not be negative, not {num_coming}")
         length = self._length(past_key_values)
@@ -52,20 +52,18 @@ class StartRecentKVCache:
 class StartRecentCache(Cache):
     """`model.generate(..., past_key_values=StartRecentCache(model))`, for a model with RoPE and unpadded inputs.
 
-    The model goes on counting positions, and attention depends only on their differences. So the recent keys stay as
-    they are, and the first ones are turned, always from their original form, to stand just before them.
+    The model keeps counting positions, and attention depends only on their differences. So the recent keys are left
+    unchanged, and the sink keys are rotated (always from their original values) to sit just before them.
     """
 
     def __init__(self, model: Any, start_size: int = 4, recent_size: int = 512) -> None:
         _check_sizes(start_size, recent_size)
         rotary = getattr(model.get_decoder(), "rotary_emb", None)
-        if getattr(rotary, "rope_type", None) not in ("default", "linear", "llama3", "yarn") or (
-            model.config.model_type not in ("llama", "mistral", "qwen2", "qwen3")
-        ):
+        fixed_rope = getattr(rotary, "rope_type", None) in ("default", "linear", "llama3", "yarn")
+        if rotary is None or not fixed_rope or model.config.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
             raise InputError(
                 "StartRecentCache needs a Llama, Mistral, Qwen2 or Qwen3 model with fixed RoPE frequencies"
             )
-        assert rotary is not None
         layers = [_Layer(rotary.inv_freq, start_size, recent_size) for _ in range(model.config.num_hidden_layers)]
         super().__init__(layers=[*layers])
 
@@ -76,11 +74,8 @@ class _Layer(DynamicLayer):
 
     def __init__(self, frequencies: Tensor, start_size: int, recent_size: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._frequencies, self._start_size, self._size = (
-            frequencies.double().cpu(),
-            start_size,
-            start_size + recent_size,
-        )
+        self._frequencies = frequencies.double().cpu()
+        self._start_size, self._size = start_size, start_size + recent_size
         self._evicted = 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
@@ -93,19 +88,19 @@ class _Layer(DynamicLayer):
             angles = self._frequencies * moved
             cos, sin = (each.float().to(keys.device) for each in (angles.cos(), angles.sin()))
             first, second = keys[:, :, :start].float().chunk(2, dim=-1)
-            turned = torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
-            keys = torch.cat((turned.to(keys.dtype), keys[:, :, start:]), dim=2)
+            rotated = torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+            keys = torch.cat((rotated.to(keys.dtype), keys[:, :, start:]), dim=2)
         return keys, values
 
     def get_seq_length(self) -> int:
-        """All the tokens seen, from which the model counts positions."""
+        """Counts evicted tokens too, because the model derives the next position from this length."""
         return int(super().get_seq_length()) + self._evicted
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() - self._evicted + query_length, self._evicted
 
     def crop(self, *arguments: Any, **named: Any) -> None:
-        raise InputError("StartRecentCache cannot take tokens back, as assisted generation needs")
+        raise InputError("StartRecentCache cannot remove tokens, so it does not support assisted generation")
 
     def reset(self) -> None:
         self.is_initialized, self._evicted = False, 0
@@ -117,6 +112,5 @@ def _without(tensor: Tensor, dim: int, start: int, end: int) -> Tensor:
 
 def _check_sizes(start_size: int, recent_size: int) -> None:
     if not all(isinstance(size, int) and size >= 0 for size in (start_size, recent_size)):
-        raise InputError(
-            f"start_size and recent_size must be whole numbers of 0 or more, not {start_size!r} and {recent_size!r}"
-        )
+        given = f"{start_size!r} and {recent_size!r}"
+        raise InputError(f"start_size and recent_size must be whole numbers of 0 or more, not {given}")

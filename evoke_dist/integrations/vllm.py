@@ -1,6 +1,6 @@
-"""A vLLM V1 connector that keeps prompts' prefix blocks in the store pool. docs/http.md says how to turn it on.
+"""A vLLM V1 KV connector that stores prompts' prefix blocks in the store pool. docs/http.md shows how to enable it.
 
-vLLM makes one instance in its scheduler, which looks blocks up, and one in each worker, which moves them.
+vLLM creates one instance in its scheduler, which looks blocks up, and one in each worker, which loads and saves them.
 """
 
 import os
@@ -22,7 +22,7 @@ from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.errors import InputError
 from evoke_dist.integrations.prefixes import RemotePool, contexts, fingerprint
 
-Block = tuple[int, bytes]  # vLLM's id for it, and its context
+Block = tuple[int, bytes]  # vLLM's block id, and the block's prefix hash
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Transfers(base.KVConnectorMetadata):
 
 @dataclass
 class Handshake(base.KVConnectorHandshakeMetadata):
-    """Only a worker knows its backend and layout."""
+    """Sends a worker's key space to the scheduler, because only the worker knows its backend and KV layout."""
 
     space: KeySpace
 
@@ -48,19 +48,16 @@ class EvokeConnector(base.KVConnectorBase_V1):
             raise InputError('EvokeConnector needs "kv_load_failure_policy": "recompute", since any block may be lost')
         if len(groups) != 1 or groups[0].manager_config.manager_cls is not FullAttentionManager:
             raise InputError("EvokeConnector needs a model whose layers all keep their whole KV cache")
-        if (
-            vllm_config.speculative_config
-            or parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
-        ):
+        context_parallel = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
+        if vllm_config.speculative_config or context_parallel:
             raise InputError("EvokeConnector supports neither speculative decoding nor context parallelism")
         self._block_tokens: int = groups[0].block_size
-        self._pool = RemotePool(
-            transfer.get_from_extra_config("url", "http://127.0.0.1:8000"), os.environ.get("EVOKE_API_KEY")
-        )
-        self._spaces: list[KeySpace] = []  # in the scheduler, every worker's; in a worker, its own
+        url = transfer.get_from_extra_config("url", "http://127.0.0.1:8000")
+        self._pool = RemotePool(url, os.environ.get("EVOKE_API_KEY"))
+        self._spaces: list[KeySpace] = []  # the scheduler holds every worker's; a worker holds its own
         self._contexts: dict[str, list[bytes]] = {}  # by request id
-        self._found: dict[str, int] = {}  # the first block to load
-        self._loaded: set[str] = set()  # a request gets one try, so that a damaged block cannot hold it up for ever
+        self._first_block: dict[str, int] = {}  # by request id, the index of the first block to load
+        self._loaded: set[str] = set()  # a request loads only once, so that a damaged block cannot stall it forever
         self._next = Transfers()
         self._layers: list[torch.Tensor] = []  # each [blocks, ...]
         self._failed: set[int] = set()
@@ -75,13 +72,13 @@ class EvokeConnector(base.KVConnectorBase_V1):
         self._spaces = [each.space for each in metadata.values()]
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        """The request waits out its load. vLLM's runner cannot undo a pass that ran behind a failed one."""
+        """Loads are asynchronous, because vLLM cannot undo a forward pass that ran on blocks that failed to load."""
         id, size = request.request_id, self._block_tokens
         if id not in self._contexts:
             self._contexts[id] = contexts(request, size)
         if not self._spaces or id in self._loaded or num_computed_tokens % size:
             return 0, False
-        first = self._found[id] = num_computed_tokens // size
+        first = self._first_block[id] = num_computed_tokens // size
         end = (request.num_tokens - 1) // size  # the last token is always computed
         wanted = [{space.prefix(each) for space in self._spaces} for each in self._contexts[id][first:end]]
         stored = self._pool.has([key for keys in wanted for key in keys])
@@ -92,7 +89,7 @@ class EvokeConnector(base.KVConnectorBase_V1):
         if num_external_tokens:
             self._loaded.add(id := request.request_id)
             placed = list(zip(blocks.get_block_ids()[0], self._contexts[id], strict=False))
-            self._next.loads[id] = placed[self._found[id] :][: num_external_tokens // self._block_tokens]
+            self._next.loads[id] = placed[self._first_block[id] :][: num_external_tokens // self._block_tokens]
 
     def build_connector_meta(self, scheduler_output: Any) -> Transfers:
         transfers, self._next, cached = self._next, Transfers(), scheduler_output.scheduled_cached_reqs
@@ -106,7 +103,7 @@ class EvokeConnector(base.KVConnectorBase_V1):
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         self._contexts.pop(request.request_id, None)
-        self._found.pop(request.request_id, None)
+        self._first_block.pop(request.request_id, None)
         self._loaded.discard(request.request_id)
         return False, None
 
@@ -117,35 +114,21 @@ class EvokeConnector(base.KVConnectorBase_V1):
         self._layers = [kv_caches[name].unflatten(0, (blocks, -1)) for name in sorted(kv_caches)]
         folder = Path(model.model)
         if not folder.is_dir():
+            cached = {"cache_dir": config.load_config.download_dir, "revision": model.revision}
             folder = Path(
-                huggingface_hub.hf_hub_download(
-                    model.model,
-                    "config.json",
-                    revision=model.revision,
-                    cache_dir=config.load_config.download_dir,
-                    local_files_only=True,
-                )
+                huggingface_hub.hf_hub_download(model.model, "config.json", local_files_only=True, **cached)
             ).parent
         if not (weights := fingerprint(folder)) or config.load_config.load_format == "dummy":
             raise InputError(f"EvokeConnector cannot tell which weights vLLM runs from the files in {folder}")
-        settings = {
-            name: value
-            for name, value in model.hf_config.to_dict().items()
-            if name not in ("_name_or_path", "transformers_version")
-        }
+        ignored = ("_name_or_path", "transformers_version")
+        settings = {name: value for name, value in model.hf_config.to_dict().items() if name not in ignored}
         backends = [backend.get_name() for backend in get_current_attn_backends(config)]
-        shapes = [
-            (name, layer.shape[1:], layer.stride()[2:])
-            for name, layer in zip(sorted(kv_caches), self._layers, strict=True)
-        ]
-        rank = (
-            get_tensor_model_parallel_rank(),
-            config.parallel_config.tensor_parallel_size,
-            get_pp_group().rank_in_group,
-        )
-        layout = repr(
-            (vllm.__version__, backends, self._cache_config.kv_cache_layout, self._block_tokens, shapes, rank)
-        )
+        named_layers = zip(sorted(kv_caches), self._layers, strict=True)
+        shapes = [(name, layer.shape[1:], layer.stride()[2:]) for name, layer in named_layers]
+        tensor_parallel_size = config.parallel_config.tensor_parallel_size
+        rank = (get_tensor_model_parallel_rank(), tensor_parallel_size, get_pp_group().rank_in_group)
+        kv_layout = self._cache_config.kv_cache_layout
+        layout = repr((vllm.__version__, backends, kv_layout, self._block_tokens, shapes, rank))
         dtype = repr((model.dtype, config.cache_config.cache_dtype, model.quantization))
         self._spaces = [KeySpace(weights, repr(sorted(settings.items())), dtype, layout, "opaque", DEFAULT_TENANT)]
 
@@ -166,26 +149,26 @@ class EvokeConnector(base.KVConnectorBase_V1):
         return failed
 
     def wait_for_save(self) -> None:
-        """The blocks are copied now, and written behind the next steps."""
+        """Copies the blocks now. They are written to the stores in the background."""
         for id, context in self._get_connector_metadata().saves:
             payload = torch.cat([layer[id].flatten().view(torch.uint8) for layer in self._layers])
             self._pool.save(self._spaces[0].prefix(context), payload.cpu().numpy().data)
 
-    def _load(self, lacking: dict[BlockKey, int]) -> None:
+    def _load(self, missing: dict[BlockKey, int]) -> None:
         sizes = [layer[0].nbytes for layer in self._layers]
 
         @torch.inference_mode()
         def deliver(key: BlockKey, _: Tier, payload: memoryview) -> None:
             if len(payload) == sum(sizes):
-                id, data = lacking.pop(key), torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+                id, data = missing.pop(key), torch.frombuffer(bytearray(payload), dtype=torch.uint8)
                 for layer, piece in zip(self._layers, data.to(self._layers[0].device).split(sizes), strict=True):
                     layer[id] = piece.view(layer.dtype).view(layer.shape[1:])
 
-        self._pool.get(list(lacking), deliver)
-        self._failed.update(lacking.values())
+        self._pool.get(list(missing), deliver)
+        self._failed.update(missing.values())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Whole blocks are loaded before the pass."""
+        """Nothing to do: all layers of a block are loaded before the forward pass."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **_: Any) -> None:
-        """Whole blocks are saved after the pass."""
+        """Nothing to do: all layers of a block are saved after the forward pass."""

@@ -1,4 +1,4 @@
-"""A model's shape, read from its config alone, and the reasons for refusing one."""
+"""Reads a model's architecture from its config, and rejects models that the decoder cannot run exactly."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from evoke_dist.errors import ModelError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# The other kinds change their frequencies with the length of the context, which stored keys cannot follow.
+# Other RoPE types change their frequencies with the context length, so stored KV would not stay valid.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
@@ -26,17 +26,17 @@ class Architecture:
     vocabulary: int
     epsilon: float
     window_tokens: int
-    sliding_windows: tuple[int | None, ...]  # one for each layer
-    normalises_heads: bool
+    sliding_windows: tuple[int | None, ...]  # per layer; None means full attention
+    normalises_heads: bool  # whether queries and keys get an RMSNorm per head (Qwen3)
     biased: tuple[str, ...]  # the projections that have a bias
-    tied: bool
+    tied: bool  # whether the output layer shares the input embedding
     stored_dtype: torch.dtype
     rope_scale: float
     rope_frequencies: Tensor = field(compare=False, repr=False)  # [head_dim / 2]
 
     @property
     def parameters(self) -> int:
-        """As the decoder holds them: a tied embedding is kept twice, once for look-up and once for products."""
+        """The parameter count in memory. A tied embedding counts twice: as a look-up table and as the output layer."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden * (self.layers * (attention + 3 * self.intermediate) + 2 * self.vocabulary)
 
@@ -44,7 +44,7 @@ class Architecture:
         return self.layers * self.kv_heads * 2 * self.head_dim * dtype.itemsize
 
     def turns(self, positions: int) -> Tensor:
-        """[positions, head_dim]: RoPE's cosines, then its sines."""
+        """The RoPE table, [positions, head_dim]: each row holds a position's cosines, then its sines."""
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.rope_frequencies
         return torch.cat((angles.cos(), angles.sin()), dim=-1) * self.rope_scale
 
@@ -59,12 +59,12 @@ def read_architecture(model: str, settings: dict[str, Any]) -> Architecture:
     if settings.get("quantization_config"):
         raise refuse("its weights are quantized; use the 16-bit checkpoint")
     if "AutoModelForCausalLM" in (settings.get("auto_map") or {}):
-        raise refuse("it brings code of its own, which is never run")
+        raise refuse("it needs custom code (trust_remote_code), which EVOKE never runs")
     if not all(name.endswith("ForCausalLM") for name in settings.get("architectures") or ()):
         raise refuse(f"it is a {settings['architectures'][0]}, not a causal language model")
     try:
         config: Any = AutoConfig.for_model(**settings)
-    except Exception as error:  # transformers' validators raise many kinds
+    except Exception as error:  # transformers raises many exception types
         raise refuse(f"its config is not valid ({' '.join(str(error).split())})") from None
     rope = config.rope_parameters
     if config.hidden_act != "silu":

@@ -1,4 +1,4 @@
-"""What a workload needs of each tier and link, from a model's shape alone."""
+"""Estimates the size of each tier and the network bandwidth that a workload needs, from a model's architecture."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.model.architecture import Architecture
 from evoke_kernels import packed_bytes
 
-_BLOCK_TOKENS = 48  # as in prose
-_LOG_BYTES_PER_TOKEN = 26  # its id and text, and its share of a block's key and embedding
+_BLOCK_TOKENS = 48  # the mean block length in prose
+_LOG_BYTES_PER_TOKEN = 26  # the token's id and text, plus its share of a block's key and embedding
 _SUMMARY_BYTES_PER_TOKEN = 60
 
 
@@ -22,7 +22,7 @@ class Workload:
     active_sessions: int
     codec: str
     replicas: int
-    restore_seconds: float  # that a turn may spend on restoring
+    restore_seconds: float  # the time that a turn may spend restoring KV
     prefill_tokens_per_second: int
 
 
@@ -30,17 +30,17 @@ class Workload:
 class Capacity:
     kv_bytes_per_token: int
     stored_bytes_per_token: int
-    session_bytes: int  # one whole context's KV, as it would be without tiering
+    session_bytes: int  # the KV of one whole context, without tiering
     weights_bytes: int
     hot_bytes_per_session: int
     hot_bytes: int
-    warm_bytes: int  # to restore the active sessions without the disk
+    warm_bytes: int  # enough to restore the active sessions without reading the disk
     cold_bytes: int
     log_bytes: int
     summary_bytes: int  # in the engines' host memory
-    restore_bytes_per_turn: int  # at worst
+    restore_bytes_per_turn: int  # in the worst case
     read_bytes_per_second: int  # into an engine
-    write_bytes_per_second: int  # out of an engine that is reading a document
+    write_bytes_per_second: int  # out of an engine that is prefilling a document
 
 
 def capacity(shape: Architecture, dtype: torch.dtype, load: Workload) -> Capacity:

@@ -1,4 +1,4 @@
-"""The forward pass of Llama, Mistral, Qwen2 and Qwen3, over a paged, position-free cache."""
+"""The forward pass of Llama, Mistral, Qwen2 and Qwen3, over a paged KV cache whose keys are stored before RoPE."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,23 +13,23 @@ from evoke_kernels import Kernels, Layer, Linear, NativeKernels, NativeStack, Pa
 
 @dataclass(frozen=True)
 class View:
-    """What some of a step's tokens attend to. Their own pages are already in its tables, waiting to be filled."""
+    """One sequence in a batch: its rows, and the pages that they attend to, including their own unwritten pages."""
 
     rows: slice
     tables: Sequence[PageTable]  # for each layer
-    mass: Sequence[Tensor | None]  # for each layer, shaped as its table, to gather attention in
-    peak: bool = False
+    mass: Sequence[Tensor | None]  # for each layer, shaped like its table; accumulates attention weights
+    peak: bool = False  # whether `mass` keeps each slot's highest weight instead of the sum
 
 
 @dataclass(frozen=True)
 class Step:
-    """New tokens of one or more working sets."""
+    """The input of one forward pass: the new tokens of one or more sequences."""
 
     tokens: Tensor  # [new]
     positions: Tensor  # [new] int32, ascending within each view
     new_pages: Sequence[Tensor]  # for each layer, [kv_heads, new] int32
     views: Sequence[View]
-    logit_rows: Tensor | None  # the tokens whose logits are wanted
+    logit_rows: Tensor | None  # the rows to compute logits for
 
 
 class Decoder:
@@ -37,7 +37,7 @@ class Decoder:
         self.shape = shape
         self.kernels = kernels
         self.max_positions = max_positions
-        self._turns = shape.turns(max_positions).to(kernels.device)
+        self._cos_sin = shape.turns(max_positions).to(kernels.device)
         self._layers = [self._load_layer(weights, index) for index in range(shape.layers)]
         self._final_norm = self._norm(weights, "model.norm", shape.hidden)
         embedding = weights.read("model.embed_tokens.weight", shape.vocabulary, shape.hidden)
@@ -46,21 +46,21 @@ class Decoder:
         self._embedding = embedding.to(kernels.device, kernels.weight_dtype(embedding.dtype))
         self.stack = None
         if isinstance(kernels, NativeKernels):
-            self.stack = NativeStack(kernels, self._layers, (shape.heads, shape.kv_heads), self._turns, shape.epsilon)
+            self.stack = NativeStack(kernels, self._layers, (shape.heads, shape.kv_heads), self._cos_sin, shape.epsilon)
 
     @torch.inference_mode()
     def forward_stacked(
         self, pool: Tensor, tokens: Tensor, positions: Tensor, views: Sequence[SlotView]
     ) -> Tensor | None:
-        """Gives just what `forward` does, in one native call."""
+        """Computes the same result as `forward`, but runs all layers in one native call."""
         assert self.stack
         x = self.stack(self._embedding[tokens].float(), positions, pool, views)
         return self._head(self.kernels.rms_norm(x, self._final_norm, self.shape.epsilon)) if len(x) else None
 
     @torch.inference_mode()
     def forward(self, pool: Tensor, step: Step) -> Tensor | None:
-        """Writes the new tokens' KV into the pool. Returns the logits [logit_rows, vocabulary], if any are wanted."""
-        kernels, shape, turns = self.kernels, self.shape, self._turns
+        """Writes the new tokens' KV into the pool. Returns logits [logit_rows, vocabulary], or None without any."""
+        kernels, shape, turns = self.kernels, self.shape, self._cos_sin
         split = (shape.heads, shape.kv_heads, shape.kv_heads)
         x = self._embedding[step.tokens].to(kernels.activation_dtype)  # [new, hidden]
         for index, layer in enumerate(self._layers):
@@ -73,12 +73,12 @@ class Decoder:
             last = index == shape.layers - 1
             if last and step.logit_rows is None and all(view.mass[index] is None for view in step.views):
                 return None
-            mixed = self._attend(pool, step, index, kernels.rope(queries, step.positions, turns))
-            if last:  # no later layer reads the other tokens
+            attended = self._attend(pool, step, index, kernels.rope(queries, step.positions, turns))
+            if last:  # after the last layer, only the rows that need logits matter
                 if step.logit_rows is None:
                     return None
-                x, mixed = x[step.logit_rows], mixed[step.logit_rows]
-            x = layer.output(mixed, x)
+                x, attended = x[step.logit_rows], attended[step.logit_rows]
+            x = layer.output(attended, x)
             x = layer.down(kernels.swiglu(layer.gate_up(kernels.rms_norm(x, layer.mlp_norm, shape.epsilon))), x)
         return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))
 
@@ -86,7 +86,7 @@ class Decoder:
         def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
             table, window = view.tables[layer], self._layers[layer].window
             return self.kernels.attend(
-                queries, positions, pool, table, self._turns, window, view.mass[layer], view.peak
+                queries, positions, pool, table, self._cos_sin, window, view.mass[layer], view.peak
             )
 
         if len(step.views) == 1:

@@ -1,7 +1,8 @@
-"""Finds a model in a folder, in the local cache or on the hub. The hub is asked only for what is missing."""
+"""Finds a model in a folder, in the local cache or on the Hugging Face hub. Only missing files are downloaded."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,23 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 def read_config(model: str) -> dict[str, Any]:
-    """The model's config.json. Nothing else is downloaded."""
-    folder = _local(model) or _download(
-        model, lambda: Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
-    )
+    """Returns the model's config.json, and downloads nothing else."""
+    folder = _local_folder(model)
+    if folder is None:
+        with _download_errors(model):
+            folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
     return read_json(folder / "config.json")
 
 
 def fetch(model: str, on_download: Callable[[], None] = lambda: None) -> Path:
-    """A folder that holds the model's config, tokenizer and weights."""
-    folder = _local(model)
-    if folder is None or (_lacks(folder) and not Path(model).expanduser().is_dir()):
+    """Returns a folder with the model's config, tokenizer and weights, and downloads them if needed."""
+    folder = _local_folder(model)
+    if folder is None or (_missing_file(folder) and not Path(model).expanduser().is_dir()):
         on_download()
-        folder = _download(
-            model, lambda: Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES, ignore_patterns="*/*"))
-        )
-    if lacking := _lacks(folder):
-        raise ModelError(f"model {model!r} has no {lacking}")
+        with _download_errors(model):
+            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES, ignore_patterns="*/*"))
+    if missing := _missing_file(folder):
+        raise ModelError(f"model {model!r} has no {missing}")
     return folder
 
 
@@ -52,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _local(model: str) -> Path | None:
+def _local_folder(model: str) -> Path | None:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
@@ -63,21 +64,22 @@ def _local(model: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _lacks(folder: Path) -> str | None:
+def _missing_file(folder: Path) -> str | None:
     if not any((folder / name).exists() for name in _TOKENIZERS):
         return "tokenizer"
     missing = [path.name for path in weight_files(folder) if not path.exists()]
     return f"{missing[0]} (only safetensors weights are read)" if missing else None
 
 
-def _download(model: str, download: Callable[[], Path]) -> Path:
+@contextlib.contextmanager
+def _download_errors(model: str) -> Iterator[None]:
     try:
-        return download()
+        yield
     except GatedRepoError:
         raise ModelError(f"model {model!r} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
     except HFValidationError:
         raise ModelError(f"unknown model {model!r}: it is neither a folder nor a hub name") from None
-    except Exception as error:  # the hub's client lets its transport's own errors through
+    except Exception as error:  # the hub client does not wrap the errors of its HTTP library
         reason = getattr(error, "strerror", None) or type(error).__name__
         raise ModelError(
             f"unknown model {model!r}: it is not a folder, not cached, and could not be downloaded ({reason})"

@@ -1,4 +1,4 @@
-"""Chooses a device, refuses what cannot run or fit, and only then downloads and loads a model."""
+"""Loads a model. It first checks, from the config alone, that the model is supported and fits in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ from evoke_kernels import best_kernels
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-360M-Instruct", "cuda": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LEAST_HOT_TOKENS = 256
-_CPU_WINDOWS = 4  # a CPU decodes too slowly to keep more sessions than this busy
+_MIN_HOT_TOKENS = 256
+_CPU_WINDOWS = 4  # full context windows; a CPU decodes too slowly to keep more busy
 _CPU_HOT_BYTES = 4 << 30
 
 
@@ -35,7 +35,7 @@ class Model:
     dtype: torch.dtype
     end_tokens: frozenset[int]
     fingerprint: str
-    hot_tokens: int  # how many the hot tier has room for beside the weights
+    hot_tokens: int  # the hot tier's capacity
 
     def key_space(self, tenant: str, codec: str) -> KeySpace:
         shape = self.decoder.shape
@@ -56,13 +56,13 @@ def load_model(
     hot_bytes: int | None = None,
     report: Callable[[Progress], None] = lambda _: None,
 ) -> Model:
-    place = _device(device)
-    name = name or DEFAULT_MODELS[place.type]
+    torch_device = _device(device)
+    name = name or DEFAULT_MODELS[torch_device.type]
     shape = read_architecture(name, hub.read_config(name))
-    precision = choose_dtype(dtype, shape, place)
-    kernels = best_kernels(place, precision)
+    precision = choose_dtype(dtype, shape, torch_device)
+    kernels = best_kernels(torch_device, precision)
     weight_bytes = shape.parameters * kernels.weight_dtype(shape.stored_dtype).itemsize
-    hot_tokens = _hot_tokens(name, shape, place, weight_bytes, shape.kv_bytes_per_token(precision), hot_bytes)
+    hot_tokens = _hot_tokens(name, shape, torch_device, weight_bytes, shape.kv_bytes_per_token(precision), hot_bytes)
 
     folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
     report(Progress(f"Loading {name}"))
@@ -72,16 +72,14 @@ def load_model(
     template = ChatTemplate(name, tokenizer)
     weights = Weights(folder)
     decoder = Decoder(shape, weights, kernels, min(shape.window_tokens, hot_tokens))
-    ends = frozenset(
-        id for id in (tokenizer.eos_token_id, *template.end_tokens, *_configured_ends(folder)) if id is not None
-    )
+    ends = frozenset({tokenizer.eos_token_id, *template.end_tokens, *_configured_eos_ids(folder)} - {None})
     return Model(name, decoder, template, precision, ends, weights.fingerprint(), hot_tokens)
 
 
 def load_tokenizer(name: str, folder: Path) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # transformers and tokenizers raise many kinds
+    except Exception as error:  # transformers and tokenizers raise many exception types
         raise ModelError(f"cannot load the tokenizer of {name!r}: {' '.join(str(error).split())}") from None
 
 
@@ -89,7 +87,7 @@ def _device(name: str | None) -> torch.device:
     if name not in (None, "cpu", "cuda"):
         raise InputError(f"unknown device {name!r}: choose from cpu, cuda")
     if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("the device 'cuda' was asked for, but torch sees no GPU")
+        raise InputError("the device 'cuda' was requested, but torch sees no GPU")
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
@@ -108,24 +106,23 @@ def _hot_tokens(
     name: str, shape: Architecture, device: torch.device, weight_bytes: int, token_bytes: int, hot_bytes: int | None
 ) -> int:
     free_bytes = torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.available_bytes()
-    least_bytes = _LEAST_HOT_TOKENS * token_bytes
-    if hot_bytes is not None and hot_bytes < least_bytes:
-        raise InputError(
-            f"hot_bytes is {format_bytes(hot_bytes)}, but {name!r} needs at least {format_bytes(least_bytes)}"
-        )
-    if weight_bytes + (hot_bytes or least_bytes) > free_bytes:
+    min_bytes = _MIN_HOT_TOKENS * token_bytes
+    if hot_bytes is not None and hot_bytes < min_bytes:
+        given, needed = format_bytes(hot_bytes), format_bytes(min_bytes)
+        raise InputError(f"hot_bytes is {given}, but {name!r} needs at least {needed}")
+    if weight_bytes + (hot_bytes or min_bytes) > free_bytes:
         raise ModelError(
             f"model {name!r} does not fit in {device.type} memory: it needs {format_bytes(weight_bytes)} for weights "
-            f"and {format_bytes(hot_bytes or least_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free"
+            f"and {format_bytes(hot_bytes or min_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free"
         )
-    if hot_bytes is None:  # the rest is for activations and, on a CPU, the warm tier
+    if hot_bytes is None:  # use half; activations and, on a CPU, the warm tier need the rest
         hot_bytes = (free_bytes - weight_bytes) // 2
         if device.type == "cpu":
             hot_bytes = min(hot_bytes, _CPU_HOT_BYTES, _CPU_WINDOWS * shape.window_tokens * token_bytes)
-    return max(hot_bytes, least_bytes) // token_bytes
+    return max(hot_bytes, min_bytes) // token_bytes
 
 
-def _configured_ends(folder: Path) -> list[int | None]:
+def _configured_eos_ids(folder: Path) -> list[int | None]:
     paths = [path for path in (folder / "generation_config.json", folder / "config.json") if path.exists()]
     ends = hub.read_json(paths[0]).get("eos_token_id")
     return ends if isinstance(ends, list) else [ends]

@@ -1,6 +1,6 @@
-"""A model's chat template, taken apart into the framing around each message.
+"""Splits a model's chat template into the header and footer (the "framing") that it puts around each message.
 
-The parts are found by rendering probe conversations, so one message can be framed without rendering the history.
+It finds them by rendering short probe conversations, so a new message can be tokenized without rendering the history.
 """
 
 import re
@@ -17,16 +17,18 @@ from evoke_dist.blocks.keys import Tokens, digest
 from evoke_dist.errors import ModelError
 from evoke_dist.model.tokenizing import tokenized
 
-_PLAIN = (
+_FALLBACK_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 _FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
-_MASK = "\ue000"  # of private use; stands for the first character of markup that is only text
+_MASK = "\ue000"  # a private-use character; it replaces the first character of a special token in user text
 
 
 @dataclass(frozen=True)
 class Framed:
+    """One tokenized message: the template's header, the content, and the template's footer."""
+
     opener: Tokens
     body: Tokens
     closer: Tokens
@@ -35,27 +37,28 @@ class Framed:
 
 
 class ChatTemplate:
+    """Tokenizes messages. "Markup" means the special tokens; inside a message's content they stay plain text."""
+
     def __init__(self, model: str, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._source = None if tokenizer.chat_template else _PLAIN
+        self._source = None if tokenizer.chat_template else _FALLBACK_TEMPLATE
         self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
         self._literal.encode_special_tokens = True
         self._special = {
             id: token.content for id, token in self._markup.get_added_tokens_decoder().items() if token.special
         }
         try:
-            self._take_apart()
-        except Exception as error:  # a template can raise whatever it likes
-            raise ModelError(
-                f"cannot run model {model!r} exactly: its chat template is not understood ({error})"
-            ) from None
+            self._find_framing()
+        except Exception as error:  # a template can raise any exception
+            reason = f"its chat template is not understood ({error})"
+            raise ModelError(f"cannot run model {model!r} exactly: {reason}") from None
         self._find_markup()
         self.generation_prompt = self._encode_after(self.closers["user"], self._generation_prompt)
         self.end_tokens = {int(token) for token in self.frame("assistant", _REPLY).closer if token in self._special}
         vocabulary = sorted(self._markup.get_vocab().items())
         self.fingerprint = digest(repr((vocabulary, self.openers, self.closers)).encode()).hex()
 
-    def _take_apart(self) -> None:
+    def _find_framing(self) -> None:
         single = self._render(user=[_FIRST])
         start, close_user = single.split(_FIRST)
         answered = self._render(user=[_FIRST], assistant=[_REPLY])
@@ -70,7 +73,7 @@ class ChatTemplate:
         self._generation_prompt = _between(self._render(user=[_FIRST], prompt=True), single, "")
 
     def _find_markup(self) -> None:
-        """Some tokenizers do not call the tokens that frame a turn special."""
+        """Collects the special tokens, plus added tokens in the framing that the tokenizer does not mark special."""
         framing = " ".join((*self.openers.values(), *self.closers.values()))
         added = [token.content for token in self._markup.get_added_tokens_decoder().values()]
         markup = {*self._special.values(), *(token for token in added if token.strip() and token in framing)}
@@ -79,14 +82,15 @@ class ChatTemplate:
         self._markup_pattern, self._mask_pattern = _any_of(self._masked.values()), _any_of(self._masked)
 
     def masked(self, text: str) -> str:
-        """A user's text as it must go into `render`, so that the markup in it stays text. Its length is the same."""
+        """Escapes the special tokens in user text before `render`, so they stay text. The length does not change."""
         return self._markup_pattern.sub(lambda found: _MASK + found[0][1:], text)
 
     def rendered_tokens(self, text: str) -> Tokens:
+        """Tokenizes the output of `render`. Special tokens are parsed, except those that were masked."""
         return self._encode(text)[0]
 
     def marked(self, text: str, with_start: bool = False) -> Framed:
-        """Text in which the special tokens count as such."""
+        """Tokenizes a raw prompt without framing. Special tokens in it are parsed as special tokens."""
         tokens, offsets = tokenized(self._markup, text, with_start)
         return Framed(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
 
@@ -98,14 +102,13 @@ class ChatTemplate:
         return str(self._tokenizer.apply_chat_template(messages, tools, **options))
 
     def preamble(self, system: str | None) -> Tokens:
-        """All that comes before the first message: the start token and the system prompt, or the model's own."""
+        """The tokens before the first message: the BOS token and the system prompt (by default, the template's)."""
         if system is None:
             return self._encode_after("", self._preamble)
         try:
-            start = self._render(system=self.masked(system), user=[_FIRST, _SECOND], assistant=[_REPLY]).rsplit(
-                _FIRST, 1
-            )[0]
-        except Exception:  # the template refuses the system role
+            probe = self._render(system=self.masked(system), user=[_FIRST, _SECOND], assistant=[_REPLY])
+            start = probe.rsplit(_FIRST, 1)[0]
+        except Exception:  # the template does not support the system role
             start = ""
         if self.masked(system).strip() in start and start.endswith(self.openers["user"]):
             return self._encode_after("", start.removesuffix(self.openers["user"]))
@@ -113,12 +116,13 @@ class ChatTemplate:
         return np.concatenate((self.preamble(None), framed.opener, framed.body, framed.closer))
 
     def frame(self, role: str, text: str) -> Framed:
-        """One message's tokens, as they are in the tokenization of a whole conversation."""
+        """Tokenizes one message. It gets the same tokens as it would inside a whole conversation."""
         return self.enclose(role, self.openers[role], self.as_written(role, text), self.closers[role])
 
     def enclose(self, role: str, opener: str, text: str, closer: str, is_markup: bool = False) -> Framed:
+        """Like `frame`, with an explicit header and footer. With `is_markup`, special tokens in `text` are parsed."""
         before = self.closers["user" if role == "assistant" else "assistant"]
-        if not is_markup and self._markup_pattern.search(text):  # text never ends a turn
+        if not is_markup and self._markup_pattern.search(text):  # content must not be able to end a turn
             tokens, offsets = tokenized(self._literal, text)
             return Framed(self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets)
         tokens, offsets = self._encode(before + opener + text + closer)
@@ -134,13 +138,12 @@ class ChatTemplate:
         return str(self._markup.decode(tokens, skip_special_tokens=True))
 
     def as_written(self, role: str, text: str) -> str:
-        """Templates may trim a message, or drop an earlier reply's thinking."""
+        """The text as the template renders it. Templates may trim a message, or drop an old reply's reasoning."""
         try:
             if role == "user":
                 return _between(self._render(user=[text]), self._start, self.closers["user"])
-            return _between(
-                self._render(user=[_FIRST, _SECOND], assistant=[text]), self._before_reply, self._after_reply
-            )
+            rendered = self._render(user=[_FIRST, _SECOND], assistant=[text])
+            return _between(rendered, self._before_reply, self._after_reply)
         except ValueError:
             return text
 
@@ -154,12 +157,12 @@ class ChatTemplate:
         return self.render(messages, prompt=prompt)
 
     def _encode(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
-        """Markup counts as such, unless it is masked."""
+        """Returns tokens and their offsets. Special tokens are parsed, unless they are masked."""
         if not self._mask_pattern.search(text):
             return tokenized(self._markup, text)
         cuts = [0, *(place for found in self._markup_pattern.finditer(text) for place in found.span()), len(text)]
         plain, tokens, offsets = self._unmasked(text), [], []
-        for number, (start, end) in enumerate(pairwise(cuts)):  # text and markup take turns
+        for number, (start, end) in enumerate(pairwise(cuts)):  # even pieces are text, odd ones are markup
             ids, places = tokenized(self._markup if number % 2 else self._literal, plain[start:end])
             tokens.append(ids)
             offsets.append(places + start)
@@ -169,7 +172,7 @@ class ChatTemplate:
         return self._mask_pattern.sub(lambda found: self._masked[found[0]], text)
 
     def _encode_after(self, before: str, text: str) -> Tokens:
-        """Tokenizers treat the start of a text specially, so framing is encoded behind what precedes it."""
+        """Encodes `text` as a continuation of `before`, because tokenizers treat the start of a text specially."""
         tokens, offsets = self._encode(before + text)
         return tokens[offsets[:, 1] > len(before)] if before else tokens
 

@@ -1,4 +1,4 @@
-"""Tools, their calls and their results, as the model's own chat template writes them."""
+"""Tokenizes tool definitions, tool calls and tool results with the model's own chat template."""
 
 import contextlib
 import json
@@ -11,26 +11,25 @@ from evoke_dist.blocks.keys import Tokens
 from evoke_dist.errors import InputError
 from evoke_dist.model.template import ChatTemplate, Framed
 
-_ASKED, _RESULT = "QuestionProbe", "ResultProbe"
-_USER = {"role": "user", "content": _ASKED}
+_QUESTION, _RESULT = "QuestionProbe", "ResultProbe"
+_USER = {"role": "user", "content": _QUESTION}
 
 
 def preamble(template: ChatTemplate, system: str | None, tools: str) -> Tokens:
-    """Where a template puts the tools into the first user message, they become a user message of their own."""
+    """Tokenizes the system prompt and tools. Tools that the template puts in a user message get a message alone."""
     messages = [*([{"role": "system", "content": template.masked(system)}] if system else []), _USER]
-    with _refusals():
-        start = template.render(messages, _masked_json(template, tools)).rpartition(_ASKED)[0]
-        if start == template.render(messages).rpartition(_ASKED)[0]:
+    with _template_errors():
+        start = template.render(messages, _masked_json(template, tools)).rpartition(_QUESTION)[0]
+        if start == template.render(messages).rpartition(_QUESTION)[0]:
             raise ValueError("it ignores them")
-    opener = template.openers["user"]
-    return template.rendered_tokens(
-        start.removesuffix(opener) if start.endswith(opener) else start + template.closers["user"]
-    )
+    if start.endswith(opener := template.openers["user"]):
+        return template.rendered_tokens(start.removesuffix(opener))
+    return template.rendered_tokens(start + template.closers["user"])
 
 
 def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> list[Framed]:
-    """An assistant's calls and the results that follow, together, since each one's framing depends on the rest."""
-    ids = {each.id: f"call{number:05}" for number, each in enumerate(call.calls)}  # nine characters, as Mistral demands
+    """Tokenizes an assistant's tool calls together with their results, because the framing of each depends on all."""
+    ids = {each.id: f"call{number:05}" for number, each in enumerate(call.calls)}  # Mistral requires 9 characters
     calls = [
         {
             "id": ids[each.id],
@@ -45,14 +44,12 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
             {"role": "tool", "tool_call_id": ids[result.call_id or ""], "content": content}
             for result, content in zip(results, contents, strict=False)
         ]
-        whole = template.render(
-            [_USER, {"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}, *answers]
-        )
-        return whole.partition(_ASKED + template.closers["user"])[2]
+        reply = {"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}
+        return template.render([_USER, reply, *answers]).partition(_QUESTION + template.closers["user"])[2]
 
     probes = [f"{_RESULT}{number}x" for number in range(len(results))]
     opener, closer = template.openers["assistant"], template.closers["assistant"]
-    with _refusals():
+    with _template_errors():
         head, *between = re.split(rf"{_RESULT}\d+x", rendered(probes))
         alone = rendered([])
         called = alone if head.startswith(alone) else head[: head.index(closer) + len(closer)]
@@ -60,10 +57,8 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
             raise ValueError("it ignores them")
         opener, closer = opener * called.startswith(opener), closer * called.endswith(closer)
         text = called.removeprefix(opener).removesuffix(closer)
-        framed, openers = (
-            [template.enclose("assistant", opener, text, closer, is_markup=True)],
-            [head[len(called) :], *between],
-        )
+        framed = [template.enclose("assistant", opener, text, closer, is_markup=True)]
+        openers = [head[len(called) :], *between]
         for at, result in enumerate(results):  # a template may quote or escape a result
             before, after = rendered(probes).split(probes[at])
             text = rendered([*probes[:at], result.text, *probes[at + 1 :]]).removeprefix(before).removesuffix(after)
@@ -72,12 +67,13 @@ def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> lis
 
 
 def _masked_json(template: ChatTemplate, text: str) -> Any:
-    return json.loads(template.masked(json.dumps(json.loads(text), ensure_ascii=False)))  # escapes could hide markup
+    """Re-serialises the JSON before masking it, because a JSON escape could hide a special token."""
+    return json.loads(template.masked(json.dumps(json.loads(text), ensure_ascii=False)))
 
 
 @contextlib.contextmanager
-def _refusals() -> Iterator[None]:
+def _template_errors() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a template can raise whatever it likes
+    except Exception as error:  # a template can raise any exception
         raise InputError(f"this model's chat template cannot take these tools or tool calls: {error}") from None

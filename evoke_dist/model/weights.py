@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors one at a time, and fingerprints them on the way."""
+"""Reads a checkpoint's tensors one at a time, and hashes each one for the model's fingerprint."""
 
 from pathlib import Path
 
@@ -38,7 +38,6 @@ class Weights:
         return tensor
 
     def fingerprint(self) -> str:
-        """Covers every byte of every tensor read so far, however the checkpoint is sharded."""
-        return xxhash.xxh3_128_hexdigest(
-            b"".join(name.encode() + hashed for name, hashed in sorted(self._digests.items()))
-        )
+        """A hash of every tensor read so far. It does not depend on how the checkpoint is sharded."""
+        parts = (name.encode() + hashed for name, hashed in sorted(self._digests.items()))
+        return xxhash.xxh3_128_hexdigest(b"".join(parts))

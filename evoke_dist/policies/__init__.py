@@ -1,4 +1,4 @@
-"""Policies decide what a turn attends to and what leaves the hot tier. One file a policy."""
+"""Policies decide which KV a turn attends to and which KV is evicted from the hot tier. Each has its own file."""
 
 from evoke_dist.blocks.summary import Match, Summary
 from evoke_dist.policies.interface import Episode, Folding, Plan, Policy, Pressure, TokenPolicy, Turn

@@ -1,4 +1,4 @@
-"""EpiCache (Kim et al., 2025): one cache for each episode of the history, holding what that episode attends to."""
+"""EpiCache (Kim et al., 2025): clusters the history into episodes, and keeps one compressed cache for each."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,13 +11,13 @@ from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.policies.interface import Episode, Folding, Scores, TokenPolicy, check_range
 
 _WINDOW_BLOCKS = 4
-_FLOOR = 0.25  # of the mean layer's share
+_FLOOR = 0.25  # the smallest share for a layer, as a fraction of the mean share
 
 
 @dataclass(frozen=True)
 class EpiCachePolicy(TokenPolicy):
     episode_count: int = 4
-    alpha: float = 1.1  # how sharply the sensitive layers are favoured; 0 is not at all
+    alpha: float = 1.1  # how strongly sensitive layers are favoured; 0 gives all layers the same share
 
     def __post_init__(self) -> None:
         check_range(self, "episode_count", 1, 64)
@@ -33,7 +33,7 @@ class EpiCachePolicy(TokenPolicy):
             return None
         weights = ((cosines.max() - cosines) / np.ptp(cosines)) ** self.alpha
         floor, floored = _FLOOR / len(weights), np.zeros(len(weights), bool)
-        while True:  # raising some to the floor lowers the others, perhaps below it
+        while True:  # raising some layers to the floor may push others below it
             shares = np.where(floored, floor, weights / weights[~floored].sum() * (1 - floor * floored.sum()))
             if (floored | (shares >= floor)).all():
                 return shares.astype(np.float32)
@@ -46,9 +46,9 @@ class EpiCachePolicy(TokenPolicy):
         windows = np.add.reduceat(embedded, range(0, len(blocks), _WINDOW_BLOCKS))
         windows /= np.linalg.norm(windows, axis=1, keepdims=True).clip(1e-6)
         points = np.resize(windows, (max(len(windows), self.episode_count), windows.shape[1]))
-        # Starting from the earlier centroids keeps each episode with the cache that was built for it.
+        # Starting from the previous centroids keeps each episode matched with its existing cache.
         start = {"init": np.array(centroids), "n_init": 1} if len(centroids) else {"n_init": 10}
-        with warnings.catch_warnings(action="ignore"):  # of fewer distinct points than episodes
+        with warnings.catch_warnings(action="ignore"):  # k-means warns if it has too few distinct points
             found = KMeans(self.episode_count, random_state=0, **start).fit(points).cluster_centers_
         episodes = []
         for centroid in found / np.linalg.norm(found, axis=1, keepdims=True).clip(1e-6):

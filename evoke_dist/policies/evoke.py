@@ -1,4 +1,4 @@
-"""The default policy: a little recent text, the few blocks that match the turn, and eviction by expected use."""
+"""The default policy. It attends to some recent text plus the best-matching blocks, and evicts by expected use."""
 
 import math
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ _EXPLAINED_MATCHES = 8
 
 @dataclass(frozen=True)
 class EvokePolicy(Policy):
-    recent_share: float = 0.25  # of the room
-    weakest_match: float = 0.6  # of the best match's score: weak matches mislead a model more than they help it
+    recent_share: float = 0.25  # the share of the free budget that goes to recent text
+    weakest_match: float = 0.6  # as a share of the best score; weaker matches mislead more than they help
     placement: str = "best_last"
-    refresh_blocks: int = 0  # how many of the best matches are prefilled again, in place of being restored
+    refresh_blocks: int = 0  # how many of the best matches are prefilled again instead of restored
     recall_again: bool = True
     follow_ups: bool = True
 
@@ -35,10 +35,10 @@ class EvokePolicy(Policy):
 
     def plan(self, turn: Turn) -> Plan:
         found = turn.matches()
-        matches = [match for match in found if not _looks_alike(match, found[0], turn.follows_up)]
+        matches = [match for match in found if not _is_near_miss(match, found[0], turn.follows_up)]
         best_tokens = len(matches[0].block) if matches else 0
         recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
-        if not turn.follows_up and _stands_alone(found, turn.latest(recent_tokens)):
+        if not turn.follows_up and _recent_is_irrelevant(found, turn.latest(recent_tokens)):
             recent_tokens = 0
         room = turn.room_tokens - recent_tokens
         chosen: list[Match] = []
@@ -49,7 +49,7 @@ class EvokePolicy(Policy):
             room -= len(match.block)
         refreshed = {match.block for match in chosen[: self.refresh_blocks]}
         explained = found[: len(chosen) + _EXPLAINED_MATCHES]
-        left_out = {match.block: self._why_not(match, found[0], turn.follows_up) for match in explained}
+        left_out = {match.block: self._rejection_reason(match, found[0], turn.follows_up) for match in explained}
         passages = _passages(chosen, self.placement)
         return Plan(recent_tokens, passages, refreshed, self.recall_again, passed_over=left_out)
 
@@ -68,28 +68,28 @@ class EvokePolicy(Policy):
         }
         return {name: block.priority * part for name, part in parts.items()}
 
-    def _why_not(self, match: Match, best: Match, follows_up: bool) -> str:
-        if _looks_alike(match, best, follows_up):
+    def _rejection_reason(self, match: Match, best: Match, follows_up: bool) -> str:
+        if _is_near_miss(match, best, follows_up):
             return f"it lacks {best.terms[0]!r}, which the best match has"
         if match.score < self.weakest_match * best.score:
             return f"its score is under {self.weakest_match:.0%} of the best"
         return "the budget had no room left"
 
 
-def _looks_alike(match: Match, best: Match, follows_up: bool) -> bool:
-    """When one block holds most of a question's words, another that lacks the rarest is about something else."""
-    most = 0.35 if follows_up else 0.7  # a follow-up is searched for with the words of two questions
+def _is_near_miss(match: Match, best: Match, follows_up: bool) -> bool:
+    """Detects a near miss: the best block has most of the question's words, and this one lacks the rarest word."""
+    most = 0.35 if follows_up else 0.7  # a follow-up's query has the words of two questions
     return best.coverage >= most and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
 
 
-def _stands_alone(matches: Sequence[Match], recent: Sequence[Summary]) -> bool:
-    """Whether one block holds the question's words and the recent text none of them. It could then only distract."""
+def _recent_is_irrelevant(matches: Sequence[Match], recent: Sequence[Summary]) -> bool:
+    """Whether one block has the question's words and the recent text has none, so recent text would only distract."""
     decisive = bool(matches) and matches[0].coverage >= 0.85 and len(matches[0].terms) >= 3
     return decisive and not any(match.terms and match.block in recent for match in matches)
 
 
 def _passages(matches: list[Match], placement: str) -> list[list[Summary]]:
-    """Joins neighbours in reading order. The last passage is next to the question."""
+    """Joins adjacent blocks into passages, and orders them. The last passage goes next to the question."""
     scores = {match.block: match.score for match in matches}
     passages = neighbouring(sorted(scores, key=lambda block: block.id))
     if placement != "time":

@@ -1,4 +1,4 @@
-"""The baseline: nothing is evicted, so a session ends at the model's window."""
+"""The baseline: nothing is evicted, so a session cannot grow past the model's context window."""
 
 from dataclasses import dataclass
 

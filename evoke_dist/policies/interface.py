@@ -1,4 +1,4 @@
-"""What a policy sees and what it decides. It does no I/O and owns no pages. docs/policies.md shows how to write one."""
+"""The policy interface. A policy does no I/O and owns no pages. docs/policies.md shows how to write one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,105 +17,105 @@ Scores = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Turn:
-    """A turn in a session that has outgrown its budget. Sinks, system prompt and pinned text are already placed."""
+    """A policy's input for a session that exceeds its budget. Sinks, system prompt and pinned text are always kept."""
 
-    room_tokens: int  # what they and the question leave of the budget
-    latest: Callable[[int], list[Summary]]  # the newest blocks that fit in so many tokens with their framing
-    matches: Callable[[], Sequence[Match]]  # searches the summaries; the best first
-    follows_up: bool = False  # whether the question leans on the turns before it
+    room_tokens: int  # the budget minus those and the question
+    latest: Callable[[int], list[Summary]]  # the newest blocks that fit in a number of tokens, framing included
+    matches: Callable[[], Sequence[Match]]  # searches the session's blocks; best match first
+    follows_up: bool = False  # whether the question depends on the previous turns
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What the question attends to. Recent and recalled text together must fit the turn's room."""
+    """What the question attends to. Recent and recalled text together must fit in `Turn.room_tokens`."""
 
     recent_tokens: int
-    recalled: list[list[Summary]] = field(default_factory=list)  # passages of neighbouring blocks, in their order
-    refreshed: Collection[Summary] = ()  # recalled blocks to prefill again, in place of restoring them
-    recalls_again: bool = False  # whether the reply may bring more blocks back as it goes
-    sinks: bool = True  # without them, the model's own preamble goes; a system prompt that the user gave stays
-    passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why good matches were left out, for operators
+    recalled: list[list[Summary]] = field(default_factory=list)  # passages of adjacent blocks, in prompt order
+    refreshed: Collection[Summary] = ()  # recalled blocks to prefill again instead of restoring them
+    recalls_again: bool = False  # whether more blocks may be recalled while the reply is generated
+    sinks: bool = True  # if False, the template's default preamble is dropped; a user's system prompt stays
+    passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why matches were rejected, for `evoke inspect`
 
 
 @dataclass(frozen=True)
 class Pressure:
-    """What is known when something has to go."""
+    """What a policy knows when blocks must be evicted."""
 
     turn: int
     needed: Sequence[Summary]  # the working set
-    attention: Mapping[Summary, float]  # each block's share in this turn so far, where 1 is even for its length
+    attention: Mapping[Summary, float]  # each block's attention in this turn so far; 1 is uniform attention
 
     @cached_property
     def ids(self) -> tuple[set[int], set[int]]:
-        """Of the working set's blocks, and of their messages."""
+        """The ids of the working set's blocks, and the ids of their messages."""
         blocks = [block for block in self.needed if not block.framing]
         return {block.id for block in blocks}, {block.message for block in blocks}
 
 
 class Policy:
-    """Chooses whole blocks. As it stands, it keeps the latest."""
+    """A policy that selects whole blocks. This base class keeps the most recent ones."""
 
-    bounded: ClassVar[bool] = True  # if not, the budget is the model's window, and passing it is an error
+    bounded: ClassVar[bool] = True  # if False, the budget is the context window, and exceeding it is an error
     follow_ups: bool = True  # whether a question such as "and when?" takes its subject from the turns before it
 
     def plan(self, turn: Turn) -> Plan:
         return Plan(recent_tokens=turn.room_tokens)
 
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:
-        """The same blocks, with the first to go first. Protected ones are never offered."""
+        """Sorts the blocks so that the first is evicted first. Protected blocks are never passed in."""
         return sorted(blocks, key=lambda block: block.id)
 
     def worth(self, block: Summary, pressure: Pressure) -> dict[str, float]:
-        """The named parts of the score by which it evicts, if it has one. `evoke inspect` shows them."""
+        """The named components of the block's eviction score, if the policy has one. `evoke inspect` shows them."""
         return {}
 
 
 @dataclass(frozen=True)
 class Folding:
-    """How a token policy shares out its room."""
+    """How a token policy divides its budget. To "fold" a chunk is to prefill it, then evict down to the cache size."""
 
     cache_tokens: int  # the mean over layers
-    chunk_tokens: int  # read between two evictions
-    prompt_tokens: int = 0  # for a scoring prompt
+    chunk_tokens: int  # tokens prefilled between two evictions
+    prompt_tokens: int = 0  # reserved for a scoring prompt
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """What one cache is for. A question goes to the nearest centroid."""
+    """The topic of one compressed cache. A question uses the cache whose centroid is nearest to it."""
 
     centroid: Scores = field(default_factory=lambda: np.zeros(0, np.float32))
     prompt: Sequence[Summary] = ()
 
 
 class TokenPolicy(Policy, ABC):
-    """Folds the history, chunk by chunk, into caches that keep their own tokens in each layer and KV head."""
+    """A policy that compresses the history chunk by chunk. Each layer and KV head keeps its own subset of tokens."""
 
     def folding(self, room_tokens: int) -> Folding:
-        """What the cache leaves of the room serves the latest, unfolded text, the question and the reply."""
+        """Divides the budget. The part outside the cache holds uncompressed text, the question and the reply."""
         chunk_tokens = min(max(room_tokens // 8, BLOCK_TOKENS), 512)
         return Folding(room_tokens - 2 * chunk_tokens, chunk_tokens)
 
     def layer_shares(self, similarity: Callable[[], Scores]) -> Scores | None:
-        """Each layer's share of the cache, or None for even ones.
+        """Returns each layer's share of the cache, or None for equal shares.
 
-        `similarity` gives each layer's mean cosine between its keys under full attention and with little context.
+        `similarity()` returns, per layer, the mean cosine between keys computed with full and with short context.
         """
         return None
 
     def episodes(self, blocks: Sequence[Summary], centroids: Sequence[Scores], prompt_tokens: int) -> list[Episode]:
-        """One for each cache, in the order of the earlier `centroids` if there are any."""
+        """Returns one episode per cache, in the same order as the previous `centroids` if there are any."""
         return [Episode()]
 
     @abstractmethod
     def score(self, earlier: Scores, attention: Scores) -> Scores:
-        """One layer's new scores, [kv_heads, tokens], from its earlier ones (0 for the chunk's tokens).
+        """Returns one layer's new token scores, [kv_heads, tokens]. `earlier` is 0 for the new chunk's tokens.
 
-        `attention` is the highest that each token got from the episode's prompt or, with no prompt, the sum of what
-        it got from the chunk.
+        `attention` is the highest weight that each token received from the episode's prompt. Without a prompt, it is
+        the sum of the weights that the token received from the chunk.
         """
 
     def keep(self, scores: Scores, count: int) -> NDArray[np.intp]:
-        """[kv_heads, count]: the tokens that stay."""
+        """Returns the indices of the tokens to keep, [kv_heads, count]."""
         return np.argsort(-scores, axis=1, kind="stable")[:, :count]
 
 

@@ -1,4 +1,4 @@
-"""A policy as users write it: `h2o`, `evoke(placement=time, recent_share=0.1)` or `my_package.module:MyPolicy`."""
+"""Parses policy names such as `h2o`, `evoke(placement=time, recent_share=0.1)` or `my_package.module:MyPolicy`."""
 
 import ast
 import difflib
@@ -26,11 +26,11 @@ POLICIES: dict[str, type[Policy]] = {
     "epicache": EpiCachePolicy,
     "full": FullPolicy,
 }
-_WRITTEN = re.compile(r"\s*(?:([\w.]+):)?(\w+)\s*(\(.*\))?\s*", re.DOTALL)
+_SPEC = re.compile(r"\s*(?:([\w.]+):)?(\w+)\s*(\(.*\))?\s*", re.DOTALL)
 
 
 def check_policy(written: str) -> None:
-    """As far as a client can: a user's own policy need only be installed where the engines run."""
+    """Validates a policy on the client. A custom policy is not imported, because only the engines need to have it."""
     if not _parse(written)[0]:
         make_policy(written)
 
@@ -38,8 +38,8 @@ def check_policy(written: str) -> None:
 @functools.lru_cache(256)
 def make_policy(written: str) -> Policy:
     module, name, settings = _parse(written)
-    kind = _imported(module, name) if module else POLICIES[name]
-    known = inspect.signature(kind).parameters
+    policy_class = _import_policy(module, name) if module else POLICIES[name]
+    known = inspect.signature(policy_class).parameters
     for setting, value in settings.items():
         if setting not in known:
             nearest = difflib.get_close_matches(setting, known, n=1, cutoff=0)
@@ -49,13 +49,13 @@ def make_policy(written: str) -> Policy:
         if wanted in (bool, int, float, str) and type(value) not in (wanted, int if wanted is float else wanted):
             raise InputError(f"the policy {name} needs a value of type {wanted.__name__} for {setting}, not {value!r}")
     try:
-        return kind(**settings)
+        return policy_class(**settings)
     except (TypeError, ValueError) as error:
         raise InputError(f"bad settings for the policy {name}: {error}") from None
 
 
 def _parse(written: str) -> tuple[str | None, str, dict[str, Any]]:
-    match = _WRITTEN.fullmatch(written) if isinstance(written, str) else None
+    match = _SPEC.fullmatch(written) if isinstance(written, str) else None
     if not match or not (match[1] or match[2] in POLICIES):
         raise InputError(f"unknown policy {written!r}: choose from {', '.join(POLICIES)}, or give MODULE:CLASS")
     try:
@@ -68,18 +68,17 @@ def _parse(written: str) -> tuple[str | None, str, dict[str, Any]]:
 
 
 def _value(node: ast.expr) -> Any:
-    return (
-        {"true": True, "false": False}.get(node.id, node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
-    )
+    if isinstance(node, ast.Name):
+        return {"true": True, "false": False}.get(node.id, node.id)
+    return ast.literal_eval(node)
 
 
-def _imported(module: str, name: str) -> type[Policy]:
+def _import_policy(module: str, name: str) -> type[Policy]:
     try:
-        kind = getattr(importlib.import_module(module), name)
+        policy_class = getattr(importlib.import_module(module), name)
     except Exception as error:  # a user's module can raise anything
-        raise InputError(
-            f"cannot load the policy {module}:{name} ({error}): its module must be importable on every node"
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, Policy)):
+        hint = "its module must be importable on every node"
+        raise InputError(f"cannot load the policy {module}:{name} ({error}): {hint}") from None
+    if not (isinstance(policy_class, type) and issubclass(policy_class, Policy)):
         raise InputError(f"{module}:{name} is not a subclass of evoke_dist.policies.Policy")
-    return kind
+    return policy_class

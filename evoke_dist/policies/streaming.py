@@ -1,4 +1,4 @@
-"""StreamingLLM: the sinks and the latest tokens. What leaves is never seen again."""
+"""StreamingLLM: keeps the attention sinks and the most recent tokens. Evicted text is never recalled."""
 
 from dataclasses import dataclass
 

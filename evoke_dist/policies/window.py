@@ -1,4 +1,4 @@
-"""The last tokens, with no sinks. Most models break down without them, which is what this policy is there to show."""
+"""A sliding window with no attention sinks. It is a baseline that shows how most models degrade without them."""
 
 from dataclasses import dataclass
 

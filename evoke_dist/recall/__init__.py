@@ -1,1 +1,1 @@
-"""Matching a turn against the summaries of everything that a session has read."""
+"""Retrieval: finds the blocks of a session that match a question, and predicts which ones to prefetch."""

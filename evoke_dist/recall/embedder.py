@@ -1,4 +1,4 @@
-"""Sentence embeddings: an encoder's mean over tokens, at unit length."""
+"""Sentence embeddings: the mean of an encoder's token states, normalised to unit length."""
 
 from pathlib import Path
 
@@ -13,11 +13,11 @@ from evoke_dist.errors import ModelError
 from evoke_kernels import Kernels, best_kernels
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-_LONGEST_TOKENS = 256
+_MAX_TOKENS = 256
 
 
 class _KernelLinear(torch.nn.Module):
-    """On some CPUs torch's own float32 products are so slow that embedding a text rivals prefilling it."""
+    """A linear layer on our kernels. On some CPUs, torch's float32 matmul makes embedding as slow as prefill."""
 
     def __init__(self, kernels: Kernels, linear: torch.nn.Linear) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Embedder:
             encoder = AutoModel.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True, use_safetensors=True, dtype=torch.float32
             )
-        except Exception as error:  # transformers raises many kinds
+        except Exception as error:  # transformers raises many exception types
             raise ModelError(f"cannot load the embedder in {folder}: {' '.join(str(error).split())}") from None
         self.fingerprint = hash_files(sorted(folder.glob("model*.safetensors")))
         self.width: int = encoder.config.hidden_size
@@ -47,9 +47,8 @@ class Embedder:
 
     @torch.inference_mode()
     def __call__(self, texts: list[str]) -> NDArray[np.float16]:
-        """[len(texts), width]."""
-        batch = self._tokenizer(
-            texts, padding=True, truncation=True, max_length=_LONGEST_TOKENS, return_tensors="pt"
-        ).to(self._device)
+        """Returns [len(texts), width]."""
+        tokenized = self._tokenizer(texts, padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt")
+        batch = tokenized.to(self._device)
         summed = (self._encoder(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(dim=1)
         return torch.nn.functional.normalize(summed, dim=-1).half().cpu().numpy()

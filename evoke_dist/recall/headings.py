@@ -1,4 +1,4 @@
-"""Which of many sources a question is about, going by their names and first lines."""
+"""Finds which sources a question refers to, by matching it against their names and first lines."""
 
 from collections import defaultdict
 
@@ -6,8 +6,8 @@ from evoke_dist.blocks.summary import Summary
 from evoke_dist.recall.terms import terms
 
 _TITLE_CHARACTERS = 100
-_TELLING_SHARE = 0.25  # a word that more of the sources have tells them apart too little
-_MOST_SOURCES = 3
+_MAX_TERM_SHARE = 0.25  # a word in a larger share of the headings does not identify a source
+_MAX_SOURCES = 3
 
 
 class Headings:
@@ -16,7 +16,7 @@ class Headings:
         self._sources = defaultdict[str, set[int]](set)
 
     def add(self, block: Summary) -> None:
-        """Only a source's first block counts."""
+        """Indexes the source's name and first line if this is its first block. Later blocks are ignored."""
         if block.source is not None and block.message not in self._terms:
             title = block.text.strip().partition("\n")[0][:_TITLE_CHARACTERS]
             self._terms[block.message] = {*terms(block.source), *terms(title)}
@@ -28,15 +28,15 @@ class Headings:
             self._sources[term].remove(message)
 
     def singled_out(self, question: str) -> tuple[set[int], str]:
-        """The few sources that the question names, if any, and the question without the words that name them."""
-        scores, most = defaultdict[int, float](float), max(len(self._terms) * _TELLING_SHARE, 1)
+        """Returns the ids of the sources that the question names, and the question without the words naming them."""
+        scores, most = defaultdict[int, float](float), max(len(self._terms) * _MAX_TERM_SHARE, 1)
         for term in set(terms(question)) if len(self._terms) > 1 else ():
             if len(sources := self._sources.get(term, set())) <= most:
                 for source in sources:
                     scores[source] += 1 / len(sources)
         top = max(scores.values(), default=0)
         named = {source for source, score in scores.items() if score > top - 1e-9}
-        if not named or len(named) > _MOST_SOURCES:
+        if not named or len(named) > _MAX_SOURCES:
             return set(), question
         naming = set.union(*(self._terms[source] for source in named))
         return named, " ".join(word for word in question.split() if naming.isdisjoint(terms(word)))

@@ -1,4 +1,4 @@
-"""A session's summaries, searchable by meaning and by words."""
+"""A hybrid search index over a session's blocks: embedding similarity plus BM25."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from evoke_dist.recall.headings import Headings
 from evoke_dist.recall.queries import CONTEXT_WEIGHT
 from evoke_dist.recall.terms import terms
 
-# BM25's k1 and b. Blocks are short and of like length, so holding a term counts for more than repeating it.
-_SATURATION, _LENGTH_WEIGHT = 0.5, 0.3
+# Blocks are short and similar in length, so containing a term matters more than repeating it.
+_BM25_K1, _BM25_B = 0.5, 0.3
 _SLAB_ROWS = 256
 
 Scores = NDArray[np.float32]
@@ -24,12 +24,12 @@ Scores = NDArray[np.float32]
 
 class _Term(NamedTuple):
     text: str
-    rarity: float  # times its weight in the query
-    counts: Scores  # for each row
+    idf: float  # IDF, times the term's weight in the query
+    counts: Scores  # the term's frequency in each row
 
 
 class SummaryIndex:
-    """Rows are only ever appended. A removed block keeps its row, but counts in no score or statistic."""
+    """Append-only. A removed block keeps its row, but is excluded from all scores and statistics."""
 
     def __init__(self, width: int) -> None:
         self._blocks: list[Summary | None] = []
@@ -42,7 +42,7 @@ class SummaryIndex:
         self._postings: defaultdict[str, array[int]] = defaultdict(lambda: array("i"))  # row, count, row, count...
 
     def add(self, blocks: list[Summary]) -> None:
-        """Each block's embedding becomes a view of its row here, so that it is held once."""
+        """Indexes the blocks. Each block's embedding becomes a view of its row in the index, to save memory."""
         for block in blocks:
             row = self._rows[block] = len(self._blocks)
             self._blocks.append(block)
@@ -65,7 +65,7 @@ class SummaryIndex:
                 self.headings.remove(block.message)
 
     def holders(self, term: str, most: int) -> list[Summary]:
-        """The blocks that hold a term, unless there are more than so many."""
+        """Returns the blocks that contain the term, or nothing if more than `most` blocks contain it."""
         blocks = [self._blocks[row] for row in self._postings.get(term, array("i"))[::2]]
         return found if len(found := [block for block in blocks if block]) <= most else []
 
@@ -78,11 +78,10 @@ class SummaryIndex:
         only: Collection[int] | None = None,
         without: Collection[int] = (),
     ) -> list[Match]:
-        """The best blocks first, by the sum of their z-scores for meaning and for words, times their priority.
+        """Ranks blocks by the sum of their z-scores for embedding similarity and BM25, times their priority.
 
-        The words of `context` count for less than the query's. Holding some of each counts for more than holding all of
-        either, which only answers the last question again, or this one about something else. `only` and `without` are
-        message ids.
+        `context` is earlier conversation, and its words weigh less than the query's. A block that matches some words of
+        both outranks a block that matches all words of just one. `only` and `without` filter by message id.
         """
         priorities = np.array(self._priorities)
         live = priorities > 0
@@ -95,28 +94,28 @@ class SummaryIndex:
         wide = embedding.astype(np.float32)
         meaning = np.concatenate([np.einsum("rw,w->r", slab, wide) for slab in self._embeddings])[: len(live)]
         weights = dict.fromkeys(terms(context), CONTEXT_WEIGHT) | dict.fromkeys(terms(query), 1.0)
-        asked = self._query_terms(weights, live)
-        words = self._bm25([term for term in asked if weights[term.text] == 1], live)
-        if borrowed := [term for term in asked if weights[term.text] < 1]:
-            words = np.square(np.sqrt(words) + np.sqrt(self._bm25(borrowed, live)))
-        meaning, words = _standardised(meaning[live]), _standardised(words)
+        query_terms = self._query_terms(weights, live)
+        words = self._bm25([term for term in query_terms if weights[term.text] == 1], live)
+        if context_terms := [term for term in query_terms if weights[term.text] < 1]:
+            words = np.square(np.sqrt(words) + np.sqrt(self._bm25(context_terms, live)))
+        meaning, words = _z_scores(meaning[live]), _z_scores(words)
         scores = meaning + words
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
-        rows, rarity = np.flatnonzero(live), sum(term.rarity for term in asked) or 1.0
+        rows, idf = np.flatnonzero(live), sum(term.idf for term in query_terms) or 1.0
         best = np.flatnonzero(scores >= np.partition(scores, -min(limit, len(scores)))[-min(limit, len(scores))])
-        best = best[np.lexsort((-best, -scores[best]))[:limit]]  # of equals, the newest first
-        holds = np.array([term.counts[rows[best]] > 0 for term in asked]).reshape(-1, len(best)).T.tolist()
+        best = best[np.lexsort((-best, -scores[best]))[:limit]]  # on a tie, the newest first
+        holds = np.array([term.counts[rows[best]] > 0 for term in query_terms]).reshape(-1, len(best)).T.tolist()
         matches = []
         numbers = np.stack((scores[best], meaning[best], words[best]), axis=1).tolist()
         for row, (score, *parts), flags in zip(rows[best].tolist(), numbers, holds, strict=True):
-            block, held = self._blocks[row], list(itertools.compress(asked, flags))
+            block, held = self._blocks[row], list(itertools.compress(query_terms, flags))
             assert block is not None
-            coverage = sum(term.rarity for term in held) / rarity
+            coverage = sum(term.idf for term in held) / idf
             matches.append(Match(block, score, tuple(term.text for term in held), coverage, *parts))
         return matches
 
     def _query_terms(self, weights: dict[str, float], live: NDArray[np.bool_]) -> list[_Term]:
-        """Those that any block holds, the rarest first."""
+        """Returns the query's terms that occur in some live block, rarest first."""
         found, blocks = [], int(live.sum())
         for text, weight in weights.items():
             if text in self._postings:
@@ -125,17 +124,17 @@ class SummaryIndex:
                 counts[rows] = held
                 if holders := int(live[rows].sum()):
                     found.append(_Term(text, weight * math.log((blocks + 1) / (holders + 0.5)), counts))
-        return sorted(found, key=lambda term: -term.rarity / weights[term.text])
+        return sorted(found, key=lambda term: -term.idf / weights[term.text])
 
-    def _bm25(self, asked: list[_Term], live: NDArray[np.bool_]) -> Scores:
+    def _bm25(self, query_terms: list[_Term], live: NDArray[np.bool_]) -> Scores:
         lengths = np.array(self._lengths)
-        damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * lengths / max(lengths[live].mean(), 1))
+        damping = _BM25_K1 * (1 - _BM25_B + _BM25_B * lengths / max(lengths[live].mean(), 1))
         scores = np.zeros(len(live), np.float32)
-        for term in asked:
-            scores += term.rarity * term.counts / (term.counts + damping)
+        for term in query_terms:
+            scores += term.idf * term.counts / (term.counts + damping)
         return scores[live]
 
 
-def _standardised(scores: Scores) -> Scores:
-    standardised: Scores = (scores - scores.mean()) / max(scores.std(), 1e-6)
-    return standardised
+def _z_scores(scores: Scores) -> Scores:
+    z_scores: Scores = (scores - scores.mean()) / max(scores.std(), 1e-6)
+    return z_scores

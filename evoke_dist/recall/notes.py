@@ -1,4 +1,4 @@
-"""The partial answers of a sweep. A model that finds nothing in its part of a text tends to invent something."""
+"""Cleans up the partial answers for `scope="all"`. A model often invents an answer when its chunk has none."""
 
 import re
 
@@ -15,7 +15,7 @@ def asks_for_a_list(question: str) -> bool:
 
 
 def supported_lines(note: str, text: str, question: str) -> list[str]:
-    """The lines that take something from the text, and have no number that it lacks."""
+    """Keeps the lines of a partial answer that use a word of the text, and contain no number that the text lacks."""
     known, asked, lines = set(terms(text)), set(terms(question)), []
     for line in dict.fromkeys(_MARKER.sub("", line).strip() for line in note.splitlines()):
         own = set(terms(line)) - asked
@@ -25,7 +25,7 @@ def supported_lines(note: str, text: str, question: str) -> list[str]:
 
 
 def distinct(lines: list[str]) -> list[str]:
-    """Without those whose every word is in another."""
+    """Removes duplicates, and lines whose words are all contained in another line."""
     words = [frozenset(terms(line)) for line in lines]
     first = dict(zip(words[::-1], lines[::-1], strict=True))
     return [first[each] for each in dict.fromkeys(words) if not any(each < other for other in first)]

@@ -1,4 +1,4 @@
-"""What to search for: the question in a message too long to be one, and the subject of a follow-up."""
+"""Builds search queries: finds the question in a very long message, and the subject of a follow-up question."""
 
 import dataclasses
 import re
@@ -8,44 +8,42 @@ from evoke_dist.blocks.summary import Match, Summary
 from evoke_dist.recall.terms import terms
 
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")
-
-
-CONTEXT_WEIGHT = 0.7  # of the recent turns in a follow-up's query
-_CONTEXT_CHARACTERS = 240  # of each message
-_LEANING = re.compile(
+CONTEXT_WEIGHT = 0.7  # the weight of the recent turns' words in a follow-up's query
+_CONTEXT_CHARACTERS = 240  # taken from each message
+_REFERS_BACK = re.compile(
     r"^\W*(and|but|so|also|then|what about|how about)\b"
     r"|\b(it|its|that|this|they|them|their|he|him|his|she|her|those|these)\b",
     re.IGNORECASE,
 )
-_MANNER = re.compile(r"\s*(please\s+)?(answer|reply|respond|be|keep it)\b[^?:]*$", re.IGNORECASE)
+_INSTRUCTION = re.compile(r"\s*(please\s+)?(answer|reply|respond|be|keep it)\b[^?:]*$", re.IGNORECASE)
 _NAME = re.compile(r"(?<=\w )[A-Z]\w+")
 
 
 def without_manner(question: str) -> str:
-    """Sentences on how to answer say nothing of where to look."""
-    kept = [sentence for sentence in _SENTENCE_BREAK.split(question) if not _MANNER.match(sentence)]
+    """Drops instructions such as "Answer briefly", which do not help the search."""
+    kept = [sentence for sentence in _SENTENCE_BREAK.split(question) if not _INSTRUCTION.match(sentence)]
     return " ".join(kept) if any(sentence.rstrip().endswith("?") for sentence in kept) else question
 
 
 def is_follow_up(question: str) -> bool:
-    """Whether it leaves its subject unsaid: it has hardly a word of its own, or leans on a pronoun and names no one."""
+    """Whether the question omits its subject: it has at most one content word, or uses a pronoun and no name."""
     count = len(set(terms(question)))
-    return count <= 1 or (count <= 5 and bool(_LEANING.search(question)) and not _NAME.search(question))
+    return count <= 1 or (count <= 5 and bool(_REFERS_BACK.search(question)) and not _NAME.search(question))
 
 
 def leaned_on(question: str, exchanges: Sequence[tuple[str, str]]) -> int:
-    """How many of the latest exchanges, the newest first, say what the question is about."""
+    """Counts the (question, reply) pairs, newest first, that are needed to know what the question is about."""
     asked = [question, *(said for said, _ in exchanges)]
     return next((count for count, said in enumerate(asked) if not is_follow_up(said)), len(exchanges))
 
 
 def context_of(exchanges: Sequence[tuple[str, str]]) -> str:
-    """The question that named the subject, and the last reply, which may have named another."""
+    """Joins the question that named the subject with the latest reply, which may have named another subject."""
     return f"{exchanges[-1][0][-_CONTEXT_CHARACTERS:]} {exchanges[0][1][:_CONTEXT_CHARACTERS]}" if exchanges else ""
 
 
 def queries_at_ends(head: str, tail: str) -> list[str]:
-    """The tail's last question and the head's first; if neither asks one, the last and the first sentence."""
+    """Returns the last question in the tail and the first in the head, or else the last and first sentences."""
     ends = [[each.strip() for each in _SENTENCE_BREAK.split(text) if each.strip()] for text in (tail, head)]
     ends[0].reverse()
     asking = [[sentence for sentence in end if sentence.endswith(("?", "\uff1f"))] for end in ends]
@@ -53,7 +51,7 @@ def queries_at_ends(head: str, tail: str) -> list[str]:
 
 
 def merged(searches: list[list[Match]]) -> list[Match]:
-    """One ranking, in which every search's best match stands level with the first search's."""
+    """Merges rankings. Each one is scaled so that its best score equals the first ranking's best score."""
     first, *others = searches
     best: dict[Summary, Match] = {match.block: match for match in first}
     for matches in others:

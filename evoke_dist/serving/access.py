@@ -1,4 +1,4 @@
-"""Who may call the HTTP and gRPC servers, as which tenant, and over what. docs/security.md describes the keys file."""
+"""Authentication, tenants and TLS for the HTTP and gRPC servers. docs/security.md describes the keys file."""
 
 import hashlib
 import ipaddress
@@ -13,7 +13,7 @@ from evoke_dist.api.requests import DEFAULT_TENANT, check_tenant
 from evoke_dist.config import Settings, check_names, parse_bytes, read_toml
 from evoke_dist.errors import AccessError, ForbiddenError, InputError
 
-_SHORTEST_KEY = 16
+_MIN_KEY_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Caller:
 
     def require_admin(self) -> None:
         if not self.admin:
-            raise ForbiddenError("this takes an admin's key")
+            raise ForbiddenError("this needs an admin's key")
 
     def acting_for(self, tenant: str) -> str:
-        """The tenant that a request names, or else the caller's own."""
+        """Returns the requested tenant, or the caller's own if none is given. Only an admin may act for another."""
         if tenant and tenant != self.tenant:
             self.require_admin()
             check_tenant(tenant)
@@ -38,11 +38,11 @@ class Caller:
 
 @dataclass(frozen=True)
 class Access:
-    """With no keys, every caller is an admin, and so only loopback may be listened on."""
+    """API keys, quotas and TLS files. Without keys every caller is an admin, so servers may listen only on loopback."""
 
-    callers: Mapping[bytes, Caller] = field(default_factory=dict)  # by their keys' digests
+    callers: Mapping[bytes, Caller] = field(default_factory=dict)  # by the SHA-256 of the API key
     quotas_bytes: Mapping[str, int] = field(default_factory=dict)  # by tenant
-    certificate: bytes = b""  # these two in PEM
+    certificate: bytes = b""  # PEM, like the private key
     private_key: bytes = field(default=b"", repr=False)
 
     @staticmethod
@@ -54,7 +54,7 @@ class Access:
         return {DEFAULT_TENANT, *(caller.tenant for caller in self.callers.values())}
 
     def caller(self, authorization: str) -> Caller:
-        """From the header of that name."""
+        """Authenticates the value of an Authorization header."""
         if not self.callers:
             return Caller(admin=True)
         scheme, _, key = authorization.partition(" ")
@@ -77,7 +77,7 @@ def is_loopback(host: str) -> bool:
 
 
 def load_access(settings: Settings) -> Access:
-    """Reads the files on the machine of the command that starts the service."""
+    """Reads the keys file and the TLS files. It runs on the machine of the command that starts the service."""
     callers, quotas = _read_keys(settings.keys_file.expanduser()) if settings.keys_file else ({}, {})
     if not settings.tls_cert or not settings.tls_key:
         if settings.tls_cert or settings.tls_key:
@@ -96,21 +96,23 @@ def _read_keys(path: Path) -> tuple[dict[bytes, Caller], dict[str, int]]:
     content, callers, quotas = read_toml(path), dict[bytes, Caller](), dict[str, int]()
     check_names(content, ("admin_keys", "tenants"), f" in {path}")
 
-    def admit(keys: Any, caller: Caller, place: str) -> None:
+    def add_keys(keys: Any, caller: Caller, place: str) -> None:
         for key in keys if isinstance(keys, list) else [keys]:
-            if not (isinstance(key, str) and len(key) >= _SHORTEST_KEY and all("!" <= each <= "~" for each in key)):
-                raise InputError(f"{path}: each of {place} must be at least {_SHORTEST_KEY} ASCII characters, unspaced")
+            if not (isinstance(key, str) and len(key) >= _MIN_KEY_LENGTH and all("!" <= each <= "~" for each in key)):
+                raise InputError(
+                    f"{path}: each of {place} must be at least {_MIN_KEY_LENGTH} ASCII characters, no spaces"
+                )
             if callers.setdefault(_digest(key), caller) != caller:
-                raise InputError(f"{path}: one of {place} is also somebody else's")
+                raise InputError(f"{path}: one of {place} is also given to another tenant or to an admin")
 
-    admit(content.get("admin_keys", []), Caller(admin=True), "admin_keys")
+    add_keys(content.get("admin_keys", []), Caller(admin=True), "admin_keys")
     tenants = content.get("tenants", {})
     if not isinstance(tenants, dict) or not all(isinstance(table, dict) for table in tenants.values()):
         raise InputError(f"{path}: each tenant must be a table, such as [tenants.NAME]")
     for name, table in tenants.items():
         check_tenant(name)
         check_names(table, ("keys", "quota"), f" of tenant {name!r} in {path}")
-        admit(table.get("keys", []), Caller(name), f"the keys of {name!r}")
+        add_keys(table.get("keys", []), Caller(name), f"the keys of {name!r}")
         if "quota" in table:
             try:
                 quotas[name] = parse_bytes(str(table["quota"]))

@@ -1,4 +1,4 @@
-"""What an HTTP request must pass before a route sees it: its key, the queue, and the limits on its body."""
+"""ASGI middleware that checks a request's API key, the queue length and the body's limits before any route runs."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from evoke_dist.errors import BusyError, EvokeError, InputError
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.responses import failed, status_of
 
-_OPEN_PATHS = ("/health",)  # probes have no key
+_PUBLIC_PATHS = ("/health",)  # health probes have no API key
 _UNQUEUED_PATHS = ("/health", "/metrics")
 _BODY_SECONDS = 300
 _DISCARD_SECONDS, _PAUSE_SECONDS = 10, 1
@@ -28,7 +28,7 @@ class _Body:
 
 
 class Guard:
-    """Leaves `caller` and `id` in the request's state."""
+    """Sets `request.state.caller` and `request.state.id` for the routes."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
@@ -40,12 +40,12 @@ class Guard:
         request, body = Request(scope, receive), _Body()
         request.state.id = uuid.uuid4().hex
 
-        async def labelled(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", request.state.id.encode())]
             await send(message)
 
-        async def replayed() -> Message:
+        async def replay_body() -> Message:
             return {"type": "http.request", "body": body.pieces.pop()} if body.pieces else await receive()
 
         self._requests += 1
@@ -55,27 +55,27 @@ class Guard:
                 await self._read(receive, body)
                 await _check_body(body.pieces[0])
             except EvokeError as error:
-                refusal, body.pieces = failed(request, status_of(error), str(error)), []
+                rejection, body.pieces = failed(request, status_of(error), str(error)), []
             else:
-                return await self._app(scope, replayed, labelled)
+                return await self._app(scope, replay_body, send_with_id)
         finally:
             self._requests, self._held_bytes = self._requests - 1, self._held_bytes - body.size_bytes
         if body.size_bytes or "expect" not in request.headers:
             await _discard(receive, body)
-        await refusal(scope, receive, labelled)
+        await rejection(scope, receive, send_with_id)
 
     def _admit(self, request: Request) -> None:
-        if (path := request.scope["path"]) not in _OPEN_PATHS or request.method != "GET":
+        if (path := request.scope["path"]) not in _PUBLIC_PATHS or request.method != "GET":
             request.state.caller = self._access.caller(request.headers.get("authorization", ""))
         if self._requests > limits.QUEUED_REQUESTS and path not in _UNQUEUED_PATHS:
             raise BusyError(f"the server has {limits.QUEUED_REQUESTS} requests, which is the limit: try again later")
         declared_bytes = int(request.headers.get("content-length", 0))
         if request.method == "GET" and (declared_bytes or "transfer-encoding" in request.headers):
-            raise InputError("a GET takes no body")
+            raise InputError("a GET request must not have a body")
         limits.check_bytes("the body", declared_bytes, limits.BODY_BYTES)
 
     async def _read(self, receive: Receive, body: _Body) -> None:
-        """Leaves the body in one piece."""
+        """Reads the whole body, and joins it into a single element of `body.pieces`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_BODY_SECONDS):
                 while not body.ended and (message := await receive())["type"] == "http.request":
@@ -84,14 +84,14 @@ class Guard:
                     self._held_bytes += len(piece)
                     limits.check_bytes("the body", body.size_bytes, limits.BODY_BYTES)
                     if body.size_bytes > _INLINE_BYTES and self._held_bytes > limits.BODIES_BYTES:
-                        raise BusyError("the server holds as many large requests as it may: try again later")
+                        raise BusyError("the server is holding too many large requests: try again later")
         if not body.ended:
-            raise InputError(f"the body did not arrive whole within {_BODY_SECONDS} s")
+            raise InputError(f"the body did not arrive completely within {_BODY_SECONDS} s")
         body.pieces = [b"".join(body.pieces)]
 
 
 async def _discard(receive: Receive, body: _Body) -> None:
-    """Most clients read no answer until they have sent all, and would see only a broken connection."""
+    """Reads the rest of a rejected body. Most clients would otherwise see a broken connection, not the error."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
             while not body.ended:
@@ -99,7 +99,7 @@ async def _discard(receive: Receive, body: _Body) -> None:
 
 
 async def _check_body(body: bytes) -> None:
-    if b"\0" in body[:4]:  # the parser would take UTF-16, which the limits cannot count
+    if b"\0" in body[:4]:  # the JSON parser would accept UTF-16, but the limit checks assume UTF-8
         raise InputError("the body must be JSON in UTF-8")
     if len(body) > _INLINE_BYTES:
         await asyncio.to_thread(limits.check_json, "the body", body)

@@ -1,4 +1,4 @@
-"""Failures and event streams, in the shape that each kind of client expects."""
+"""Error responses and server-sent events, in the formats that OpenAI and TGI clients expect."""
 
 import json
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from evoke_dist import errors
 from evoke_dist.errors import EvokeError
 
-_STATUSES: dict[type[EvokeError], int] = {  # a kind comes before its base
+_STATUSES: dict[type[EvokeError], int] = {  # a subclass must come before its base class
     errors.TooLargeError: 413,
     errors.InputError: 400,
     errors.ForbiddenError: 403,
@@ -38,13 +38,13 @@ def failure(status: int, message: str, for_openai: bool, field: str | None = Non
 
 def failed(request: Request, status: int, message: str, field: str | None = None) -> Response:
     for_openai = request.scope["path"].startswith("/v1/")
-    content = json.dumps(failure(status, message, for_openai, field))  # escaped, since it may quote broken Unicode
+    content = json.dumps(failure(status, message, for_openai, field))  # ASCII-escaped: it may quote invalid Unicode
     status = 422 if status == 400 and not for_openai else status
     return Response(content, status, _HEADERS.get(status), "application/json")
 
 
 def event_stream(events: AsyncIterator[dict[str, Any]], last: str | None) -> StreamingResponse:
-    """Only OpenAI's streams have a `last` line."""
+    """Streams server-sent events. `last` is OpenAI's closing line; None selects TGI's format, which has none."""
 
     async def lines() -> AsyncIterator[str]:
         try:

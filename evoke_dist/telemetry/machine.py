@@ -1,4 +1,4 @@
-"""How much of this machine a process may use, container limits included."""
+"""The memory and cores that this process may use, respecting cgroup limits."""
 
 import ctypes
 import os
@@ -35,7 +35,7 @@ def usable_cores() -> int:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what large temporaries leave behind, so that a process seems to grow with the text it reads."""
+    """Returns freed heap memory to the OS. glibc otherwise keeps it, so the process would seem to keep growing."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

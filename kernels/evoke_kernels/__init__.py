@@ -24,17 +24,16 @@ __all__ = [
 
 
 def best_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """The fastest kernels for this device. Their `name` says which they are, and why if they are a fallback."""
+    """Returns the fastest kernels for this device. If they are a fallback, their `name` includes the reason."""
     if device.type != "cpu":
         try:
             from evoke_kernels.gpu import TritonKernels
 
             kernels = TritonKernels(device, dtype)
-            kernels.swiglu(torch.zeros(1, 2, device=device))  # Triton builds its launcher with the C compiler
+            kernels.swiglu(torch.zeros(1, 2, device=device))  # fails early if Triton has no C compiler
         except Exception as error:
-            return ReferenceKernels(
-                device, dtype, f"torch reference (Triton does not run: {' '.join(str(error).split())[:200]})"
-            )
+            reason = " ".join(str(error).split())[:200]
+            return ReferenceKernels(device, dtype, f"torch reference (Triton does not run: {reason})")
         return kernels
     try:
         builds = libraries.runnable_builds()

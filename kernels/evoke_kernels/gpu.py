@@ -1,4 +1,4 @@
-"""The kernels for CUDA: Triton for whatever touches pages, and torch's own for products and norms."""
+"""The CUDA kernels: Triton for everything that touches KV pages, and torch for matmuls and norms."""
 
 import torch
 import triton
@@ -11,13 +11,13 @@ from evoke_kernels.packing import payload_for, sections
 from evoke_kernels.reference import ReferenceKernels
 
 _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_SPLIT_SLOTS = 128  # a few queries cannot fill a GPU, so their context is split between programs
+_SPLIT_SLOTS = 128  # a few queries cannot fill a GPU, so their context is split across programs (split-KV)
 _FEW_ROWS = 16
 _COPIED_PAGES = 16
 
 
 class TritonKernels(ReferenceKernels):
-    """Unlike the native kernels they do not check indices, which would wait for the device."""
+    """Unlike the native kernels, these do not check indices, because that would synchronise with the device."""
 
     capturable = True
 
@@ -49,31 +49,27 @@ class TritonKernels(ReferenceKernels):
         mass: Tensor | None = None,
         peak: bool = False,
     ) -> Tensor:
-        """Also takes tables and mass of [tokens, kv_heads, slots], where each token has a working set of its own."""
+        """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
         tokens, heads, dim = queries.shape
-        pages, placed = (each if each.dim() == 3 else each[None] for each in (table.pages, table.positions))
+        pages, key_positions = (each if each.dim() == 3 else each[None] for each in (table.pages, table.positions))
         batch, kv_heads, slots = pages.shape
         rows = tokens // batch * heads // kv_heads
         few, wide = rows <= _FEW_ROWS, queries.itemsize * dim > 256
-        splits, tile = (
-            triton.cdiv(slots, _SPLIT_SLOTS) if few else 1,
-            (_FEW_ROWS if few else 32 if wide else 64, 32 if wide else 64),
-        )
+        splits = triton.cdiv(slots, _SPLIT_SLOTS) if few else 1
+        tile = (_FEW_ROWS if few else 32 if wide else 64, 32 if wide else 64)  # query rows, KV slots
         outputs, totals = queries.new_empty(tokens, heads * dim), turns.new_empty(tokens * heads)
-        parts = (
-            (turns.new_empty(tokens * heads, splits, dim), turns.new_empty(tokens * heads, splits))
-            if splits > 1
-            else (outputs, totals)
-        )
-        inputs = (queries, positions, pool, pages, placed, turns)
-        sizes = (rows, slots, *pages.stride()[:2], *placed.stride()[:2], window or 1 << 30)
+        parts = (outputs, totals)
+        if splits > 1:
+            parts = (turns.new_empty(tokens * heads, splits, dim), turns.new_empty(tokens * heads, splits))
+        inputs = (queries, positions, pool, pages, key_positions, turns)
+        sizes = (rows, slots, *pages.stride()[:2], *key_positions.stride()[:2], window or 1 << 30)
         fixed = (kv_heads, heads // kv_heads, *_widths(pool), _DOT_TYPES[queries.dtype], *tile)
         triton_attention.attend[triton.cdiv(rows, tile[0]), batch * kv_heads, splits](
             *inputs, *parts, *sizes, _SPLIT_SLOTS if few else slots, *fixed, num_stages=2
         )
         if splits > 1:
-            most_splits = max(triton.next_power_of_2(splits), 16)
-            triton_attention.merge[tokens * heads,](*parts, outputs, totals, splits, *_widths(pool), most_splits)
+            padded_splits = max(triton.next_power_of_2(splits), 16)
+            triton_attention.merge[tokens * heads,](*parts, outputs, totals, splits, *_widths(pool), padded_splits)
         if mass is not None:
             triton_attention.gather_mass[triton.cdiv(slots, tile[1]), batch * kv_heads](
                 *inputs, mass, totals, *sizes, *fixed, peak, num_stages=2
@@ -81,26 +77,26 @@ class TritonKernels(ReferenceKernels):
         return outputs
 
     def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
-        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), inwards=False)
+        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), unpacking=False)
         return payload
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
         payload = payload_for(pool, pages, bits, payload)
-        self._convert(pool, pages, bits, payload.clone() if payload.data_ptr() % 4 else payload, inwards=True)
+        self._convert(pool, pages, bits, payload.clone() if payload.data_ptr() % 4 else payload, unpacking=True)
 
-    def _convert(self, pool: Tensor, pages: Tensor, bits: int, payload: Tensor, inwards: bool) -> None:
+    def _convert(self, pool: Tensor, pages: Tensor, bits: int, payload: Tensor, unpacking: bool) -> None:
         rows, tokens = pages.shape
         if bits:
-            most_tokens = max(triton.next_power_of_2(tokens), 64)
+            padded_tokens = max(triton.next_power_of_2(tokens), 64)
             triton_pages.convert[rows,](
-                pool, pages, *sections(payload, pages, pool), tokens, *_widths(pool), most_tokens, bits, inwards
+                pool, pages, *sections(payload, pages, pool), tokens, *_widths(pool), padded_tokens, bits, unpacking
             )
         else:
             triton_pages.copy[triton.cdiv(rows * tokens, _COPIED_PAGES),](
-                pool, pages, payload.view(pool.dtype), rows * tokens, *_widths(pool), _COPIED_PAGES, inwards
+                pool, pages, payload.view(pool.dtype), rows * tokens, *_widths(pool), _COPIED_PAGES, unpacking
             )
 
 
 def _widths(x: Tensor) -> tuple[int, int]:
-    """The head dimension, and room for half of it in a tile."""
+    """Returns head_dim, and the tile width for half of it: a power of two, at least 16."""
     return x.shape[-1], max(triton.next_power_of_2(x.shape[-1] // 2), 16)

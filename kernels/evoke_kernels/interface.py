@@ -1,4 +1,4 @@
-"""What every set of kernels offers."""
+"""The interface that the native, Triton and reference kernels implement."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class PageTable:
-    """One layer's working set. Each KV head has its own pages, and each slot its own position."""
+    """One layer's page table for a sequence. Each KV head has its own pages, and each slot has its own position."""
 
     pages: Tensor  # [kv_heads, slots] int32, indices into the pool
     positions: Tensor  # [kv_heads, slots] int32, ascending along each head
@@ -33,22 +33,22 @@ class Layer:
 
 
 class Kernels(Protocol):
-    """The decoder's arithmetic.
+    """The operations of the decoder's forward pass.
 
-    `pool` is [pages, 2, head_dim]: a page is one token's key and value in one layer and KV head. Keys are kept
-    unrotated. `turns` is [positions, head_dim] float32: each position's RoPE cosines, then its sines.
+    `pool` is [pages, 2, head_dim]: a page is one token's key and value in one layer and KV head. Keys are stored
+    before RoPE. `turns` is the RoPE table, [positions, head_dim] float32: each position's cosines, then its sines.
     """
 
     name: str
     device: torch.device
     activation_dtype: torch.dtype
-    capturable: bool  # in a CUDA graph, with a table for each token of a batch
+    capturable: bool  # whether a CUDA graph can capture them, with one page table per token of a batch
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """The width in which `linear` keeps weights that a checkpoint stores as `stored`."""
+        """The dtype in which `linear` keeps weights whose checkpoint dtype is `stored`."""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Copies weight [outputs, inputs] into the form that these kernels multiply fastest."""
+        """Builds a linear layer. It copies weight [outputs, inputs] into the layout that is fastest here."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalises the last dimension."""
@@ -57,7 +57,7 @@ class Kernels(Protocol):
         """`silu(gate) * up`, for x of [tokens, gate then up]."""
 
     def rope(self, x: Tensor, positions: Tensor, turns: Tensor) -> Tensor:
-        """Rotates x [tokens, heads, head_dim] to positions [tokens]."""
+        """Applies RoPE to x [tokens, heads, head_dim] at positions [tokens]."""
 
     def write(self, pool: Tensor, pages: Tensor, keys: Tensor, values: Tensor) -> None:
         """Fills pages [kv_heads, tokens] from keys and values [tokens, kv_heads, head_dim]."""
@@ -75,12 +75,12 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Causal attention of rotated queries [tokens, heads, head_dim] at ascending positions [tokens].
 
-        A query sees the last `window` positions up to its own. Returns [tokens, heads * head_dim], and adds to
-        mass [kv_heads, slots] the probability that each slot got from all its queries, or with `peak` the highest.
+        A query sees the last `window` positions up to its own. Returns [tokens, heads * head_dim]. It adds each slot's
+        attention weights from all queries to mass [kv_heads, slots]; with `peak`, it keeps the highest weight instead.
         """
 
     def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
-        """The bytes of pages [rows, tokens], quantized to 8 or 4 bits a number, or with 0 as they are."""
+        """Serialises pages [rows, tokens] to bytes. `bits` is 8 or 4 to quantize them, or 0 to copy them exactly."""
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
-        """Fills the pages from what `pack` gave."""
+        """Fills the pages from a payload that `pack` returned."""

@@ -1,4 +1,4 @@
-"""The vectorised, threaded CPU kernels. Activations are float32; weights and KV keep their stored width."""
+"""The SIMD, multi-threaded CPU kernels. Activations are float32; weights and KV keep their stored dtype."""
 
 import ctypes
 from dataclasses import dataclass
@@ -27,9 +27,8 @@ class NativeLinear:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, depth = x.shape
         if depth != self.inputs or (residual is not None and residual.shape != (rows, self.outputs)):
-            raise ValueError(
-                f"a {self.outputs} x {self.inputs} weight does not fit the input {tuple(x.shape)} or its residual"
-            )
+            shape = f"{self.outputs} x {self.inputs}"
+            raise ValueError(f"a {shape} weight does not fit the input {tuple(x.shape)} or its residual")
         out = torch.empty(rows, self.outputs)
         self.library.evoke_linear(
             address(x), rows, depth, self.panels.data_ptr(), DTYPE_CODES[self.panels.dtype], self.outputs,
@@ -50,7 +49,7 @@ class NativeKernels:
         self.library.evoke_use_threads(torch.get_num_threads())
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        # Widening is exact, so float32 arithmetic can read 16-bit weights at half the memory traffic.
+        # Converting to float32 is exact, so float32 arithmetic can read 16-bit weights at half the memory traffic.
         return stored if self._dtype == torch.float32 and stored in DTYPE_CODES else self._dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -124,16 +123,16 @@ class NativeKernels:
         return out
 
     def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
-        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), inwards=False)
+        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), unpacking=False)
         return payload
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
-        self._convert(pool, pages, bits, payload_for(pool, pages, bits, payload), inwards=True)
+        self._convert(pool, pages, bits, payload_for(pool, pages, bits, payload), unpacking=True)
 
-    def _convert(self, pool: Tensor, pages: Tensor, bits: int, payload: Tensor, inwards: bool) -> None:
+    def _convert(self, pool: Tensor, pages: Tensor, bits: int, payload: Tensor, unpacking: bool) -> None:
         done = self.library.evoke_convert(
             address(pool, pool.dtype), pool.shape[0], DTYPE_CODES[pool.dtype], address(pages, torch.int32),
-            *pages.shape, pool.shape[2], bits, address(payload, torch.uint8), inwards,
+            *pages.shape, pool.shape[2], bits, address(payload, torch.uint8), unpacking,
         )  # fmt: skip
         if not done:
             raise IndexError(f"a page is outside the pool of {pool.shape[0]}")
@@ -148,7 +147,7 @@ def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
 
 
 def _rows(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    """The address of a tensor whose rows are dense, however far apart they lie."""
+    """Returns the address of a tensor whose rows are each contiguous. The stride between rows may be anything."""
     shape, strides = tensor.shape, tensor.stride()
     dense = (strides[-1] == 1 or shape[-1] == 1) and (len(shape) == 2 or strides[1] == shape[2] or shape[1] == 1)
     if tensor.dtype is not dtype or not dense:

@@ -1,9 +1,10 @@
-"""The shape of a packed payload, which every set of kernels shares. docs/formats.md describes it."""
+"""The layout of a packed block's payload, which all kernels share. docs/formats.md describes it."""
 
 import torch
 from torch import Tensor
 
-LEAST_STEP = (127 - 20) * 8  # a step's byte counts float32's exponents and top three bits of mantissa from 2 ** -20
+# A quantization step (scale) is stored in one byte: a float32's exponent and top three mantissa bits, minus this bias.
+LEAST_STEP = (127 - 20) * 8  # the smallest step is 2 ** -20
 
 
 def packed_bytes(rows: int, tokens: int, dim: int, dtype: torch.dtype, bits: int) -> int:
@@ -13,7 +14,7 @@ def packed_bytes(rows: int, tokens: int, dim: int, dtype: torch.dtype, bits: int
 
 
 def payload_for(pool: Tensor, pages: Tensor, bits: int, given: Tensor | None = None) -> Tensor:
-    """An empty payload for these pages, or the given one once it is known to fit them."""
+    """Allocates a payload for these pages, or checks the size of the given one and returns it."""
     size = packed_bytes(pages.shape[0], pages.shape[1], pool.shape[2], pool.dtype, bits)
     if given is None:
         return torch.empty(size, dtype=torch.uint8, device=pool.device)
@@ -23,7 +24,7 @@ def payload_for(pool: Tensor, pages: Tensor, bits: int, given: Tensor | None = N
 
 
 def sections(payload: Tensor, pages: Tensor, pool: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the lows and the steps, each [rows, dim + tokens], and of the codes [rows, tokens, bytes]."""
+    """Splits a payload into minimums and steps, each [rows, dim + tokens], and codes [rows, tokens, bytes]."""
     rows, tokens = pages.shape
     groups = rows * (pool.shape[2] + tokens)
     lows, steps, codes = payload.tensor_split([groups * pool.itemsize, groups * (pool.itemsize + 1)])

@@ -1,4 +1,4 @@
-"""The kernels in plain torch: the oracle for the others, and what runs where they cannot."""
+"""The kernels in plain torch. Tests compare the other kernels with these, and they are also the fallback."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "torch reference") -> None:
         self.name = name
         self.device = device
-        # Most CPUs emulate 16-bit arithmetic, many times slower than they do float32.
+        # Most CPUs emulate 16-bit arithmetic, which is many times slower than float32.
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
         self._dtype = dtype
 
@@ -86,21 +86,18 @@ class ReferenceKernels:
         return payload
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
-        payload = payload_for(pool, pages, bits, payload).clone()  # aligned, wherever it arrived
+        payload = payload_for(pool, pages, bits, payload).clone()  # the copy is aligned, and the original may not be
         if not bits:
             pool[pages] = payload.view(pool.dtype).view(*pages.shape, *pool.shape[1:])
             return
         lows, steps, codes = sections(payload, pages, pool)
-        sides = zip(
-            codes.chunk(2, 2) if bits == 8 else (codes & 15, codes >> 4),
-            _scales(lows, steps, pool.shape[2]),
-            strict=True,
-        )
+        halves = codes.chunk(2, 2) if bits == 8 else (codes & 15, codes >> 4)
+        sides = zip(halves, _scales(lows, steps, pool.shape[2]), strict=True)
         pool[pages] = torch.stack([low + side * step for side, (low, step) in sides], 2).to(pool.dtype)
 
 
 def _scales(lows: Tensor, steps: Tensor, dim: int) -> list[tuple[Tensor, Tensor]]:
-    """The low and the step of the keys, by channel, and of the values, by token."""
+    """Returns (minimum, step) for the keys, per channel, and for the values, per token."""
     low, step = lows.float(), ((steps.int() + LEAST_STEP) << 20).view(torch.float32)
     return [(low[:, None, :dim], step[:, None, :dim]), (low[:, dim:, None], step[:, dim:, None])]
 

@@ -1,14 +1,14 @@
-"""Paged attention in Triton. Keys are rotated as they are read, and no sum depends on the order of the programs.
+"""Paged attention in Triton. It applies RoPE to keys as it reads them, and its results are deterministic.
 
-A program serves one KV head of one working set. Its rows are that head's queries: token by token, the whole group.
+Each program handles one KV head of one sequence. Its rows are that head's queries, ordered by token, then by GQA group.
 """
 
 import triton
 import triton.language as tl
 
-_HIDDEN = tl.constexpr(-1e30)
-_VARYING = ["pages", "positions", "mass", "rows", "slots", "window"]
-_VARYING += ["pages_batch", "pages_head", "positions_batch", "positions_head"]
+_MASKED = tl.constexpr(-1e30)
+_UNSPECIALIZED = ["pages", "positions", "mass", "rows", "slots", "window"]
+_UNSPECIALIZED += ["pages_batch", "pages_head", "positions_batch", "positions_head"]
 
 
 @triton.jit
@@ -16,13 +16,13 @@ def _queries(
     queries: tl.tensor, query_positions: tl.tensor, row: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The rows' two halves, their positions (-1 past the end), and their places among all the query heads."""
+    """Loads the rows' two halves, their positions (-1 for padding), and their indices among all query heads."""
     token = tl.program_id(1) // HEADS * (rows // GROUP) + row // GROUP
-    place = (token * HEADS + tl.program_id(1) % HEADS) * GROUP + row % GROUP
+    index = (token * HEADS + tl.program_id(1) % HEADS) * GROUP + row % GROUP
     half = tl.arange(0, HALF)[None, :]
-    at, inside = queries + place[:, None] * DIM + half, (row < rows)[:, None] & (half < DIM // 2)
+    at, inside = queries + index[:, None] * DIM + half, (row < rows)[:, None] & (half < DIM // 2)
     first, second = tl.load(at, inside, 0.0).to(DOT), tl.load(at + DIM // 2, inside, 0.0).to(DOT)
-    return first, second, tl.load(query_positions + token, row < rows, -1), place
+    return first, second, tl.load(query_positions + token, row < rows, -1), index
 
 
 @triton.jit
@@ -40,17 +40,17 @@ def _keys(
 
 @triton.jit
 def _scores(
-    first: tl.tensor, second: tl.tensor, asking: tl.tensor, key_first: tl.tensor, key_second: tl.tensor,
+    first: tl.tensor, second: tl.tensor, query_at: tl.tensor, key_first: tl.tensor, key_second: tl.tensor,
     position: tl.tensor, window: tl.tensor, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     products = tl.dot(first, tl.trans(key_first), input_precision="ieee")
     products = tl.dot(second, tl.trans(key_second), products, input_precision="ieee")
-    age = asking[:, None] - position[None, :]
+    age = query_at[:, None] - position[None, :]
     seen = (age >= 0) & (age < window)
-    return tl.where(seen, products * (DIM**-0.5), _HIDDEN), seen
+    return tl.where(seen, products * (DIM**-0.5), _MASKED), seen
 
 
-@triton.jit(do_not_specialize=[*(name for name in _VARYING if name != "mass"), "split_slots"])
+@triton.jit(do_not_specialize=[*(name for name in _UNSPECIALIZED if name != "mass"), "split_slots"])
 def attend(
     queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     turns: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
@@ -58,31 +58,31 @@ def attend(
     split_slots: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Over one split of the context: outputs [query heads, splits, DIM], and the logs of the softmax's totals."""
+    """Attends to one split of the context. Stores outputs [query heads, splits, DIM], and log-sum-exps in `totals`."""
     batch, head, split = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS, tl.program_id(2)
-    row, across = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 2 * HALF)[None, :]
-    first, second, asking, place = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 2 * HALF)[None, :]
+    first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
     pages += batch * pages_batch + head * pages_head
     positions += batch * positions_batch + head * positions_head
-    latest = tl.max(asking)
-    top, total = tl.full([ROWS], _HIDDEN, tl.float32), tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, 2 * HALF], tl.float32)
+    latest = tl.max(query_at)
+    top, total = tl.full([ROWS], _MASKED, tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, 2 * HALF], tl.float32)
     for start in range(split * split_slots, tl.minimum(slots, (split + 1) * split_slots), SLOTS):
         slot = start + tl.arange(0, SLOTS)
         position = tl.load(positions + slot, slot < slots, 1 << 30)
         visible = position <= latest
         page = tl.load(pages + slot, slot < slots, 0).to(tl.int64)
         key_first, key_second = _keys(pool, page, position, visible, turns, DIM, HALF, DOT)
-        values = tl.load(pool + page[:, None] * (2 * DIM) + DIM + across, visible[:, None] & (across < DIM), 0.0)
-        scores, seen = _scores(first, second, asking, key_first, key_second, position, window, DIM)
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.where(seen, tl.exp(scores - higher[:, None]), 0.0), tl.exp(top - higher)
-        total, top = total * fading + tl.sum(weights, 1), higher
-        mixed = tl.dot(weights.to(DOT), values.to(DOT), mixed * fading[:, None], input_precision="ieee")
+        values = tl.load(pool + page[:, None] * (2 * DIM) + DIM + column, visible[:, None] & (column < DIM), 0.0)
+        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, rescale = tl.where(seen, tl.exp(scores - new_top[:, None]), 0.0), tl.exp(top - new_top)
+        total, top = total * rescale + tl.sum(weights, 1), new_top
+        acc = tl.dot(weights.to(DOT), values.to(DOT), acc * rescale[:, None], input_precision="ieee")
     total = tl.maximum(total, 1e-30)
-    part = place * tl.num_programs(2) + split
+    part = index * tl.num_programs(2) + split
     tl.store(totals + part, top + tl.log(total), row < rows)
-    tl.store(outputs + part[:, None] * DIM + across, mixed / total[:, None], (row < rows)[:, None] & (across < DIM))
+    tl.store(outputs + part[:, None] * DIM + column, acc / total[:, None], (row < rows)[:, None] & (column < DIM))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -90,17 +90,17 @@ def merge(
     parts: tl.tensor, part_totals: tl.tensor, outputs: tl.tensor, totals: tl.tensor, splits: tl.tensor,
     DIM: tl.constexpr, HALF: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Joins one query head's splits."""
-    place, split, across = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, 2 * HALF)
-    logs = tl.load(part_totals + place * splits + split, split < splits, _HIDDEN)
+    """Combines one query head's splits, weighted by their log-sum-exps."""
+    index, split, column = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, 2 * HALF)
+    logs = tl.load(part_totals + index * splits + split, split < splits, _MASKED)
     weights = tl.exp(logs - tl.max(logs))
-    inside = (split < splits)[:, None] & (across < DIM)[None, :]
-    found = tl.load(parts + (place * splits + split)[:, None] * DIM + across[None, :], inside, 0.0)
-    tl.store(outputs + place * DIM + across, tl.sum(found * weights[:, None], 0) / tl.sum(weights), across < DIM)
-    tl.store(totals + place, tl.max(logs) + tl.log(tl.sum(weights)))
+    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    found = tl.load(parts + (index * splits + split)[:, None] * DIM + column[None, :], inside, 0.0)
+    tl.store(outputs + index * DIM + column, tl.sum(found * weights[:, None], 0) / tl.sum(weights), column < DIM)
+    tl.store(totals + index, tl.max(logs) + tl.log(tl.sum(weights)))
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def gather_mass(
     queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     turns: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
@@ -108,7 +108,7 @@ def gather_mass(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
     ROWS: tl.constexpr, SLOTS: tl.constexpr, PEAK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """What some slots got from every row, now that the rows' totals are known."""
+    """Accumulates the attention weights that a tile of slots received. It needs the log-sum-exps from `attend`."""
     batch, head = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS
     slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     position = tl.load(positions + batch * positions_batch + head * positions_head + slot, slot < slots, 1 << 30)
@@ -119,8 +119,8 @@ def gather_mass(
     gathered = tl.load(mass, slot < slots, 0.0)
     for start in range(0, rows, ROWS):
         row = start + tl.arange(0, ROWS)
-        first, second, asking, place = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
-        scores, seen = _scores(first, second, asking, key_first, key_second, position, window, DIM)
-        weights = tl.where(seen, tl.exp(scores - tl.load(totals + place, row < rows, 0.0)[:, None]), 0.0)
+        first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
+        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM)
+        weights = tl.where(seen, tl.exp(scores - tl.load(totals + index, row < rows, 0.0)[:, None]), 0.0)
         gathered = tl.maximum(gathered, tl.max(weights, 0)) if PEAK else gathered + tl.sum(weights, 0)
     tl.store(mass, gathered, slot < slots)

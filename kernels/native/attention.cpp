@@ -1,4 +1,4 @@
-// Paged attention over position-free keys: each key is rotated as it is read, and never written back.
+// Paged attention. Keys are stored before RoPE: each is rotated as it is read, and never written back.
 #include <algorithm>
 #include <cmath>
 
@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr float HIDDEN = -1e30f;  // the score of a key that a query may not see
+constexpr float MASKED = -1e30f;  // the score of a masked key
 
 struct Attention {
   const float* queries;  // [tokens][heads * group][dim], already rotated
@@ -15,12 +15,12 @@ struct Attention {
   int64_t tokens, heads, group, dim;
   const int32_t *pages, *positions;  // [heads][length]; positions ascend
   int64_t page_stride, position_stride, length;
-  const float* turns;
+  const float* turns;  // the RoPE table: each position's cosines, then its sines
   int64_t window;
-  float* out;   // as queries
-  float* mass;  // [heads][length], added to; may be null
+  float* out;   // shaped like queries
+  float* mass;  // [heads][length], accumulates attention weights; may be null
   int64_t mass_stride;
-  bool peak;  // mass keeps each slot's highest probability, not their sum
+  bool peak;  // mass keeps each slot's highest weight instead of the sum
 
   INLINE float gather(float mass, float more) const { return peak ? std::max(mass, more) : mass + more; }
   float scale() const { return 1.0f / std::sqrt(static_cast<float>(dim)); }
@@ -50,7 +50,7 @@ template <class T> struct Head {
   INLINE const T* value(int64_t slot) const { return pool + pages[slot] * 2 * dim + dim; }
 };
 
-// One token: the keys are cut into runs, each with a softmax of its own, and the runs are then merged.
+// Attention for one token (split-KV): each run of keys gets its own softmax, and then the runs are merged.
 template <class T> void decode(const Attention& a, const T* pool) {
   constexpr int64_t RUN = 128;
   const int64_t dim = a.dim, runs = (a.length + RUN - 1) / RUN, stride = RUN + dim + 2;
@@ -66,7 +66,7 @@ template <class T> void decode(const Attention& a, const T* pool) {
     static thread_local std::vector<float> own;
     float *key = scratch(own, dim), scale = a.scale();
 
-    for (int64_t g = 0; g < a.group; g++) std::fill_n(part(g), RUN, HIDDEN);
+    for (int64_t g = 0; g < a.group; g++) std::fill_n(part(g), RUN, MASKED);
     for (int64_t slot = first; slot < end; slot++) {
       head.key(slot, key);
       for (int64_t g = 0; g < a.group; g++)
@@ -97,7 +97,7 @@ template <class T> void decode(const Attention& a, const T* pool) {
 
   for (int64_t query = 0; query < a.heads * a.group; query++) {
     const float* part = parts + query * runs * stride;
-    float top = HIDDEN, total = 0, *out = a.out + query * dim;
+    float top = MASKED, total = 0, *out = a.out + query * dim;
     for (int64_t run = 0; run < runs; run++) top = std::max(top, part[run * stride + RUN + dim]);
     for (int64_t run = 0; run < runs; run++)
       total += std::exp(part[run * stride + RUN + dim] - top) * part[run * stride + RUN + dim + 1];
@@ -117,7 +117,7 @@ template <class T> void decode(const Attention& a, const T* pool) {
 void softmax_columns(float* scores, int64_t count, const float* used) {
   for (int lane = 0; lane < PANEL; lane += LANES) {
     float* column = scores + lane;
-    Floats top = splat(HIDDEN), total{};
+    Floats top = splat(MASKED), total{};
     for (int64_t i = 0; i < count; i++) top = maximum(top, load(column + i * PANEL));
     for (int64_t i = 0; i < count; i++) {
       Floats weight = exponential(load(column + i * PANEL) - top);
@@ -137,7 +137,7 @@ INLINE float highest(const float* row) {
   return found;
 }
 
-// PANEL queries of one KV head, one to a vector lane, so that the softmax never sums across lanes.
+// Attention for PANEL queries of one KV head. Each query has its own SIMD lane, so the softmax never sums across lanes.
 template <class T> void prefill_panel(const Attention& a, const T* pool, int64_t h, int64_t first_query, float* mass) {
   constexpr int64_t RUN = 32;
   const int64_t dim = a.dim, count = std::min<int64_t>(PANEL, a.tokens * a.group - first_query);
@@ -165,8 +165,8 @@ template <class T> void prefill_panel(const Attention& a, const T* pool, int64_t
     for (int r = 0; r < height; r++)
       UNROLL for (int v = 0; v < VECTORS; v++) {
         Floats age = load(position + v * LANES) - static_cast<float>(head.positions[slot + r]);
-        Floats causal = age >= 0.0f ? tile.sums[r][v] : splat(HIDDEN);
-        tile.sums[r][v] = age < static_cast<float>(a.window) ? causal : splat(HIDDEN);
+        Floats causal = age >= 0.0f ? tile.sums[r][v] : splat(MASKED);
+        tile.sums[r][v] = age < static_cast<float>(a.window) ? causal : splat(MASKED);
       }
     tile.write_to(scores + (slot - first) * PANEL);
   });
@@ -222,7 +222,7 @@ bool within(const int32_t* table, int64_t rows, int64_t stride, int64_t length, 
 
 }  // namespace
 
-// Returns 0, having done nothing, if a page is outside the pool or a position outside the table of turns.
+// Returns 0 and does nothing if a page is outside the pool, or a position is outside the RoPE table.
 EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions, int64_t tokens, int64_t heads,
                             int64_t group, int64_t dim, void* pool, int64_t pool_pages, int64_t dtype,
                             const int32_t* pages, int64_t page_stride, const int32_t* positions,

@@ -1,5 +1,5 @@
-// Moves pages between the pool and their stored form, which docs/formats.md describes.
-// These run on the caller's thread alone, beside the model's step.
+// Converts between pages in the pool and their stored format, which docs/formats.md describes.
+// These run only on the calling thread, so that they can overlap with a forward pass.
 #include <algorithm>
 
 #include "simd.h"
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int32_t LEAST_STEP = (127 - 20) * 8;  // as in packing.py
 
-// A step is a float with three bits of mantissa, rounded up so that the highest value still has a code.
+// A step (scale) is a float with three mantissa bits. It is rounded up so that the highest value still has a code.
 INLINE uint8_t step_code(float range, float levels) {
   int32_t rounded = ((bit_cast<uint32_t>(range / levels) & 0x7fffffff) + 0xfffff) >> 20;
   return std::clamp(rounded - LEAST_STEP, 0, 255);
@@ -21,7 +21,7 @@ INLINE uint8_t quantise(float value, float low, float step, float levels) {
   return static_cast<int32_t>(code < levels ? code : levels);
 }
 
-// One KV head's part of a payload. Its lows and steps are first the keys' channels', then the values' tokens'.
+// One KV head's part of a payload. Its minimums (lows) and steps come per key channel first, then per value token.
 template <class T> struct Row {
   uint8_t *lows, *steps, *codes;
 
@@ -32,7 +32,7 @@ template <class T> struct Row {
     codes = payload + rows * groups * (sizeof(T) + 1) + row * tokens * dim * bits / 4;
   }
   INLINE float low(int64_t group) const { return widen(read<T>(lows + group * sizeof(T))); }
-  INLINE void describe(int64_t group, float low, float high, float levels) {
+  INLINE void set_range(int64_t group, float low, float high, float levels) {
     T stored;
     narrow(low, &stored);
     memcpy(lows + group * sizeof(T), &stored, sizeof(T));
@@ -58,10 +58,10 @@ void pack_row(const T* pool, const int32_t* pages, int64_t tokens, int64_t dim, 
     float least = lows[0], most = highs[0];
     for (int lane = 1; lane < LANES; lane++) least = std::min(least, lows[lane]), most = std::max(most, highs[lane]);
     for (; d < dim; d++) least = std::min(least, value[d]), most = std::max(most, value[d]);
-    row.describe(dim + t, least, most, levels);
+    row.set_range(dim + t, least, most, levels);
   }
   float* step = high;
-  for (int64_t d = 0; d < dim; d++) row.describe(d, low[d], high[d], levels), step[d] = step_of(row.steps[d]);
+  for (int64_t d = 0; d < dim; d++) row.set_range(d, low[d], high[d], levels), step[d] = step_of(row.steps[d]);
   for (int64_t t = 0; t < tokens; t++) {
     const float *key = wide + t * 2 * dim, *value = key + dim, least = row.low(dim + t), by = step_of(row.steps[dim + t]);
     uint8_t* __restrict codes = row.codes + t * dim * bits / 4;
@@ -88,10 +88,10 @@ void unpack_row(T* pool, const int32_t* pages, int64_t tokens, int64_t dim, int6
 
 }  // namespace
 
-// Fills the payload from the pages that table[rows][tokens] names or, with `inwards`, the pages from the payload.
-// With no bits they are copied as they are. Returns 0, having done nothing, if a page is outside the pool.
+// Packs the pages in table[rows][tokens] into the payload or, with `unpacking`, fills those pages from the payload.
+// With bits == 0 they are copied exactly. Returns 0 and does nothing if a page is outside the pool.
 EXPORT int64_t evoke_convert(void* pool, int64_t pool_pages, int64_t dtype, const int32_t* table, int64_t rows,
-                             int64_t tokens, int64_t dim, int64_t bits, uint8_t* payload, int64_t inwards) {
+                             int64_t tokens, int64_t dim, int64_t bits, uint8_t* payload, int64_t unpacking) {
   uint32_t highest = 0;  // a negative entry reads as a huge one
   for (int64_t at = 0; at < rows * tokens; at++) highest = std::max<uint32_t>(highest, table[at]);
   if (highest >= pool_pages) return 0;
@@ -100,13 +100,13 @@ EXPORT int64_t evoke_convert(void* pool, int64_t pool_pages, int64_t dtype, cons
     T* pages = static_cast<T*>(pool);
     for (int64_t row = 0; bits && row < rows; row++) {
       Row<T> part(payload, row, rows, tokens, dim, bits);
-      if (inwards) unpack_row(pages, table + row * tokens, tokens, dim, bits, part);
+      if (unpacking) unpack_row(pages, table + row * tokens, tokens, dim, bits, part);
       else pack_row(pages, table + row * tokens, tokens, dim, bits, part);
     }
     const int64_t page_bytes = 2 * dim * sizeof(T);
     for (int64_t at = 0, run; !bits && at < rows * tokens; at += run) {
       for (run = 1; at + run < rows * tokens && table[at + run] == table[at] + run;) run++;
-      if (inwards) memcpy(pages + table[at] * 2 * dim, payload + at * page_bytes, run * page_bytes);
+      if (unpacking) memcpy(pages + table[at] * 2 * dim, payload + at * page_bytes, run * page_bytes);
       else memcpy(payload + at * page_bytes, pages + table[at] * 2 * dim, run * page_bytes);
     }
   });

@@ -1,4 +1,4 @@
-// Which builds this processor can run. Asked of the portable build before any other is loaded.
+// Tells which builds this processor can run. Python asks the portable build before it loads any other.
 #include <cstring>
 
 #include "threads.h"

@@ -1,12 +1,12 @@
-// All of a decoder's layers in one call, as model/decoder.py runs them one kernel at a time. When decoding, the
-// interpreter between some 300 kernels would take a third of the time.
+// Runs all decoder layers in one call; model/decoder.py does the same one kernel at a time. When decoding, Python's
+// overhead between about 300 kernel calls would take a third of the time.
 #include <algorithm>
 
 #include "kernels.h"
 
 namespace {
 
-// These four are laid out in stack.py, where every field is 8 bytes.
+// stack.py builds these four structs as int64 tensors, so every field must be 8 bytes.
 struct Weight {
   void* panels;
   int64_t dtype, inputs, outputs, may_round;
@@ -37,8 +37,8 @@ struct View {
 
 }  // namespace
 
-// Runs x[rows][hidden] through the layers. A view's rows follow the last one's, and positions are places among its
-// slots. The last row of each view that wants it is left at the front of x. Returns 0 if an index is out of range.
+// Runs x[rows][hidden] through the layers. The views' rows are consecutive in x, and a position is an index into its
+// view's slots. The last row of each view with wants_output moves to the front of x. Returns 0 on a bad index.
 EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsilon, float* x, const int32_t* positions,
                             int64_t rows, const View* views, int64_t view_count, void* pool, int64_t pool_slots,
                             int64_t dtype) {
@@ -54,9 +54,9 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
   float *normed = scratch(buffers[0], rows * hidden), *projected = scratch(buffers[1], rows * stride);
   float *queries = scratch(buffers[2], rows * width), *mixed = scratch(buffers[3], rows * width);
   float *gates = scratch(buffers[4], rows * 2 * inner), *gated = scratch(buffers[5], rows * inner);
-  int32_t* counted = scratch(indices, longest + kv_heads * (longest + rows));
-  int32_t *pages = counted + longest, *new_pages = pages + kv_heads * longest;
-  for (int64_t at = 0; at < longest; at++) counted[at] = at;
+  int32_t* iota = scratch(indices, longest + kv_heads * (longest + rows));
+  int32_t *pages = iota + longest, *new_pages = pages + kv_heads * longest;
+  for (int64_t at = 0; at < longest; at++) iota[at] = at;
 
   for (int64_t index = 0; index < count; index++) {
     const Layer& layer = layers[index];
@@ -83,11 +83,11 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
       for (int64_t h = 0; h < kv_heads; h++)
         for (int64_t at = 0; at < view.length; at++) pages[h * view.length + at] = first_page(h) + view.slots[at];
       if (!evoke_attend(queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, pool,
-                        pool_pages, dtype, pages, view.length, counted, 0, view.length, turns, turn_count, layer.window,
+                        pool_pages, dtype, pages, view.length, iota, 0, view.length, turns, turn_count, layer.window,
                         view.mass, view.length, 0, mixed + row * width))
         return 0;
     }
-    if (last) {  // no later layer reads the other tokens
+    if (last) {  // after the last layer, only the rows that need logits matter
       if (!wanted) return 1;
       for (int64_t v = 0, row = -1, kept = 0; v < view_count; v++) {
         row += views[v].rows;

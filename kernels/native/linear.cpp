@@ -1,4 +1,4 @@
-// Matrix products against weights that stay in their stored width; sums are float32.
+// Matrix multiplication. Weights stay in their stored dtype, and sums are float32.
 //
 // Weights come in panels of PANEL output columns: [panels][depth][PANEL], or for bfloat16
 // [panels][depth / 2][PANEL][2], where one shift or mask widens a whole vector. Each output is summed in the
@@ -44,7 +44,7 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const float* x, con
 template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, const BFloat16* panel, int64_t depth) {
   for (int64_t k = 0; k < depth; k += 2) {
     const BFloat16* pairs = panel + k * PANEL;
-    if (ROWS == TILE_ROWS) prefetch_row(pairs);  // a short tile reads so fast that the hardware's own does better
+    if (ROWS == TILE_ROWS) prefetch_row(pairs);  // for short tiles, the hardware prefetcher does better
     __m512i columns[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = _mm512_loadu_si512(pairs + 2 * v * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {

@@ -1,4 +1,4 @@
-// The kernels that treat each token on its own.
+// Kernels that process each token independently: RMSNorm, SwiGLU, RoPE, and writing KV.
 #include <algorithm>
 #include <cmath>
 
@@ -36,7 +36,7 @@ EXPORT void evoke_swiglu(const float* x, int64_t rows, int64_t width, float* out
   });
 }
 
-// Returns 0, having done nothing, if a position is outside the table of turns.
+// Returns 0 and does nothing if a position is outside the RoPE table.
 EXPORT int64_t evoke_rope(const float* x, int64_t rows, int64_t row_stride, int64_t heads, int64_t dim,
                           const int32_t* positions, const float* turns, int64_t turn_count, float* out) {
   if (std::any_of(positions, positions + rows, [=](int32_t at) { return at < 0 || at >= turn_count; })) return 0;
@@ -47,8 +47,8 @@ EXPORT int64_t evoke_rope(const float* x, int64_t rows, int64_t row_stride, int6
   return 1;
 }
 
-// Puts keys and values [rows][heads][dim] into the pages that table[heads][rows] names.
-// Returns 0, having done nothing, if a page is outside the pool.
+// Writes keys and values [rows][heads][dim] into the pages listed in table[heads][rows].
+// Returns 0 and does nothing if a page is outside the pool.
 EXPORT int64_t evoke_write(const float* keys, int64_t key_stride, const float* values, int64_t value_stride,
                            int64_t rows, int64_t heads, int64_t dim, const int32_t* table, void* pool,
                            int64_t pool_pages, int64_t dtype) {

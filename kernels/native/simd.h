@@ -124,7 +124,7 @@ INLINE float dot(const float* a, const float* b, int64_t count) {
   return total;
 }
 
-// RoPE on one head: pairs (i, i + dim/2) turn by the angles whose cosines, then sines, are in `turn`.
+// RoPE on one head: rotates each pair (i, i + dim/2). `turn` holds the angles' cosines, then their sines.
 template <class T> INLINE void rotate(const T* from, const float* turn, int64_t dim, float* to) {
   int64_t half = dim / 2, i = 0;
   for (; i + LANES <= half; i += LANES) {

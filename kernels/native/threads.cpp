@@ -8,7 +8,7 @@
 
 namespace {
 
-// Long enough to bridge the Python between two kernels, short enough that an idle engine sleeps.
+// Workers spin this long: enough to cover the Python code between two kernels, yet an idle engine soon sleeps.
 constexpr auto SPIN = std::chrono::microseconds(300);
 
 inline void relax() {
@@ -24,7 +24,7 @@ struct Pool {
   std::condition_variable wake;
   int64_t workers = 0;
   std::atomic<int> sleepers{0};
-  // Claiming a task comes before reading the job, and the job cannot end while a claimed task is unfinished.
+  // A worker claims a task before it reads the job's fields, and the job cannot end while a claimed task is unfinished.
   alignas(64) std::atomic<int64_t> unclaimed{0};
   std::atomic<int64_t> unfinished{0};
   int64_t count = 0;
@@ -74,7 +74,7 @@ void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
   pool.drain();
   for (int spins = 0; pool.unfinished.load() > 0; spins++) {
     if (spins < 2000) relax();
-    else std::this_thread::yield();  // a worker lost its core in mid-task
+    else std::this_thread::yield();  // a worker was preempted in the middle of a task
   }
 }
 

@@ -8,13 +8,13 @@
 
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
 
-// Calls body(0) ... body(count - 1) on all threads. How work is cut never depends on their number,
-// so neither do results.
+// Calls body(0) ... body(count - 1) across all threads. The split into tasks never depends on the thread count,
+// so results do not either.
 template <class Body> void parallel_for(int64_t count, Body body) {
   run_tasks(count, [](void* context, int64_t index) { (*static_cast<Body*>(context))(index); }, &body);
 }
 
-// Room for `count` values on a cache-line boundary, in a buffer that is kept between calls.
+// Returns space for `count` values, aligned to a cache line, in a buffer that is reused between calls.
 template <class T> T* scratch(std::vector<T>& buffer, int64_t count) {
   if (static_cast<int64_t>(buffer.size()) < count + 64) buffer.resize(count + 64);
   return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(buffer.data()) + 63) & ~uintptr_t{63});

@@ -1,4 +1,4 @@
-// The register tile behind every matrix product: a few rows against one panel of columns.
+// The register tile that every matrix multiplication uses: a few rows times one panel of columns.
 #pragma once
 
 #include <type_traits>

@@ -16,7 +16,7 @@ from tests.oracle import Oracle
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"hidden_act": "gelu"}, "activation"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type is 'dynamic'"),
-        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "code of its own"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "needs custom code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         ({"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 200}, "does not fit in cpu memory"),
     ],

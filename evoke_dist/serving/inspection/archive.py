@@ -1,4 +1,4 @@
-"""A session's log as one file. docs/formats.md describes it."""
+"""The file format of `evoke admin export` and `import`: one session's log. See docs/formats.md."""
 
 import hashlib
 import struct
@@ -27,14 +27,14 @@ def write(log: pb.LogName, entries: Iterable[pb.LogEntry]) -> Iterator[bytes]:
 
 
 def read(archive: bytes) -> tuple[pb.LogName, list[pb.LogEntry]]:
-    """Only one whose log replays."""
+    """Parses an archive, and checks that its log can be replayed."""
     if not archive.startswith(_MAGIC):
         raise InputError("the file is not a session that `evoke admin export` wrote")
     if not archive.startswith(_MAGIC + _VERSION):
         raise InputError("the archive has a newer format: upgrade evoke-dist")
     body, frames = memoryview(archive)[:-_DIGEST_BYTES], []
     if hashlib.sha256(body).digest() != archive[-_DIGEST_BYTES:]:
-        raise InputError("the archive is damaged, or cut short")
+        raise InputError("the archive is damaged or truncated")
     try:
         at = len(_MAGIC + _VERSION)
         while at < len(body):

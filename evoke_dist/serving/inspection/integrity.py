@@ -1,4 +1,4 @@
-"""Checks every store, and mends what other replicas can."""
+"""Verifies every store's data, and repairs damage from other replicas."""
 
 import time
 from collections import Counter
@@ -18,15 +18,13 @@ _POLL_SECONDS = 0.5
 
 def verify(cluster: Cluster) -> pb.Verification:
     members = cluster.pool().members
-    findings, addresses = _findings(members), members.roster.addresses
+    findings, addresses = _check_stores(members), members.roster.addresses
     unchecked = [address for id, address in addresses.items() if id not in findings]
     result = pb.Verification(unchecked_stores=[*unchecked, *sorted(members.roster.absent)])
     for id, found in sorted(findings.items()):
-        result.blocks, result.logs, store = (
-            result.blocks + found.blocks,
-            result.logs + found.logs,
-            addresses.get(id, id),
-        )
+        store = addresses.get(id, id)
+        result.blocks += found.blocks
+        result.logs += found.logs
         if found.log_file_is_broken:
             result.damage.add(store=store, kind="file", what="logs/data.mdb")
         for key in found.damaged_blocks:
@@ -38,21 +36,21 @@ def verify(cluster: Cluster) -> pb.Verification:
 
 
 def repair(cluster: Cluster) -> pb.Verification:
-    """Blocks that were removed come back by rebalancing."""
+    """Repairs logs, and deletes damaged blocks. Rebalancing then copies those blocks back from other replicas."""
     members = cluster.pool().members
-    addresses = members.roster.addresses  # a broken store may be back before the others have answered
-    by_store = _findings(members, removes_damaged_blocks=True)
+    addresses = members.roster.addresses  # read first: a broken store may restart during the check
+    by_store = _check_stores(members, removes_damaged_blocks=True)
     if broken := [id for id, found in by_store.items() if found.log_file_is_broken]:
         _await_restart(cluster, broken, addresses)
         checked = {id: found for id, found in by_store.items() if id not in broken}
-        by_store = checked | _findings(members, skipped=checked, removes_damaged_blocks=True)
+        by_store = checked | _check_stores(members, skipped=checked, removes_damaged_blocks=True)
     findings = by_store.values()
     upkeep.mend_logs(members, [header for found in findings for header in found.damaged_logs])
     if upkeep.repair_logs(members) and members.roster.log_copies > 1 and not members.roster.absent:
-        # Each log now has all its replicas, so a header that just one store has damaged is a leftover.
+        # Every log now has all its replicas, so a damaged header on just one store is an orphan.
         ids = Counter(header.id for found in findings for header in found.damaged_logs if not header.log.name)
-        if leftovers := [id for id, stores in ids.items() if stores == 1]:
-            _findings(members, dropped_headers=leftovers)
+        if orphans := [id for id, stores in ids.items() if stores == 1]:
+            _check_stores(members, dropped_headers=orphans)
     cluster.repair_again()
     result = verify(cluster)
     damaged = len(broken) + sum(len(found.damaged_blocks) + len(found.damaged_logs) for found in findings)
@@ -61,7 +59,7 @@ def repair(cluster: Cluster) -> pb.Verification:
 
 
 def _await_restart(cluster: Cluster, store_ids: list[str], before: Mapping[str, str]) -> None:
-    """A store rebuilds a broken file by itself, and comes back at another address."""
+    """Waits for stores with a broken log file. Each rebuilds the file itself, and restarts at a new address."""
     deadline = time.monotonic() + _RESTART_SECONDS
     while time.monotonic() < deadline and not any(node.errors for node in cluster.nodes()):
         now = cluster.pool().members.roster.addresses
@@ -70,7 +68,7 @@ def _await_restart(cluster: Cluster, store_ids: list[str], before: Mapping[str, 
         time.sleep(_POLL_SECONDS)
 
 
-def _findings(members: Members, skipped: Container[str] = (), **asked: Any) -> dict[str, store_pb2.Findings]:
+def _check_stores(members: Members, skipped: Container[str] = (), **asked: Any) -> dict[str, store_pb2.Findings]:
     check = store_pb2.Check(**asked)
     links = [link for link in members.reachable(ANSWER_SECONDS) if link.store_id not in skipped]
     return members.ask(links, lambda link: link.call("Verify", check, _VERIFY_SECONDS)).results

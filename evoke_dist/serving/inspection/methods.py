@@ -1,4 +1,4 @@
-"""The Inspection service's methods. Each first settles what its caller may see."""
+"""The methods of the Inspection gRPC service. Each one first checks what its caller is allowed to see."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -15,13 +15,13 @@ from evoke_dist.transport import inspection_pb2 as pb
 
 @dataclass(frozen=True)
 class Methods:
-    """Made for each call."""
+    """The context of one gRPC call. A new instance is created for each call."""
 
     cluster: Cluster
     catalog: Catalog
     events: Events
     caller: Caller
-    awaited: Callable[[], bool]
+    awaited: Callable[[], bool]  # whether the client is still connected
 
     def _identity(self, session: pb.SessionName) -> Identity:
         tenant = self.caller.acting_for(session.tenant)
@@ -41,9 +41,8 @@ class Inspection(Methods):
         return view.mapped(self.catalog.view(self._identity(request)))
 
     def ListBlocks(self, request: pb.BlocksRequest) -> pb.Blocks:
-        return view.page_of_blocks(
-            self.catalog.view(self._identity(request.session)), request.page_size, request.page_token
-        )
+        session = self.catalog.view(self._identity(request.session))
+        return view.page_of_blocks(session, request.page_size, request.page_token)
 
     def GetBlock(self, request: pb.BlockRequest) -> pb.Block:
         identity = self._identity(request.session) if request.session.name else None
@@ -53,9 +52,9 @@ class Inspection(Methods):
         return view.explanation(self.catalog.view(self._identity(request)))
 
     def ListEvents(self, request: pb.EventsRequest) -> Iterator[pb.Event]:
-        shown, name = self._shown(request.session.tenant), request.session.name
+        visible, name = self._shown(request.session.tenant), request.session.name
         for entry in self.events.read(
-            lambda entry: shown(entry.tenant) and name in ("", entry.session),
+            lambda entry: visible(entry.tenant) and name in ("", entry.session),
             request.last,
             lambda: request.follow and self.awaited(),
         ):

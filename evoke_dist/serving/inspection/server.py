@@ -1,4 +1,4 @@
-"""A gRPC listener: the two services behind their keys, with reflection and health."""
+"""The gRPC server for the Inspection and Admin services, with API keys, reflection and health checks."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +19,8 @@ from evoke_dist.serving.inspection.methods import Inspection, Methods
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import rpc
 
-_CALLS = 64  # at once; more are refused
-_LARGEST_REQUEST_BYTES = 4 << 20
+_MAX_CALLS = 64  # further concurrent calls are rejected
+_MAX_REQUEST_BYTES = 4 << 20
 _SERVICES = {pb.DESCRIPTOR.services_by_name[kind.__name__]: kind for kind in (Inspection, Admin)}
 
 
@@ -30,8 +30,8 @@ class Listener:
     ) -> None:
         access.check_host(host)
 
-        def admit(method: str, authorization: str) -> None:
-            if method != f"/{health.SERVICE_NAME}/Check":  # probes have no key
+        def authenticate(method: str, authorization: str) -> None:
+            if method != f"/{health.SERVICE_NAME}/Check":  # health probes have no API key
                 access.caller(authorization)
 
         def implement(kind: type[Methods], name: str) -> rpc.Handler:
@@ -41,12 +41,10 @@ class Listener:
 
             return handle
 
-        handlers = [
-            rpc.handlers(service, functools.partial(implement, kind), {}) for service, kind in _SERVICES.items()
-        ]
-        options = dict(rpc.OPTIONS) | {"grpc.max_receive_message_length": _LARGEST_REQUEST_BYTES}
-        threads = ThreadPoolExecutor(_CALLS, "evoke-inspect")
-        self._server = grpc.server(threads, handlers, [rpc.Gate(admit)], list(options.items()), _CALLS)
+        handlers = [rpc.handlers(each, functools.partial(implement, kind), {}) for each, kind in _SERVICES.items()]
+        options = dict(rpc.OPTIONS) | {"grpc.max_receive_message_length": _MAX_REQUEST_BYTES}
+        threads = ThreadPoolExecutor(_MAX_CALLS, "evoke-inspect")
+        self._server = grpc.server(threads, handlers, [rpc.Gate(authenticate)], list(options.items()), _MAX_CALLS)
         self._health, self._names = health.HealthServicer(), [service.full_name for service in _SERVICES]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)

@@ -1,4 +1,4 @@
-"""One session at one moment, and the ways to show it."""
+"""A snapshot of one session, and its conversions to inspection messages."""
 
 import itertools
 import re
@@ -17,18 +17,19 @@ from evoke_dist.store.members import Members
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2, wire
 
-_BLOCKS_PER_PAGE = 4000  # at most, and by default
+_BLOCKS_PER_PAGE = 4000  # the default and the maximum
 
 
 @dataclass(frozen=True)
 class Stores:
-    """Those that answer, for the length of one call."""
+    """The stores that are reachable during one call."""
 
     members: Members
     links: list[Link]
 
     @property
     def silent(self) -> int:
+        """The number of stores that did not answer."""
         return len(self.members.links) + len(self.members.roster.absent) - len(self.links)
 
 
@@ -44,7 +45,7 @@ class View:
         return [span for span in self.transcript.spans.values() if not span.framing]
 
     def located(self, blocks: list[Summary]) -> list[tuple[str, dict[str, store_pb2.Location]]]:
-        """Each block's best tier, and its copies."""
+        """Returns, for each block, the fastest tier that holds it and its replicas by store id."""
         stores, found = self.stores, []
         copies = survey.stat(stores.members, stores.links, [block.key for block in blocks if block.key])
         for block in blocks:
@@ -62,6 +63,7 @@ class View:
 
 
 def listed(view: View) -> pb.Session:
+    """The session's summary, as `evoke inspect sessions` lists it."""
     transcript, header, glimpse = view.transcript, view.header, view.glimpse
     if not transcript.setup:
         raise NotFoundError(f"there is no session {header.log.name!r}")
@@ -81,11 +83,11 @@ def listed(view: View) -> pb.Session:
 
 
 def mapped(view: View) -> pb.Session:
+    """The session's summary, plus the runs of blocks in each tier for each source."""
     session, blocks, messages = listed(view), view.blocks, view.transcript.messages
     placed = zip(blocks, (tier for tier, _ in view.located(blocks)), strict=True)
-    for (source, pinned), inside in itertools.groupby(
-        placed, lambda it: (it[0].source, messages[it[0].message].pinned)
-    ):
+    by_source = itertools.groupby(placed, lambda it: (it[0].source, messages[it[0].message].pinned))
+    for (source, pinned), inside in by_source:
         part = session.parts.add(source=source or "", pinned=pinned)
         for tier, pairs in itertools.groupby(inside, lambda it: it[1]):
             run = [block for block, _ in pairs]
@@ -97,16 +99,17 @@ def mapped(view: View) -> pb.Session:
 
 def page_of_blocks(view: View, page_size: int, page_token: str) -> pb.Blocks:
     if not re.fullmatch(r"[0-9]{0,19}", page_token):
-        raise InputError("the page token is not one that this list gave")
+        raise InputError("the page token is not valid: use the one from the previous page")
     later = [block for block in view.blocks if block.id > int(page_token or -1)]
     chosen = later[: min(page_size or _BLOCKS_PER_PAGE, _BLOCKS_PER_PAGE)]
     page = pb.Blocks(next_page_token=str(chosen[-1].id) if len(chosen) < len(later) else "")
-    _fill(page, view, chosen)
+    _add_blocks(page, view, chosen)
     return page
 
 
 def scored(view: View, block: Summary) -> pb.Block:
-    _fill(page := pb.Blocks(), view, [block])
+    """One block's details, with the components of its eviction score."""
+    _add_blocks(page := pb.Blocks(), view, [block])
     transcript, (shown,) = view.transcript, page.blocks
     assert transcript.setup
     attended = [each for each in view.blocks if each.usage.last_turn == transcript.turns > 0 < each.usage.attention]
@@ -122,7 +125,7 @@ def explanation(view: View) -> pb.Explanation:
     return pb.Explanation(**max(traces, key=lambda trace: trace["time"]))
 
 
-def _fill(page: pb.Blocks, view: View, blocks: list[Summary]) -> None:
+def _add_blocks(page: pb.Blocks, view: View, blocks: list[Summary]) -> None:
     transcript, addresses = view.transcript, {link.store_id: link.channel.address for link in view.stores.links}
     assert transcript.setup
     codec, raw_bytes = transcript.setup.codec, transcript.setup.token_bytes
@@ -142,6 +145,5 @@ def _fill(page: pb.Blocks, view: View, blocks: list[Summary]) -> None:
             priority=block.priority,
         )
         for id, place in sorted(places.items()):
-            shown.replicas.add(
-                store=id, address=addresses[id], tier=wire.TIERS[place.tier], size_bytes=place.size_bytes
-            )
+            stored_tier = wire.TIERS[place.tier]
+            shown.replicas.add(store=id, address=addresses[id], tier=stored_tier, size_bytes=place.size_bytes)
