@@ -1,5 +1,6 @@
 """Seeded texts for the benchmarks: real prose, a synthetic chat, and similar facts to hide in them."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -74,13 +75,10 @@ def subjects(seed: int, count: int) -> list[str]:
 def paragraphs(seed: int, tokens: int, count_tokens: CountTokens) -> list[str]:
     """Paragraphs of Python's language reference, with the topics shuffled by the seed."""
 
-    def endless() -> Iterator[str]:
-        rng = random.Random(seed)
-        while True:
-            for topic in rng.sample(sorted(topics), len(topics)):
-                yield from filter(str.strip, topics[topic].split("\n\n"))
-
-    return _take_tokens(endless(), tokens, lambda paragraph: count_tokens(paragraph + "\n\n"))
+    rng = random.Random(seed)
+    shuffled = (topic for _ in itertools.count() for topic in rng.sample(sorted(topics), len(topics)))
+    endless = (paragraph for topic in shuffled for paragraph in topics[topic].split("\n\n") if paragraph.strip())
+    return _take_tokens(endless, tokens, lambda paragraph: count_tokens(paragraph + "\n\n"))
 
 
 def prose(seed: int, tokens: int, count_tokens: CountTokens, planted: Sequence[str] = ()) -> str:

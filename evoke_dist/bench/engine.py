@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -21,20 +22,8 @@ from evoke_dist.telemetry.machine import usable_cores
 
 _NEW_TOKENS = 64
 _LIMIT = "physical limit"
+_AS_PROMPT = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
 _PAUSE_SECONDS = 0.2  # lets the other engine's threads stop spinning
-
-
-class _TimingStreamer:
-    """A transformers streamer that records the time of the prompt and of each new token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: ShowProgress) -> Report:
@@ -56,9 +45,8 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: ShowProg
         for done, (repeat, tokens) in enumerate(rounds):
             show(Progress("Generating", done, len(rounds)))
             text = corpus.exactly(repeat, tokens, tokenizer)
-            prompt = tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt", return_dict=True
-            ).to(engine.device)
+            chat = [{"role": "user", "content": text}]
+            prompt = tokenizer.apply_chat_template(chat, **_AS_PROMPT).to(engine.device)
             measured = {name: _transformers(baseline, prompt) for name, baseline in baselines.items()}
             measured["evoke"] = _evoke(client.session(f"engine {tokens}", budget=tokens + 4 * _NEW_TOKENS), text)
             operations = 2 * (shape.parameters - 2 * head + tokens * shape.layers * shape.heads * shape.head_dim)
@@ -87,10 +75,12 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: ShowProg
 
 def _transformers(model: Any, prompt: Any) -> tuple[float, float]:
     time.sleep(_PAUSE_SECONDS)
-    clock, length = _TimingStreamer(), {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    times, length = list[float](), {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    # generate() calls the streamer once for the prompt, then once for each new token.
+    streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     with torch.inference_mode():
-        model.generate(**prompt, do_sample=False, streamer=clock, **length)
-    started, first, *_, last = clock.times
+        model.generate(**prompt, do_sample=False, streamer=streamer, **length)
+    started, first, *_, last = times
     return prompt["input_ids"].shape[1] / (first - started), (_NEW_TOKENS - 1) / (last - first)
 
 

@@ -34,15 +34,13 @@ def first_token(model: str, long_tokens: int, repeats: int, show: ShowProgress) 
         for repeat in range(repeats):  # the cases alternate, so that noise affects all of them equally
             show(Progress("Asking", repeat, repeats))
             question = corpus.question(repeat)
-            _first_token_ms(small, question, sources="wanted")
-            times[f"{_RECALLED_TOKENS} recalled tokens, hot"].append(_first_token_ms(small, question, sources="wanted"))
+            _ttft_ms(small, question, sources="wanted")
+            times[f"{_RECALLED_TOKENS} recalled tokens, hot"].append(_ttft_ms(small, question, sources="wanted"))
             small.release()
             small.info()  # reopens the session, so that only its KV is remote
-            times[f"{_RECALLED_TOKENS} recalled tokens, remote"].append(
-                _first_token_ms(small, question, sources="wanted")
-            )
+            times[f"{_RECALLED_TOKENS} recalled tokens, remote"].append(_ttft_ms(small, question, sources="wanted"))
             for tokens, session in sessions.items():
-                times[f"{tokens:,} tokens of context"].append(_first_token_ms(session, question))
+                times[f"{tokens:,} tokens of context"].append(_ttft_ms(session, question))
         for repeat in range(repeats):
             show(Progress("Prefilling", repeat, repeats))
             untiered, tiered = (corpus.exactly(10 + 2 * repeat + side, _RECALLED_TOKENS, tokenizer) for side in (0, 1))
@@ -50,7 +48,7 @@ def first_token(model: str, long_tokens: int, repeats: int, show: ShowProgress) 
             stats = client.session(f"bare {repeat}").ask(untiered, 1, remember=False).stats
             times["new text, the model's passes alone"].append(1000 * stats.prefill_seconds)
             client.session(f"before {repeat}").ask(untiered, 1)  # its blocks are still being saved during the next call
-            times["new text, tiered"].append(_first_token_ms(client.session(f"new {repeat}"), tiered, remember=True))
+            times["new text, tiered"].append(_ttft_ms(client.session(f"new {repeat}"), tiered, remember=True))
     report.plotted = times
     report.rows = [{"case": name, "milliseconds": spread(runs)} for name, runs in times.items()]
     hot, remote, short, long, bare, stored = map(statistics.median, times.values())
@@ -62,7 +60,7 @@ def first_token(model: str, long_tokens: int, repeats: int, show: ShowProgress) 
     return report
 
 
-def _first_token_ms(session: Session, question: str, remember: bool = False, **options: Any) -> float:
+def _ttft_ms(session: Session, question: str, remember: bool = False, **options: Any) -> float:
     started = time.perf_counter()
     times = [time.perf_counter() for _ in session.stream(question, 1, remember, ignore_eos=True, **options)]
     return 1000 * ([*times, time.perf_counter()][0] - started)

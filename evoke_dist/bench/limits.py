@@ -20,19 +20,15 @@ def read_bytes_per_second(device: str) -> float:
     """Memory bandwidth: the faster of torch's sum and our matrix-vector product, on data larger than any cache."""
     matrix = torch.ones(1 << 16, 1 << 11, device=device)
     multiply, row = best_kernels(matrix.device, matrix.dtype).linear(matrix, None), matrix[:1]
-    return matrix.nbytes / min(
-        _best_seconds(lambda: matrix.sum().item()), _best_seconds(lambda: multiply(row)[0, 0].item())
-    )
+    ours, theirs = _fastest(lambda: multiply(row)[0, 0].item()), _fastest(lambda: matrix.sum().item())
+    return matrix.nbytes / min(ours, theirs)
 
 
 def operations_per_second(device: str, dtype: torch.dtype) -> float:
     """Compute throughput: the faster of torch's and our own multiplication of large matrices."""
     kernels, matrix = best_kernels(torch.device(device), dtype), torch.ones(1536, 1536, device=device, dtype=dtype)
     multiply, x = kernels.linear(matrix, None), matrix.to(kernels.activation_dtype)
-    ours, theirs = (
-        _best_seconds(lambda: multiply(x)[0, 0].item()),
-        _best_seconds(lambda: (matrix @ matrix)[0, 0].item()),
-    )
+    ours, theirs = _fastest(lambda: multiply(x)[0, 0].item()), _fastest(lambda: (matrix @ matrix)[0, 0].item())
     return 2 * len(matrix) ** 3 / min(ours, theirs)
 
 
@@ -41,7 +37,7 @@ def copy_seconds(size_bytes: int) -> float:
     source, target = np.ones((2, _REPEATS, cores := usable_cores(), size_bytes // cores), np.uint8)
     rounds = zip(target, source, strict=True)
     with ThreadPoolExecutor(cores) as threads:
-        return _best_seconds(lambda: list(threads.map(np.copyto, *next(rounds))))
+        return _fastest(lambda: list(threads.map(np.copyto, *next(rounds))))
 
 
 def disk_seconds(path: Path, size_bytes: int) -> float:
@@ -59,5 +55,5 @@ def drop_page_cache(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _best_seconds(work: Callable[[], object]) -> float:
+def _fastest(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=_REPEATS))

@@ -6,9 +6,9 @@ import multiprocessing
 import tempfile
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 from evoke_dist.store.server import Limits, StoreServer
 
@@ -16,8 +16,7 @@ _LIMITS = Limits(warm_bytes=2 << 30, cold_bytes=4 << 30, log_bytes=1 << 30)
 _START_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class RunningStore:
+class RunningStore(NamedTuple):
     store_id: str
     address: str
     pid: int

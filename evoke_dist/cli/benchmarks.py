@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
 from evoke_dist.bench.report import Report, write_to_page
 from evoke_dist.cli import display, tables
@@ -17,22 +17,23 @@ from evoke_dist.errors import EvokeError, InputError
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWERING_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-Model = Annotated[str, typer.Option(metavar="ID_OR_DIR")]
-Count = Annotated[int, typer.Option(min=1)]
-TextTokens = Annotated[int, typer.Option(min=4000)]
-Lengths = Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. [default: 512 and 2048]")]
-LocomoPath = Annotated[Path, typer.Argument(help="LoCoMo's JSON file, or a folder of such files.")]
+Model = Annotated[str, Option(metavar="ID_OR_DIR")]
+Count = Annotated[int, Option(min=1)]
+TextTokens = Annotated[int, Option(min=4000)]
+Lengths = Annotated[list[int] | None, Option(min=1, help="Repeatable. [default: 512 and 2048]")]
+TimedTurns = Annotated[int, Option(min=1, help="How many turns to time.")]
+LocomoPath = Annotated[Path, Argument(help="LoCoMo's JSON file, or a folder of such files.")]
 
-app = typer.Typer(help="Measure speed and recall against their targets.", no_args_is_help=True, rich_markup_mode=None)
+app = Typer(help="Measure speed and recall against their targets.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command()
 def recall(
     model: Model = ANSWERING_MODEL,
-    seed: Annotated[list[int] | None, typer.Option(help="Repeatable. [default: 0, 1 and 2]")] = None,
+    seed: Annotated[list[int] | None, Option(help="Repeatable. [default: 0, 1 and 2]")] = None,
     tokens: TextTokens = 12_000,
     budget: Count = 1024,
-    hard: Annotated[bool, typer.Option(help="Also ask follow-ups and other hard questions (first seed only).")] = True,
+    hard: Annotated[bool, Option(help="Also ask follow-ups and other hard questions (first seed only).")] = True,
     as_json: Json = False,
 ) -> Report:
     """Find 20 similar facts hidden in prose and in a chat."""
@@ -66,7 +67,7 @@ def full(model: Model = SMALL_MODEL, tokens: Count = 7000, repeats: Count = 3, a
 @app.command()
 def latency(
     model: Model = SMALL_MODEL,
-    tokens: Annotated[int, typer.Option(min=20_000)] = 100_000,
+    tokens: Annotated[int, Option(min=20_000)] = 100_000,
     repeats: Count = 21,
     as_json: Json = False,
 ) -> Report:
@@ -75,9 +76,7 @@ def latency(
 
 
 @app.command()
-def chat(
-    model: Model = SMALL_MODEL, turns: Annotated[int, typer.Option(min=40)] = 200, as_json: Json = False
-) -> Report:
+def chat(model: Model = SMALL_MODEL, turns: Annotated[int, Option(min=40)] = 200, as_json: Json = False) -> Report:
     """Time the first token of each turn of long chats over HTTP."""
     return _run("latency:long_chats", as_json, model, turns)
 
@@ -115,12 +114,7 @@ def transfer(repeats: Count = 21, as_json: Json = False) -> Report:
 
 
 @app.command()
-def prefetch(
-    path: LocomoPath,
-    model: Model = SMALL_MODEL,
-    turns: Annotated[int, typer.Option(min=1, help="How many turns to time.")] = 100,
-    as_json: Json = False,
-) -> Report:
+def prefetch(path: LocomoPath, model: Model = SMALL_MODEL, turns: TimedTurns = 100, as_json: Json = False) -> Report:
     """Replay conversations with prefetching, compared with LRU and with no prefetching."""
     return _run("prefetch:run", as_json, path, model, turns)
 
@@ -129,17 +123,15 @@ def prefetch(
 def locomo(
     path: LocomoPath,
     model: Model = ANSWERING_MODEL,
-    policy: Annotated[list[str] | None, typer.Option(help="Repeatable. Also takes `retrieval`. [default: all]")] = None,
-    budget: Annotated[list[int] | None, typer.Option(help="Repeatable. [default: 1024]")] = None,
-    codec: Annotated[list[str] | None, typer.Option(help="Repeatable. [default: raw]")] = None,
-    conversations: Annotated[int | None, typer.Option(min=1, help="Use only this many conversations.")] = None,
-    questions: Annotated[int | None, typer.Option(min=1, help="Sample this many questions in total.")] = None,
-    cut: Annotated[
-        int | None, typer.Option(min=500, metavar="TOKENS", help="Truncate each conversation, so that `full` can run.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="The seed for sampling questions.")] = 0,
+    policy: Annotated[list[str] | None, Option(help="Repeatable. Also takes `retrieval`. [default: all]")] = None,
+    budget: Annotated[list[int] | None, Option(help="Repeatable. [default: 1024]")] = None,
+    codec: Annotated[list[str] | None, Option(help="Repeatable. [default: raw]")] = None,
+    conversations: Annotated[int | None, Option(min=1, help="Use only this many conversations.")] = None,
+    questions: Annotated[int | None, Option(min=1, help="Sample this many questions in total.")] = None,
+    cut: Annotated[int | None, Option(min=500, metavar="TOKENS", help="Truncate each conversation for `full`.")] = None,
+    seed: Annotated[int, Option(help="The seed for sampling questions.")] = 0,
     output: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where the JSON and the plot go. Answers already there are reused.")
+        Path, Option(metavar="DIR", help="Where the JSON and the plot go. Answers already there are reused.")
     ] = Path("locomo-results"),
     as_json: Json = False,
 ) -> None:
@@ -153,11 +145,9 @@ def locomo(
 
 @app.command("all")
 def everything(
-    only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
-    locomo_path: Annotated[
-        Path | None, typer.Option("--locomo", metavar="PATH", help="LoCoMo's data. `prefetch` is skipped without it.")
-    ] = None,
-    output: Annotated[Path, typer.Option(metavar="PAGE")] = Path("docs/performance.md"),
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
+    locomo_path: Annotated[Path | None, Option("--locomo", metavar="PATH", help="Needed for `prefetch`.")] = None,
+    output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
 ) -> None:
     """Run every benchmark except `locomo` with its defaults, and write the tables and plots into a Markdown page."""
     standalone = (engine, sessions, full, restore, latency, chat, search, listing, read, share, transfer, recall)
@@ -173,7 +163,7 @@ def everything(
         except EvokeError as error:  # for example, Redis is missing; the other benchmarks can still run
             failed = True
             display.note(f"{name} did not run: {error}")
-    raise typer.Exit(failed)
+    raise Exit(failed)
 
 
 def _run(function: str, as_json: bool, *arguments: object) -> Report:

@@ -21,38 +21,33 @@ from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
 if TYPE_CHECKING:
     from evoke_dist.client import Session
 
-_SETTINGS = ("budget", "policy", "codec", "model", "dtype", "data_dir", "address")
+_SESSION_FLAGS = ("session", "budget", "policy", "codec", "pin", "system", "model", "dtype", "data_dir", "address")
 _CHAT_HELP = (
     "/add FILE reads a file, /remove NAME forgets one, /all QUESTION asks about everything, /quit or Ctrl-D leaves. "
     "Ctrl-C stops a reply."
 )
 
 
-@options.with_settings(*_SETTINGS)
+@options.with_flags(*_SESSION_FLAGS)
 def ask(
     files: options.Files = None,
     *,
     questions: Annotated[list[str], Option("--question", "-q", metavar="QUESTION", help="Repeatable.")],
-    session: options.SessionName = None,
-    pin: options.Pinned = None,
-    system: options.System = None,
     max_tokens: options.MaxTokens = Question.max_tokens,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
-    scope: Annotated[
-        str, Option(metavar="recall|all", help="Answer from the matching blocks, or from all.")
-    ] = "recall",
+    scope: Annotated[str, Option(metavar="recall|all", help="Use the matching blocks, or all of them.")] = "recall",
     source: Annotated[list[str] | None, Option(metavar="NAME", help="Answer from these sources only.")] = None,
     remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
     as_json: options.Json = False,
-    **settings: Any,
+    **flags: Any,
 ) -> None:
     """Read files, and answer questions about them."""
     sampling, sources = (temperature, top_p, seed, tuple(stop or ())), tuple(source) if source else None
     asked = [Question(text, max_tokens, remember, *sampling, scope=scope, sources=sources) for text in questions]
-    with _open_session(session, system, files, pin, **settings) as opened:
+    with _open_session(files, **flags) as opened:
         for question in asked:
             if not as_json:
                 _stream_answer(opened, question)
@@ -61,23 +56,20 @@ def ask(
             print(json.dumps(reply.as_result(question.text)), flush=True)
 
 
-@options.with_settings(*_SETTINGS)
+@options.with_flags(*_SESSION_FLAGS)
 def chat(
     files: options.Files = None,
-    session: options.SessionName = None,
-    pin: options.Pinned = None,
-    system: options.System = None,
     max_tokens: options.MaxTokens = 512,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
-    **settings: Any,
+    **flags: Any,
 ) -> None:
     """Chat with the model. The conversation may grow past the model's context window."""
     template = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
-    with _open_session(session, system, files, pin, finishes=False, **settings) as opened:
-        display.note(_CHAT_HELP if session else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
+    with _open_session(files, finishes=False, **flags) as opened:
+        display.note(_CHAT_HELP if flags["session"] else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
         for line in _input_lines():
             command, _, argument = line.partition(" ")
             try:
@@ -114,20 +106,19 @@ def _documents_at(path: Path, pinned: bool = False) -> list[Addition]:
 
 
 @contextlib.contextmanager
-def _open_session(
-    name: str | None, system: str | None, files: list[Path] | None, pinned: list[Path] | None, **settings: Any
-) -> Iterator["Session"]:
+def _open_session(files: list[Path] | None, **flags: Any) -> Iterator["Session"]:
     """Connects, opens the session and adds the files. A session without a name is deleted afterwards."""
     from evoke_dist.policies import DEFAULT_POLICY, check_policy  # imports numpy, which would slow other commands
 
     # Check the options and read the files first, so that a mistake is reported before the model loads.
-    chosen = load_settings(**{key: settings.pop(key) for key in ("budget", "policy", "codec")})
+    name, system, pinned = (flags.pop(key) for key in ("session", "system", "pin"))
+    chosen = load_settings(**{key: flags.pop(key) for key in ("budget", "policy", "codec")})
     check_policy(chosen.policy or DEFAULT_POLICY)
     session_name = f"temporary-{uuid.uuid4().hex}" if name is None else name
     wanted = SessionOptions(session_name, chosen.budget, chosen.policy, chosen.codec, system)
     documents = [each for path in pinned or () for each in _documents_at(path, pinned=True)]
     documents += [each for path in files or () for each in _documents_at(path)]
-    with connected(**settings) as client:
+    with connected(**flags) as client:
         session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
         try:
             for document in documents:

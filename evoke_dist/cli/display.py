@@ -23,20 +23,20 @@ def _stderr_console() -> "Console":
 
 
 def note(text: str) -> None:
-    _stderr_console().print(plain(text), style="dim")
+    _stderr_console().print(strip_controls(text), style="dim")
 
 
 def skipped(reason: str) -> None:
     note(f"Skipped: {reason}")
 
 
-def plain(text: str) -> str:
+def strip_controls(text: str) -> str:
     """Removes control characters, so that documents and replies cannot send escape sequences to the terminal."""
     return text.translate(_CONTROLS)
 
 
 def write(piece: str) -> None:
-    sys.stdout.write(plain(piece) if sys.stdout.isatty() else piece)
+    sys.stdout.write(strip_controls(piece) if sys.stdout.isatty() else piece)
     sys.stdout.flush()
 
 
@@ -61,10 +61,10 @@ def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
             if bar.live.is_started:
                 bar.stop()
             return
-        if not bar.tasks or bar.tasks[0].description != plain(step.step):
+        if not bar.tasks or bar.tasks[0].description != strip_controls(step.step):
             for task in bar.task_ids:
                 bar.remove_task(task)
-            bar.add_task(plain(step.step), total=step.total or None)
+            bar.add_task(strip_controls(step.step), total=step.total or None)
         bar.update(bar.task_ids[0], completed=step.done)
         bar.start()
 

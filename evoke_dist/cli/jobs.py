@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.3
 
 
-@options.with_settings("address", "model", "dtype", "data_dir", "budget", "policy", "codec")
+@options.with_flags("address", "model", "dtype", "data_dir", "budget", "policy", "codec")
 def submit(
     file: Annotated[Path, typer.Argument(metavar="JOBS.jsonl", help="One job per line; - is standard input.")],
     detach: Annotated[bool, typer.Option("--detach", help="Print the jobs' ids, and do not wait.")] = False,
@@ -55,7 +55,7 @@ def submit(
     raise typer.Exit(failed)
 
 
-@options.with_settings("address", "model", "data_dir")
+@options.with_flags("address", "model", "data_dir")
 def jobs(
     ids: Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Job ids or names.")] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Stop these jobs; their answers so far are kept.")] = False,
@@ -116,23 +116,17 @@ def _print_statuses(statuses: list[JobStatus], as_json: bool) -> None:
         for status in statuses:
             _print_json(dataclasses.asdict(status))
         return
-    rows = (
-        (
-            status.id,
-            status.name or "",
-            f"running, {status.share_done:.0%}" if status.state == "running" else status.state,
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(status.submitted)),
-            f"{status.documents_read}/{status.documents}",
-            f"{status.answers}/{status.questions}",
-            status.error or "",
-        )
-        for status in statuses
-    )
+    rows = []
+    for it in statuses:
+        state = f"running, {it.share_done:.0%}" if it.state == "running" else it.state
+        submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(it.submitted))
+        documents, answers = f"{it.documents_read}/{it.documents}", f"{it.answers}/{it.questions}"
+        rows.append((it.id, it.name or "", state, submitted, documents, answers, it.error or ""))
     print(tables.table(["job", "name", "state", "submitted", "documents", "answers", "error"], rows))
 
 
 def _report_failure(file: Path, failure: dict[str, Any]) -> None:
-    print(display.plain(f"evoke: {file}, line {failure['line']}: {failure['error']}"), file=sys.stderr)
+    print(display.strip_controls(f"evoke: {file}, line {failure['line']}: {failure['error']}"), file=sys.stderr)
     _print_json(failure)
 
 

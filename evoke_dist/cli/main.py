@@ -8,7 +8,7 @@ import typer
 
 from evoke_dist.cli import benchmarks, conversation, demo, jobs, plan, service
 from evoke_dist.cli.remote import admin, inspection
-from evoke_dist.cli.tables import shown
+from evoke_dist.cli.tables import escape
 from evoke_dist.errors import EvokeError, InputError
 
 app = typer.Typer(
@@ -37,5 +37,5 @@ def main() -> None:
     try:
         app(prog_name="evoke")
     except EvokeError as error:
-        print(shown(f"evoke: {error}"), file=sys.stderr)
+        print(escape(f"evoke: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -3,17 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
 Command = Callable[..., None]
 
 Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Text files or folders; - is standard input.")]
-Pinned = Annotated[list[Path] | None, Option("--pin", metavar="FILE", help="A file that always stays in the hot tier.")]
-SessionName = Annotated[str | None, Option("--session", metavar="NAME", help="Create or resume a persistent session.")]
 Codec = Annotated[str | None, Option("--codec", metavar="NAME", help="How blocks are stored: raw, int8 or int4.")]
-System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A Hugging Face model id, or a folder.")]
 DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, bfloat16 or float16.")]
 MaxTokens = Annotated[int, Option(metavar="N", help="The maximum length of a reply, in tokens.")]
@@ -23,40 +20,39 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
-_SETTINGS = {  # keyed by the name of the field in config.Settings
+_FLAGS = {  # from "address" on, each has the name of its field in config.Settings
+    "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
+    "pin": Annotated[list[Path] | None, Option(metavar="FILE", help="A file that always stays in the hot tier.")],
+    "system": Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")],
     "address": Annotated[str | None, Option(metavar="ray://HOST:PORT", help="Use this cluster, not a local service.")],
     "model": Model,
     "dtype": DType,
     "data_dir": Annotated[Path | None, Option(metavar="DIR", help="Where each node stores sessions and blocks.")],
     "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
-    "policy": Annotated[
-        str | None, Option(metavar="NAME", help="evoke (default), window, streaming, h2o, epicache, full.")
-    ],
+    "policy": Annotated[str | None, Option(metavar="NAME", help="evoke, window, streaming, h2o, epicache or full.")],
     "codec": Codec,
     "idle_seconds": Annotated[float | None, Option(help="How long an unused conversation is kept. [default: a day]")],
     "replicas": Annotated[int | None, Option(help="Copies of each block and log. [default: 2]")],
     "keys_file": Annotated[Path | None, Option(metavar="FILE", help="The file of API keys, tenants and quotas.")],
-    "tls_cert": Annotated[
-        Path | None, Option(metavar="FILE", help="Serve HTTP and gRPC over TLS with this certificate.")
-    ],
+    "tls_cert": Annotated[Path | None, Option(metavar="FILE", help="A certificate, to serve HTTP and gRPC over TLS.")],
     "tls_key": Annotated[Path | None, Option(metavar="FILE", help="The certificate's private key.")],
 }
 
 
-def with_settings(*names: str) -> Callable[[Command], Command]:
-    """Gives a command a flag for each named setting. It receives their values in `**settings`, None if not given."""
+def with_flags(*names: str) -> Callable[[Command], Command]:
+    """Adds the named flags to a command. It receives them in its `**` parameter, as None where not given."""
 
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
         keyword = inspect.Parameter.KEYWORD_ONLY
-        added = [inspect.Parameter(name, keyword, default=None, annotation=_SETTINGS[name]) for name in names]
+        added = [inspect.Parameter(name, keyword, default=None, annotation=_FLAGS[name]) for name in names]
         return set_parameters(command, [*own, *added])
 
     return decorate
 
 
-def set_parameters(command: Any, parameters: Iterable[inspect.Parameter]) -> Any:
+def set_parameters(command: Any, parameters: Iterable[inspect.Parameter]) -> Command:
     """Replaces the signature from which Typer builds the command's arguments and flags."""
     command.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
     command.__annotations__ = {name: each.annotation for name, each in command.__signature__.parameters.items()}
-    return command
+    return cast(Command, command)

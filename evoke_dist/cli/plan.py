@@ -10,7 +10,7 @@ from typer import BadParameter, Option
 
 from evoke_dist.api.requests import SessionOptions
 from evoke_dist.cli import options
-from evoke_dist.cli.tables import shown, table
+from evoke_dist.cli.tables import escape, table
 from evoke_dist.errors import BudgetError, InputError
 
 _DEFAULT_BUDGET_TOKENS = 4096
@@ -29,9 +29,7 @@ def plan(
     context: Annotated[int, Option(parser=_count, metavar="TOKENS", help="The length of each session.")],
     sessions: Annotated[int, Option(parser=_count, metavar="N")] = 1,
     budget: Annotated[int | None, Option(parser=_count, metavar="TOKENS", help="[default: 4096]")] = None,
-    active: Annotated[
-        int | None, Option(parser=_count, metavar="N", help="Concurrent sessions. [default: all]")
-    ] = None,
+    active: Annotated[int | None, Option(parser=_count, metavar="N", help="In use at once. [default: all]")] = None,
     dtype: options.DType = None,
     codec: options.Codec = None,
     replicas: Annotated[int, Option(min=1, help="Use 1 for a single machine.")] = 2,
@@ -62,7 +60,7 @@ def plan(
         fields = {"model": model, "dtype": dtype, **dataclasses.asdict(load), **dataclasses.asdict(need)}
         return print(json.dumps(fields))
     stored = f", or {need.stored_bytes_per_token:,} stored as {codec}" * (codec != "raw")
-    print(shown(f"{model}, {dtype}: {need.kv_bytes_per_token:,} bytes of KV a token{stored}"))
+    print(escape(f"{model}, {dtype}: {need.kv_bytes_per_token:,} bytes of KV a token{stored}"))
     print(f"One session of {context:,} tokens has {_size(need.session_bytes)} of KV.\n")
     copies = f"x {replicas} replicas"
     restore = f"for an engine to restore a whole budget, {_size(need.restore_bytes_per_turn)}, in {restore_ms} ms"

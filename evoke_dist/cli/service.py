@@ -17,12 +17,12 @@ _CHECK_SECONDS = 2.0
 _SECURITY = ("keys_file", "tls_cert", "tls_key")
 
 
-@options.with_settings(*_SECURITY, "budget", "policy", "codec", "idle_seconds", "model", "dtype", "data_dir", "address")
+@options.with_flags(*_SECURITY, "budget", "policy", "codec", "idle_seconds", "model", "dtype", "data_dir", "address")
 def serve(
     host: Annotated[str, Option(help="The address to listen on. On a cluster, one of the head node's.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     grpc_port: Annotated[
-        int | None, Option(min=0, max=65535, help=f"For `evoke inspect`. [default: {GRPC_PORT}, or a free port]")
+        int | None, Option(min=0, max=65535, help=f"For inspection. [default: {GRPC_PORT}, or a free port]")
     ] = None,
     **given: Any,
 ) -> None:
@@ -41,7 +41,7 @@ def serve(
                 served.check()
 
 
-@options.with_settings("model", "dtype", "data_dir", "replicas", *_SECURITY)
+@options.with_flags("model", "dtype", "data_dir", "replicas", *_SECURITY)
 def deploy(
     address: Annotated[str, Option(metavar="ray://HOST:PORT", help="Or `auto`, on a node of the cluster.")] = "auto",
     grpc_address: Annotated[

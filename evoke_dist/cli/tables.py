@@ -10,12 +10,14 @@ from rich.cells import cell_len, set_cell_size
 _GAP = "  "
 _PIPE_COLUMNS = 160
 _MIN_LAST_WIDTH = 24
-_NOT_PRINTABLE_ASCII = re.compile("[^ -~]")
+_SPECIAL = re.compile("[^ -~]")
 
 
-def shown(text: str) -> str:
+def escape(text: str) -> str:
     """Escapes newlines, control characters and other unprintable characters, as Python's repr does."""
-    return text if text.isprintable() else _NOT_PRINTABLE_ASCII.sub(lambda it: _escaped(it[0]), text)
+    if text.isprintable():
+        return text
+    return _SPECIAL.sub(lambda it: it[0] if it[0].isprintable() else ascii(it[0])[1:-1], text)
 
 
 def columns() -> int:
@@ -45,17 +47,13 @@ def _aligned(column: Sequence[object]) -> list[str]:
 
 
 def _format_cell(cell: object) -> str:
-    return f"{cell:,}" if isinstance(cell, int) else shown(str(cell))
+    return f"{cell:,}" if isinstance(cell, int) else escape(str(cell))
 
 
 def _truncate(text: str, room: int) -> str:
     if _width(text) <= room:
         return text
     return (text[: room - 1] if text.isascii() else set_cell_size(text, room - 1)) + "\u2026"
-
-
-def _escaped(character: str) -> str:
-    return character if character.isprintable() else ascii(character)[1:-1]
 
 
 def _width(text: str) -> int:

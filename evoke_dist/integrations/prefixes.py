@@ -25,17 +25,17 @@ class RemotePool(Backing):
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._url, self._pool, self._closed = url.rstrip("/"), StorePool(Roster({})), threading.Event()
+        self._url, self._pool, self._stop = url.rstrip("/"), StorePool(Roster({})), threading.Event()
         super().__init__(self._pool, prefetch_bytes=0)
         self._refresh()
         threading.Thread(target=self._refresh_periodically, name="evoke-roster", daemon=True).start()
 
     def close(self) -> None:
-        self._closed.set()
+        self._stop.set()
         super().close()
 
     def _refresh_periodically(self) -> None:
-        while not self._closed.wait(_REFRESH_SECONDS):
+        while not self._stop.wait(_REFRESH_SECONDS):
             self._refresh()
 
     def _refresh(self) -> None:

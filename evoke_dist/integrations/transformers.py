@@ -61,9 +61,7 @@ class StartRecentCache(Cache):
         rotary = getattr(model.get_decoder(), "rotary_emb", None)
         fixed_rope = getattr(rotary, "rope_type", None) in ("default", "linear", "llama3", "yarn")
         if rotary is None or not fixed_rope or model.config.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
-            raise InputError(
-                "StartRecentCache needs a Llama, Mistral, Qwen2 or Qwen3 model with fixed RoPE frequencies"
-            )
+            raise InputError("StartRecentCache needs Llama, Mistral, Qwen2 or Qwen3, with fixed RoPE frequencies")
         layers = [_Layer(rotary.inv_freq, start_size, recent_size) for _ in range(model.config.num_hidden_layers)]
         super().__init__(layers=[*layers])
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import vllm
+from huggingface_hub import hf_hub_download
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
@@ -115,9 +115,7 @@ class EvokeConnector(base.KVConnectorBase_V1):
         folder = Path(model.model)
         if not folder.is_dir():
             cached = {"cache_dir": config.load_config.download_dir, "revision": model.revision}
-            folder = Path(
-                huggingface_hub.hf_hub_download(model.model, "config.json", local_files_only=True, **cached)
-            ).parent
+            folder = Path(hf_hub_download(model.model, "config.json", local_files_only=True, **cached)).parent
         if not (weights := fingerprint(folder)) or config.load_config.load_format == "dummy":
             raise InputError(f"EvokeConnector cannot tell which weights vLLM runs from the files in {folder}")
         ignored = ("_name_or_path", "transformers_version")

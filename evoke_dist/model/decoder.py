@@ -84,10 +84,8 @@ class Decoder:
 
     def _attend(self, pool: Tensor, step: Step, layer: int, queries: Tensor) -> Tensor:
         def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
-            table, window = view.tables[layer], self._layers[layer].window
-            return self.kernels.attend(
-                queries, positions, pool, table, self._cos_sin, window, view.mass[layer], view.peak
-            )
+            table, mass, window = view.tables[layer], view.mass[layer], self._layers[layer].window
+            return self.kernels.attend(queries, positions, pool, table, self._cos_sin, window, mass, view.peak)
 
         if len(step.views) == 1:
             return attend(step.views[0], queries, step.positions)

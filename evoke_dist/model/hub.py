@@ -81,6 +81,5 @@ def _download_errors(model: str) -> Iterator[None]:
         raise ModelError(f"unknown model {model!r}: it is neither a folder nor a hub name") from None
     except Exception as error:  # the hub client does not wrap the errors of its HTTP library
         reason = getattr(error, "strerror", None) or type(error).__name__
-        raise ModelError(
-            f"unknown model {model!r}: it is not a folder, not cached, and could not be downloaded ({reason})"
-        ) from None
+        reason = f"it is not a folder, not cached, and could not be downloaded ({reason})"
+        raise ModelError(f"unknown model {model!r}: {reason}") from None

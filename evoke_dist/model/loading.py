@@ -72,7 +72,8 @@ def load_model(
     template = ChatTemplate(name, tokenizer)
     weights = Weights(folder)
     decoder = Decoder(shape, weights, kernels, min(shape.window_tokens, hot_tokens))
-    ends = frozenset({tokenizer.eos_token_id, *template.end_tokens, *_configured_eos_ids(folder)} - {None})
+    candidates = (tokenizer.eos_token_id, *template.end_tokens, *_configured_eos_ids(folder))
+    ends = frozenset(id for id in candidates if id is not None)
     return Model(name, decoder, template, precision, ends, weights.fingerprint(), hot_tokens)
 
 

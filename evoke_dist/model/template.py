@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from evoke_dist.blocks.keys import Tokens, digest
 from evoke_dist.errors import ModelError
-from evoke_dist.model.tokenizing import tokenized
+from evoke_dist.model.tokenizing import tokenize
 
 _FALLBACK_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n\n{% endfor %}"
@@ -44,9 +44,8 @@ class ChatTemplate:
         self._source = None if tokenizer.chat_template else _FALLBACK_TEMPLATE
         self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
         self._literal.encode_special_tokens = True
-        self._special = {
-            id: token.content for id, token in self._markup.get_added_tokens_decoder().items() if token.special
-        }
+        added = self._markup.get_added_tokens_decoder()
+        self._special = {id: token.content for id, token in added.items() if token.special}
         try:
             self._find_framing()
         except Exception as error:  # a template can raise any exception
@@ -91,7 +90,7 @@ class ChatTemplate:
 
     def marked(self, text: str, with_start: bool = False) -> Framed:
         """Tokenizes a raw prompt without framing. Special tokens in it are parsed as special tokens."""
-        tokens, offsets = tokenized(self._markup, text, with_start)
+        tokens, offsets = tokenize(self._markup, text, with_start)
         return Framed(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
 
     def is_special(self, token: int) -> bool:
@@ -123,7 +122,7 @@ class ChatTemplate:
         """Like `frame`, with an explicit header and footer. With `is_markup`, special tokens in `text` are parsed."""
         before = self.closers["user" if role == "assistant" else "assistant"]
         if not is_markup and self._markup_pattern.search(text):  # content must not be able to end a turn
-            tokens, offsets = tokenized(self._literal, text)
+            tokens, offsets = tokenize(self._literal, text)
             return Framed(self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets)
         tokens, offsets = self._encode(before + opener + text + closer)
         start = len(before) + len(opener)
@@ -132,7 +131,7 @@ class ChatTemplate:
         return Framed(tokens[first:opened], tokens[opened:ended], tokens[ended:], self._unmasked(text), inside)
 
     def encode(self, text: str) -> Tokens:
-        return tokenized(self._literal, text)[0]
+        return tokenize(self._literal, text)[0]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._markup.decode(tokens, skip_special_tokens=True))
@@ -159,11 +158,11 @@ class ChatTemplate:
     def _encode(self, text: str) -> tuple[Tokens, NDArray[np.int64]]:
         """Returns tokens and their offsets. Special tokens are parsed, unless they are masked."""
         if not self._mask_pattern.search(text):
-            return tokenized(self._markup, text)
+            return tokenize(self._markup, text)
         cuts = [0, *(place for found in self._markup_pattern.finditer(text) for place in found.span()), len(text)]
         plain, tokens, offsets = self._unmasked(text), [], []
         for number, (start, end) in enumerate(pairwise(cuts)):  # even pieces are text, odd ones are markup
-            ids, places = tokenized(self._markup if number % 2 else self._literal, plain[start:end])
+            ids, places = tokenize(self._markup if number % 2 else self._literal, plain[start:end])
             tokens.append(ids)
             offsets.append(places + start)
         return np.concatenate(tokens), np.concatenate(offsets)

@@ -10,7 +10,7 @@ _PIECE_CHARACTERS = 1 << 18
 _OVERLAP_CHARACTERS = 2048
 
 
-def tokenized(tokenizer: Tokenizer, text: str, with_start: bool = False) -> tuple[Tokens, NDArray[np.int64]]:
+def tokenize(tokenizer: Tokenizer, text: str, with_start: bool = False) -> tuple[Tokens, NDArray[np.int64]]:
     """Returns the tokens, and each token's start and end offsets. With `with_start`, it adds the BOS token.
 
     A tokenizer needs about 200 times a text's size in memory, so a long text is tokenized in overlapping pieces.
@@ -25,11 +25,8 @@ def tokenized(tokenizer: Tokenizer, text: str, with_start: bool = False) -> tupl
         shared = np.intersect1d(offsets[:, 1], later_offsets[:, 1])
         boundary = shared[len(shared) // 2] if len(shared) else start
         done.append((tokens[offsets[:, 1] <= boundary], offsets[offsets[:, 1] <= boundary]))
-        tokens, offsets, end = (
-            later[later_offsets[:, 1] > boundary],
-            later_offsets[later_offsets[:, 1] > boundary],
-            start + _PIECE_CHARACTERS,
-        )
+        after = later_offsets[:, 1] > boundary
+        tokens, offsets, end = later[after], later_offsets[after], start + _PIECE_CHARACTERS
     all_tokens, all_offsets = zip(*done, (tokens, offsets), strict=True)
     return np.concatenate(all_tokens), np.concatenate(all_offsets)
 

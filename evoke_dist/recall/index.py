@@ -136,5 +136,4 @@ class SummaryIndex:
 
 
 def _z_scores(scores: Scores) -> Scores:
-    z_scores: Scores = (scores - scores.mean()) / max(scores.std(), 1e-6)
-    return z_scores
+    return np.asarray((scores - scores.mean()) / max(scores.std(), 1e-6))

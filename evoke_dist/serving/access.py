@@ -99,9 +99,7 @@ def _read_keys(path: Path) -> tuple[dict[bytes, Caller], dict[str, int]]:
     def add_keys(keys: Any, caller: Caller, place: str) -> None:
         for key in keys if isinstance(keys, list) else [keys]:
             if not (isinstance(key, str) and len(key) >= _MIN_KEY_LENGTH and all("!" <= each <= "~" for each in key)):
-                raise InputError(
-                    f"{path}: each of {place} must be at least {_MIN_KEY_LENGTH} ASCII characters, no spaces"
-                )
+                raise InputError(f"{path}: {place} need at least {_MIN_KEY_LENGTH} ASCII characters each, no spaces")
             if callers.setdefault(_digest(key), caller) != caller:
                 raise InputError(f"{path}: one of {place} is also given to another tenant or to an admin")
 

@@ -2,11 +2,12 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -37,11 +38,10 @@ _TIER_GAUGES = (("tier_bytes", "used_bytes", "in use"), ("tier_limit_bytes", "li
 
 
 def exposition(cluster: pb.Cluster) -> bytes:
-    (registry := CollectorRegistry()).register(_ClusterCollector(cluster))
-    return generate_latest(registry)
+    return generate_latest(_ClusterCollector(cluster))
 
 
-@dataclass(eq=False)
+@dataclass
 class _ClusterCollector(Collector):
     cluster: pb.Cluster
 
@@ -97,15 +97,11 @@ def _label(node: pb.Node) -> str:
     return f"{node.host}/{(node.store.id or node.id)[:8]}"
 
 
-def _counter(name: str, text: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
-    return _with_samples(CounterMetricFamily(f"evoke_{name}", text, labels=labels), values)
-
-
-def _gauge(name: str, text: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
-    return _with_samples(GaugeMetricFamily(f"evoke_{name}", text, labels=labels), values)
-
-
-def _with_samples(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:
-    for labels, value in values.items():
-        family.add_metric(labels, value)
+def _metric(kind: Callable[..., Any], name: str, text: str, labels: list[str], values: Mapping[Any, float]) -> Any:
+    family = kind(f"evoke_{name}", text, labels=labels)
+    for label_values, value in values.items():
+        family.add_metric(label_values, value)
     return family
+
+
+_counter, _gauge = partial(_metric, CounterMetricFamily), partial(_metric, GaugeMetricFamily)

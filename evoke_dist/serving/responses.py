@@ -29,7 +29,7 @@ def status_of(error: EvokeError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
-def failure(status: int, message: str, for_openai: bool, field: str | None = None) -> dict[str, Any]:
+def _error_body(status: int, message: str, for_openai: bool, field: str | None = None) -> dict[str, Any]:
     if not for_openai:
         return {"error": message, "error_type": "validation" if status < 500 else "generation"}
     kind = "invalid_request_error" if status < 500 else "server_error"
@@ -38,7 +38,7 @@ def failure(status: int, message: str, for_openai: bool, field: str | None = Non
 
 def failed(request: Request, status: int, message: str, field: str | None = None) -> Response:
     for_openai = request.scope["path"].startswith("/v1/")
-    content = json.dumps(failure(status, message, for_openai, field))  # ASCII-escaped: it may quote invalid Unicode
+    content = json.dumps(_error_body(status, message, for_openai, field))  # ASCII-escaped: it may quote invalid Unicode
     status = 422 if status == 400 and not for_openai else status
     return Response(content, status, _HEADERS.get(status), "application/json")
 
@@ -51,7 +51,7 @@ def event_stream(events: AsyncIterator[dict[str, Any]], last: str | None) -> Str
             async for event in events:
                 yield f"data: {json.dumps(event)}\n\n"
         except EvokeError as error:
-            yield f"data: {json.dumps(failure(status_of(error), str(error), last is not None))}\n\n"
+            yield f"data: {json.dumps(_error_body(status_of(error), str(error), last is not None))}\n\n"
         if last:
             yield f"data: {last}\n\n"
 

@@ -123,6 +123,6 @@ def test_a_long_text_is_tokenized_in_pieces_as_it_would_be_whole(make, text, mon
     monkeypatch.setattr(tokenizing, "_PIECE_CHARACTERS", 3000)
     monkeypatch.setattr(tokenizing, "_OVERLAP_CHARACTERS", 300)
     backend = make(tiny.CHATML).backend_tokenizer
-    tokens, offsets = tokenizing.tokenized(backend, text)
+    tokens, offsets = tokenizing.tokenize(backend, text)
     whole = backend.encode(text, add_special_tokens=False)
     assert (tokens.tolist(), offsets.tolist()) == (whole.ids, list(map(list, whole.offsets)))

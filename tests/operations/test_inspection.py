@@ -214,7 +214,7 @@ def test_an_exported_session_is_imported_whole_and_a_damaged_file_is_refused(sit
     evoke("admin", "export", "nobody", file, status=2)
     assert file.read_bytes() == whole
     file.write_bytes(whole[:-100])
-    assert "cut short" in evoke("admin", "import", file, "--session", "half", status=2).stderr
+    assert "truncated" in evoke("admin", "import", file, "--session", "half", status=2).stderr
     assert "half" not in site.client.sessions()
 
 

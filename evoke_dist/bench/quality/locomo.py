@@ -1,5 +1,6 @@
 """Asks LoCoMo's questions under each policy, budget and codec. Each answer is saved at once, so a run can resume."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -92,10 +93,8 @@ def _sample(conversations: list[Conversation], choices: Choices) -> list[Convers
 
 def _saved_answers(journal: str) -> Iterator[Answer]:
     for line in journal.splitlines():
-        try:
+        with contextlib.suppress(ValueError, TypeError):  # a killed run may leave an incomplete last line
             yield Answer(**json.loads(line))
-        except (ValueError, TypeError):  # a killed run may leave an incomplete last line
-            continue
 
 
 def _ask(
@@ -103,10 +102,8 @@ def _ask(
 ) -> Iterator[Answer]:
     """Asks the first few questions one at a time, to time them. The rest run concurrently in copies of the session."""
     text = conversation.text
-    ids = {
-        query: digest(repr((title, text, contender, _PROMPT.format(query.text), query.answer)).encode()).hex()[:24]
-        for query in conversation.queries
-    }
+    inputs = {it: (title, text, contender, _PROMPT.format(it.text), it.answer) for it in conversation.queries}
+    ids = {query: digest(repr(each).encode()).hex()[:24] for query, each in inputs.items()}
     yield from (known[id] for id in ids.values() if id in known)
     if not (left := [query for query, id in ids.items() if id not in known]):
         return

@@ -100,9 +100,8 @@ def _bars(results: dict[Contender, dict[str, Any]]) -> Iterator[Bar]:
         if ours != raw:
             continue
         if ours.policy == "evoke" and baselines:
-            yield Bar(
-                f"evoke / the best other bounded policy {at}", score(ours) / max(map(score, baselines.values())), 1
-            )
+            best = max(map(score, baselines.values()))
+            yield Bar(f"evoke / the best other bounded policy {at}", score(ours) / best, 1)
         if ours.policy == "evoke" and "streaming" in baselines and "single-hop" in result["f1"]:
             ratio = score(ours, "single-hop") / score(baselines["streaming"], "single-hop")
             yield Bar(f"evoke / streaming, single-hop, {at}", ratio, 2)

@@ -7,73 +7,63 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
-import typer
+from typer import Argument, Option, Typer
 
 from evoke_dist.cli import display
 from evoke_dist.cli.remote.connection import Remote, command, shared_flags
 from evoke_dist.cli.remote.inspection import Name, show, show_verification
-from evoke_dist.cli.tables import shown
+from evoke_dist.cli.tables import escape
 from evoke_dist.errors import InputError
 from evoke_dist.telemetry.machine import format_count
 from evoke_dist.transport import inspection_pb2 as pb
 
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A document's name.")]
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A path, or - for standard input or output.")]
-AnySource = Annotated[str, typer.Argument(metavar="[SOURCE]", help="A document's name. [default: the whole session]")]
-Node = Annotated[str, typer.Argument(metavar="NODE", help="A host name, or a node id from `evoke inspect cluster`.")]
+Source = Annotated[str, Argument(metavar="SOURCE", help="A document's name.")]
+File = Annotated[Path, Argument(metavar="FILE", help="A path, or - for standard input or output.")]
+AnySource = Annotated[str, Argument(metavar="[SOURCE]", help="A document's name. [default: the whole session]")]
+Node = Annotated[str, Argument(metavar="NODE", help="A host name, or a node id from `evoke inspect cluster`.")]
+NewName = Annotated[str | None, Option("--session", metavar="NAME", help="[default: its original name]")]
+ToCold = Annotated[bool, Option("--to-cold", help="Also evict the blocks from the warm tier.")]
+Undo = Annotated[bool, Option("--undo", help="Put the node back into service.")]
 
 _CHUNK_BYTES = 1 << 20
 _TIMEOUT_SECONDS = 3600.0  # a command may have to wait for the session's running request
 
-app = typer.Typer(help="Manage a running service.", no_args_is_help=True, rich_markup_mode=None)
+app = Typer(help="Manage a running service.", no_args_is_help=True, rich_markup_mode=None)
 app.callback(help=app.info.help)(shared_flags)
 
 
 @command(app)
 def pin(remote: Remote, name: Name, source: Source) -> None:
     """Keep a source in the hot tier, so that every answer attends to it."""
-    _call_and_report(remote, "Pin", pb.Target(session=remote.session(name), source=source), "Pinned {}.")
+    _request(remote, "Pin", pb.Target(session=remote.session(name), source=source), "Pinned {}.")
 
 
 @command(app)
 def unpin(remote: Remote, name: Name, source: Source) -> None:
     """Let a source be evicted and recalled like any other."""
-    _call_and_report(remote, "Unpin", pb.Target(session=remote.session(name), source=source), "Unpinned {}.")
+    _request(remote, "Unpin", pb.Target(session=remote.session(name), source=source), "Unpinned {}.")
 
 
 @command(app)
-def evict(
-    remote: Remote,
-    name: Name,
-    source: AnySource = "",
-    to_cold: Annotated[bool, typer.Option("--to-cold", help="Also evict them from the warm tier.")] = False,
-) -> None:
+def evict(remote: Remote, name: Name, source: AnySource = "", to_cold: ToCold = False) -> None:
     """Evict blocks from the hot tier. They stay stored, and pinned text is not evicted."""
-    _call_and_report(
-        remote, "Evict", pb.Target(session=remote.session(name), source=source, to_cold=to_cold), "Evicted {}."
-    )
+    _request(remote, "Evict", pb.Target(session=remote.session(name), source=source, to_cold=to_cold), "Evicted {}.")
 
 
 @command(app)
 def prefetch(remote: Remote, name: Name, source: AnySource = "") -> None:
     """Load blocks from disk into RAM. Blocks of SOURCE (a name, or text to search for) also go to the engine."""
-    _call_and_report(
-        remote, "Prefetch", pb.Target(session=remote.session(name), source=source), "Brought {} from disk."
-    )
+    _request(remote, "Prefetch", pb.Target(session=remote.session(name), source=source), "Brought {} from disk.")
 
 
 @command(app)
 def delete(remote: Remote, name: Name) -> None:
     """Delete a session from every tier and replica, with the blocks that no other session uses."""
-    _call_and_report(remote, "DeleteSession", remote.session(name), "Erased the session, and {}.")
+    _request(remote, "DeleteSession", remote.session(name), "Erased the session, and {}.")
 
 
 @command(app)
-def drain(
-    remote: Remote,
-    node: Node,
-    undo: Annotated[bool, typer.Option("--undo", help="Put the node back into service.")] = False,
-) -> None:
+def drain(remote: Remote, node: Node, undo: Undo = False) -> None:
     """Move a node's sessions, blocks and logs to other nodes. Returns when the node can be switched off."""
     left = pb.DrainProgress()
     for left in remote.stream("Drain", pb.DrainRequest(node=node, undo=undo)):
@@ -88,15 +78,11 @@ def export(remote: Remote, name: Name, file: File) -> None:
         for piece in remote.stream("ExportSession", remote.session(name)):
             output.write(piece.data)
     if str(file) != "-":
-        show(remote, remote.session(name), lambda _: shown(f"Exported {name} to {file}."))
+        show(remote, remote.session(name), lambda _: escape(f"Exported {name} to {file}."))
 
 
 @command(app, "import")
-def import_(
-    remote: Remote,
-    file: File,
-    name: Annotated[str | None, typer.Option("--session", metavar="NAME", help="[default: its original name]")] = None,
-) -> None:
+def import_(remote: Remote, file: File, name: NewName = None) -> None:
     """Create a session from an exported log. KV that the stores lack is recomputed on demand."""
     try:
         data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
@@ -104,7 +90,7 @@ def import_(
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     session = remote.session(name)
     pieces = (pb.Piece(data=data[at : at + _CHUNK_BYTES], session=session) for at in range(0, len(data), _CHUNK_BYTES))
-    show(remote, remote.call("ImportSession", pieces, _TIMEOUT_SECONDS), lambda made: shown(f"Imported {made.name}."))
+    show(remote, remote.call("ImportSession", pieces, _TIMEOUT_SECONDS), lambda made: escape(f"Imported {made.name}."))
 
 
 @command(app)
@@ -113,7 +99,7 @@ def repair(remote: Remote) -> None:
     show_verification(remote, "Repair")
 
 
-def _call_and_report(remote: Remote, method: str, request: object, message: str) -> None:
+def _request(remote: Remote, method: str, request: object, message: str) -> None:
     result = remote.call(method, request, _TIMEOUT_SECONDS)
     show(remote, result, lambda done: message.format(format_count(done.blocks, "block")))
 

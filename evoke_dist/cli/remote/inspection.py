@@ -84,13 +84,11 @@ def explain(remote: Remote, name: Name) -> None:
 @command(app)
 def events(
     remote: Remote,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing new events (--json: one a line).")
-    ] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new events.")] = False,
     name: SessionFilter = None,
     last: Annotated[int, typer.Option(min=0, max=10_000, help="How many past events to show.")] = 50,
 ) -> None:
-    """Show recent events."""
+    """Show recent events. With --follow and --json, it prints one object per line."""
     found = remote.stream("ListEvents", pb.EventsRequest(session=remote.session(name), last=last, follow=follow))
     if remote.as_json and not follow:
         return show(remote, list(found), str)

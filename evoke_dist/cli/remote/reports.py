@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from evoke_dist.cli.remote import session_map
-from evoke_dist.cli.tables import pairs, shown, table
+from evoke_dist.cli.tables import escape, pairs, table
 from evoke_dist.telemetry.machine import format_bytes, format_count
 from evoke_dist.transport import inspection_pb2 as pb
 
@@ -13,9 +13,7 @@ _TIERS = ("hot", "warm", "cold", "recomputed")
 
 def cluster(described: pb.Cluster, brief: bool = False) -> str:
     nodes, counters, rates = described.nodes, described.counters, described.hit_rates
-    stores = [
-        (_id(n), n.host or "?", n.state, *(map(_usage, n.store.tiers) if n.store.tiers else "---")) for n in nodes
-    ]
+    stores = [(_id(n), n.host or "?", n.state, *(list(map(_usage, n.store.tiers)) or "---")) for n in nodes]
     engines = [
         (each.name, _id(node), _usage(each.hot), each.leases, each.queued_requests, each.kernels, _transferred(each))
         for node in nodes
@@ -41,19 +39,17 @@ def cluster(described: pb.Cluster, brief: bool = False) -> str:
         table(["node", "host", "state", "warm", "cold", "logs"], stores),
         table(["engine", "node", "hot", "running", "queued", "kernels", "transport"], engines),
         pairs(summary),
-        "\n".join(shown(f"error on {node.host}: {error}") for node in nodes for error in node.errors),
+        "\n".join(escape(f"error on {node.host}: {error}") for node in nodes for error in node.errors),
     )
 
 
 def sessions(listed: Sequence[pb.Session]) -> str:
     headers = ["tenant", "session", "tokens", "hot", "budget", "turns", "policy", "codec", "stored", "engine"]
-    rows = (
-        (
-            *(each.tenant, each.name, each.context_tokens, each.hot_tokens, _budget(each), each.turns),
-            *(each.policy, each.codec, format_bytes(each.stored_bytes), each.error or each.engine or "-"),
-        )
-        for each in listed
-    )
+    rows = []
+    for it in listed:
+        sizes = (it.context_tokens, it.hot_tokens, _budget(it), it.turns)
+        stored, engine = format_bytes(it.stored_bytes), it.error or it.engine or "-"
+        rows.append((it.tenant, it.name, *sizes, it.policy, it.codec, stored, engine))
     return table(headers, rows)
 
 
@@ -63,7 +59,7 @@ def session(it: pb.Session) -> str:
         f"{format_count(it.turns, 'turn')}; {it.hot_tokens:,} hot, budget {_budget(it)}; "
         f"{it.policy}, {it.codec}; on {it.engine or 'no engine'}"
     )
-    return _sections(shown(title), session_map.draw(it))
+    return _sections(escape(title), session_map.draw(it))
 
 
 def blocks(listed: Sequence[pb.Block]) -> str:
@@ -84,7 +80,7 @@ def block(it: pb.Block) -> str:
     }
     if parts := it.score_parts:
         fields["worth"] = f"{sum(parts.values()):.2f} = " + " + ".join(f"{n} {parts[n]:.2f}" for n in sorted(parts))
-    return _sections(pairs(fields), "\n".join(map(shown, it.text.strip("\n").split("\n"))))
+    return _sections(pairs(fields), "\n".join(map(escape, it.text.strip("\n").split("\n"))))
 
 
 def explanation(it: pb.Explanation) -> str:
@@ -114,7 +110,7 @@ def explanation(it: pb.Explanation) -> str:
 
 def event(it: pb.Event) -> str:
     about = f"{it.tenant}/{it.session} " if it.tenant else ""
-    return shown(f"{_clock(it.time)} {it.kind:<9} {about}{it.message}" + f" [{it.request_id}]" * bool(it.request_id))
+    return escape(f"{_clock(it.time)} {it.kind:<9} {about}{it.message}" + f" [{it.request_id}]" * bool(it.request_id))
 
 
 def verification(it: pb.Verification) -> str:

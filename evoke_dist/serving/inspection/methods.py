@@ -38,7 +38,7 @@ class Inspection(Methods):
         return self.catalog.sessions(self._shown(request.tenant), request.page_size, request.page_token)
 
     def GetSession(self, request: pb.SessionName) -> pb.Session:
-        return view.mapped(self.catalog.view(self._identity(request)))
+        return view.session_map(self.catalog.view(self._identity(request)))
 
     def ListBlocks(self, request: pb.BlocksRequest) -> pb.Blocks:
         session = self.catalog.view(self._identity(request.session))

@@ -82,7 +82,7 @@ def listed(view: View) -> pb.Session:
     )
 
 
-def mapped(view: View) -> pb.Session:
+def session_map(view: View) -> pb.Session:
     """The session's summary, plus the runs of blocks in each tier for each source."""
     session, blocks, messages = listed(view), view.blocks, view.transcript.messages
     placed = zip(blocks, (tier for tier, _ in view.located(blocks)), strict=True)
