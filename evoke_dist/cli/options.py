@@ -20,6 +20,7 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
+_POLICY_HELP = "evoke (default), window, streaming, h2o, epicache or full."
 _FLAGS = {  # from "address" on, each has the name of its field in config.Settings
     "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
     "pin": Annotated[list[Path] | None, Option(metavar="FILE", help="A file that always stays in the hot tier.")],
@@ -29,7 +30,7 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "dtype": DType,
     "data_dir": Annotated[Path | None, Option(metavar="DIR", help="Where each node stores sessions and blocks.")],
     "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
-    "policy": Annotated[str | None, Option(metavar="NAME", help="evoke, window, streaming, h2o, epicache or full.")],
+    "policy": Annotated[str | None, Option(metavar="NAME", help=_POLICY_HELP)],
     "codec": Codec,
     "idle_seconds": Annotated[float | None, Option(help="How long an unused conversation is kept. [default: a day]")],
     "replicas": Annotated[int | None, Option(help="Copies of each block and log. [default: 2]")],
