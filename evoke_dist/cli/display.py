@@ -1,4 +1,4 @@
-"""What the commands show. Answers go to standard output; progress and notes to standard error."""
+"""Terminal output. Answers go to standard output; progress and notes go to standard error."""
 
 import sys
 from collections import Counter
@@ -16,33 +16,33 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 
 
 @cache
-def _notes() -> "Console":
-    from rich.console import Console  # only now, so that `evoke inspect` starts sooner
+def _stderr_console() -> "Console":
+    from rich.console import Console  # imported late, so that `evoke inspect` starts faster
 
     return Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def note(text: str) -> None:
-    _notes().print(plain(text), style="dim")
+    _stderr_console().print(strip_controls(text), style="dim")
 
 
 def skipped(reason: str) -> None:
     note(f"Skipped: {reason}")
 
 
-def plain(text: str) -> str:
-    """Documents and replies must not be able to steer a terminal."""
+def strip_controls(text: str) -> str:
+    """Removes control characters, so that documents and replies cannot send escape sequences to the terminal."""
     return text.translate(_CONTROLS)
 
 
 def write(piece: str) -> None:
-    sys.stdout.write(plain(piece) if sys.stdout.isatty() else piece)
+    sys.stdout.write(strip_controls(piece) if sys.stdout.isatty() else piece)
     sys.stdout.flush()
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
-    """Gives a function that shows a step on a terminal, or with None takes the bar away."""
+    """Yields a function that shows a step's progress on a terminal. Calling it with None hides the bar."""
     from rich import progress
 
     bar = progress.Progress(
@@ -50,10 +50,10 @@ def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
-        console=_notes(),
+        console=_stderr_console(),
         transient=True,
         redirect_stdout=False,
-        disable=not _notes().is_terminal,
+        disable=not _stderr_console().is_terminal,
     )
 
     def show(step: Progress | None) -> None:
@@ -61,10 +61,10 @@ def progress_bar() -> Iterator[Callable[[Progress | None], None]]:
             if bar.live.is_started:
                 bar.stop()
             return
-        if not bar.tasks or bar.tasks[0].description != plain(step.step):
+        if not bar.tasks or bar.tasks[0].description != strip_controls(step.step):
             for task in bar.task_ids:
                 bar.remove_task(task)
-            bar.add_task(plain(step.step), total=step.total or None)
+            bar.add_task(strip_controls(step.step), total=step.total or None)
         bar.update(bar.task_ids[0], completed=step.done)
         bar.start()
 
