@@ -1,6 +1,8 @@
 """Builds the native kernels, once for each instruction set. Everything else is in pyproject.toml."""
 
+import copy
 import platform
+import shutil
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -15,16 +17,25 @@ COMMON = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden
 NATIVE = Path("kernels/native")
 
 
-class BuildInTurn(build_ext):
-    """The builds share their sources, and so their object files: they cannot run side by side."""
+class BuildSideBySide(build_ext):
+    """Compiles the builds on all cores, and through ccache if it is installed."""
 
     def build_extensions(self) -> None:
-        self.parallel = None
+        self.parallel = self.parallel or True
+        command = getattr(self.compiler, "compiler_so_cxx", None)  # only Unix compilers have one
+        if command and shutil.which("ccache") and Path(command[0]).name != "ccache":
+            self.compiler.set_executable("compiler_so_cxx", ["ccache", *command])
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        """The builds share their sources, so each needs its own folder for object files."""
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 setup(
-    cmdclass={"build_ext": BuildInTurn},
+    cmdclass={"build_ext": BuildSideBySide},
     ext_modules=[
         Extension(
             f"evoke_kernels._{name}",

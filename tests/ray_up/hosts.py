@@ -18,6 +18,8 @@ from tests.rig import listens, until
 ROOT = Path(__file__).resolve().parents[2]
 NETWORK, BRIDGE = "10.77.0", "evoke0"
 SSHD = shutil.which("sshd") or "/usr/sbin/sshd"
+# The hosts build the native kernels through this machine's ccache, if it has one.
+CCACHE_DIR = subprocess.getoutput("ccache --get-config cache_dir") if shutil.which("ccache") else ""
 
 
 def run(*command, **options):
@@ -47,7 +49,7 @@ class Host:
         (self.folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
         (self.folder / "sshd_config").write_text(
             f"HostKey {self._key}\nAuthorizedKeysFile {self._key}.pub\nStrictModes no\nUsePAM no\nPidFile none\n"
-            f"SetEnv PIP_NO_INDEX=1 HF_HUB_OFFLINE=1 HF_HUB_CACHE={HF_HUB_CACHE}\n"
+            f"SetEnv PIP_NO_INDEX=1 HF_HUB_OFFLINE=1 HF_HUB_CACHE={HF_HUB_CACHE} CCACHE_DIR={CCACHE_DIR}\n"
         )
 
     def boot(self):
