@@ -4,6 +4,16 @@ BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(wildcard protos/evoke_dist/transport/*.proto)
 
+# Each worker takes whole files, because a file's tests share a cluster or a server. With WORKERS=0, pytest runs them itself.
+WORKERS ?= 2
+BY_FILE := --dist loadfile --no-loadscope-reorder
+# Two Ray Client servers on one network race for the same ports, so each worker gets its own network. That needs root.
+CAN_ISOLATE = $(shell tests/isolated true 2>/dev/null && echo yes)
+ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(CURDIR)/$(BIN)/python'
+
+# The tests start hundreds of Python processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-chaos test-cluster test-gpu test-install test-operations test-soak test-targets test-vllm lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
@@ -20,7 +30,7 @@ demo: setup
 	$(BIN)/evoke demo
 
 test: setup
-	$(BIN)/pytest -q --ignore=tests/kernels/test_triton_targets.py
+	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) --ignore=tests/kernels/test_triton_targets.py
 
 # Compiles the Triton kernels for real GPUs, without one.
 test-targets: setup
@@ -28,7 +38,7 @@ test-targets: setup
 
 # Inspection, tenants and the docs' examples, on three nodes. Two of its tests need grpcurl and promtool.
 test-operations: setup
-	$(BIN)/pytest -q tests/operations
+	$(BIN)/pytest -q $(if $(and $(filter-out 0,$(WORKERS)),$(CAN_ISOLATE)),$(ISOLATED_WORKERS)) tests/operations
 
 # Builds a wheel, and installs it and the git repository outside the checkout.
 test-install: setup

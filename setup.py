@@ -22,6 +22,7 @@ class BuildSideBySide(build_ext):
 
     def build_extensions(self) -> None:
         self.parallel = self.parallel or True
+        self.compiler.set_include_dirs([])  # Python's headers are not used, and their path would make ccache miss
         command = getattr(self.compiler, "compiler_so_cxx", None)  # only Unix compilers have one
         if command and shutil.which("ccache") and Path(command[0]).name != "ccache":
             self.compiler.set_executable("compiler_so_cxx", ["ccache", *command])

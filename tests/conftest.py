@@ -72,3 +72,10 @@ def sampled(monkeypatch):
     seen, sample = [], Sampler.__call__
     monkeypatch.setattr(Sampler, "__call__", lambda self, x: seen.append(torch.tensor(x)) or sample(self, x))
     return seen
+
+
+def pytest_configure(config):
+    """Workers that run side by side get one compute thread each, and so do the engines that they start."""
+    if hasattr(config, "workerinput"):
+        os.environ.update(OMP_NUM_THREADS="1", EVOKE_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        torch.set_num_threads(1)

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
+import random
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,11 +14,13 @@ import psutil
 
 from tests.rig import listens, until
 
+PORTS = range(25_000, 32_000)  # the system gives none of these to another process while Ray is still starting
 PROGRAM = """
 import sys
 from ray.cluster_utils import Cluster
-small = {"num_cpus": 1, "object_store_memory": 100 << 20}
-cluster = Cluster(True, head_node_args=small | {"ray_client_server_port": int(sys.argv[1]), "include_dashboard": False})
+small = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_log_monitor": False}
+head = {"ray_client_server_port": int(sys.argv[1]), "include_dashboard": False, "no_monitor": True}
+cluster = Cluster(True, head_node_args=small | head)
 nodes = []
 print("done", flush=True)
 for line in sys.stdin:
@@ -34,8 +36,7 @@ class Nodes:
     def __init__(self, count, patch):
         self.home = Path(tempfile.mkdtemp(prefix="evoke-", dir="/tmp"))
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = next(port for port in random.sample(PORTS, 100) if not listens("127.0.0.1", port))
         self.address = f"ray://127.0.0.1:{port}"
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
         environment = os.environ | {

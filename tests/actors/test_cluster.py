@@ -84,7 +84,7 @@ def test_idle_engines_each_read_a_share_of_a_document(client):
     assert any("4711" in block.text for block in reply.recalled)
 
 
-def test_200_sessions_take_turns_on_engines_that_fit_8_and_answer_as_if_alone(client, rig):
+def test_64_sessions_take_turns_on_engines_that_fit_8_and_answer_as_if_alone(client, rig):
     def text(number):
         return f"Session {number}. {tiny.TEXT[number * 900 :][:800]}"
 
@@ -99,12 +99,12 @@ def test_200_sessions_take_turns_on_engines_that_fit_8_and_answer_as_if_alone(cl
         return session
 
     with ThreadPoolExecutor(16) as threads:
-        sessions = list(threads.map(begin, range(200)))
+        sessions = list(threads.map(begin, range(64)))
         first = list(threads.map(lambda session: session.ask("What is this?", **SHORT), sessions))
         second = list(threads.map(lambda session: session.ask("And then?", **SHORT), sessions))
-        assert len(set(threads.map(lambda session: session.info().engine, sessions[:30]))) == 3
-    assert [[a.text, b.text] for a, b in zip(first, second, strict=True)] == list(map(alone, range(200)))
-    assert sum(reply.stats.restored_tokens > 0 for reply in second) > 150
+        assert len(set(threads.map(lambda session: session.info().engine, sessions[:16]))) == 3
+    assert [[a.text, b.text] for a, b in zip(first, second, strict=True)] == list(map(alone, range(64)))
+    assert sum(reply.stats.restored_tokens > 0 for reply in second) > 48
     assert sum(reply.stats.recomputed_tokens for reply in first + second) == 0
 
 

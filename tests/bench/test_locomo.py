@@ -1,10 +1,11 @@
+import contextlib
 import json
 
 import pytest
 
 from evoke_dist.bench import locomo, page
 from evoke_dist.bench.locomo_data import f1, read_conversations
-from evoke_dist.bench.report import Bar, Report
+from evoke_dist.bench.report import Bar, Report, fresh_service
 from evoke_dist.client import Session
 from evoke_dist.errors import InputError
 
@@ -22,6 +23,14 @@ def data(tmp_path):
     return path
 
 
+@pytest.fixture
+def one_service(tiny_model, tiny_embedder, monkeypatch):
+    """The runs of a test share a service, because starting it takes longer than a run."""
+    with fresh_service(tiny_model, embedder=tiny_embedder) as client:
+        monkeypatch.setattr(locomo, "fresh_service", lambda model: contextlib.nullcontext(client))
+        yield
+
+
 def test_f1_ignores_case_punctuation_and_articles():
     assert (f1("The Prius!", "a prius"), f1("red car", "red bus"), f1("", "the")) == (1, 0.5, 0)
 
@@ -37,8 +46,7 @@ def test_a_cut_keeps_only_questions_whose_evidence_is_left(data):
         read_conversations(data)
 
 
-def test_a_run_writes_its_table_json_and_plot_and_resumes(data, tmp_path, tiny_model, tiny_embedder, monkeypatch):
-    monkeypatch.setenv("EVOKE_EMBEDDER", tiny_embedder)
+def test_a_run_writes_its_table_json_and_plot_and_resumes(data, tmp_path, tiny_model, one_service, monkeypatch):
     asked, ask, output = [], Session.ask, tmp_path / "out"
     monkeypatch.setattr(Session, "ask", lambda *given, **named: asked.append(1) or ask(*given, **named))
     for questions in (2, 12):

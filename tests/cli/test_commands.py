@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -24,7 +25,27 @@ def workplace(tmp_path, tiny_model, tiny_embedder, monkeypatch):
     (tmp_path / "empty.txt").touch()
 
 
-def test_ask_prints_json_and_chat_resumes_the_session_from_disk():
+def interrupted(*arguments, once_it_answers, stdin=None):
+    """Presses Ctrl-C in an `evoke ask`, checks that it leaves no process behind, and returns its standard error."""
+    command = [*EVOKE, "ask", *arguments, *["-q", "Go on."] * 500]
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with psutil.Popen(
+        command, start_new_session=True, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL), **pipes
+    ) as run:
+        if once_it_answers:
+            run.stdout.read(1)
+        while len(started := run.children(recursive=True)) < 3:
+            assert run.poll() is None
+            time.sleep(0.02)
+        os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+        errors = run.communicate(timeout=60)[1].decode()
+    assert run.returncode == 130
+    assert "Traceback" not in errors
+    assert not [process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+    return errors
+
+
+def test_ask_prints_json_chat_resumes_the_session_from_disk_and_ctrl_c_ends_an_answer():
     done = evoke(
         "ask", "notes.md", "-q", QUESTION, "-q", "Why?", "--session", "s", "--budget", "400", "--json", "--no-remember"
     )
@@ -46,8 +67,10 @@ def test_ask_prints_json_and_chat_resumes_the_session_from_disk():
     assert "cold" in done.stderr
     assert "cannot read gone.txt" in done.stderr
 
-    done = evoke("ask", "-", "-q", "Why?", "--session", "s", "--dtype", "float16", "--json", typed="Piped.", status=0)
-    assert "stored with another model, dtype or codec" in done.stderr and "Read standard input" in done.stderr
+    # This also checks Ctrl-C in mid-answer, which would otherwise need a start of its own.
+    with subprocess.Popen(["echo", "Piped."], stdout=subprocess.PIPE) as echo:
+        errors = interrupted("-", "--session", "s", "--dtype", "float16", once_it_answers=True, stdin=echo.stdout)
+    assert "stored with another model, dtype or codec" in errors and "Read standard input" in errors
 
 
 @pytest.mark.parametrize(
@@ -57,7 +80,6 @@ def test_ask_prints_json_and_chat_resumes_the_session_from_disk():
         (["empty.txt"], "empty.txt is empty"),
         (["notes.md", "--policy", "lru"], "unknown policy 'lru': choose from evoke"),
         (["notes.md", "--model", "nobody/nothing"], "unknown model 'nobody/nothing'"),
-        (["--pin", "notes.md", "--budget", "500"], "budget of 500 tokens is too small"),
     ],
 )
 def test_a_mistake_gets_one_clear_line(arguments, message):
@@ -67,22 +89,8 @@ def test_a_mistake_gets_one_clear_line(arguments, message):
     assert message in line
 
 
-@pytest.mark.parametrize("moment", ["starting", "answering"])
-def test_ctrl_c_leaves_no_process_behind(moment):
-    command = [*EVOKE, "ask", "notes.md", "--budget", "300", *["-q", "Go on."] * 500]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with psutil.Popen(
-        command, start_new_session=True, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL), **pipes
-    ) as run:
-        if moment == "answering":
-            run.stdout.read(1)
-        while len(started := run.children(recursive=True)) < 3:
-            assert run.poll() is None
-        os.killpg(run.pid, signal.SIGINT)  # as a terminal does
-        _, errors = run.communicate(timeout=60)
-    assert run.returncode == 130
-    assert b"Traceback" not in errors
-    assert not [process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+def test_ctrl_c_while_it_starts_leaves_no_process_behind():
+    interrupted("notes.md", once_it_answers=False)
 
 
 @pytest.mark.parametrize("listens", [False, True])

@@ -9,15 +9,21 @@ import pytest
 import evoke_dist
 from evoke_dist.bench import corpus
 from evoke_dist.model import hub
+from tests.command import evoke
 from tests.oracle import Oracle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="module")
+def client(data_dir):
     before, home = set(psutil.Process().children(recursive=True)), os.environ["HOME"]
-    with evoke_dist.connect(model=MODEL, data_dir=tmp_path_factory.mktemp("data"), dtype="float32") as client:
+    with evoke_dist.connect(model=MODEL, data_dir=data_dir, dtype="float32") as client:
         assert os.environ["HOME"] == home
         client.processes = set(psutil.Process().children(recursive=True)) - before
         yield client
@@ -90,6 +96,13 @@ def test_bad_input_is_named(client, mistake, message):
     with pytest.raises(evoke_dist.InputError, match=message):
         mistake(client)
     assert "bad" not in client.sessions()
+
+
+def test_a_command_attaches_and_gets_the_engines_refusal_as_one_clear_line(client, data_dir, tmp_path):
+    (tmp_path / "notes.md").write_text(corpus.prose(4, 8000, len))
+    done = evoke("ask", "--pin", tmp_path / "notes.md", "--budget", 500, "-q", "Why?", "--data-dir", data_dir, status=2)
+    (line,) = done.stderr.splitlines()
+    assert "budget of 500 tokens is too small" in line and not done.stdout
 
 
 def test_everything_listens_on_loopback_only(client):

@@ -1,5 +1,7 @@
 """Every native build that this processor runs, against the torch reference."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -9,6 +11,20 @@ from evoke_kernels import NativeKernels, PageTable, ReferenceKernels, libraries
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 REFERENCE = ReferenceKernels(CPU, torch.float32)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_several_threads(tmp_path_factory):
+    """A library's thread pool never shrinks, so these tests load their own copies and leave other tests one thread."""
+    folder = tmp_path_factory.mktemp("kernels")
+    copies = {build: shutil.copy(libraries._path(build), folder) for build in libraries.runnable_builds()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(libraries, "_path", copies.get)
+        libraries.load.cache_clear()
+        for build in copies:
+            libraries.load(build).evoke_use_threads(2)
+        yield
+    libraries.load.cache_clear()
 
 
 @pytest.fixture(params=libraries.runnable_builds())
