@@ -4,12 +4,12 @@ BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(wildcard protos/evoke_dist/transport/*.proto)
 
-# Each worker takes whole files, because a file's tests share a cluster or a server. With WORKERS=0, pytest runs them itself.
+# Each worker takes whole files, because the tests in a file share a cluster or a server. WORKERS=0 runs them in turn.
 WORKERS ?= 2
 BY_FILE := --dist loadfile --no-loadscope-reorder
 # Two Ray Client servers on one network race for the same ports, so each worker gets its own network. That needs root.
-CAN_ISOLATE = $(shell tests/isolated true 2>/dev/null && echo yes)
-ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(CURDIR)/$(BIN)/python'
+CAN_ISOLATE = $(shell [ $(WORKERS) != 0 ] && tests/isolated true 2>/dev/null && echo yes)
+ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(BIN)/python'
 
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -30,15 +30,15 @@ demo: setup
 	$(BIN)/evoke demo
 
 test: setup
-	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) --ignore=tests/kernels/test_triton_targets.py
+	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) --ignore=tests/kernels/test_triton_targets.py --ignore=tests/actors/test_cluster.py
 
 # Compiles the Triton kernels for real GPUs, without one.
 test-targets: setup
 	$(BIN)/pytest -q tests/kernels/test_triton_targets.py
 
-# Inspection, tenants and the docs' examples, on three nodes. Two of its tests need grpcurl and promtool.
+# Three Ray nodes, inspection, tenants, limits and the docs' examples. Two of its tests need grpcurl and promtool.
 test-operations: setup
-	$(BIN)/pytest -q $(if $(and $(filter-out 0,$(WORKERS)),$(CAN_ISOLATE)),$(ISOLATED_WORKERS)) tests/operations
+	$(BIN)/pytest -q $(if $(CAN_ISOLATE),$(ISOLATED_WORKERS)) tests/operations tests/actors/test_cluster.py
 
 # Builds a wheel, and installs it and the git repository outside the checkout.
 test-install: setup

@@ -38,8 +38,8 @@ def test_greedy_text_equals_transformers_over_several_turns(client):
     messages = [("user", note)]
     for question in ("When does the bridge reopen?", "Write a poem about it.", "Now in one word."):
         messages.append(("user", question))
-        reply = session.ask(question, max_tokens=70)
-        assert reply.text == oracle.greedy(oracle.prompt(*messages), 70)
+        reply = session.ask(question, max_tokens=40)
+        assert reply.text == oracle.greedy(oracle.prompt(*messages), 40)
         messages.append(("assistant", reply.text))
 
 

@@ -1,4 +1,4 @@
-"""Too slow for `make test`, so it runs with `make test-cluster`."""
+"""Many jobs at once, on a service whose store is small and slow."""
 
 import threading
 import time
