@@ -18,8 +18,15 @@ from tests.rig import listens, until
 ROOT = Path(__file__).resolve().parents[2]
 NETWORK, BRIDGE = "10.77.0", "evoke0"
 SSHD = shutil.which("sshd") or "/usr/sbin/sshd"
-# The hosts build the native kernels through this machine's ccache, if it has one.
-CCACHE_DIR = subprocess.getoutput("ccache --get-config cache_dir") if shutil.which("ccache") else ""
+
+
+def ccache_variables():
+    """Lets the hosts reuse this machine's builds of the native kernels. The locale is part of ccache's key."""
+    if not shutil.which("ccache"):
+        return ""
+    found = {name: os.environ[name] for name in ("LANG", "LC_ALL", "LC_CTYPE", "LC_MESSAGES") if name in os.environ}
+    found["CCACHE_DIR"] = subprocess.getoutput("ccache --get-config cache_dir")
+    return " ".join(f'"{name}={value}"' for name, value in found.items())
 
 
 def run(*command, **options):
@@ -49,7 +56,7 @@ class Host:
         (self.folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
         (self.folder / "sshd_config").write_text(
             f"HostKey {self._key}\nAuthorizedKeysFile {self._key}.pub\nStrictModes no\nUsePAM no\nPidFile none\n"
-            f"SetEnv PIP_NO_INDEX=1 HF_HUB_OFFLINE=1 HF_HUB_CACHE={HF_HUB_CACHE} CCACHE_DIR={CCACHE_DIR}\n"
+            f"SetEnv PIP_NO_INDEX=1 HF_HUB_OFFLINE=1 HF_HUB_CACHE={HF_HUB_CACHE} {ccache_variables()}\n"
         )
 
     def boot(self):
