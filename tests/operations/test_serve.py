@@ -6,7 +6,6 @@ import resource
 import ssl
 import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -17,6 +16,7 @@ from evoke_dist.api import limits
 from tests import tiny
 from tests.command import EVOKE, evoke, serving
 from tests.operations.site import FACT, KEYS, QUESTION, fetch, printed, write_keys
+from tests.rig import until
 
 SPARE_BYTES = 1 << 30  # that each actor may take beyond what it has at rest
 
@@ -110,8 +110,7 @@ def test_a_full_queue_refuses_at_once_and_health_still_answers(server):
         connection.request(
             "POST", "/generate", headers={"Authorization": f"Bearer {KEYS['acme']}", "Content-Length": "9"}
         )
-    time.sleep(0.5)
-    status, text, headers = post(server, chat("Hello"))
+    status, text, headers = until(lambda: (reply := post(server, chat("Hello")))[0] != 200 and reply, 30, "a refusal")
     assert (status, headers["Retry-After"]) == (429, "1") and "try again" in json.loads(text)["error"]["message"]
     assert fetch(f"{server.url}/health", context=server.trust)[0] == 200
     for connection in waiting:
