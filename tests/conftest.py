@@ -80,3 +80,10 @@ def steps(monkeypatch):
     seen, run = [], executor.Executor._run
     monkeypatch.setattr(executor.Executor, "_run", lambda *given: seen.append(given[1]) or run(*given))
     return seen
+
+
+def pytest_configure(config):
+    """Workers that run side by side get one compute thread each, and so do the engines that they start."""
+    if hasattr(config, "workerinput"):
+        os.environ.update(OMP_NUM_THREADS="1", EVOKE_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        torch.set_num_threads(1)

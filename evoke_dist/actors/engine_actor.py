@@ -17,7 +17,7 @@ from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, Deployment, EngineState, Update
 from evoke_dist.actors.remote import in_background
 from evoke_dist.api.requests import Identity, SessionOptions
-from evoke_dist.api.results import EngineInfo, Glimpse, Progress
+from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.engine.calls import ReadSegment
 from evoke_dist.engine.scheduler.request import RequestInfo
@@ -76,7 +76,7 @@ class EngineActor:
         return self._ready().info()
 
     @ray.method
-    async def snapshots(self, sessions: list[Identity]) -> dict[Identity, Glimpse]:
+    async def snapshots(self, sessions: list[Identity]) -> dict[Identity, SessionSnapshot]:
         return await asyncio.to_thread(self._ready().snapshots, sessions)
 
     @ray.method

@@ -14,7 +14,7 @@ from evoke_dist.actors.protocol import Route
 from evoke_dist.actors.remote import CallGuard, in_background
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import Answered, Event, Reply, Token
+from evoke_dist.api.results import CountedReply, Event, Reply, Token
 from evoke_dist.engine.calls import Call, Delete, Release
 from evoke_dist.errors import EvokeError, FencedError, UnavailableError
 
@@ -70,7 +70,9 @@ class EngineClient:
                     route = None  # the engine itself works, so the next attempt need not avoid it
                     with self._guard():
                         raise last.error
-                if stream and isinstance(last.result, Reply | Answered):  # a result from the log comes without events
+                if stream and isinstance(
+                    last.result, Reply | CountedReply
+                ):  # a result from the log comes without events
                     stream.continue_with(last.result.text)
                 if isinstance(call, Release | Delete):
                     await self._routing.drop_route(session)

@@ -1,4 +1,4 @@
-"""The limits on what callers may bring. docs/reference.md lists them. Past one, nothing is cut short: it is refused."""
+"""The limits on requests, which docs/reference.md lists. A request over a limit is refused, never truncated."""
 
 from evoke_dist.errors import TooLargeError
 from evoke_dist.telemetry.machine import format_bytes
@@ -10,7 +10,7 @@ STOP_STRINGS = 64
 FILES_BYTES = 256 << 20  # a job file, or the documents in one folder
 
 BODY_BYTES = 64 << 20
-BODIES_BYTES = 256 << 20  # of all the HTTP requests under way
+BODIES_BYTES = 256 << 20  # all HTTP requests in progress together
 JSON_DEPTH = 64
 JSON_VALUES = 1_000_000
 MESSAGES = 100_000
@@ -27,7 +27,7 @@ def check_bytes(what: str, size_bytes: int, limit_bytes: int) -> None:
 
 
 def check_json(what: str, text: bytes) -> None:
-    """Before it is parsed, since a few bytes of JSON can take a hundred times their size in memory."""
+    """Checks JSON before it is parsed, because parsed JSON can take a hundred times its size in memory."""
     import numpy as np  # commands that start quickly import this module too
 
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")

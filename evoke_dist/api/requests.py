@@ -1,4 +1,4 @@
-"""What callers ask of an engine. Each request checks itself, so that bad input fails where it is written."""
+"""The arguments of requests. Each validates itself, so that bad input fails in the caller's own process."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from evoke_dist.api import limits
 from evoke_dist.errors import InputError, TooLargeError
 
-CODECS = {"raw": 0, "int8": 8, "int4": 4}  # bits a number; 0 is the engine's own dtype
+CODECS = {"raw": 0, "int8": 8, "int4": 4}  # bits for each number; 0 is the engine's own dtype
 SCOPES = ("recall", "all")
 ROLES = ("user", "assistant")
 DEFAULT_TENANT = "default"
@@ -17,7 +17,7 @@ Identity = tuple[str, str]  # a tenant, and a session's name
 
 @dataclass(frozen=True)
 class SessionOptions:
-    """None keeps what a resumed session has, and gives a new one the default."""
+    """A field that is None keeps its value in an existing session, and gets the default in a new one."""
 
     name: str
     budget: int | None = None
@@ -66,7 +66,7 @@ class Question:
     ignore_eos: bool = False
     scope: str = "recall"
     sources: tuple[str, ...] | None = None
-    tells_tokens: bool = False  # each is sent as a `Token` too
+    tells_tokens: bool = False  # also emit a `Token` for each; stored jobs fix this name
 
     def __post_init__(self) -> None:
         check_text(self.text, "the question")
@@ -95,7 +95,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Said:
+class ChatMessage:
     """One message of a history that a client keeps."""
 
     role: str  # user, assistant or tool
@@ -103,18 +103,18 @@ class Said:
     pinned: bool = False
     priority: float = 1.0
     calls: tuple[ToolCall, ...] = ()
-    call_id: str | None = None  # that a tool's message answers
+    call_id: str | None = None  # the call that a tool's message answers
 
 
 @dataclass(frozen=True)
 class History:
     """A whole conversation, whose last message is to be answered."""
 
-    messages: tuple[Said, ...]
+    messages: tuple[ChatMessage, ...]
     system: str | None = None
     tools: str | None = None  # JSON
-    parent: str | None = None  # a session from which a new one takes the messages that they have in common
-    anchored: bool = True  # if not, the history may begin anywhere in the session, or after its end
+    parent: str | None = None  # a new session copies the messages that it shares with this one
+    anchored: bool = True  # if False, the history may begin anywhere in the session, or after its end
 
 
 def check_tenant(name: str) -> None:

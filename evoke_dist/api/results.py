@@ -1,4 +1,4 @@
-"""What an engine gives back."""
+"""The results and events that an engine returns."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -61,7 +61,7 @@ class Added:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a long step has come. `total` is 0 where it is not known."""
+    """The progress of a long step. `total` is 0 where it is not known."""
 
     step: str
     done: int = 0
@@ -77,12 +77,12 @@ class Token:
     special: bool
 
 
-Event = str | Progress | Token  # what a request tells its caller on the way; a str is a piece of a reply
+Event = str | Progress | Token  # what a request emits while it runs; a str is a piece of a reply
 
 
 @dataclass(frozen=True)
-class Answered:
-    """A reply, with the length of all that led up to it."""
+class CountedReply:
+    """A reply, with the token count of the whole prompt or history before it."""
 
     reply: Reply
     prompt_tokens: int
@@ -102,7 +102,7 @@ class SessionInfo:
     hot_tokens: int
     peak_hot_tokens: int
     turns: int
-    engine: str  # the name of the one that it is on
+    engine: str  # the name of the engine that has it open
     sources: list[str]
     notice: str | None
 
@@ -114,7 +114,7 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
-    moved_bytes: dict[str, int]  # between it and the stores, by transport
+    moved_bytes: dict[str, int]  # between the engine and the stores, by transport
     prefilled_tokens: int
     window_tokens: int
     kv_bytes_per_token: int
@@ -123,18 +123,18 @@ class EngineInfo:
     leases: int
     resident_bytes: int
     queued_requests: int = 0  # that wait for their session, or for room in the hot tier
-    counters: dict[str, float] = field(default_factory=dict)  # see Tally
+    counters: dict[str, float] = field(default_factory=dict)  # see Counters
 
 
 @dataclass(frozen=True)
-class Glimpse:
-    """What only an engine knows of a session."""
+class SessionSnapshot:
+    """The part of a session's state that is not in its log."""
 
-    engine: str  # empty if the session is not open on it
+    engine: str  # empty if the session is not open on that engine
     hot_keys: frozenset[bytes]
     hot_tokens: int
     budget: int
-    trace: dict[str, Any] | None  # of its last turn there
+    trace: dict[str, Any] | None  # of its last turn on that engine
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class StoreInfo:
 class ServiceInfo:
     engines: list[EngineInfo]
     stores: list[StoreInfo]
-    absent_stores: list[str]  # that may hold logs, and are not running
-    whole: bool  # whether every block and log has all its copies, on the stores that should have them
+    absent_stores: list[str]  # stores that may hold logs, and are not running
+    whole: bool  # whether every block and log has all its replicas, on the right stores
     errors: list[str]  # of the engines and stores that could not start
     inspection_address: str | None = None  # where `evoke inspect` reaches it, if it was given one

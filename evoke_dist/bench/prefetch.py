@@ -20,7 +20,7 @@ from evoke_dist.engine.kv.session_prefetcher import MATCHES, STAGED_BLOCKS
 from evoke_dist.engine.scheduler.needs import embed
 from evoke_dist.engine.session.change import Change, Scores
 from evoke_dist.engine.session.durable import embed_blocks
-from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError
 from evoke_dist.model.loading import load_model
@@ -87,7 +87,7 @@ async def _replay(template: ChatTemplate, conversation: Conversation) -> _Hits:
     transcript, index, predictor = Transcript(), SummaryIndex((await embed(["a"])).shape[1]), Predictor()
     lru, hits = OrderedDict[Summary, None](), _Hits()
     for number, text in enumerate(each.text for each in conversation.utterances):
-        message = Drafter(template, transcript.next_id).message(("user", "assistant")[number % 2], text)
+        message = MessageFactory(template, transcript.next_id).message(("user", "assistant")[number % 2], text)
         await embed_blocks(message.blocks)
         matches, scores = index.search(text, (await embed([text]))[0], MATCHES), None
         if message.role == "user" and transcript.tokens > _BUDGET:

@@ -13,7 +13,7 @@ from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
 from evoke_dist.engine.session.change import Change
-from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model import hub
 from evoke_dist.model.template import ChatTemplate
@@ -27,14 +27,14 @@ _QUESTIONS = 41
 def run(model: str, tokens: int, show: Callable[[Progress], None]) -> Report:
     """The session is built from its log, as an engine opens one. No KV is needed, so none is computed."""
     tokenizer, embedder = tokenizer_of(model), Embedder(hub.fetch(DEFAULT_EMBEDDER), torch.device("cpu"))
-    drafter, embed, log = (
-        Drafter(ChatTemplate(model, tokenizer), 0),
+    factory, embed, log = (
+        MessageFactory(ChatTemplate(model, tokenizer), 0),
         functools.cache(lambda text: embedder([text])[0]),
         [],
     )
     for seed, start in enumerate(range(0, tokens, _DOCUMENT_TOKENS)):
         show(Progress("Embedding", start, tokens))
-        message = drafter.message(
+        message = factory.message(
             "user", corpus.exactly(seed, min(_DOCUMENT_TOKENS, tokens - start), tokenizer), f"{seed}.md"
         )
         for block in message.blocks:

@@ -46,22 +46,22 @@ class KeySpace:
         return BlockKey(UNLOGGED + self._key(b"prefix", context)[SPACE_BYTES:])
 
     @property
-    def mark(self) -> bytes:
+    def key_prefix(self) -> bytes:
         """The bytes that the keys of this key space start with."""
         return self._digest[:SPACE_BYTES]
 
     def owns(self, key: BlockKey | None) -> bool:
-        return key is not None and key.startswith(self.mark)
+        return key is not None and key.startswith(self.key_prefix)
 
     @cached_property
     def _digest(self) -> bytes:
         return digest(*(field.encode() for field in astuple(self)))
 
     def _key(self, *parts: bytes) -> BlockKey:
-        return BlockKey(self.mark + digest(self._digest, *parts)[: KEY_BYTES - SPACE_BYTES])
+        return BlockKey(self.key_prefix + digest(self._digest, *parts)[: KEY_BYTES - SPACE_BYTES])
 
 
-def behind(context: Context, key: BlockKey) -> Context:
+def extend_context(context: Context, key: BlockKey) -> Context:
     """Extends the hash chain: returns the context of the block that follows `key`."""
     return Context(digest(context, key))
 

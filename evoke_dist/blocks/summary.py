@@ -76,7 +76,7 @@ def count_tokens(spans: Iterable[Summary]) -> int:
     return sum(map(len, spans))
 
 
-def leading(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
+def take_fitting(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
     """Returns the longest prefix of the spans that fits in `room_tokens`."""
     taken = []
     for span in spans:
@@ -86,7 +86,7 @@ def leading(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
     return taken
 
 
-def neighbouring(spans: Iterable[Summary]) -> list[list[Summary]]:
+def adjacent_runs(spans: Iterable[Summary]) -> list[list[Summary]]:
     """Groups the spans, in the given order, into runs that are adjacent within one message."""
     runs: list[list[Summary]] = []
     for span in spans:

@@ -73,7 +73,7 @@ def block_ranges(strengths: NDArray[np.int8], start: int, end: int) -> list[tupl
     return list(pairwise([*cuts, end])) if end > start else []
 
 
-def with_question_apart(ranges: list[tuple[int, int]], strengths: NDArray[np.int8]) -> list[tuple[int, int]]:
+def split_off_question(ranges: list[tuple[int, int]], strengths: NDArray[np.int8]) -> list[tuple[int, int]]:
     """Gives a closing question its own block. If it were recalled, the model might answer it instead of a new one."""
     start, end = ranges[-1]
     earliest = start + _MIN_STATEMENT_TOKENS

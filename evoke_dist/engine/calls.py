@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import Addition, History, Question, SessionOptions
-from evoke_dist.api.results import Added, Answered, Event, Reply, SessionInfo
+from evoke_dist.api.results import Added, CountedReply, Event, Reply, SessionInfo
 
 if TYPE_CHECKING:
     from evoke_dist.blocks.keys import KeySpace
@@ -125,13 +125,13 @@ class Delete(Call[None]):
 
 
 @dataclass(frozen=True)
-class Chat(Call[Answered]):
+class Chat(Call[CountedReply]):
     """Answers the last message of a history that the client keeps. `question` gives the sampling settings."""
 
     history: History
     question: Question
 
-    async def run(self, engine: "Engine", request: "RequestInfo") -> Answered:
+    async def run(self, engine: "Engine", request: "RequestInfo") -> CountedReply:
         return await engine.chat(self.options, self.history, self.question, request)
 
 
@@ -146,12 +146,12 @@ class ListTurns(Call[list[list[tuple[str, str, bool]]]]):
 
 
 @dataclass(frozen=True)
-class Complete(Call[Answered]):
+class Complete(Call[CountedReply]):
     """Continues a raw prompt. It creates no session."""
 
     question: Question
 
-    async def run(self, engine: "Engine", request: "RequestInfo") -> Answered:
+    async def run(self, engine: "Engine", request: "RequestInfo") -> CountedReply:
         return await engine.complete(self.options, self.question, request)
 
 

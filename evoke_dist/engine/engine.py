@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from evoke_dist.api import limits
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import CODECS, History, Identity, Question, SessionOptions
-from evoke_dist.api.results import Answered, Event, Progress, SessionInfo
+from evoke_dist.api.results import CountedReply, Event, Progress, SessionInfo
 from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine import budgets, history_sync
@@ -35,7 +35,7 @@ from evoke_dist.engine.scheduler.request import Request, RequestInfo
 from evoke_dist.engine.scheduler.scheduler import Scheduler
 from evoke_dist.engine.scheduler.workers import Workers
 from evoke_dist.engine.session.durable import DurableSession, Encoding
-from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.engine.session_handler import SessionHandler
@@ -58,7 +58,7 @@ from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.store.interface import Storage
 from evoke_dist.telemetry import journal
-from evoke_dist.telemetry.counters import Tally
+from evoke_dist.telemetry.counters import Counters
 from evoke_dist.telemetry.machine import return_free_memory
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class Engine:
         on_failure: Callable[[], None] = lambda: None,
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
-        name, device, counters = embedder or DEFAULT_EMBEDDER, model.decoder.kernels.device, Tally()
+        name, device, counters = embedder or DEFAULT_EMBEDDER, model.decoder.kernels.device, Counters()
         encoder = Embedder(hub.fetch(name, lambda: report(Progress(f"Downloading {name}"))), device)
         self.model, self._storage, self._quotas_bytes = model, storage, quotas_bytes or {}
         self.pool, self.pages = PagePool(model.hot_tokens, counters), HotPages(model)
@@ -139,7 +139,7 @@ class Engine:
         """Locks the session and opens it if need be. The options are applied on opening, or if `configures`."""
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
         with self.open_sessions.using(identity, request.route_epoch) as opened:
-            session = opened or await Offload(Lane.STORE, lambda: self._load(identity))
+            session = opened or await self._load(identity)
             is_new = session.transcript.setup is None
             try:
                 if configures or not opened:
@@ -165,7 +165,7 @@ class Engine:
 
     async def chat(
         self, options: SessionOptions, history: History, question: Question, request: RequestInfo
-    ) -> Answered:
+    ) -> CountedReply:
         resent = ResentHistory(self.model.template, history, question)
         await Offload(Lane.CPU, resent.check_tools, abandonable=True)
         async with self.session(options, request, True, resent) as session:
@@ -191,17 +191,17 @@ class Engine:
         except DamagedError:
             await Offload(Lane.STORE, lambda: self._storage.erase_log(*identity))
         self.open_sessions.forget(identity)
-        journal.tell("deleted", "the session's log was erased")
+        journal.log_event("deleted", "the session's log was erased")
 
     async def list_turns(self, tenant: str, name: str) -> list[tuple[str, str, bool]]:
         transcript = await Offload(Lane.STORE, lambda: read_transcript(self._storage, tenant, name), abandonable=True)
         return [(each.role, each.text, bool(each.mark)) for each in turns_of(transcript)]
 
-    async def complete(self, options: SessionOptions, question: Question, request: RequestInfo) -> Answered:
+    async def complete(self, options: SessionOptions, question: Question, request: RequestInfo) -> CountedReply:
         model, template, text = self.model, self.model.template, question.text
-        policy, drafter = make_policy(options.policy or DEFAULT_POLICY), Drafter(template, 0)
+        policy, factory = make_policy(options.policy or DEFAULT_POLICY), MessageFactory(template, 0)
         message = await process_text(
-            len(text), lambda: drafter.message("prompt", text, framed=template.marked(text, with_start=True))
+            len(text), lambda: factory.message("prompt", text, framed=template.encode_raw(text, with_start=True))
         )
         max_tokens = message.tokens + question.max_tokens + BLOCK_TOKENS
         room = Reserve(Account(), min(budgets.resolve(options.budget, policy, 0, model), max_tokens), _QUEUE_SECONDS)
@@ -211,14 +211,14 @@ class Engine:
                 index = SummaryIndex(self._encoding.embedding_width)
                 builder = PromptBuilder(template, transcript, index, policy, room.tokens, message)
                 prompt = await raw_prompt(builder, transcript, index, functools.partial(self._reader.read, kv))
-                reply, _ = await run_turn(model, kv, builder, prompt, question, drafter, request)
+                reply, _ = await run_turn(model, kv, builder, prompt, question, factory, request)
             finally:
                 kv.lease.keep_only([])
-        return Answered(reply, message.tokens)
+        return CountedReply(reply, message.tokens)
 
     async def tokenize(self, text: str) -> list[tuple[int, int, int, bool]]:
         def describe() -> list[tuple[int, int, int, bool]]:
-            framed = self.model.template.marked(text, with_start=True)
+            framed = self.model.template.encode_raw(text, with_start=True)
             found = zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
             return [(id, start, end, self.model.template.is_special(id)) for id, (start, end) in found]
 
@@ -235,19 +235,20 @@ class Engine:
         await kv.store.flush(kv.saved)
         return kv.stats.prefilled_tokens
 
-    def _load(self, identity: Identity) -> SessionHandler:
-        durable = DurableSession(self._storage, identity, self._encoding, self._quotas_bytes.get(identity[0]))
+    async def _load(self, identity: Identity) -> SessionHandler:
+        quota = self._quotas_bytes.get(identity[0])
+        durable = await Offload(Lane.STORE, lambda: DurableSession(self._storage, identity, self._encoding, quota))
         return SessionHandler(durable, self.model, self.tiers, self._reader, self.store.prefetcher)
 
     async def _run_call(self, call: Call[T], request: RequestInfo) -> T:
         outcome, name = "failed", type(call).__name__.lower()
-        with journal.about(request.id, call.options.tenant, call.options.name):
+        with journal.request_context(request.id, call.options.tenant, call.options.name):
             try:
                 result, outcome = await call.run(self, request), "done"
                 return result
             except EvokeError as error:
                 outcome = next((label for kind, label in _OUTCOMES.items() if isinstance(error, kind)), outcome)
-                journal.tell(outcome, f"{name}: {error}")
+                journal.log_event(outcome, f"{name}: {error}")
                 raise
             except Exception as error:
                 _log.exception("%s failed", name)

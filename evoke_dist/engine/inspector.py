@@ -3,7 +3,7 @@
 import psutil
 
 from evoke_dist.api.requests import CODECS, Identity
-from evoke_dist.api.results import EngineInfo, Glimpse
+from evoke_dist.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.engine import Engine
 from evoke_dist.telemetry.machine import process_name
@@ -39,18 +39,18 @@ class EngineInspector:
             counters=engine.tiers.counters.counts() | counted,
         )
 
-    def snapshots(self, identities: list[Identity]) -> dict[Identity, Glimpse]:
+    def snapshots(self, identities: list[Identity]) -> dict[Identity, SessionSnapshot]:
         """Leaves out the sessions that this engine knows nothing about."""
         found = {}
         for identity in identities:
             session, trace = self._open.sessions.get(identity), self._open.traces.get(identity)
             if session:
                 hot, tokens = frozenset(session.account.blocks.copy()), session.account.hot_tokens
-                found[identity] = Glimpse(
+                found[identity] = SessionSnapshot(
                     process_name(), hot, tokens, session.budget_tokens, session.last_trace or trace
                 )
             elif trace:
-                found[identity] = Glimpse("", frozenset(), 0, 0, trace)
+                found[identity] = SessionSnapshot("", frozenset(), 0, 0, trace)
         return found
 
     def forget(self, identity: Identity) -> list[bytes]:
@@ -59,7 +59,7 @@ class EngineInspector:
         async def on_scheduler() -> None:
             self._open.forget(identity)
 
-        prefixes = tuple(self.engine.model.key_space(identity[0], codec).mark for codec in CODECS)
+        prefixes = tuple(self.engine.model.key_space(identity[0], codec).key_prefix for codec in CODECS)
         self.engine.start(on_scheduler()).result()
         self._store.prefetcher.discard(lambda key: key.startswith(prefixes))
         self._store.flush()

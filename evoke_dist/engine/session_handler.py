@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from evoke_dist.api.requests import Addition, Question, SessionOptions
 from evoke_dist.api.results import Added, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.blocks.summary import leading
+from evoke_dist.blocks.summary import take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
@@ -28,7 +28,7 @@ from evoke_dist.engine.scheduler.page_pool import Account
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Setup
 from evoke_dist.engine.session.durable import DurableSession
-from evoke_dist.engine.session.message import Drafter, Message
+from evoke_dist.engine.session.message import Message, MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory
 from evoke_dist.engine.session.settings import plan_setup
 from evoke_dist.errors import InputError, NotFoundError, StoreFullError
@@ -63,8 +63,8 @@ class SessionHandler:
     def budget_tokens(self) -> int:
         return self._budget(self.transcript.protected(), self.setup)
 
-    def drafter(self) -> Drafter:
-        return Drafter(self._model.template, self.transcript.next_id)
+    def factory(self) -> MessageFactory:
+        return MessageFactory(self._model.template, self.transcript.next_id)
 
     def info(self) -> SessionInfo:
         return SessionInfo(
@@ -87,7 +87,7 @@ class SessionHandler:
         size = transcript.tokens if old and old.dialect != encoding.dialect else len(options.system or "")
         change, protected = await process_text(
             size + (resent.fixed_characters if resent else 0),
-            lambda: plan_setup(transcript, options, resent, encoding, self.drafter()),
+            lambda: plan_setup(transcript, options, resent, encoding, self.factory()),
         )
         setup = change.setup
         assert setup
@@ -102,22 +102,24 @@ class SessionHandler:
                 "its KV is recomputed as needed"
             )
             if notice != self._notice:
-                journal.tell("rebuilt", notice)
+                journal.log_event("rebuilt", notice)
             self._notice = notice
 
     async def add(self, addition: Addition, request: RequestInfo) -> Added:
         if outcome := self.durable.outcomes.get(request.id):
             return Added(**outcome)
-        text, role, drafter = addition.text, addition.role or "user", self.drafter()
+        text, role, factory = addition.text, addition.role or "user", self.factory()
         message = await process_text(
-            len(text), lambda: drafter.message(role, text, addition.name, addition.pinned, addition.priority)
+            len(text), lambda: factory.message(role, text, addition.name, addition.pinned, addition.priority)
         )
         old = self.transcript.named.get(addition.name) if addition.name else None
         if old and all(getattr(old, name) == getattr(message, name) for name in ("text", "role", "pinned", "priority")):
             added = Added(message.tokens, 0, self.transcript.tokens)
         else:
             added = await self.append(message, old, addition.role is not None, request.id)
-        journal.tell("added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled")
+        journal.log_event(
+            "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
+        )
         return added
 
     async def append(self, message: Message, old: Message | None, is_turn: bool, request_id: str) -> Added:
@@ -147,7 +149,7 @@ class SessionHandler:
         if not source.pinned:
             await self.durable.commit(request.id, Change(focus=source.id))
             room = self.budget_tokens - sum(message.tokens for message in protected)
-            await self._make_hot(parts(leading(source.blocks, room), Origin.STORED), request)
+            await self._make_hot(parts(take_fitting(source.blocks, room), Origin.STORED), request)
 
     async def pin(self, name: str, pinned: bool, request: RequestInfo) -> None:
         source = self._source(name)
@@ -170,15 +172,15 @@ class SessionHandler:
         return keys
 
     async def ask(
-        self, question: Question, request: RequestInfo, resent: Callable[[Drafter], Message] | None = None
+        self, question: Question, request: RequestInfo, resent: Callable[[MessageFactory], Message] | None = None
     ) -> Reply:
         """`resent` builds the question's message, if it comes from a client's history."""
         if outcome := self.durable.outcomes.get(request.id):
             return Reply.from_dict(outcome)
-        model, transcript, drafter = self._model, self.transcript, self.drafter()
+        model, transcript, factory = self._model, self.transcript, self.factory()
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
         asked = await process_text(
-            len(question.text), lambda: resent(drafter) if resent else drafter.message("user", question.text)
+            len(question.text), lambda: resent(factory) if resent else factory.message("user", question.text)
         )
         if question.remember:
             await self.durable.check_room(transcript.tokens + asked.tokens)
@@ -194,7 +196,7 @@ class SessionHandler:
                     prompt = await builder.compressed(compressor)
                 else:
                     prompt = await builder.recalling(functools.partial(self._reader.read, kv))
-            reply, change = await run_turn(model, kv, builder, prompt, question, drafter, request)
+            reply, change = await run_turn(model, kv, builder, prompt, question, factory, request)
             if question.remember:
                 if compressor:
                     await self._fold(compressor, transcript.in_order() + change.messages)

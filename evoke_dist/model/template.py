@@ -26,7 +26,7 @@ _MASK = "\ue000"  # a private-use character; it replaces the first character of 
 
 
 @dataclass(frozen=True)
-class Framed:
+class TokenizedMessage:
     """One tokenized message: the template's header, the content, and the template's footer."""
 
     opener: Tokens
@@ -88,10 +88,10 @@ class ChatTemplate:
         """Tokenizes the output of `render`. Special tokens are parsed, except those that were masked."""
         return self._encode(text)[0]
 
-    def marked(self, text: str, with_start: bool = False) -> Framed:
+    def encode_raw(self, text: str, with_start: bool = False) -> TokenizedMessage:
         """Tokenizes a raw prompt without framing. Special tokens in it are parsed as special tokens."""
         tokens, offsets = tokenize(self._markup, text, with_start)
-        return Framed(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
+        return TokenizedMessage(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -118,21 +118,25 @@ class ChatTemplate:
         framed = self.frame("user", system)
         return np.concatenate((self.preamble(None), framed.opener, framed.body, framed.closer))
 
-    def frame(self, role: str, text: str) -> Framed:
+    def frame(self, role: str, text: str) -> TokenizedMessage:
         """Tokenizes one message. It gets the same tokens as it would inside a whole conversation."""
         return self.enclose(role, self.openers[role], self.as_written(role, text), self.closers[role])
 
-    def enclose(self, role: str, opener: str, text: str, closer: str, is_markup: bool = False) -> Framed:
+    def enclose(self, role: str, opener: str, text: str, closer: str, is_markup: bool = False) -> TokenizedMessage:
         """Like `frame`, with an explicit header and footer. With `is_markup`, special tokens in `text` are parsed."""
         before = self.closers["user" if role == "assistant" else "assistant"]
         if not is_markup and self._markup_pattern.search(text):  # content must not be able to end a turn
             tokens, offsets = tokenize(self._literal, text)
-            return Framed(self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets)
+            return TokenizedMessage(
+                self._encode_after(before, opener), tokens, self._encode_after(_FIRST, closer), text, offsets
+            )
         tokens, offsets = self._encode(before + opener + text + closer)
         start = len(before) + len(opener)
         first, opened, ended = np.searchsorted(offsets[:, 1], (len(before), start, start + len(text)), side="right")
         inside = (offsets[opened:ended] - start).clip(0)
-        return Framed(tokens[first:opened], tokens[opened:ended], tokens[ended:], self._unmasked(text), inside)
+        return TokenizedMessage(
+            tokens[first:opened], tokens[opened:ended], tokens[ended:], self._unmasked(text), inside
+        )
 
     def encode(self, text: str) -> Tokens:
         return tokenize(self._literal, text)[0]

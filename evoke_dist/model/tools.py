@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evoke_dist.api.requests import Said
+from evoke_dist.api.requests import ChatMessage
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.errors import InputError
-from evoke_dist.model.template import ChatTemplate, Framed
+from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 
 _QUESTION, _RESULT = "QuestionProbe", "ResultProbe"
 _USER = {"role": "user", "content": _QUESTION}
@@ -27,7 +27,7 @@ def preamble(template: ChatTemplate, system: str | None, tools: str) -> Tokens:
     return template.rendered_tokens(start + template.closers["user"])
 
 
-def exchange(template: ChatTemplate, call: Said, results: Sequence[Said]) -> list[Framed]:
+def exchange(template: ChatTemplate, call: ChatMessage, results: Sequence[ChatMessage]) -> list[TokenizedMessage]:
     """Tokenizes an assistant's tool calls together with their results, because the framing of each depends on all."""
     ids = {each.id: f"call{number:05}" for number, each in enumerate(call.calls)}  # Mistral requires 9 characters
     calls = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evoke_dist.blocks.summary import Summary, leading
+from evoke_dist.blocks.summary import Summary, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.policies.interface import Episode, Folding, Scores, TokenPolicy, check_range
 
@@ -53,7 +53,7 @@ class EpiCachePolicy(TokenPolicy):
         episodes = []
         for centroid in found / np.linalg.norm(found, axis=1, keepdims=True).clip(1e-6):
             nearest = np.lexsort((-embedded @ centroid, -np.repeat(windows @ centroid, _WINDOW_BLOCKS)[: len(blocks)]))
-            prompt = leading((blocks[at] for at in nearest), prompt_tokens)
+            prompt = take_fitting((blocks[at] for at in nearest), prompt_tokens)
             episodes.append(Episode(centroid, sorted(prompt, key=lambda block: block.id)))
         return episodes
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evoke_dist.blocks.summary import Match, Summary, neighbouring
+from evoke_dist.blocks.summary import Match, Summary, adjacent_runs
 from evoke_dist.policies.interface import Plan, Policy, Pressure, Turn, check_range
 
 _PLACEMENTS = ("best_last", "best_first", "time")
@@ -91,7 +91,7 @@ def _recent_is_irrelevant(matches: Sequence[Match], recent: Sequence[Summary]) -
 def _passages(matches: list[Match], placement: str) -> list[list[Summary]]:
     """Joins adjacent blocks into passages, and orders them. The last passage goes next to the question."""
     scores = {match.block: match.score for match in matches}
-    passages = neighbouring(sorted(scores, key=lambda block: block.id))
+    passages = adjacent_runs(sorted(scores, key=lambda block: block.id))
     if placement != "time":
         passages.sort(key=lambda passage: max(scores[block] for block in passage), reverse=placement == "best_first")
     return passages

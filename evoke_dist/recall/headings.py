@@ -27,7 +27,7 @@ class Headings:
         for term in self._terms.pop(message, ()):
             self._sources[term].remove(message)
 
-    def singled_out(self, question: str) -> tuple[set[int], str]:
+    def named_sources(self, question: str) -> tuple[set[int], str]:
         """Returns the ids of the sources that the question names, and the question without the words naming them."""
         scores, most = defaultdict[int, float](float), max(len(self._terms) * _MAX_TERM_SHARE, 1)
         for term in set(terms(question)) if len(self._terms) > 1 else ():

@@ -64,7 +64,7 @@ class SummaryIndex:
                 self._blocks[row], self._priorities[row] = None, 0
                 self.headings.remove(block.message)
 
-    def holders(self, term: str, most: int) -> list[Summary]:
+    def blocks_with(self, term: str, most: int) -> list[Summary]:
         """Returns the blocks that contain the term, or nothing if more than `most` blocks contain it."""
         blocks = [self._blocks[row] for row in self._postings.get(term, array("i"))[::2]]
         return found if len(found := [block for block in blocks if block]) <= most else []

@@ -19,7 +19,7 @@ _INSTRUCTION = re.compile(r"\s*(please\s+)?(answer|reply|respond|be|keep it)\b[^
 _NAME = re.compile(r"(?<=\w )[A-Z]\w+")
 
 
-def without_manner(question: str) -> str:
+def strip_instructions(question: str) -> str:
     """Drops instructions such as "Answer briefly", which do not help the search."""
     kept = [sentence for sentence in _SENTENCE_BREAK.split(question) if not _INSTRUCTION.match(sentence)]
     return " ".join(kept) if any(sentence.rstrip().endswith("?") for sentence in kept) else question
@@ -31,7 +31,7 @@ def is_follow_up(question: str) -> bool:
     return count <= 1 or (count <= 5 and bool(_REFERS_BACK.search(question)) and not _NAME.search(question))
 
 
-def leaned_on(question: str, exchanges: Sequence[tuple[str, str]]) -> int:
+def exchanges_needed(question: str, exchanges: Sequence[tuple[str, str]]) -> int:
     """Counts the (question, reply) pairs, newest first, that are needed to know what the question is about."""
     asked = [question, *(said for said, _ in exchanges)]
     return next((count for count, said in enumerate(asked) if not is_follow_up(said)), len(exchanges))
@@ -50,7 +50,7 @@ def queries_at_ends(head: str, tail: str) -> list[str]:
     return [sentences[0] for sentences in (asking if any(asking) else ends) if sentences] or [tail]
 
 
-def merged(searches: list[list[Match]]) -> list[Match]:
+def merge_rankings(searches: list[list[Match]]) -> list[Match]:
     """Merges rankings. Each one is scaled so that its best score equals the first ranking's best score."""
     first, *others = searches
     best: dict[Summary, Match] = {match.block: match for match in first}

@@ -10,7 +10,7 @@ from fastapi import Request
 
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import Answered, Event, Progress, ServiceInfo, Token
+from evoke_dist.api.results import CountedReply, Event, Progress, ServiceInfo, Token
 from evoke_dist.engine.calls import Call
 from evoke_dist.errors import EvokeError, InputError
 from evoke_dist.policies import POLICIES, check_policy
@@ -18,7 +18,7 @@ from evoke_dist.serving.access import Access
 from evoke_dist.store.members import Roster
 
 T = TypeVar("T")
-Output = str | Token | Answered
+Output = str | Token | CountedReply
 Outputs = AsyncGenerator[Output, None]  # a reply's pieces, and last the whole answer
 
 
@@ -69,7 +69,7 @@ async def result_of(handle: RequestHandle[T]) -> T:
         handle.cancel()
 
 
-async def generate(backend: Backend, request: Request, call: Call[Answered], streams: bool) -> Outputs:
+async def generate(backend: Backend, request: Request, call: Call[CountedReply], streams: bool) -> Outputs:
     """Runs the call, and cancels it as soon as the client disconnects. Without `streams`, only the answer comes."""
     loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | None]()
 

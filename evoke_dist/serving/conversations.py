@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from evoke_dist.api.requests import Said, SessionOptions
+from evoke_dist.api.requests import ChatMessage, SessionOptions
 from evoke_dist.blocks.keys import digest
 from evoke_dist.engine.calls import Delete, ListTurns
 from evoke_dist.errors import EvokeError
@@ -48,9 +48,9 @@ class Conversations:
                 self._by_opening[match[1]].append(Conversation(name, None, time.monotonic()))
 
     @contextlib.asynccontextmanager
-    async def claimed(self, messages: Sequence[Said]) -> AsyncIterator[Conversation]:
+    async def claimed(self, messages: Sequence[ChatMessage]) -> AsyncIterator[Conversation]:
         """Gives an idle conversation that the messages continue, or else a new one forked from the most similar."""
-        digests = [digest_of(said.role, said.text, bool(said.calls)) for said in messages]
+        digests = [digest_of(sent.role, sent.text, bool(sent.calls)) for sent in messages]
         opening = digests[0].hex()
         await self._read(opening if len(digests) > 1 else "")
         with self._lock:

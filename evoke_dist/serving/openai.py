@@ -11,7 +11,7 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import JSONResponse
 
 from evoke_dist.api.requests import ToolCall
-from evoke_dist.api.results import Answered
+from evoke_dist.api.results import CountedReply
 from evoke_dist.engine import calls as engine_calls
 from evoke_dist.serving import tool_calls
 from evoke_dist.serving.backend import Backend, Defaults, Outputs, generate, started
@@ -46,10 +46,10 @@ def routes(backend: Backend, conversations: dict[str, Conversations], defaults: 
                     call = engine_calls.Chat(own, dataclasses.replace(history, parent=found.parent), question)
                 outputs = generate(backend, request, call, body.stream)
                 async for output in await stack.enter_async_context(contextlib.aclosing(outputs)):
-                    if isinstance(output, Answered):
+                    if isinstance(output, CountedReply):
                         break
                     yield output
-                if found and isinstance(output, Answered):
+                if found and isinstance(output, CountedReply):
                     content, calls = tool_calls.split(output.text, names)
                     found.add_reply(content, bool(calls))
             yield output  # only now, so that the client's next turn finds the conversation free
@@ -95,10 +95,10 @@ async def _respond(
         text, sent = "", 0
         async for output in outputs:
             if isinstance(output, str) and body.stream:
-                if (ready := tool_calls.plain_length(text := text + output, names)) > sent:
+                if (ready := tool_calls.streamable_length(text := text + output, names)) > sent:
                     yield chunk(text[sent:ready], [], not sent)
                     sent = ready
-            elif isinstance(output, Answered):
+            elif isinstance(output, CountedReply):
                 content, calls = tool_calls.split(output.text, names)
                 last = chunk(content[sent:], calls, not sent, "tool_calls" if calls else output.reply.finish_reason)
                 yield last if body.stream else last | _usage(output)
@@ -120,7 +120,7 @@ def _called(calls: list[ToolCall], streamed: bool) -> list[Json]:
     ]
 
 
-def _usage(answered: Answered) -> Json:
+def _usage(answered: CountedReply) -> Json:
     stats, prompt_tokens = answered.reply.stats, answered.prompt_tokens
     usage = {
         "prompt_tokens": prompt_tokens,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from evoke_dist.api import limits
-from evoke_dist.api.requests import History, Said, ToolCall, check_text
+from evoke_dist.api.requests import ChatMessage, History, ToolCall, check_text
 from evoke_dist.errors import InputError
 from evoke_dist.serving.fields import Items, Sampling, Strict
 
@@ -112,7 +112,7 @@ class Chat(Common):
     def history(self) -> History:
         """Chat templates allow a system prompt only at the start, so a later one becomes a user message."""
         system = list(itertools.takewhile(lambda message: message.role in _SYSTEM, self.messages))
-        said, open_calls = list[Said](), set[str | None]()
+        sent, open_calls = list[ChatMessage](), set[str | None]()
         for at, message in enumerate(self.messages):
             role, last = "user" if message.role in _SYSTEM else message.role, at == len(self.messages) - 1
             if message.text.strip() or (last and role == "user"):
@@ -124,11 +124,13 @@ class Chat(Common):
             open_calls = open_calls if role == "tool" else {each.id for each in message.tool_calls}
             pinned, priority = message.pin or (last and self.pin), message.priority * (self.priority if last else 1)
             calls = tuple(each.call() for each in message.tool_calls)
-            said += [Said(role, message.text, pinned, priority, calls, message.tool_call_id)] * (at >= len(system))
-        if not said or said[-1].role == "assistant":
+            sent += [ChatMessage(role, message.text, pinned, priority, calls, message.tool_call_id)] * (
+                at >= len(system)
+            )
+        if not sent or sent[-1].role == "assistant":
             raise InputError("the last of the messages must be a user's or a tool's")
         tools = json.dumps([tool.model_dump(exclude_unset=True) for tool in self.offered]) if self.offered else None
         prompt = "\n\n".join(each.text for each in system if each.text.strip()) or None
         for text, what in ((prompt, "the system prompt"), (tools, "the list of tools")):
             check_text(text or "none", what)
-        return History(tuple(said), prompt, tools)
+        return History(tuple(sent), prompt, tools)

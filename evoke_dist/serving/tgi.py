@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 
 from evoke_dist.api import limits
 from evoke_dist.api.requests import check_text
-from evoke_dist.api.results import Answered, EngineInfo, Token
+from evoke_dist.api.results import CountedReply, EngineInfo, Token
 from evoke_dist.engine.calls import Complete, Tokenize
 from evoke_dist.serving.backend import Backend, Defaults, generate, started
 from evoke_dist.serving.fields import Sampling, Strict
@@ -66,7 +66,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
                     if tokens:
                         yield {"index": len(tokens), "token": tokens[-1], "generated_text": None, "details": None}
                     tokens.append({name: getattr(output, name) for name in ("id", "text", "logprob", "special")})
-                elif isinstance(output, Answered):
+                elif isinstance(output, CountedReply):
                     last: Json = {"generated_text": body.inputs * given.return_full_text + output.text}
                     details = (
                         _details(output, tokens, question.seed if given.samples else None) if given.details else None
@@ -118,7 +118,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
     return router
 
 
-def _details(answered: Answered, tokens: list[Json], seed: int | None) -> Json:
+def _details(answered: CountedReply, tokens: list[Json], seed: int | None) -> Json:
     stop = "eos_token" if tokens[-1]["special"] else "stop_sequence"
     reason = "length" if answered.reply.finish_reason == "length" else stop
     return {

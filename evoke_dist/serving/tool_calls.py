@@ -13,7 +13,7 @@ _SEPARATORS = re.compile(r"(?:\s|;|</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>
 _NAMED = re.compile(r"([\w.-]+)(?:\[ARGS\])?(?=\{)")  # Mistral's newer format
 
 
-def plain_length(text: str, names: Collection[str]) -> int:
+def streamable_length(text: str, names: Collection[str]) -> int:
     """The length of the prefix of a partial reply that cannot belong to a tool call, and so is safe to stream."""
     if not names:
         return len(text)
@@ -28,7 +28,7 @@ def plain_length(text: str, names: Collection[str]) -> int:
 
 def split(text: str, names: Collection[str]) -> tuple[str, list[ToolCall]]:
     """Splits a reply into text and tool calls. If any call is malformed or unknown, the whole reply is text."""
-    at = content_end = plain_length(text, names)
+    at = content_end = streamable_length(text, names)
     calls: list[ToolCall] = []
     try:
         while (at := _skip_separators(text, at)) < len(text):

@@ -35,7 +35,7 @@ class Entry:
 
 
 @contextlib.contextmanager
-def about(request_id: str, tenant: str, session: str) -> Iterator[None]:
+def request_context(request_id: str, tenant: str, session: str) -> Iterator[None]:
     """Tags everything that is logged inside the `with` block with this request, tenant and session."""
     token = _request.set((request_id, tenant, session))
     try:
@@ -44,7 +44,7 @@ def about(request_id: str, tenant: str, session: str) -> Iterator[None]:
         _request.reset(token)
 
 
-def tell(kind: str, message: str) -> None:
+def log_event(kind: str, message: str) -> None:
     """Logs an event of the given kind."""
     _log.info(message, extra={"kind": kind})
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from evoke_dist.blocks.keys import NO_CONTEXT, KeySpace, behind
+from evoke_dist.blocks.keys import NO_CONTEXT, KeySpace, extend_context
 
 SPACE = KeySpace("weights", "rope", "torch.bfloat16", "layout", "raw", "tenant")
 TOKENS = np.array([1, 2, 3], np.int32)
@@ -37,5 +37,5 @@ def test_every_part_of_the_key_space_changes_the_key(field):
 
 def test_tokens_context_and_its_order_change_the_key():
     first, second = SPACE.block(NO_CONTEXT, TOKENS), SPACE.block(NO_CONTEXT, TOKENS[::-1])
-    contexts = [behind(behind(NO_CONTEXT, a), b) for a, b in ((first, second), (second, first))]
+    contexts = [extend_context(extend_context(NO_CONTEXT, a), b) for a, b in ((first, second), (second, first))]
     assert len({first, second, *(SPACE.block(context, TOKENS) for context in contexts)}) == 4

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.engine.session.message import Drafter, joined
+from evoke_dist.engine.session.message import MessageFactory, joined
 from evoke_dist.model.template import ChatTemplate
 from tests import tiny
 
@@ -16,7 +16,7 @@ def template():
 
 
 def segments(template, text):
-    message = Drafter(template, 0).message("user", text)
+    message = MessageFactory(template, 0).message("user", text)
     return [tuple(joined(message.blocks[a:b])) for a, b in pairwise([*message.segment_starts, len(message.blocks)])]
 
 
@@ -24,7 +24,7 @@ def segments(template, text):
 @example(["🙂"] * 150)
 def test_blocks_are_bounded_whole_characters_that_add_up_to_the_text(template, pieces):
     text = "Start" + "".join(pieces)
-    blocks = Drafter(template, 0).message("user", text).blocks
+    blocks = MessageFactory(template, 0).message("user", text).blocks
     assert all(0 < len(block) <= BLOCK_TOKENS for block in blocks)
     assert "".join(block.text for block in blocks) == text
     assert [template.decode(block.tokens.tolist()) for block in blocks] == [block.text for block in blocks]
@@ -33,14 +33,14 @@ def test_blocks_are_bounded_whole_characters_that_add_up_to_the_text(template, p
 @pytest.mark.parametrize("unit", ["\n", " ", ".", "\n ", "7", "\u6f22", "\U0001f469\u200d\U0001f52c", "word "])
 def test_a_very_long_run_of_anything_is_cut_whole(template, unit):
     text = f"Start{unit * (100_000 // len(unit.encode()))}End"
-    blocks = Drafter(template, 0).message("user", text).blocks
+    blocks = MessageFactory(template, 0).message("user", text).blocks
     assert max(map(len, blocks)) <= BLOCK_TOKENS
     assert "".join(block.text for block in blocks) == text == template.decode(joined(blocks).tolist())
 
 
 def test_blocks_end_at_paragraphs_where_they_can(template):
     text = "".join(f"The object number {n} is a value. It has a type and a name.\n\n" for n in range(30))
-    assert all(block.text.endswith("name.\n\n") for block in Drafter(template, 0).message("user", text).blocks)
+    assert all(block.text.endswith("name.\n\n") for block in MessageFactory(template, 0).message("user", text).blocks)
 
 
 def test_an_edit_changes_only_the_segments_near_it(template):

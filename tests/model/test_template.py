@@ -5,7 +5,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from evoke_dist.api.requests import Said, ToolCall
+from evoke_dist.api.requests import ChatMessage, ToolCall
 from evoke_dist.errors import ModelError
 from evoke_dist.model import tokenizing, tools
 from evoke_dist.model.template import ChatTemplate
@@ -104,8 +104,11 @@ def test_template_tokens_inside_a_system_prompt_or_a_tool_stay_text(called_speci
 
     def tokens(text):
         listed = json.dumps([{"function": {"description": text}}]).replace("<", "\\u003c")
-        call = Said("assistant", text, calls=(ToolCall("a", "f", json.dumps({"x": text})),))
-        framed = [template.frame("user", text), *tools.exchange(template, call, [Said("tool", text, call_id="a")])]
+        call = ChatMessage("assistant", text, calls=(ToolCall("a", "f", json.dumps({"x": text})),))
+        framed = [
+            template.frame("user", text),
+            *tools.exchange(template, call, [ChatMessage("tool", text, call_id="a")]),
+        ]
         assert all(text in each.text for each in framed)
         pieces = [template.preamble(text), tools.preamble(template, text, listed)]
         return np.concatenate(pieces + [part for each in framed for part in (each.opener, each.body, each.closer)])

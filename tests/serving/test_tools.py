@@ -122,4 +122,4 @@ def test_a_result_is_never_attended_to_without_its_call(serve, tmp_path, monkeyp
 def test_only_whole_calls_of_offered_tools_are_calls_and_none_is_streamed_as_text(text, content, count):
     found, calls = tool_calls.split(text, ["weather"])
     assert (found, len(calls)) == (content, count)
-    assert max(tool_calls.plain_length(text[:end], ["weather"]) for end in range(len(text) + 1)) <= len(content)
+    assert max(tool_calls.streamable_length(text[:end], ["weather"]) for end in range(len(text) + 1)) <= len(content)

@@ -21,7 +21,7 @@ def read(pool, keys=KEYS):
     return set(got)
 
 
-def holders(stores, key):
+def blocks_with(stores, key):
     return {store.folder.store_id for store in stores if store.tiers.stat([key])[0]}
 
 

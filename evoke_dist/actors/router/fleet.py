@@ -202,7 +202,7 @@ class Fleet:
 
 def _log_changes(kind: str, before: set[str], now: Iterable[str]) -> set[str]:
     for name in sorted(before ^ (now := set(now))):
-        journal.tell(kind, f"the {kind} {name} {'has joined' if name in now else 'has gone, or does not answer'}")
+        journal.log_event(kind, f"the {kind} {name} {'has joined' if name in now else 'has gone, or does not answer'}")
     return now
 
 

@@ -18,7 +18,7 @@ from evoke_dist.actors.protocol import Deployment
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
 from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import EngineInfo, Glimpse
+from evoke_dist.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.config import GRPC_PORT, split_address
 from evoke_dist.engine.calls import Call
@@ -28,7 +28,7 @@ from evoke_dist.serving.access import Access
 from evoke_dist.serving.inspection.catalog import Catalog
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Node, describe
 from evoke_dist.serving.inspection.events import Events
-from evoke_dist.serving.inspection.server import Listener
+from evoke_dist.serving.inspection.server import InspectionServer
 from evoke_dist.store.pool import StorePool
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class ClusterView:
     def engine_infos(self) -> dict[str, EngineInfo]:
         return self._ask_engines(lambda engine: engine.info.remote(), ANSWER_SECONDS)
 
-    def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, Glimpse]]:
+    def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, SessionSnapshot]]:
         return self._ask_engines(lambda engine: engine.snapshots.remote(sessions), ANSWER_SECONDS)
 
     def forget(self, session: Identity) -> set[bytes]:
@@ -124,8 +124,10 @@ class Listeners:
         self.events, self._catalog = Events(), Catalog(view)
         self.address: str | None = None  # of the listener that the settings ask for
         self.error: InputError | None = None  # why that listener could not start
-        self._lock, self._listeners = threading.RLock(), dict[tuple[str, int], Listener]()
-        self._private = Listener(view, self._catalog, self.events, Access.for_admin(deployment.secret), "127.0.0.1", 0)
+        self._lock, self._listeners = threading.RLock(), dict[tuple[str, int], InspectionServer]()
+        self._private = InspectionServer(
+            view, self._catalog, self.events, Access.for_admin(deployment.secret), "127.0.0.1", 0
+        )
         self._announcement: Announcement | None = None
 
     def tend(self, node_id: str) -> None:
@@ -149,7 +151,7 @@ class Listeners:
     def listen(self, host: str, port: int) -> str:
         with self._lock:
             if not (listener := self._listeners.get((host, port))):
-                listener = Listener(self._view, self._catalog, self.events, self._view.access, host, port)
+                listener = InspectionServer(self._view, self._catalog, self.events, self._view.access, host, port)
                 listener.set_ready(self._fleet.readiness() is None)
                 self._listeners[split_address(listener.address, port)] = listener
             return listener.address

@@ -9,7 +9,7 @@ import numpy as np
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Progress
 from evoke_dist.blocks.keys import Tokens
-from evoke_dist.blocks.summary import Summary, count_tokens, leading
+from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.generate.layout import Prompt, unkeyed
 from evoke_dist.engine.generate.prompt import PromptBuilder
@@ -66,7 +66,7 @@ class MapReduce:
         matches, left = self._search.found, deque(blocks)
         strong = {match.block for match in matches if match.score >= _STRONG_MATCH * matches[0].score}
         while left:
-            taken = leading(left, self._room)
+            taken = take_fitting(left, self._room)
             while True:
                 passages = self._layout.passages([[block] for block in sorted(taken, key=strong.__contains__)])
                 if len(taken) == 1 or tokens_in(*passages) <= self._room:  # the sources' names need room too

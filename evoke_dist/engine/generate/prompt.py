@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from evoke_dist.blocks.summary import Summary, count_tokens, leading, neighbouring
+from evoke_dist.blocks.summary import Summary, adjacent_runs, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.layout import Layout, Prompt, unkeyed
@@ -96,7 +96,7 @@ class PromptBuilder:
                 number = eviction.nearest(search.embeddings.sum(axis=0))
             cache = [await eviction.restore(number)] if eviction.folded.caches else []
             own = parts(question, Origin.FRESH) + header
-            unfolded = leading(reversed(eviction.unfolded()), self._room - tokens_in(cache, own))[::-1]
+            unfolded = take_fitting(reversed(eviction.unfolded()), self._room - tokens_in(cache, own))[::-1]
         recent = parts(map(unkeyed, unfolded), Origin.IN_PLACE)
         protected = with_sink(protected_parts(self._transcript.protected()))
         return Prompt(protected + cache + recent + own, header, recent, other_tokens=tokens_in(cache))
@@ -139,7 +139,7 @@ class PromptBuilder:
 
         room = self._room - count_tokens(question) - len(self._template.generation_prompt) - layout.label_tokens
         # A tool's result makes no sense without its call, so the call is always shown.
-        call = leading((span for each in transcript.tool_partners(self.asked) for span in each.spans), room // 2)
+        call = take_fitting((span for each in transcript.tool_partners(self.asked) for span in each.spans), room // 2)
         free = room - count_tokens(call)
         focus = transcript.focus if not sources or transcript.focus in sources else None
         focused = _focused(focus, search, free * 3 // 4) if focus else []
@@ -150,7 +150,7 @@ class PromptBuilder:
             del kept[0]
         recent = parts(transcript.framed(kept) or call, Origin.STORED)
         others = ([block for block in self._with_partners(run) if block not in focused] for run in plan.recalled)
-        runs = [run for run in (*others, *neighbouring(focused)) if run]
+        runs = [run for run in (*others, *adjacent_runs(focused)) if run]
         while tokens_in(recent, *(passages := layout.passages(runs, plan))) > room:  # the sources' names need room too
             recent, runs = ([], runs) if len(runs) == 1 and recent else (recent, runs[1:])
         prompt = layout.prompt(passages, question, recent)
@@ -184,4 +184,4 @@ def too_long(tokens: int, budget_tokens: int) -> BudgetError:
 def _focused(source: Message, search: Search, room: int) -> list[Summary]:
     """As much as fits of a source that `recall` asked for: its best matches, then its beginning."""
     matching = (match.block for match in search.matches() if match.block.message == source.id)
-    return sorted(leading(dict.fromkeys([*matching, *source.blocks]), room), key=lambda block: block.id)
+    return sorted(take_fitting(dict.fromkeys([*matching, *source.blocks]), room), key=lambda block: block.id)

@@ -1,6 +1,6 @@
 """Lays out a raw prompt, which has no chat template and no session. Its blocks are shared like any others."""
 
-from evoke_dist.blocks.summary import Summary, count_tokens, leading
+from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.generate.layout import Prompt, unkeyed
 from evoke_dist.engine.generate.prompt import PromptBuilder, ReadDocument, too_long
@@ -30,12 +30,12 @@ async def raw_prompt(
         raise InputError(f"a raw prompt longer than the budget needs one of at least {3 * BLOCK_TOKENS} tokens")
     await read_document(message, budget)
     transcript.apply(Change(messages=[message]))
-    first, tail = message.blocks[0], leading(reversed(message.blocks), max(budget // 8, BLOCK_TOKENS))[::-1]
+    first, tail = message.blocks[0], take_fitting(reversed(message.blocks), max(budget // 8, BLOCK_TOKENS))[::-1]
     middle = message.blocks[1 : -len(tail)]
     await (search := builder.search(queries_at_ends(first.text, "".join(block.text for block in tail)))).embed()
 
     def latest(room_tokens: int) -> list[Summary]:
-        return leading(reversed(middle), room_tokens)[::-1]
+        return take_fitting(reversed(middle), room_tokens)[::-1]
 
     def choose() -> Plan:
         index.add(middle)

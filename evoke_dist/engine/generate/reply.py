@@ -16,7 +16,7 @@ from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
 from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.engine.scheduler.needs import Emit, PassOutput, SamplingParams, process_text
-from evoke_dist.engine.session.message import Drafter, Message
+from evoke_dist.engine.session.message import Message, MessageFactory
 from evoke_dist.model.loading import Model
 
 
@@ -53,12 +53,12 @@ class ReplyGenerator:
         if self._detokenizer.stopped:
             self.finish_reason = "stop"
 
-    async def as_message(self, drafter: Drafter) -> Message:
+    async def as_message(self, factory: MessageFactory) -> Message:
         """Returns the reply as the template renders it in later turns. Blocks that are the same there keep their KV."""
         kv, attended, header = self._kv, self._attended, self._prompt.header
         blocks = [part.span.tokens for part in self._blocks]
         message = await process_text(
-            len(self.text), lambda: drafter.message("assistant", self.text, first_blocks=blocks)
+            len(self.text), lambda: factory.message("assistant", self.text, first_blocks=blocks)
         )
         generated, kept = header + self._blocks, 0
         for part, span in zip(generated, message.spans, strict=False):

@@ -32,16 +32,16 @@ class Search:
         sources: Sequence[Message] | None,
         follow_ups: bool,
     ) -> None:
-        self._index, self._texts = index, (texts := [queries.without_manner(text) for text in texts])
+        self._index, self._texts = index, (texts := [queries.strip_instructions(text) for text in texts])
         self._only = None if sources is None else {source.id for source in sources}
         exchanges = transcript.exchanges(_EXCHANGES)
         earlier = [(question.text, reply.text) for question, reply in exchanges]
-        count = queries.leaned_on(texts[0], earlier) if len(texts) == 1 and follow_ups else 0
+        count = queries.exchanges_needed(texts[0], earlier) if len(texts) == 1 and follow_ups else 0
         self.follows_up = bool(count)
         self._context = queries.context_of(earlier[:count])
         self._without = {message.id for exchange in exchanges[:count] for message in exchange}  # they are the query
         # The sources that the question names, and the rest of the question.
-        self.named, self._rest = (set(), "") if sources else index.headings.singled_out(f"{texts[0]} {self._context}")
+        self.named, self._rest = (set(), "") if sources else index.headings.named_sources(f"{texts[0]} {self._context}")
         self._asked = {term for text in texts for term in terms(text)}
         self._followed = set(self._asked)
         self.embeddings: NDArray[np.float32] = np.empty(0, np.float32)  # [texts, width]
@@ -72,7 +72,7 @@ class Search:
                     for match in searches[0]
                     if match.block.source is None or match.block.message in self.named or set(match.terms) - covered
                 ]
-            self.found = queries.merged([each for each in searches if each] or [[]])
+            self.found = queries.merge_rankings([each for each in searches if each] or [[]])
         return self.found
 
     def linked(self, reply: str, attended: Collection[Summary]) -> Summary | None:
@@ -80,7 +80,7 @@ class Search:
         word = _LAST_WORD.search(reply[-64:])
         for term in set(terms(word[0] if word else "")) - self._followed:
             self._followed.add(term)
-            holders = self._index.holders(term, _RARE_BLOCKS)
+            holders = self._index.blocks_with(term, _RARE_BLOCKS)
             others = [b for b in holders if b not in attended and (self._only is None or b.message in self._only)]
             overlap = {block: len(self._asked.intersection(terms(block.text))) for block in others}
             if len(others) < len(holders) and any(overlap.values()):

@@ -15,7 +15,7 @@ from evoke_dist.engine.kv.parts import Origin, attention_shares
 from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Scores
-from evoke_dist.engine.session.message import Drafter
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.model.loading import Model
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import format_count
@@ -29,7 +29,7 @@ async def run_turn(
     builder: PromptBuilder,
     prompt: Prompt,
     question: Question,
-    drafter: Drafter,
+    factory: MessageFactory,
     request: RequestInfo,
 ) -> tuple[Reply, Change]:
     asked, transcript, change = builder.asked, kv.transcript, Change()
@@ -51,7 +51,7 @@ async def run_turn(
         if question.remember:
             own = set(asked.spans)
             await kv.save([part for part in prompt.parts if part.origin is Origin.FRESH and part.span in own])
-            change = Change(messages=[asked, await generator.as_message(drafter)], scores=_scores(prompt))
+            change = Change(messages=[asked, await generator.as_message(factory)], scores=_scores(prompt))
     text_tokens = transcript.text_tokens + count_tokens(asked.blocks) * (asked.id not in transcript.messages)
     stats = Stats(
         context_tokens=transcript.tokens + sum(message.tokens for message in change.messages),
@@ -67,7 +67,7 @@ async def run_turn(
     change.trace |= trace_blocks(prompt, reply, planned, transcript.focus, evicted)
     kv.counters.observe("first_token_seconds", stats.first_token_seconds)
     kv.counters.add("work/generated_tokens", stats.generated_tokens)
-    journal.tell(
+    journal.log_event(
         "turn",
         f"recalled {format_count(len(recalled), 'block')} and evicted {len(evicted)}; "
         f"restored {stats.restored_tokens} tokens, prefilled {stats.prefilled_tokens}, "

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from evoke_dist.blocks.keys import NO_CONTEXT, BlockKey, KeySpace, Tokens, behind
+from evoke_dist.blocks.keys import NO_CONTEXT, BlockKey, KeySpace, Tokens, extend_context
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.session.message import Message, joined, scratch
 
@@ -47,7 +47,7 @@ class Segment:
             for span in self.sinks + before + chunk:
                 if span.key is None or span not in before:
                     span.key = space.block(context, span.tokens)
-                context = behind(context, span.key)
+                context = extend_context(context, span.key)
         return [span.key for span in self.sinks + self.spans if span.key]
 
 

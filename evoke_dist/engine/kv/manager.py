@@ -18,7 +18,7 @@ from evoke_dist.engine.scheduler.needs import Lane, Offload, Reserve
 from evoke_dist.engine.scheduler.page_pool import Lease
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.policies.interface import Policy
-from evoke_dist.telemetry.counters import Tally
+from evoke_dist.telemetry.counters import Counters
 
 
 @dataclass
@@ -39,7 +39,7 @@ class KVTiers:
 
     pages: HotPages
     store: BlockStore
-    counters: Tally
+    counters: Counters
     chunk_tokens: int  # a request prefills and saves this many at a time
     managers: set["KVManager"] = field(default_factory=set)  # of the requests that hold a lease
 

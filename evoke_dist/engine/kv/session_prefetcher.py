@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from evoke_dist.blocks.summary import Match, Summary, leading
+from evoke_dist.blocks.summary import Match, Summary, take_fitting
 from evoke_dist.engine.kv.prefetcher import Prefetcher
 from evoke_dist.engine.scheduler.needs import Lane, Offload, embed
 from evoke_dist.engine.scheduler.page_pool import Account
@@ -30,7 +30,7 @@ class SessionPrefetcher:
             return
         if folded := self._transcript.folded:  # a token policy's next turn needs one of its caches
             caches = {cache.span: cache for cache in folded.caches if cache.keys[0] not in self._account.blocks}
-            fitting = leading(caches, self._buffer_tokens * 9 // 10)
+            fitting = take_fitting(caches, self._buffer_tokens * 9 // 10)
             self._prefetcher.want(id(self), [key for span in fitting for key in caches[span].keys])
             if not matches:
                 return
@@ -57,5 +57,5 @@ class SessionPrefetcher:
         return self._predictor.likeliest(self._transcript.spans)[:STAGED_BLOCKS]
 
     def _stage(self, blocks: Iterable[Summary]) -> None:
-        wanted = leading((block for block in blocks if block.key not in self._account.blocks), self._buffer_tokens)
+        wanted = take_fitting((block for block in blocks if block.key not in self._account.blocks), self._buffer_tokens)
         self._prefetcher.want(id(self), [block.key for block in wanted if block.key])

@@ -7,8 +7,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, behind
-from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens, neighbouring
+from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, extend_context
+from evoke_dist.blocks.summary import SCRATCH, Summary, adjacent_runs, count_tokens
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
 from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Mass, PassOutput, SamplingParams
@@ -60,12 +60,12 @@ class WorkingSet:
             part.key = part.span.key if kv.space.owns(part.span.key) else None
         computed_before = {part for part in in_place if part.span.key is not None}
         # Recomputing a stored part changes the keys of the parts after it, so only the leading keys are known yet.
-        if leading := list(takewhile(lambda part: part.origin is Origin.IN_PLACE, new)):
-            self._assign_keys(self.parts[: len(self.parts) - len(new) + len(leading)])
-        await kv.restore(leading + stored)
+        if prefix := list(takewhile(lambda part: part.origin is Origin.IN_PLACE, new)):
+            self._assign_keys(self.parts[: len(self.parts) - len(new) + len(prefix)])
+        await kv.restore(prefix + stored)
         await self._recompute([part for part in stored if part.slots is None])
         self._assign_keys(self.parts)
-        await kv.restore(in_place[len(leading) :])
+        await kv.restore(in_place[len(prefix) :])
         missing = [part for part in in_place if part.slots is None]
         self._count_recomputed([part.span for part in missing if part in computed_before])
         for chunk in chunks(missing, kv.chunk_tokens):
@@ -113,7 +113,7 @@ class WorkingSet:
         context = NO_CONTEXT
         for part in prefix:
             part.key = part.key or self._kv.space.block(context, part.span.tokens)
-            context = behind(context, part.key)
+            context = extend_context(context, part.key)
             if part.origin is Origin.IN_PLACE:
                 self._transcript.rekey(part.span, part.key)
 
@@ -160,7 +160,7 @@ class WorkingSet:
     async def _recompute(self, lost: list[Part]) -> None:
         """Recomputes lost blocks after the system message and a little of their own text, so that no loss cascades."""
         kv, transcript = self._kv, self._transcript
-        for run in neighbouring(dict.fromkeys(part.span for part in lost)):
+        for run in adjacent_runs(dict.fromkeys(part.span for part in lost)):
             with working_set(kv) as aside:
                 await aside.extend(parts(transcript.system.spans, Origin.IN_PLACE))
                 room = kv.budget_tokens - self._allocator.held_tokens() - count_tokens(run)

@@ -14,7 +14,7 @@ from evoke_dist.api.requests import Identity
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.telemetry import journal
-from evoke_dist.telemetry.counters import Tally
+from evoke_dist.telemetry.counters import Counters
 
 Slots = NDArray[np.int32]
 PageIds = NDArray[np.int32]  # [rows, tokens]
@@ -49,10 +49,10 @@ class Account:
 
 
 class PagePool:
-    def __init__(self, capacity_tokens: int, counters: Tally | None = None) -> None:
+    def __init__(self, capacity_tokens: int, counters: Counters | None = None) -> None:
         self.capacity_tokens = self.unreserved_tokens = capacity_tokens
         self.hot_tokens = self.leases = 0
-        self._counters = counters or Tally()
+        self._counters = counters or Counters()
         self._free = np.ones(capacity_tokens, bool)
         self._idle: dict[Account, None] = {}  # the least recently used first
         self._shared: dict[BlockKey, _SharedBlock] = {}
@@ -83,8 +83,10 @@ class PagePool:
             oldest = next(iter(self._idle))  # one exists, because every lease stays within its reservation
             if self._trim(oldest, oldest.hot_tokens - lacking, "pool") and not oldest.displaced:
                 oldest.displaced = True
-                with journal.about("", *oldest.owner):
-                    journal.tell("evicted", "its blocks are leaving the hot tier, because other sessions need the room")
+                with journal.request_context("", *oldest.owner):
+                    journal.log_event(
+                        "evicted", "its blocks are leaving the hot tier, because other sessions need the room"
+                    )
             if not oldest.blocks:
                 del self._idle[oldest]
         # The lowest free slots come first, so that runs stay long and memory that is not needed is never touched.

@@ -12,7 +12,7 @@ from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens
 from evoke_dist.documents import cutting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.model import tools
-from evoke_dist.model.template import ChatTemplate, Framed
+from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +49,7 @@ class Message:
         return Summary(id, tokens, text or "", text is None, self.id, self.role, self.name, self.priority)
 
 
-class Drafter:
+class MessageFactory:
     """Builds one request's messages. Their ids are only taken if the messages are logged."""
 
     def __init__(self, template: ChatTemplate, next_id: int) -> None:
@@ -70,7 +70,7 @@ class Drafter:
         pinned: bool = False,
         priority: float = 1.0,
         first_blocks: Sequence[Tokens] = (),
-        framed: Framed | None = None,
+        framed: TokenizedMessage | None = None,
     ) -> Message:
         """Cuts the text in the same places as `first_blocks`, for as long as the tokens are the same."""
         framed = framed or self._template.frame("user" if role == "tool" else role, text)
@@ -88,7 +88,7 @@ class Drafter:
                 segment_starts.append(len(ranges))
                 ranges += cutting.block_ranges(strengths, start + first, start + end)
             if role == "user" and framed.text.rstrip().endswith(("?", "\uff1f")):
-                ranges = cutting.with_question_apart(ranges, strengths)
+                ranges = cutting.split_off_question(ranges, strengths)
         places = [0, *(framed.offsets[end - 1, 1] for _, end in ranges[:-1]), len(framed.text)]
         for (first, end), (left, right) in zip(ranges, pairwise(places), strict=False):
             message.blocks.append(message.span(self._id(), body[first:end], framed.text[left:right]))

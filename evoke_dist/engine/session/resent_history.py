@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Sequence
 
-from evoke_dist.api.requests import History, Question, Said
+from evoke_dist.api.requests import ChatMessage, History, Question
 from evoke_dist.blocks.keys import digest
-from evoke_dist.engine.session.message import Drafter, Message
+from evoke_dist.engine.session.message import Message, MessageFactory
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import UnavailableError
 from evoke_dist.model import tools
-from evoke_dist.model.template import ChatTemplate, Framed
+from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 from evoke_dist.store.interface import Storage
 
 
@@ -17,7 +17,7 @@ class ResentHistory:
     def __init__(self, template: ChatTemplate, history: History, question: Question) -> None:
         self._template, self.history, self.question = template, history, question
         self.messages, self.header_tokens = history.messages, len(template.generation_prompt)
-        self._framed: dict[int, Framed] = {}
+        self._framed: dict[int, TokenizedMessage] = {}
 
     @property
     def fixed_characters(self) -> int:
@@ -29,7 +29,7 @@ class ResentHistory:
         """Raises InputError if the chat template does not support the tools or the tool calls."""
         if self.history.tools:
             tools.preamble(self._template, self.history.system, self.history.tools)
-        for at in [at for at, said in enumerate(self.messages) if said.calls][-1:]:
+        for at in [at for at, sent in enumerate(self.messages) if sent.calls][-1:]:
             self._frame(at)
 
     def in_common(self, turns: Sequence[Message]) -> tuple[int, int]:
@@ -43,33 +43,33 @@ class ResentHistory:
 
     def pinned(self, already: Sequence[Message]) -> list[Message]:
         """Builds the messages that the history pins, except those that are pinned `already`."""
-        wanted = (at for at, said in enumerate(self.messages) if said.pinned)
+        wanted = (at for at, sent in enumerate(self.messages) if sent.pinned)
         new = (
             at for at in wanted if at == len(self.messages) - 1 or not any(self._matches(at, each) for each in already)
         )
-        return [self.build(Drafter(self._template, 0), at) for at in new]
+        return [self.build(MessageFactory(self._template, 0), at) for at in new]
 
-    def build(self, drafter: Drafter, at: int) -> Message:
-        said = self.messages[at]
-        message = drafter.message(said.role, said.text, None, said.pinned, said.priority, framed=self._frame(at))
+    def build(self, factory: MessageFactory, at: int) -> Message:
+        sent = self.messages[at]
+        message = factory.message(sent.role, sent.text, None, sent.pinned, sent.priority, framed=self._frame(at))
         message.mark = self._mark(at)
         return message
 
     def _matches(self, at: int, message: Message) -> bool:
         """Two texts match if the template renders them alike, such as a reply with and without its reasoning."""
-        said, mark = self.messages[at], self._mark(at)
-        if said.role != message.role or mark or message.mark:
+        sent, mark = self.messages[at], self._mark(at)
+        if sent.role != message.role or mark or message.mark:
             return mark is not None and mark == message.mark
         text = message.text.strip()
-        return said.text.strip() == text or self._template.as_written(said.role, said.text).strip() == text
+        return sent.text.strip() == text or self._template.as_written(sent.role, sent.text).strip() == text
 
     def _mark(self, at: int) -> bytes | None:
-        said = self.messages[at]
-        if not said.calls and said.role != "tool":
+        sent = self.messages[at]
+        if not sent.calls and sent.role != "tool":
             return None
-        return digest(repr((said.role, said.text, [(call.name, call.arguments) for call in said.calls])).encode())[:16]
+        return digest(repr((sent.role, sent.text, [(call.name, call.arguments) for call in sent.calls])).encode())[:16]
 
-    def _frame(self, at: int) -> Framed | None:
+    def _frame(self, at: int) -> TokenizedMessage | None:
         if self._mark(at) and at not in self._framed:
             start = next(index for index in range(at, -1, -1) if self.messages[index].calls)
             results = list(itertools.takewhile(_is_result, self.messages[start + 1 :]))
@@ -90,5 +90,5 @@ def read_transcript(storage: Storage, tenant: str, name: str) -> Transcript:
         return Transcript()
 
 
-def _is_result(said: Said) -> bool:
-    return said.role == "tool"
+def _is_result(sent: ChatMessage) -> bool:
+    return sent.role == "tool"

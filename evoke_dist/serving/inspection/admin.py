@@ -116,8 +116,8 @@ class Admin(Methods):
         return integrity.repair(self.cluster)
 
     def _log_event(self, tenant: str, name: str, kind: str, message: str) -> None:
-        with journal.about("", tenant, name):
-            journal.tell(kind, message)
+        with journal.request_context("", tenant, name):
+            journal.log_event(kind, message)
 
 
 def _blocks_in(viewed: view.View, messages: list[Message], *tiers: str) -> int:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import Glimpse
+from evoke_dist.api.results import SessionSnapshot
 from evoke_dist.blocks.keys import SPACE_BYTES
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.session.transcript import Transcript
@@ -22,7 +22,7 @@ from evoke_dist.transport import store_pb2
 
 _SESSIONS_PER_PAGE = 100  # at most, and by default
 _KEPT_TRANSCRIPTS = 2  # so that each page of a long session does not read its log again
-_NOWHERE = Glimpse("", frozenset(), 0, 0, None)
+_NOWHERE = SessionSnapshot("", frozenset(), 0, 0, None)
 
 
 class Catalog:
@@ -47,8 +47,8 @@ class Catalog:
 
     def view(self, identity: Identity) -> View:
         copies = self.copies(identity, stores := self.stores())
-        glimpse = self._glimpses([identity]).get(identity, _NOWHERE)
-        return View(stores, survey.newest(copies), self._transcript(identity, stores, copies), glimpse)
+        snapshot = self._snapshots([identity]).get(identity, _NOWHERE)
+        return View(stores, survey.newest(copies), self._transcript(identity, stores, copies), snapshot)
 
     def forget(self) -> None:
         with self._lock:
@@ -62,11 +62,11 @@ class Catalog:
         except (ValueError, TypeError, RecursionError):
             raise InputError("the page token is not one that this list gave") from None
         chosen = list(logs)[start:][: min(page_size or _SESSIONS_PER_PAGE, _SESSIONS_PER_PAGE)]
-        glimpses, page = self._glimpses(chosen), pb.Sessions(silent_stores=stores.silent)
+        snapshots, page = self._snapshots(chosen), pb.Sessions(silent_stores=stores.silent)
         for identity in chosen:
             try:
                 transcript = self._transcript(identity, stores, logs[identity])
-                view = View(stores, survey.newest(logs[identity]), transcript, glimpses.get(identity, _NOWHERE))
+                view = View(stores, survey.newest(logs[identity]), transcript, snapshots.get(identity, _NOWHERE))
                 page.sessions.append(listed(view))
             except EvokeError as error:
                 page.sessions.add(tenant=identity[0], name=identity[1], error=str(error))
@@ -115,11 +115,11 @@ class Catalog:
                     self._transcripts.popitem(last=False)
         return transcript
 
-    def _glimpses(self, identities: list[Identity]) -> dict[Identity, Glimpse]:
+    def _snapshots(self, identities: list[Identity]) -> dict[Identity, SessionSnapshot]:
         """Prefers the engine that a session is routed to, because one that it has left may still know of it."""
         answers, found = self._cluster.snapshots(identities), {}
         for identity in identities:
-            known = {actor: glimpses[identity] for actor, glimpses in answers.items() if identity in glimpses}
+            known = {actor: snapshots[identity] for actor, snapshots in answers.items() if identity in snapshots}
             latest = max(known.values(), key=lambda each: (each.trace or {}).get("time", 0), default=_NOWHERE)
             found[identity] = known.get(self._cluster.engine_of(identity) or "", latest)
         return found

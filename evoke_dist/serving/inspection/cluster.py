@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import EngineInfo, Glimpse
+from evoke_dist.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.calls import Call
 from evoke_dist.serving.access import Access
@@ -53,7 +53,7 @@ class Cluster(Protocol):
 
     def engine_infos(self) -> dict[str, EngineInfo]: ...
 
-    def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, Glimpse]]: ...
+    def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, SessionSnapshot]]: ...
 
     def forget(self, session: Identity) -> set[bytes]:
         """Has every engine drop what is left of a deleted session. Returns the prefixes of its tenant's keys."""

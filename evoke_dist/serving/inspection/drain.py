@@ -23,7 +23,7 @@ def drain(cluster: Cluster, request: pb.DrainRequest, awaited: Callable[[], bool
             missing = "an engine" if others else "a store"
             raise InputError(f"cannot drain {node.host}: no other node would have {missing}")
     cluster.set_draining(node.store_id, not request.undo)
-    journal.tell("drain", f"{node.host} {'is put to use again' if request.undo else 'is being drained'}")
+    journal.log_event("drain", f"{node.host} {'is put to use again' if request.undo else 'is being drained'}")
     last, changed_at, empty_polls = None, time.monotonic(), 0
     while not request.undo and empty_polls < _EMPTY_POLLS and awaited():
         node, left = _find_node(cluster, node.id), _remaining(cluster, node)

@@ -24,7 +24,7 @@ _MAX_REQUEST_BYTES = 4 << 20
 _SERVICES = {pb.DESCRIPTOR.services_by_name[kind.__name__]: kind for kind in (Inspection, Admin)}
 
 
-class Listener:
+class InspectionServer:
     def __init__(
         self, cluster: Cluster, catalog: Catalog, events: Events, access: Access, host: str, port: int
     ) -> None:

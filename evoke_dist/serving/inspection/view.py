@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from evoke_dist.api.results import Glimpse
+from evoke_dist.api.results import SessionSnapshot
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.session.transcript import Transcript
@@ -38,7 +38,7 @@ class View:
     stores: Stores
     header: store_pb2.LogHeader
     transcript: Transcript
-    glimpse: Glimpse
+    snapshot: SessionSnapshot
 
     @property
     def blocks(self) -> list[Summary]:
@@ -50,7 +50,7 @@ class View:
         copies = survey.stat(stores.members, stores.links, [block.key for block in blocks if block.key])
         for block in blocks:
             places = copies.get(block.key or b"", {})
-            if block.key in self.glimpse.hot_keys:
+            if block.key in self.snapshot.hot_keys:
                 tier = "hot"
             elif places:
                 tier = wire.TIERS[min(place.tier for place in places.values())]
@@ -64,21 +64,21 @@ class View:
 
 def listed(view: View) -> pb.Session:
     """The session's summary, as `evoke inspect sessions` lists it."""
-    transcript, header, glimpse = view.transcript, view.header, view.glimpse
+    transcript, header, snapshot = view.transcript, view.header, view.snapshot
     if not transcript.setup:
         raise NotFoundError(f"there is no session {header.log.name!r}")
     return pb.Session(
         name=header.log.name,
         tenant=header.log.tenant,
         context_tokens=transcript.tokens,
-        hot_tokens=glimpse.hot_tokens,
-        budget=glimpse.budget or transcript.setup.budget,
+        hot_tokens=snapshot.hot_tokens,
+        budget=snapshot.budget or transcript.setup.budget,
         policy=transcript.setup.policy,
         codec=transcript.setup.codec,
         turns=transcript.turns,
         blocks=len(view.blocks),
         stored_bytes=header.log_bytes + header.kv_bytes,
-        engine=glimpse.engine,
+        engine=snapshot.engine,
     )
 
 
@@ -120,7 +120,7 @@ def scored(view: View, block: Summary) -> pb.Block:
 
 
 def explanation(view: View) -> pb.Explanation:
-    if not (traces := [trace for trace in (view.transcript.trace, view.glimpse.trace) if trace]):
+    if not (traces := [trace for trace in (view.transcript.trace, view.snapshot.trace) if trace]):
         raise NotFoundError(f"session {view.header.log.name!r} has had no turn")
     return pb.Explanation(**max(traces, key=lambda trace: trace["time"]))
 
