@@ -75,7 +75,8 @@ class EngineClient:
                 ):  # a result from the log comes without events
                     stream.continue_with(last.result.text)
                 if isinstance(call, Release | Delete):
-                    await self._routing.drop_route(session)
+                    with contextlib.suppress(UnavailableError):  # a restarted router has no routes anyway
+                        await self._routing.drop_route(session)
                 return cast(T, last.result)
             except (UnavailableError, FencedError) as error:
                 await asyncio.sleep(backoff.delay_after(error))

@@ -57,11 +57,14 @@ class _Connection:
             raise update
         except (Exception, asyncio.CancelledError):
             self._forget(attempt.id)
-            with contextlib.suppress(EvokeError, TimeoutError):
-                async with asyncio.timeout(_CANCEL_SECONDS):
-                    await starting  # Ray could otherwise deliver the cancellation first
-                    await self._engine.call_async(lambda engine: engine.cancel.remote(self.mailbox, attempt.id))
+            await asyncio.wait([asyncio.create_task(self._cancel(attempt, starting))], timeout=_CANCEL_SECONDS)
             raise
+
+    async def _cancel(self, attempt: Attempt, starting: asyncio.Task[None]) -> None:
+        """Goes on even after the caller has stopped waiting for it."""
+        await starting  # Ray could otherwise deliver the cancellation first
+        with contextlib.suppress(EvokeError):
+            await self._engine.call_async(lambda engine: engine.cancel.remote(self.mailbox, attempt.id))
 
     async def _start(self, attempt: Attempt) -> None:
         try:

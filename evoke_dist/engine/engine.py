@@ -99,6 +99,7 @@ class Engine:
         raw_bits = 8 * model.dtype.itemsize
         token_bytes = {codec: self.pages.token_bytes * (bits or raw_bits) // raw_bits for codec, bits in CODECS.items()}
         self._encoding = Encoding(f"{model.template.fingerprint} {encoder.fingerprint}", encoder.width, token_bytes)
+        self._closed = False
         self._loop = threading.Thread(target=self._run_loop, args=(on_failure,), name="evoke-scheduler", daemon=True)
         self._loop.start()
         return_free_memory()
@@ -115,7 +116,7 @@ class Engine:
         self, coroutine: Coroutine[Any, Any, T], emit: Callable[[Event], None] = lambda _: None
     ) -> RequestHandle[T]:
         """Runs any coroutine on the scheduler."""
-        if not self._loop.is_alive():
+        if self._closed:
             coroutine.close()
             raise UnavailableError("the engine is closed")
         self.scheduler.submit(request := Request(coroutine, emit))
@@ -123,6 +124,7 @@ class Engine:
 
     def close(self) -> None:
         """Fails the requests in progress, and sends the store the blocks that are still queued."""
+        self._closed = True
         self.scheduler.close()
         self._loop.join(_CLOSE_SECONDS)
         self.store.close()
@@ -149,7 +151,7 @@ class Engine:
             except CancelledError:
                 if is_new and resent and session.transcript.setup and request.id not in session.durable.outcomes:
                     self.open_sessions.close(identity)  # its client has gone, so nobody knows of this session
-                    await Offload(Lane.STORE, session.durable.log.delete)
+                    await Offload(Lane.STORE, session.durable.log.delete)  # fails if a retry has taken it over
                 raise
             except (StoreError, UnavailableError, AccessError) as error:
                 if not isinstance(error, StoreFullError):  # the log may now hold more than this engine knows
@@ -167,7 +169,8 @@ class Engine:
         self, options: SessionOptions, history: History, question: Question, request: RequestInfo
     ) -> CountedReply:
         resent = ResentHistory(self.model.template, history, question)
-        await Offload(Lane.CPU, resent.check_tools, abandonable=True)
+        if history.tools or any(message.calls for message in history.messages):
+            await Offload(Lane.CPU, resent.check_tools, abandonable=True)
         async with self.session(options, request, True, resent) as session:
             await history_sync.fork_from_parent(session, resent, self._storage, request)
             return await history_sync.sync_and_answer(session, resent, request)
@@ -261,6 +264,7 @@ class Engine:
             self.scheduler.run()
         except Exception as error:
             _log.exception("the engine cannot go on")
+            self._closed = True
             on_failure()
             for request in self.scheduler.requests.copy():
                 request.future.set_exception(UnavailableError(f"the engine has stopped: {error}"))

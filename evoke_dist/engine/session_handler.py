@@ -31,7 +31,7 @@ from evoke_dist.engine.session.durable import DurableSession
 from evoke_dist.engine.session.message import Message, MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory
 from evoke_dist.engine.session.settings import plan_setup
-from evoke_dist.errors import InputError, NotFoundError, StoreFullError
+from evoke_dist.errors import CancelledError, InputError, NotFoundError, StoreFullError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies import TokenPolicy, make_policy
 from evoke_dist.telemetry import journal
@@ -203,7 +203,8 @@ class SessionHandler:
                 change.outcome = dataclasses.asdict(reply)
                 await self._commit(request.id, change, compressor)
         self.last_trace = change.trace
-        await self.prefetcher.after_turn(prompt.search.found if prompt.search else (), change.messages[1:])
+        with contextlib.suppress(CancelledError):  # the turn is complete, and perhaps logged
+            await self.prefetcher.after_turn(prompt.search.found if prompt.search else (), change.messages[1:])
         return reply
 
     async def _prefill(
@@ -217,12 +218,13 @@ class SessionHandler:
     ) -> None:
         """Computes a new message's KV in the way that its size and the policy call for."""
         transcript, progress = self.transcript, ReadProgress(message.name, message.tokens)
-        room, on_prefill = kv.budget_tokens - sum(each.tokens for each in transcript.protected(old)), None
+        room = kv.budget_tokens - sum(each.tokens for each in transcript.protected(old))
+
+        async def on_prefill(chunk: list[Part]) -> None:
+            await progress.advance(tokens_in(part for part in chunk if part.span.message == message.id))
+
         if context_tokens <= kv.budget_tokens:
             before = in_order(transcript, old)
-
-            async def on_prefill(chunk: list[Part]) -> None:
-                await progress.advance(tokens_in(part for part in chunk if part.span.message == message.id))
         elif not kv.policy.bounded:
             raise too_long(context_tokens, kv.budget_tokens)
         elif compressor:

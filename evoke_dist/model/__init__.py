@@ -1,1 +1,1 @@
-"""A compact Llama-family decoder, with its checkpoints, chat templates and sampling."""
+"""A compact Llama-family decoder, with its checkpoints and chat templates."""

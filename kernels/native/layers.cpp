@@ -1,6 +1,7 @@
 // Runs all decoder layers in one call; model/decoder.py does the same one kernel at a time. When decoding, Python's
 // overhead between about 300 kernel calls would take a third of the time.
 #include <algorithm>
+#include <atomic>
 
 #include "kernels.h"
 
@@ -54,9 +55,15 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
   float *normed = scratch(buffers[0], rows * hidden), *projected = scratch(buffers[1], rows * stride);
   float *queries = scratch(buffers[2], rows * width), *mixed = scratch(buffers[3], rows * width);
   float *gates = scratch(buffers[4], rows * 2 * inner), *gated = scratch(buffers[5], rows * inner);
-  int32_t* iota = scratch(indices, longest + kv_heads * (longest + rows));
-  int32_t *pages = iota + longest, *new_pages = pages + kv_heads * longest;
+  int32_t* iota = scratch(indices, longest + kv_heads * rows);
+  int32_t* new_pages = iota + longest;
   for (int64_t at = 0; at < longest; at++) iota[at] = at;
+  // In a large batch, a thread takes a whole decoding sequence: splitting each one up would cost more than it gains.
+  std::vector<int64_t> first_rows, one_task_each, split_up;
+  for (int64_t v = 0, row = 0; v < view_count; row += views[v++].rows) {
+    first_rows.push_back(row);
+    (views[v].rows == 1 && view_count >= 4 * thread_count() ? one_task_each : split_up).push_back(v);
+  }
 
   for (int64_t index = 0; index < count; index++) {
     const Layer& layer = layers[index];
@@ -78,15 +85,21 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
     if (last && !wanted && !measured) return 1;
 
     if (!evoke_rope(projected, rows, stride, heads, dim, positions, turns, turn_count, queries)) return 0;
-    for (int64_t v = 0, row = 0; v < view_count; row += views[v++].rows) {
+    std::atomic<bool> in_range = true;
+    auto attend = [&, kv_heads = kv_heads, heads = heads, dim = dim, turns = turns, turn_count = turn_count](int64_t v) {
       const View& view = views[v];
+      static thread_local std::vector<int32_t> table;
+      int32_t *pages = scratch(table, kv_heads * view.length), row = first_rows[v];
       for (int64_t h = 0; h < kv_heads; h++)
         for (int64_t at = 0; at < view.length; at++) pages[h * view.length + at] = first_page(h) + view.slots[at];
       if (!evoke_attend(queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, pool,
                         pool_pages, dtype, pages, view.length, iota, 0, view.length, turns, turn_count, layer.window,
                         view.mass, view.length, 0, mixed + row * width))
-        return 0;
-    }
+        in_range = false;
+    };
+    parallel_for(one_task_each.size(), [&](int64_t task) { attend(one_task_each[task]); });
+    for (int64_t v : split_up) attend(v);
+    if (!in_range) return 0;
     if (last) {  // after the last layer, only the rows that need logits matter
       if (!wanted) return 1;
       for (int64_t v = 0, row = -1, kept = 0; v < view_count; v++) {

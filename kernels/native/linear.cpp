@@ -56,9 +56,13 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, 
 }
 #endif
 
-void finish_row(const Product& p, const float* sums, int64_t row, int64_t column) {
+INLINE void finish_row(const Product& p, const float* sums, int64_t row, int64_t column) {
   int64_t width = std::min<int64_t>(PANEL, p.columns - column), at = row * p.columns + column;
-  for (int64_t c = 0; c < width; c++)
+  int64_t c = 0;
+  for (; c + LANES <= width; c += LANES)
+    store(p.out + at + c, load(sums + c) + (p.bias ? load(p.bias + column + c) : Floats{}) +
+                              (p.residual ? load(p.residual + at + c) : Floats{}));
+  for (; c < width; c++)
     p.out[at + c] = sums[c] + (p.bias ? p.bias[column + c] : 0.0f) + (p.residual ? p.residual[at + c] : 0.0f);
 }
 

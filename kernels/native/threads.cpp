@@ -19,6 +19,8 @@ inline void relax() {
 #endif
 }
 
+thread_local bool in_task = false;
+
 struct Pool {
   std::mutex caller, sleep;
   std::condition_variable wake;
@@ -35,7 +37,9 @@ struct Pool {
     int64_t left = unclaimed.load();
     while (left > 0) {
       if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      in_task = true;
       task(context, count - left);
+      in_task = false;
       unfinished.fetch_sub(1);
       left = unclaimed.load();
     }
@@ -59,8 +63,13 @@ Pool& pool = *new Pool;  // never destroyed: its detached threads outlive static
 
 }  // namespace
 
+int64_t thread_count() { return pool.workers + 1; }
+
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
-  if (count == 1) return task(context, 0);
+  if (count <= 1 || in_task) {  // a loop inside a task stays on that task's thread
+    for (int64_t index = 0; index < count; index++) task(context, index);
+    return;
+  }
   std::lock_guard<std::mutex> only_caller(pool.caller);
   pool.count = count;
   pool.task = task;

@@ -6,6 +6,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+int64_t thread_count();
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
 
 // Calls body(0) ... body(count - 1) across all threads. The split into tasks never depends on the thread count,

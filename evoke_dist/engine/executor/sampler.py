@@ -1,5 +1,6 @@
 """Samples a whole batch on the device. Only token ids, and log-probabilities if asked for, go back to the host."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,10 @@ from evoke_dist.engine.scheduler.needs import SamplingParams
 
 def sample(logits: Tensor, params: Sequence[SamplingParams]) -> list[tuple[int | None, float | None]]:
     """Returns a token and its log-probability for each row of [batch, vocabulary]. The token is None after NaNs."""
-    best, tokens = logits.max(dim=-1)
+    # On a CPU, torch finds a maximum ten times faster than its index, so only the best group is searched for that.
+    groups = logits.unflatten(1, (-1, math.gcd(logits.shape[1], 128)))
+    best, group = groups.amax(dim=-1).max(dim=-1)
+    tokens = group * groups.shape[2] + groups[range(len(logits)), group].argmax(dim=-1)
     for truncates in (False, True):  # only top-p pays for a sort
         if rows := [row for row, each in enumerate(params) if each.temperature and (each.top_p < 1) == truncates]:
             tokens[rows] = _draw(logits[rows], [params[row] for row in rows], truncates)

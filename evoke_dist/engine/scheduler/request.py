@@ -45,3 +45,7 @@ class Request:
     session: Hashable | None = None  # whose lock it holds or waits for
     cancelled: bool = False
     pending_error: Exception | None = None  # a cancellation that has not been raised in the coroutine yet
+
+    def take_pending_error(self) -> Exception | None:
+        error, self.pending_error = self.pending_error, None
+        return error

@@ -1,7 +1,7 @@
 """The engine's one loop. It resumes requests, gives them what they wait for, and plans each step of the model.
 
-All request code runs on the loop's thread, so the page pool and the sessions need no locks. Steps and blocking calls
-run on workers, and their results come back as events. The loop therefore keeps going during a step.
+All request code runs on the loop's thread, so the page pool needs no lock. Steps and blocking calls run on workers,
+and their results come back as events. The loop therefore keeps going during a step.
 """
 
 import contextlib
@@ -123,9 +123,10 @@ class Scheduler:
         except Exception as failure:  # it fails this request alone
             self._finish(request).set_exception(failure)
         else:
-            pending, request.pending_error = request.pending_error, None
+            if pending := request.take_pending_error():
+                return self._wake(request, error=pending)
             try:
-                self._wake(request, error=pending) if pending else self._serve(request, need)
+                self._serve(request, need)
             except Exception as failure:  # from the caller's `emit`, for example
                 self._wake(request, error=failure)
 
@@ -177,8 +178,7 @@ class Scheduler:
         self._step_deadline = None
         for each, result in zip(step, results, strict=True):
             request = each.request
-            error, request.pending_error = request.pending_error, None
-            if error := error or (result if isinstance(result, Exception) else None):
+            if error := request.take_pending_error() or (result if isinstance(result, Exception) else None):
                 self._interrupt(request, error)
             elif each.is_last:
                 self._wake(request, result)
@@ -193,8 +193,9 @@ class Scheduler:
         if request.cancelled or request.state is State.FINISHED:
             return
         request.cancelled, need = True, request.need
-        is_working = isinstance(need, Offload) and not (request.work and request.work.cancel()) and not need.abandonable
-        if is_working or request.state in (State.NEW, State.READY, State.IN_STEP):
+        has_started = request.work is not None and not request.work.cancel()  # work that is still queued is withdrawn
+        must_finish = has_started and isinstance(need, Offload) and not need.abandonable
+        if must_finish or request.state in (State.NEW, State.READY, State.IN_STEP):
             request.pending_error = error
         else:
             self._interrupt(request, error)
