@@ -55,19 +55,26 @@ class ReferenceKernels:
         mass: Tensor | None = None,
         peak: bool = False,
     ) -> Tensor:
-        tokens, _, dim = queries.shape
-        kv_heads, slots = table.pages.shape
-        keys, values = pool[table.pages].unbind(2)  # each [kv_heads, slots, dim]
-        keys = _rotate(keys, turns[table.positions])
-        grouped = queries.transpose(0, 1).reshape(kv_heads, -1, dim).float() * dim**-0.5
-        scores = (grouped @ keys.mT).view(kv_heads, -1, tokens, slots)
-        age = positions[:, None] - table.positions[:, None, None, :]
+        """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
+        pages, key_positions = table.pages, table.positions
+        if pages.dim() == 3:  # slots after a row's token may hold NaN, or lie beyond `turns`, so they are not read
+            used = key_positions <= positions[:, None, None]
+            found, turns = pool[pages.where(used, pages[..., :1])], turns[key_positions * used]
+        else:
+            found, turns = pool[pages][None], turns[key_positions]
+        batch, kv_heads, slots, _, dim = found.shape
+        keys, values = found.unbind(3)  # each [batch, kv_heads, slots, dim]
+        tokens = len(queries) // batch  # in each sequence
+        grouped = queries.unflatten(0, (batch, tokens)).transpose(1, 2).reshape(batch, kv_heads, -1, dim)
+        scores = (grouped.float() * dim**-0.5 @ _rotate(keys, turns).mT).view(batch, kv_heads, -1, tokens, slots)
+        age = positions.view(batch, 1, 1, tokens, 1) - key_positions[..., None, None, :]
         hidden = age < 0 if window is None else (age < 0) | (age >= window)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(kv_heads, -1, slots)
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(batch, kv_heads, -1, slots)
         if mass is not None:
-            mass.copy_(mass.maximum(weights.amax(dim=1)) if peak else mass + weights.sum(dim=1))
+            gained = (weights.amax(dim=2) if peak else weights.sum(dim=2)).view(mass.shape)
+            mass.copy_(mass.maximum(gained) if peak else mass + gained)
         mixed: Tensor = weights.to(queries.dtype) @ values.to(queries.dtype)
-        return mixed.view(-1, tokens, dim).transpose(0, 1).reshape(tokens, -1)
+        return mixed.view(batch, -1, tokens, dim).transpose(1, 2).reshape(len(queries), -1)
 
     def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
         if not bits:

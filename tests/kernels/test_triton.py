@@ -56,13 +56,14 @@ def test_attention_and_its_mass(dtype, tokens, slots, kv_heads, group, dim, wind
     torch.testing.assert_close(*masses, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
-def test_a_batch_gives_each_token_its_own_working_set_and_never_reads_its_padding(dtype):
+@pytest.mark.parametrize("kernels", [TRITON, REFERENCE], ids=["triton", "reference"])
+def test_a_batch_gives_each_token_its_own_working_set_and_never_reads_its_padding(dtype, kernels):
     pool, table = torch.randn(2000, 2, 32, dtype=dtype), turns(200, 32)
     pages, places = torch.randperm(1999, dtype=torch.int32)[:1536].view(3, 2, 256), torch.tensor([0, 199, 77]).int()
     positions, queries = torch.arange(256, dtype=torch.int32).expand_as(pages), torch.randn(3, 6, 32, dtype=dtype)
     pool[1999] = torch.nan
     pages[positions > places[:, None, None]] = 1999
-    ours = TRITON.attend(
+    ours = kernels.attend(
         queries, places, pool, PageTable(pages, positions), table, None, mass := torch.zeros(3, 2, 256)
     )
     for row, place in enumerate(places.tolist()):
