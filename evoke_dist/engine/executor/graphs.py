@@ -42,6 +42,8 @@ class DecodeGraphs:
             except RuntimeError:  # out of memory, for example
                 _log.exception("batches of %d at %d tokens are decoded without a CUDA graph", *size[:2])
                 self.graphs[size] = None
+                if self._memory:  # torch refuses a memory pool whose last graph has been deleted
+                    self._memory = torch.cuda.graph_pool_handle()
         graph = self.graphs[size]
         return graph.replay(decodes) if graph else forward(self._decoder, self._pages, decodes)
 
