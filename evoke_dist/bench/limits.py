@@ -16,20 +16,27 @@ from evoke_kernels import best_kernels
 _REPEATS = 7
 
 
-def read_bytes_per_second(device: str) -> float:
+def read_bytes_per_second(device: str, size_bytes: int = 512 << 20) -> float:
     """Memory bandwidth: the faster of torch's sum and our matrix-vector product, on data larger than any cache."""
-    matrix = torch.ones(1 << 16, 1 << 11, device=device)
+    matrix = torch.ones(size_bytes >> 13, 1 << 11, device=device)
     multiply, row = best_kernels(matrix.device, matrix.dtype).linear(matrix, None), matrix[:1]
     ours, theirs = _fastest(lambda: multiply(row)[0, 0].item()), _fastest(lambda: matrix.sum().item())
     return matrix.nbytes / min(ours, theirs)
 
 
-def operations_per_second(device: str, dtype: torch.dtype) -> float:
+def operations_per_second(device: str, dtype: torch.dtype, side: int = 1536) -> float:
     """Compute throughput: the faster of torch's and our own multiplication of large matrices."""
-    kernels, matrix = best_kernels(torch.device(device), dtype), torch.ones(1536, 1536, device=device, dtype=dtype)
+    kernels, matrix = best_kernels(torch.device(device), dtype), torch.randn(side, side, device=device, dtype=dtype)
     multiply, x = kernels.linear(matrix, None), matrix.to(kernels.activation_dtype)
     ours, theirs = _fastest(lambda: multiply(x)[0, 0].item()), _fastest(lambda: (matrix @ matrix)[0, 0].item())
     return 2 * len(matrix) ** 3 / min(ours, theirs)
+
+
+def upload_bytes_per_second(device: str, size_bytes: int) -> float:
+    """The rate of one large copy from pinned host memory to the device."""
+    source = torch.ones(size_bytes, dtype=torch.uint8, pin_memory=device == "cuda")
+    target = torch.empty_like(source, device=device)
+    return size_bytes / _fastest(lambda: target.copy_(source))  # a blocking copy waits for the device
 
 
 def copy_seconds(size_bytes: int) -> float:

@@ -5,8 +5,6 @@ import os
 import socket
 from pathlib import Path
 
-import psutil
-
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -15,6 +13,8 @@ def process_name() -> str:
 
 
 def available_bytes() -> int:
+    import psutil  # not at the top, so that `evoke_dist` can be imported and say that it is missing
+
     available = psutil.virtual_memory().available
     try:
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
@@ -24,6 +24,8 @@ def available_bytes() -> int:
 
 
 def usable_cores() -> int:
+    import psutil
+
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))

@@ -1,0 +1,1 @@
+"""`python -m evoke_dist.bench.gpu` checks and times the engine on random weights, with no Ray, store or download."""
