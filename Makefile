@@ -57,9 +57,11 @@ test-soak: setup
 test-cluster: setup
 	tests/isolated $(BIN)/pytest -q -x tests/ray_up --junitxml=build/cluster-tests.xml
 
-# Without `make setup`, it runs on the machine's own Python, with no Ray and no download.
+# Without `make setup`, it runs on the machine's own Python, with no Ray and no download. The tests run even if a check fails.
+GPU_PYTHON = PYTHONPATH=kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:
-	PYTHONPATH=kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -q tests/gpu tests/kernels/test_triton.py
+	$(GPU_PYTHON) -m evoke_dist.bench.gpu; status=$$?; \
+	$(GPU_PYTHON) -m pytest -q tests/gpu tests/kernels/test_triton.py && exit $$status
 
 test-vllm: setup .venv-vllm/.installed
 	$(BIN)/pytest -q tests/vllm

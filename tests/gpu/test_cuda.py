@@ -1,4 +1,4 @@
-"""The engine on a GPU. These need no Ray and no download."""
+"""The engine on a GPU. These need LMDB and gRPC for a real store, but no Ray and no download."""
 
 import pytest
 import torch
@@ -25,10 +25,11 @@ def test_float32_logits_match_transformers(start, tmp_path, sampled, family):
 def test_restored_blocks_match_an_independent_reference(start, tiny_model, sampled, monkeypatch, dtype, similarity):
     shadow, settings = Shadow(Oracle(tiny_model), monkeypatch), {"device": "cuda", "dtype": dtype, "hot_bytes": 1 << 26}
     start(**settings).session(budget=400).add(tiny.with_fact(3000, FACT))
-    reply = start(**settings).session().ask(QUESTION, max_tokens=1200, remember=False)
+    reply = (session := start(**settings).session()).ask(QUESTION, max_tokens=1, remember=False)
     assert [block.tier for block in reply.recalled if "4711" in block.text] == ["cold"]
-    assert reply.stats.peak_hot_tokens <= 400
     assert torch.cosine_similarity(sampled[0], shadow.logits, dim=0) > similarity
+    stats = session.ask(QUESTION, max_tokens=1200, remember=False).stats  # it evicts and recalls as it goes
+    assert stats.generated_tokens == 1200 and stats.peak_hot_tokens <= 400
 
 
 def test_gpu_memory_stays_flat_as_the_context_grows(start):
