@@ -11,6 +11,8 @@ BY_FILE := --dist loadfile --no-loadscope-reorder
 CAN_ISOLATE = $(shell [ $(WORKERS) != 0 ] && tests/isolated true 2>/dev/null && echo yes)
 ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(BIN)/python'
 
+GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
+
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -30,11 +32,11 @@ demo: setup
 	$(BIN)/evoke demo
 
 test: setup
-	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) --ignore=tests/kernels/test_triton_targets.py --ignore=tests/actors/test_cluster.py
+	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) $(addprefix --ignore=,$(GPU_PATH_TESTS) tests/actors/test_cluster.py)
 
-# Compiles the Triton kernels for real GPUs, without one.
+# Checks the GPU path without a GPU: compiles the Triton kernels for real ones, and runs the GPU command on the CPU.
 test-targets: setup
-	$(BIN)/pytest -q tests/kernels/test_triton_targets.py
+	$(BIN)/pytest -q $(GPU_PATH_TESTS)
 
 # Three Ray nodes, inspection, tenants, limits and the docs' examples. Two of its tests need grpcurl and promtool.
 test-operations: setup

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import gc
 import logging
 import os
 import threading
@@ -115,6 +116,7 @@ class EngineActor:
         def report(progress: Progress) -> None:
             self._state = EngineState(progress=progress)
 
+        gc.disable()  # collections during these imports would take a second, and find nothing
         try:
             # These are imported here because clients import this module too, and torch takes seconds to import.
             import torch
@@ -123,6 +125,8 @@ class EngineActor:
             from evoke_dist.engine.inspector import EngineInspector
             from evoke_dist.model.loading import load_model
 
+            gc.freeze()
+            gc.enable()
             torch.set_num_threads(threads)
             engine = Engine(
                 load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report),
@@ -140,3 +144,4 @@ class EngineActor:
         except Exception as error:
             _log.exception("the engine did not start")
             self._state = EngineState(error=ModelError(f"the engine did not start: {type(error).__name__}: {error}"))
+        gc.freeze()  # so that later collections, which pause every stream, skip all that is loaded now

@@ -59,6 +59,12 @@ def sessions(model: Model = SMALL_MODEL, repeats: Count = 5, as_json: Json = Fal
 
 
 @app.command()
+def streams(model: Model = SMALL_MODEL, repeats: Count = 3, as_json: Json = False) -> Report:
+    """Time 64 streamed chats at once over HTTP, and a short request after 50 waiting clients disconnect."""
+    return _run("streams:run", as_json, model, repeats)
+
+
+@app.command()
 def full(model: Model = SMALL_MODEL, tokens: Count = 7000, repeats: Count = 3, as_json: Json = False) -> Report:
     """Time decoding of eight long sessions at a budget of 1,024, compared with the `full` policy."""
     return _run("sessions:against_full", as_json, model, tokens, repeats)
@@ -150,7 +156,8 @@ def everything(
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
 ) -> None:
     """Run every benchmark except `locomo` with its defaults, and write the tables and plots into a Markdown page."""
-    standalone = (engine, sessions, full, restore, latency, chat, search, listing, read, share, transfer, recall)
+    standalone = [engine, sessions, streams, full, restore, latency, chat]
+    standalone += [search, listing, read, share, transfer, recall]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if locomo_path:
         known["prefetch"] = lambda: prefetch(locomo_path)

@@ -21,7 +21,7 @@ def read(pool, keys=KEYS):
     return set(got)
 
 
-def blocks_with(stores, key):
+def holders(stores, key):
     return {store.folder.store_id for store in stores if store.tiers.stat([key])[0]}
 
 

@@ -75,3 +75,12 @@ def test_a_turn_is_refused_for_a_full_disk_only_while_no_other_store_has_room(st
             log.append("", b"2", {})
         client.open_log("t", "s").append("", b"3", {})
     assert [entry.payload for entry in first.logs.entries(NAME)] == [b"1", b"2", b"3"]
+
+
+def test_a_writer_that_was_replaced_cannot_delete_the_log(stores):
+    stale = pool(*stores).open_log("t", "s")
+    stale.append("one", b"1", {})
+    pool(*stores).open_log("t", "s").append("two", b"2", {})
+    with pytest.raises(FencedError):
+        stale.delete()
+    assert list(pool(*stores).open_log("t", "s").read()) == [("one", b"1"), ("two", b"2")]
