@@ -82,7 +82,7 @@ class ReplicatedLog:
     def delete(self) -> None:
         self.epoch, self._length = self.epoch + 1, 0
         seal = pb.Seal(log=self._log, epoch=self.epoch)  # this fails if another writer has taken the log over
-        self._all(self._members.ask(self._replicas, lambda link: link.call("SealLog", seal)))
+        self._require_all(self._members.ask(self._replicas, lambda link: link.call("SealLog", seal)))
         self._install([], set(), deleted=True)
 
     def _fetch_headers(self) -> tuple[dict[str, Link], dict[str, pb.LogHeader], set[str]]:
