@@ -22,7 +22,7 @@ from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.engine.calls import ReadSegment
 from evoke_dist.engine.scheduler.request import RequestInfo
-from evoke_dist.errors import EvokeError, ModelError, UnavailableError
+from evoke_dist.errors import BusyError, EvokeError, ModelError, UnavailableError
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
@@ -60,9 +60,13 @@ class EngineActor:
         return dataclasses.replace(state, entries=self._journal.take())
 
     @ray.method
-    async def start(self, attempt: Attempt) -> None:
+    async def start(self, attempt: Attempt, polls: bool) -> dict[str, Update]:
         engine, request = self._ready().engine, RequestInfo(attempt.request_id, attempt.route_epoch)
-        self._mailboxes.start(attempt, lambda emit: engine.submit(attempt.call, emit, request))
+        try:
+            self._mailboxes.start(attempt, lambda emit: engine.submit(attempt.call, emit, request))
+        except BusyError as error:
+            return {attempt.id: Update(done=True, error=error)}
+        return await self._mailboxes.poll(attempt.mailbox, []) if polls else {}
 
     @ray.method
     async def poll(self, mailbox: str, started: list[str]) -> dict[str, Update]:

@@ -41,13 +41,14 @@ class _Connection:
         self._engine, self.mailbox, self.failed = engine, uuid.uuid4().hex, False
         self._updates: dict[str, asyncio.Queue[Update | Exception]] = {}  # by attempt
         self._started: set[str] = set()  # the attempts that the engine has accepted, and not finished
-        self._polling: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()  # asyncio keeps only weak references to them
+        self._is_polling = False
 
     async def run(self, attempt: Attempt, emit: Callable[[Event], None]) -> Update:
         updates = self._updates[attempt.id] = asyncio.Queue()
-        starting = asyncio.create_task(self._start(attempt))
-        if self._polling is None or self._polling.done():
-            self._polling = asyncio.create_task(self._poll())
+        self._tasks.add(task := asyncio.create_task(self._start(attempt, polls=not self._is_polling)))
+        task.add_done_callback(self._tasks.discard)
+        self._is_polling = True
         try:
             while isinstance(update := await updates.get(), Update):
                 for event in update.events:
@@ -57,33 +58,28 @@ class _Connection:
             raise update
         except (Exception, asyncio.CancelledError):
             self._forget(attempt.id)
-            await asyncio.wait([asyncio.create_task(self._cancel(attempt, starting))], timeout=_CANCEL_SECONDS)
+            with contextlib.suppress(EvokeError, TimeoutError):
+                async with asyncio.timeout(_CANCEL_SECONDS):
+                    await self._engine.call_async(lambda engine: engine.cancel.remote(self.mailbox, attempt.id))
             raise
 
-    async def _cancel(self, attempt: Attempt, starting: asyncio.Task[None]) -> None:
-        """Goes on even after the caller has stopped waiting for it."""
-        await starting  # Ray could otherwise deliver the cancellation first
-        with contextlib.suppress(EvokeError):
-            await self._engine.call_async(lambda engine: engine.cancel.remote(self.mailbox, attempt.id))
-
-    async def _start(self, attempt: Attempt) -> None:
+    async def _start(self, attempt: Attempt, polls: bool) -> None:
+        """With `polls`, the call is also the first poll, and this task polls until the connection has no attempts."""
         try:
-            await self._engine.call_async(lambda engine: engine.start.remote(attempt))
-        except Exception as error:  # `run` raises it
-            self._deliver(attempt.id, error)
-        if attempt.id in self._updates:
-            self._started.add(attempt.id)
-
-    async def _poll(self) -> None:
-        try:
-            while self._updates:
-                news = await self._engine.call_async(lambda engine: engine.poll.remote(self.mailbox, [*self._started]))
+            news = await self._engine.call_async(lambda engine: engine.start.remote(attempt, polls))
+            if attempt.id in self._updates:
+                self._started.add(attempt.id)
+            while True:
                 for id, update in news.items():
                     self._deliver(id, update)
-        except Exception as error:  # the lost answer may have held any attempt's tokens, so all of them fail
-            self.failed = True
-            for id in list(self._updates):
+                if not polls or not self._updates:
+                    break
+                news = await self._engine.call_async(lambda engine: engine.poll.remote(self.mailbox, [*self._started]))
+        except Exception as error:  # a lost poll may have held any attempt's tokens, so all of them fail
+            self.failed |= polls
+            for id in list(self._updates) if polls else [attempt.id]:
                 self._deliver(id, error)
+        self._is_polling &= not polls
 
     def _deliver(self, attempt_id: str, update: Update | Exception) -> None:
         if attempt_id in self._updates:

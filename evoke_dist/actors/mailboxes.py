@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evoke_dist.actors.protocol import Attempt, Update
+from evoke_dist.api import limits
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.results import Event
 from evoke_dist.errors import EvokeError, UnavailableError
@@ -27,6 +28,7 @@ class _Mailbox:
         self.has_news, self.has_result = asyncio.Event(), asyncio.Event()
         self.is_notified = self.is_streaming = False
         self.polled_at = time.monotonic()
+        self.cancelled = deque[str](maxlen=limits.QUEUED_REQUESTS)  # Ray can deliver a cancellation before its start
 
     def notify(self, of_result: bool = False) -> None:
         """Any thread may call it. It wakes the event loop once for all the tokens of a step."""
@@ -69,9 +71,10 @@ class Mailboxes:
                 events.append(event)
                 box.notify()
 
-        box.attempts[attempt.id] = (handle := submit(emit)), events
         box.polled_at = time.monotonic()
-        handle.future.add_done_callback(lambda _: box.notify(of_result=True))
+        if attempt.id not in box.cancelled:
+            box.attempts[attempt.id] = (handle := submit(emit)), events
+            handle.future.add_done_callback(lambda _: box.notify(of_result=True))
 
     async def poll(self, mailbox: str, started: list[str]) -> dict[str, Update]:
         """Waits briefly for news of any attempt. Those of `started` that this engine does not know have failed."""
@@ -88,6 +91,7 @@ class Mailboxes:
 
     async def cancel(self, mailbox: str, attempt_id: str) -> None:
         """Returns once the request has stopped, or after a short wait."""
+        self._boxes[mailbox].cancelled.append(attempt_id)
         if found := self._boxes[mailbox].attempts.pop(attempt_id, None):
             found[0].cancel()
             stopped, loop = asyncio.Event(), asyncio.get_running_loop()

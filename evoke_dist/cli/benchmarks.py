@@ -156,7 +156,7 @@ def everything(
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
 ) -> None:
     """Run every benchmark except `locomo` with its defaults, and write the tables and plots into a Markdown page."""
-    standalone = [engine, sessions, streams, full, restore, latency, chat]
+    standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat]
     standalone += [search, listing, read, share, transfer, recall]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if locomo_path:
