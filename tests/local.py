@@ -16,7 +16,7 @@ class LocalSession:
     def call(self, kind, *arguments, **named):
         return self.submit(kind, *arguments, **named).result()
 
-    def add(self, text, *arguments, request_id=None, **named):
+    def add(self, text, *arguments, request_id=None, progress=None, **named):
         return self.call(calls.Add, Addition(text, *arguments, **named), request_id=request_id)
 
     def start_asking(self, text, max_tokens=4, emit=lambda _: None, request_id=None, **named):
@@ -28,6 +28,9 @@ class LocalSession:
 
     def remove(self, name):
         self.call(calls.Remove, name)
+
+    def files(self):
+        return self.call(calls.ListFiles)
 
     def release(self):
         self.call(calls.Release)

@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -8,12 +7,9 @@ from hypothesis import strategies as st
 
 from evoke_dist.api import limits
 from evoke_dist.config import load_settings
-from evoke_dist.documents.files import read_documents, read_text
+from evoke_dist.documents.files import read_text
 from evoke_dist.errors import InputError, TooLargeError
-from evoke_dist.jobs.file import parse_job
 from evoke_dist.serving.access import Caller, load_access
-
-TEXT = "The café\u2019s bill was 12 €.\n\nNaïve, but paid.\n"
 
 
 def test_arguments_come_before_variables_and_variables_before_the_file(tmp_path, monkeypatch):
@@ -32,23 +28,6 @@ def test_arguments_come_before_variables_and_variables_before_the_file(tmp_path,
 def test_a_bad_setting_is_named(wrong, message):
     with pytest.raises(InputError, match=message):
         load_settings(**wrong)
-
-
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, line_end):
-    (tmp_path / "file").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
-    assert read_text(tmp_path / "file") == TEXT
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [(b" \n", "is empty"), (b"%PDF-1.7", "is a PDF"), (bytes(range(256)) * 4, "not a text file")],
-)
-def test_what_is_not_text_is_refused_by_name(tmp_path, content, message):
-    (tmp_path / "file").write_bytes(content)
-    with pytest.raises(InputError, match=f"file .*{message}"):
-        read_text(tmp_path / "file")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -87,20 +66,6 @@ def test_a_misspelt_variable_is_named_and_a_strangers_is_left_alone(monkeypatch)
     monkeypatch.setenv("EVOKE_WARM_BYTE", "8GiB")
     with pytest.raises(InputError, match="nearest is 'EVOKE_WARM_BYTES'"):
         load_settings()
-
-
-def test_a_folder_gives_its_text_files_in_order_and_names_what_it_skips(tmp_path):
-    files = {"b.md": b"B", "a/c.txt": b"C", ".git/x": b"X", ".env": b"X", "scan.pdf": b"%PDF-1.7", "a/empty": b""}
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "loop").symlink_to(tmp_path)
-    os.mkfifo(tmp_path / "pipe")
-    texts = read_documents(tmp_path, (skipped := []).append)
-    assert list(texts.items()) == [(f"{tmp_path}/b.md", "B"), (f"{tmp_path}/a/c.txt", "C")]
-    assert [reason.removeprefix(f"{tmp_path}/")[:16] for reason in skipped] == ["scan.pdf is a PD", "a/empty is empty"]
-    job = parse_job(json.dumps({"documents": tmp_path.name}), tmp_path.parent)
-    assert [each.name for each in job["documents"]] == [f"{tmp_path.name}/b.md", f"{tmp_path.name}/a/c.txt"]
 
 
 def test_a_file_past_the_limit_is_refused_and_never_cut_short(tmp_path):

@@ -1,5 +1,6 @@
 """The arguments of requests. Each validates itself, so that bad input fails in the caller's own process."""
 
+import hashlib
 import math
 import re
 from dataclasses import dataclass
@@ -38,12 +39,23 @@ class SessionOptions:
 
 
 @dataclass(frozen=True)
+class SourceFile:
+    """Where a source was read from. The field names are part of the stored format."""
+
+    digest: str  # see text_digest
+    path: bytes | None = None  # absolute, with links unresolved; None for a source that is not tracked to a file
+    folder: bytes | None = None  # the folder that was read, if the file was found in one
+    names: tuple[str, ...] = ()  # the paths that it was typed as, which select the source too
+
+
+@dataclass(frozen=True)
 class Addition:
     text: str
     name: str | None = None
     pinned: bool = False
     priority: float = 1.0
     role: str | None = None  # None is a document; a role is a turn of the conversation
+    file: SourceFile | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -115,6 +127,10 @@ class History:
     tools: str | None = None  # JSON
     parent: str | None = None  # a new session copies the messages that it shares with this one
     anchored: bool = True  # if False, the history may begin anywhere in the session, or after its end
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.strip().encode()).hexdigest()[:32]
 
 
 def check_tenant(name: str) -> None:

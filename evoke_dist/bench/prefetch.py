@@ -19,7 +19,7 @@ from evoke_dist.engine.engine import Engine
 from evoke_dist.engine.kv.session_prefetcher import MATCHES, STAGED_BLOCKS
 from evoke_dist.engine.scheduler.needs import embed
 from evoke_dist.engine.session.change import Change, Scores
-from evoke_dist.engine.session.durable import embed_blocks
+from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError

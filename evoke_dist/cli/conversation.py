@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import difflib
 import json
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +16,8 @@ from evoke_dist.api.requests import Addition, Question, SessionOptions
 from evoke_dist.cli import display, options
 from evoke_dist.cli.connecting import connected
 from evoke_dist.config import load_settings
-from evoke_dist.documents.files import read_documents
+from evoke_dist.documents.folders import Contents, Reader
+from evoke_dist.documents.sync import SyncPlan, source_name
 from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
 
 if TYPE_CHECKING:
@@ -23,8 +25,8 @@ if TYPE_CHECKING:
 
 _SESSION_FLAGS = ("session", "budget", "policy", "codec", "pin", "system", "model", "dtype", "data_dir", "address")
 _CHAT_HELP = (
-    "/add FILE reads a file, /remove NAME forgets one, /all QUESTION asks about everything, /quit or Ctrl-D leaves. "
-    "Ctrl-C stops a reply."
+    "/add PATH reads a file or folder, /remove NAME forgets a file, /all QUESTION asks about everything, "
+    "/quit or Ctrl-D leaves. Ctrl-C stops a reply."
 )
 
 
@@ -41,14 +43,19 @@ def ask(
     scope: Annotated[str, Option(metavar="recall|all", help="Use the matching blocks, or all of them.")] = "recall",
     source: Annotated[list[str] | None, Option(metavar="NAME", help="Answer from these sources only.")] = None,
     remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
+    encoding: options.Encoding = None,
+    gitignore: options.Gitignore = True,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
     """Read files, and answer questions about them."""
     sampling, sources = (temperature, top_p, seed, tuple(stop or ())), tuple(source) if source else None
     asked = [Question(text, max_tokens, remember, *sampling, scope=scope, sources=sources) for text in questions]
-    with _open_session(files, **flags) as opened:
-        for question in asked:
+    with _open_session(files, Reader(display.note, encoding, gitignore), **flags) as opened:
+        if sources:
+            stored = opened.files()
+            sources = tuple(source_name(typed, stored) for typed in sources)
+        for question in (dataclasses.replace(each, sources=sources) for each in asked):
             if not as_json:
                 _stream_answer(opened, question)
                 continue
@@ -64,20 +71,24 @@ def chat(
     top_p: options.TopP = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    encoding: options.Encoding = None,
+    gitignore: options.Gitignore = True,
     **flags: Any,
 ) -> None:
     """Chat with the model. The conversation may grow past the model's context window."""
     template = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
-    with _open_session(files, finishes=False, **flags) as opened:
+    reader = Reader(display.note, encoding, gitignore)
+    with _open_session(files, reader, finishes=False, **flags) as opened:
         display.note(_CHAT_HELP if flags["session"] else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
         for line in _input_lines():
             command, _, argument = line.partition(" ")
             try:
                 if command == "/add":
-                    for document in _documents_at(Path(argument.strip()).expanduser()):
-                        _add_document(opened, document)
+                    if not argument.strip():  # an empty path would mean the whole working directory
+                        raise InputError("/add needs a file or a folder")
+                    sync_files(opened, [(reader.read(Path(argument.strip()).expanduser()), False)])
                 elif command == "/remove":
-                    opened.remove(argument.strip())
+                    opened.remove(source_name(argument.strip(), opened.files()))
                 elif command == "/all":
                     _stream_answer(opened, dataclasses.replace(template, text=argument, scope="all"))
                 elif command == "/help":
@@ -100,13 +111,8 @@ def _input_lines() -> Iterator[str]:
                 yield line
 
 
-def _documents_at(path: Path, pinned: bool = False) -> list[Addition]:
-    texts = read_documents(path, display.skipped)
-    return [Addition(text, None if name == "-" else name, pinned) for name, text in texts.items()]
-
-
 @contextlib.contextmanager
-def _open_session(files: list[Path] | None, **flags: Any) -> Iterator["Session"]:
+def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Iterator["Session"]:
     """Connects, opens the session and adds the files. A session without a name is deleted afterwards."""
     from evoke_dist.policies import DEFAULT_POLICY, check_policy  # imports numpy, which would slow other commands
 
@@ -116,13 +122,16 @@ def _open_session(files: list[Path] | None, **flags: Any) -> Iterator["Session"]
     check_policy(chosen.policy or DEFAULT_POLICY)
     session_name = f"temporary-{uuid.uuid4().hex}" if name is None else name
     wanted = SessionOptions(session_name, chosen.budget, chosen.policy, chosen.codec, system)
-    documents = [each for path in pinned or () for each in _documents_at(path, pinned=True)]
-    documents += [each for path in files or () for each in _documents_at(path)]
+    read = [(reader.read(path), pin) for paths, pin in ((pinned, True), (files, False)) for path in paths or ()]
+    for contents, _ in read if name is None else ():  # in a named session, an emptied folder has sources to remove
+        contents.check_not_empty()
     with connected(**flags) as client:
+        if name is not None:
+            note_if_new(name, client.sessions())
         session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
         try:
-            for document in documents:
-                _add_document(session, document)
+            if read:
+                sync_files(session, read)
             info = session.info()
             for engine in [engine for engine in client.info().engines if engine.name == info.engine]:
                 display.note(
@@ -139,9 +148,27 @@ def _open_session(files: list[Path] | None, **flags: Any) -> Iterator["Session"]
                     session.delete()
 
 
+def note_if_new(name: str, stored: Sequence[str]) -> None:
+    """A mistyped name would otherwise start an empty session unnoticed."""
+    if name not in stored:
+        similar = "".join(f" A stored one is named {each!r}." for each in difflib.get_close_matches(name, stored, n=1))
+        display.note(f"The session {name!r} is new.{similar}")
+
+
+def sync_files(session: "Session", read: Sequence[tuple[Contents, bool]]) -> None:
+    """Makes the session match what was read. Removals come last, so that a failure loses nothing."""
+    plan = SyncPlan(session.files(), read)
+    for document in plan.additions.values():
+        _add_document(session, document)
+    for name in plan.removals:
+        session.remove(name)
+    for note in plan.notes:
+        display.note(note)
+
+
 def _add_document(session: "Session", document: Addition) -> None:
     with display.progress_bar() as show:
-        added = session.add(document.text, document.name, document.pinned, progress=show)
+        added = session.add(document.text, document.name, document.pinned, progress=show, file=document.file)
     reused = ", from the store" if not added.prefilled_tokens else ""
     display.note(f"Read {document.name or 'standard input'}: {added.tokens:,} tokens{reused}")
 

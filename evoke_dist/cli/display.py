@@ -26,10 +26,6 @@ def note(text: str) -> None:
     _stderr_console().print(strip_controls(text), style="dim")
 
 
-def skipped(reason: str) -> None:
-    note(f"Skipped: {reason}")
-
-
 def strip_controls(text: str) -> str:
     """Removes control characters, so that documents and replies cannot send escape sequences to the terminal."""
     return text.translate(_CONTROLS)

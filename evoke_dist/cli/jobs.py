@@ -1,6 +1,7 @@
 """`evoke submit` and `evoke jobs`."""
 
 import dataclasses
+import functools
 import json
 import sys
 import time
@@ -12,6 +13,8 @@ import typer
 from evoke_dist.api.results import Progress
 from evoke_dist.cli import display, options, tables
 from evoke_dist.cli.connecting import connected
+from evoke_dist.cli.conversation import note_if_new
+from evoke_dist.documents.folders import Reader
 from evoke_dist.errors import InputError
 from evoke_dist.jobs.file import job_lines, parse_job
 from evoke_dist.jobs.spec import JobStatus
@@ -24,30 +27,40 @@ _POLL_SECONDS = 0.3
 
 @options.with_flags("address", "model", "dtype", "data_dir", "budget", "policy", "codec")
 def submit(
-    file: Annotated[Path, typer.Argument(metavar="JOBS.jsonl", help="One job per line; - is standard input.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="JOBS.jsonl", help="One job per line, or a JSON array; - is standard input.")
+    ],
     detach: Annotated[bool, typer.Option("--detach", help="Print the jobs' ids, and do not wait.")] = False,
+    encoding: options.Encoding = None,
+    gitignore: options.Gitignore = True,
     _: Annotated[bool, typer.Option("--json", hidden=True)] = False,
     **settings: Any,
 ) -> None:
     """Run jobs, each with documents and questions, and print their answers as JSON Lines."""
-    lines, jobs, failed = list(job_lines(file)), dict[int, "Job"](), False
+    reader = Reader(functools.cache(display.note), encoding, gitignore)  # jobs that share a folder share its notes
+    lines, jobs, failed = list(job_lines(file, reader)), dict["Job", int](), False
     with connected(**settings) as client:
         if detach and client.address is None:
             raise InputError("--detach needs --address: an embedded service ends with this command")
+        sessions = functools.cache(client.sessions)
         try:
             for number, line in lines:
                 try:
-                    jobs[number] = client.submit(**parse_job(line, file.parent, display.skipped))
+                    fields = parse_job(line, file.parent, reader)
+                    if (session := fields.get("session")) and session not in sessions():
+                        note_if_new(session, sessions())
+                        sessions().append(session)
+                    jobs[job := client.submit(**fields)] = number
                 except InputError as error:
                     failed = True
                     _report_failure(file, {"line": number, "error": str(error)})
                     continue
                 if detach:
-                    _print_json({"line": number, "job": jobs[number].id})
+                    _print_json({"line": number, "job": job.id})
             failed |= not detach and not _follow(client, file, jobs)
         except KeyboardInterrupt:
             if client.address is None:
-                for job in reversed(jobs.values()):
+                for job in reversed(jobs):
                     job.cancel()
             else:
                 display.note(f"The submitted jobs keep running: see `evoke jobs --address {client.address}`.")
@@ -87,23 +100,23 @@ def jobs(
                 display.note(f"job {status.id} is {status.state}{f': {status.error}' if status.error else ''}")
 
 
-def _follow(client: "Client", file: Path, jobs: dict[int, "Job"]) -> bool:
+def _follow(client: "Client", file: Path, jobs: dict["Job", int]) -> bool:
     """Prints each job's answers when it ends, in submission order. Returns whether every job succeeded."""
     waiting, all_done = dict(jobs), True
     while waiting:
         with display.progress_bar() as show:
             while True:
-                statuses = client.jobs([job.id for job in waiting.values()])
+                statuses = client.jobs([job.id for job in waiting])
                 if statuses[0].ended:
                     break
                 done = len(jobs) - len(waiting) + sum(status.share_done for status in statuses)
                 show(Progress(f"Running {len(jobs)} jobs", int(100 * done), 100 * len(jobs)))
                 time.sleep(_POLL_SECONDS)
-        for number, status in zip(list(waiting), statuses, strict=True):
+        for job, status in zip(list(waiting), statuses, strict=True):
             if not status.ended:
                 break
-            label = {"line": number, "job": status.id, "name": status.name}
-            for result in waiting.pop(number).results():
+            label = {"line": waiting.pop(job), "job": status.id, "name": status.name}
+            for result in job.results():
                 _print_json(label | result)
             if status.state != "done":
                 all_done = False

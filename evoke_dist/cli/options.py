@@ -7,6 +7,8 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
+from evoke_dist.documents.files import check_encoding
+
 Command = Callable[..., None]
 
 Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Text files or folders; - is standard input.")]
@@ -18,6 +20,9 @@ Temperature = Annotated[float, Option(help="The sampling temperature; 0 is greed
 TopP = Annotated[float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
+_ENCODING_HELP = "The encoding of files that are not UTF-8 and have no byte-order mark. [default: a guess]"
+Encoding = Annotated[str | None, Option(metavar="NAME", help=_ENCODING_HELP, callback=check_encoding)]
+Gitignore = Annotated[bool, Option(help="In folders, skip what .gitignore files list.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 _POLICY_HELP = "evoke (default), window, streaming, h2o, epicache or full."

@@ -8,7 +8,8 @@ from typing import Any
 
 from evoke_dist.actors.service import Service
 from evoke_dist.api.requests import DEFAULT_TENANT, Addition
-from evoke_dist.documents.files import read_documents
+from evoke_dist.documents.files import path_name
+from evoke_dist.documents.folders import Reader
 from evoke_dist.errors import InputError
 from evoke_dist.jobs.records import JobKey
 from evoke_dist.jobs.spec import JobSpec, JobStatus
@@ -67,7 +68,8 @@ def additions(documents: Documents) -> list[Addition]:
     added = []
     for each in documents:
         if isinstance(each, Path):
-            added += [Addition(text, name) for name, text in read_documents(each, _log.warning).items()]
+            (contents := Reader(_log.warning).read(each)).check_not_empty()
+            added += [Addition(text, path_name(path)) for path, text in contents.texts.items()]
         else:
             added.append(each if isinstance(each, Addition) else Addition(each))
     return added

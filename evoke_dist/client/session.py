@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 from evoke_dist.actors.service import Service
-from evoke_dist.api.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, check_text
+from evoke_dist.api.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, SourceFile, check_text
 from evoke_dist.api.results import Added, Event, Progress, Reply, SessionInfo
 from evoke_dist.engine import calls
 
@@ -28,9 +28,10 @@ class Session:
         *,
         role: str | None = None,
         progress: OnProgress | None = None,
+        file: SourceFile | None = None,
     ) -> Added:
         """Adds a document, replacing any of the same name. With a `role`, the text is a turn of the conversation."""
-        return self._call(calls.Add(self._options, Addition(text, name, bool(pinned), priority, role)), progress)
+        return self._call(calls.Add(self._options, Addition(text, name, bool(pinned), priority, role, file)), progress)
 
     def remove(self, name: str) -> None:
         """Removes the named source, so that no later question attends to it."""
@@ -66,6 +67,10 @@ class Session:
 
     def info(self) -> SessionInfo:
         return self._call(calls.Describe(self._options))
+
+    def files(self) -> dict[str, SourceFile]:
+        """Where each source was read from, by name, as `add` was told."""
+        return self._call(calls.ListFiles(self._options))
 
     def release(self) -> None:
         """Frees the session's hot blocks. Nothing is lost: its next request restores what it needs."""

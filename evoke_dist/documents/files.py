@@ -2,7 +2,9 @@
 
 import codecs
 import contextlib
+import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,63 +14,83 @@ import xxhash
 from evoke_dist.api import limits
 from evoke_dist.errors import InputError
 
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+OnNote = Callable[[str], None]
+
 _HEAD_BYTES = 1 << 16
 _FORMATS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document"}
-_CONTROLS = dict.fromkeys(set(range(32)) - set(b"\t\n\r\f\v\b\a\x1a\x1b"))
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE's begins like the first
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_NON_ASCII_WORD = re.compile(rb"(?<!\w)\w*+[\x80-\xff][\w\x40-\xff]*")
+# Rare encodings are left out, because they win on short texts by chance. `--encoding` takes them all.
+_GUESSED = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "iso2022_jp_2"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp866", "koi8-r", "iso8859-2"),
+    *("iso8859-5", "gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
+)
+_log = logging.getLogger(__name__)
 
 
-class NotTextError(InputError):
-    """A file is empty, or is not text."""
-
-
-def read_documents(path: Path, on_skip: Callable[[str], None]) -> dict[str, str]:
-    """Reads a file or a folder into {name: text}. In a folder, it skips hidden files and files that are not text."""
-    if not os.path.isdir(path):
-        return {_name(path): read_text(path)}
-    texts, size_bytes = dict[str, str](), 0
-    for folder, folders, names in os.walk(path, onerror=lambda error: on_skip(str(_unreadable(error.filename, error)))):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for file in sorted(Path(folder, name) for name in names if not name.startswith(".")):
-            try:
-                if file.is_file():
-                    size_bytes += len(texts.setdefault(_name(file), read_text(file)))
-            except NotTextError as error:
-                on_skip(str(error))
-            limits.check_bytes(f"the text in {path}", size_bytes, limits.FILES_BYTES)
-    if not texts:
-        raise InputError(f"the folder {path} has no text files")
-    return texts
-
-
-def read_text(path: Path, may_be_empty: bool = False, limit_bytes: int = limits.TEXT_BYTES) -> str:
+def read_text(
+    path: Path,
+    may_be_empty: bool = False,
+    limit_bytes: int = limits.TEXT_BYTES,
+    encoding: str | None = None,
+    on_note: OnNote = _log.warning,
+) -> str:
     """Returns the file's text with Unix line endings. The path `-` means standard input."""
-    try:
-        with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            data = file.read(_HEAD_BYTES)
-            wide = data.count(0) > len(data) // 4
-            while len(data) <= limit_bytes * (1 + wide) and (more := file.read(max(len(data), _HEAD_BYTES))):
-                data += more
-    except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from None
-    for signature, kind in _FORMATS.items():
-        if data.startswith(signature):
-            raise NotTextError(f"{path} is {kind}, not text: convert it first")
-    if not wide and b"\0" in data[:_HEAD_BYTES] and not data.startswith(tuple(mark for mark, _ in _BOMS)):
-        raise NotTextError(f"{path} is not a text file")
-    limits.check_bytes(str(path), len(data) // (1 + wide), limit_bytes)
-    text = _decode(data)
-    if text is None or len(text.translate(_CONTROLS)) < len(text):
-        raise NotTextError(f"{path} is not a text file")
+    text, remark = decode_file(path, encoding, limit_bytes)
     if not text.strip() and not may_be_empty:
-        raise NotTextError(f"{path} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(f"{path_name(path)} is empty")
+    if remark:
+        on_note(f"{remark}: {path_name(path)}")
+    return text
+
+
+def decode_file(path: Path, encoding: str | None, limit_bytes: int = limits.TEXT_BYTES) -> tuple[str, str | None]:
+    """Returns the text, and any remark on its encoding. `encoding` applies unless the file is UTF-8 or has a BOM."""
+    data, name, remark = _read_bytes(path, limit_bytes), path_name(path), None
+    if _is_utf8(data):
+        if encoding and not data.isascii() and not codecs.lookup(encoding).name.startswith("utf-8"):
+            remark = f"Read as UTF-8, not {encoding}, being valid UTF-8"
+        encoding = "utf-8"
+    elif (marked := data.startswith(_WIDE_MARKS)) or not encoding:
+        import chardet  # slow to import, and rarely needed
+
+        # The ASCII around a few foreign words, such as JSON or code, would outweigh them.
+        sample = data if marked or b"\0" in data else b" ".join(_NON_ASCII_WORD.findall(data)) or data
+        encoding = chardet.detect(
+            sample, max_bytes=len(sample), include_encodings=_GUESSED, no_match_encoding=None, compat_names=False
+        )["encoding"]
+        if not encoding:
+            raise InputError(f"{name} is not a text file, or has a rare encoding that --encoding must name")
+        remark = None if marked else f"Read as {encoding}, which is a guess (--encoding sets another)"
+    try:
+        text = data.decode(encoding).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{name} is not valid {encoding} on line {line}: mend it, or set --encoding") from None
+    if control := _CONTROL.search(text):
+        found = "a NUL character" if control[0] == "\0" else f"the control character U+{ord(control[0]):04X}"
+        line = text.count("\n", 0, control.start()) + 1
+        raise InputError(f"{name} is not a text file: read as {encoding}, it has {found} on line {line}")
+    return text, remark
+
+
+def check_encoding(encoding: str | None) -> str | None:
+    try:
+        "a".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        raise InputError(f"unknown encoding {encoding!r}: give a name such as cp1252, gb18030 or shift_jis") from None
+    return encoding
+
+
+def path_name(path: Path | str) -> str:
+    """The path as valid Unicode. A byte that is not UTF-8 is written as `\\xNN`, so that names stay distinct."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def cannot_read(path: Path, error: Exception) -> InputError:
+    return InputError(f"cannot read {path_name(path)}: {getattr(error, 'strerror', error)}")
 
 
 def hash_files(paths: Iterable[Path]) -> str:
@@ -80,30 +102,33 @@ def hash_files(paths: Iterable[Path]) -> str:
     return hashed.hexdigest()
 
 
-def _name(path: Path) -> str:
-    return os.fsencode(path).decode(errors="replace")
-
-
-def _unreadable(path: object, error: Exception) -> InputError:
-    return InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}")
-
-
-def _decode(data: bytes) -> str | None:
-    encoding = next((encoding for mark, encoding in _BOMS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data.count(0) > len(data) // 4:  # UTF-16 without a BOM
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+def _read_bytes(path: Path, limit_bytes: int) -> bytes:
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            return None
-    # Encoding detectors are unreliable on text that is nearly all ASCII. Such text is almost always Windows-1252.
-    if sum(byte > 127 for byte in data[:65536]) <= len(data[:65536]) // 4:
-        try:
-            return data.decode("cp1252")
-        except UnicodeDecodeError:
-            pass
-    import charset_normalizer  # slow to import, and rarely needed
+        with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            data = head = file.read(_HEAD_BYTES)
+            width = 1 + _is_wide(head)
+            while len(data) <= limit_bytes * width and (more := file.read(max(len(data), _HEAD_BYTES))):
+                data += more
+    except (OSError, ValueError) as error:
+        raise cannot_read(path, error) from None
+    for signature, kind in _FORMATS.items():
+        if head.startswith(signature):
+            raise InputError(f"{path_name(path)} is {kind}, not text: convert it first")
+    # A large binary file is reported as binary, so that its folder can be read without it.
+    if len(data) > limit_bytes and (b"\0" if width == 1 else bytes(8)) in head.strip(b"\0"):
+        raise InputError(f"{path_name(path)} is not a text file: it has NUL characters")
+    limits.check_bytes(path_name(path), len(data) // width, limit_bytes)
+    return data
 
-    guess = charset_normalizer.from_bytes(data).best()
-    return None if guess is None else str(guess)
+
+def _is_wide(data: bytes) -> bool:
+    return data.startswith(_WIDE_MARKS) or data.count(0) > len(data) // 4
+
+
+def _is_utf8(data: bytes) -> bool:
+    """UTF-16 and ISO-2022 can be valid UTF-8 too, so their NULs and escapes rule it out."""
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return data.count(0) <= max(len(data) // 16, 1) and not (data.isascii() and b"\x1b$" in data)

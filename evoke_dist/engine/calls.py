@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.requests import Addition, History, Question, SessionOptions
+from evoke_dist.api.requests import Addition, History, Question, SessionOptions, SourceFile
 from evoke_dist.api.results import Added, CountedReply, Event, Reply, SessionInfo
 
 if TYPE_CHECKING:
@@ -53,6 +53,13 @@ class Describe(Call[SessionInfo]):
         return session.info()
 
 
+class ListFiles(Call[dict[str, SourceFile]]):
+    """Where each source was read from, by name."""
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> dict[str, SourceFile]:
+        return await session.source_files()
+
+
 @dataclass(frozen=True)
 class Add(Call[Added]):
     addition: Addition
@@ -90,7 +97,8 @@ class Prefetch(Call[None]):
     text_or_name: str
 
     async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
-        await session.prefetcher.hint(self.text_or_name)
+        source = session.transcript.source(self.text_or_name)
+        await session.prefetcher.hint((source and source.name) or self.text_or_name.rstrip())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import AsyncIterator, Callable
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
+from evoke_dist.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
 from evoke_dist.api.results import Added, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import take_fitting
@@ -109,20 +109,29 @@ class SessionHandler:
         if outcome := self.durable.outcomes.get(request.id):
             return Added(**outcome)
         text, role, factory = addition.text, addition.role or "user", self.factory()
+        name, file, transcript = addition.name, addition.file, self.transcript
+        old = (transcript.named.get(name) if file else transcript.source(name)) if name else None
+        name = old.name if old else name
         message = await process_text(
-            len(text), lambda: factory.message(role, text, addition.name, addition.pinned, addition.priority)
+            len(text), lambda: factory.message(role, text, name, addition.pinned, addition.priority)
         )
-        old = self.transcript.named.get(addition.name) if addition.name else None
-        if old and all(getattr(old, name) == getattr(message, name) for name in ("text", "role", "pinned", "priority")):
-            added = Added(message.tokens, 0, self.transcript.tokens)
+        stored = transcript.files.get(name or "")
+        if old and all(getattr(old, part) == getattr(message, part) for part in ("text", "role", "pinned", "priority")):
+            added = Added(message.tokens, 0, transcript.tokens)
+            if name and file and file != stored:
+                await self.durable.commit(request.id, Change(files={name: file}, outcome=dataclasses.asdict(added)))
         else:
-            added = await self.append(message, old, addition.role is not None, request.id)
+            if stored and not file:  # the new text is not the file's, so reading its folder must not remove it
+                file = SourceFile(text_digest(text), names=stored.names)
+            added = await self.append(message, old, addition.role is not None, request.id, file)
         journal.log_event(
             "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
         )
         return added
 
-    async def append(self, message: Message, old: Message | None, is_turn: bool, request_id: str) -> Added:
+    async def append(
+        self, message: Message, old: Message | None, is_turn: bool, request_id: str, file: SourceFile | None = None
+    ) -> Added:
         """Computes and logs a message, which replaces `old`. A turn is prefilled after the text before it."""
         context_tokens = self.transcript.tokens + message.tokens - (old.tokens if old else 0)
         protected = self.transcript.protected(old) + ([message] if message.pinned else [])
@@ -132,12 +141,20 @@ class SessionHandler:
             await kv.store.flush(kv.saved)
             added = Added(message.tokens, kv.stats.prefilled_tokens, context_tokens)
             change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
+            change.files = {message.name: file} if message.name and file else {}
             await self._commit(request_id, change, compressor)
         if is_turn:
             await self.prefetcher.after_turn((), [message])
         if len(message.segment_starts) > 1:
             await Offload(Lane.CPU, return_free_memory, abandonable=True)
         return added
+
+    async def source_files(self) -> dict[str, SourceFile]:
+        files, named = self.transcript.files, self.transcript.named
+        return await process_text(
+            self.transcript.tokens,
+            lambda: {name: files.get(name) or SourceFile(text_digest(each.text)) for name, each in named.items()},
+        )
 
     async def remove(self, name: str, request: RequestInfo) -> None:
         if request.id not in self.durable.outcomes:
@@ -285,6 +302,6 @@ class SessionHandler:
         return budgets.resolve(setup.budget, make_policy(setup.policy), tokens, self._model)
 
     def _source(self, name: str) -> Message:
-        if name not in self.transcript.named:
+        if not (source := self.transcript.source(name)):
             raise NotFoundError(f"session {self.durable.name!r} has no source named {name!r}")
-        return self.transcript.named[name]
+        return source

@@ -57,15 +57,16 @@ def test_ask_prints_json_chat_resumes_the_session_from_disk_and_ctrl_c_ends_an_a
     assert first["peak_hot_tokens"] <= 400
     assert first["generated_tokens"] > 0 < first["first_token_seconds"]
     assert [(b["name"], b["tier"]) for b in first["recalled"] if "4711" in b["text"]] == [("notes.md", "warm")]
-    assert "kernels: native" in done.stderr
+    assert "kernels: native" in done.stderr and "The session 's' is new" in done.stderr
 
     done = evoke(
-        "chat", "--session", "s", "--max-tokens", "256", typed=f"{QUESTION}\n/add gone.txt\n/remove notes.md\n"
+        "chat", "--session", "s", "--max-tokens", "256", typed=f"{QUESTION}\n/add gone.txt\n/remove ./notes.md\n"
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == first["answer"].split()
     assert "cold" in done.stderr
     assert "cannot read gone.txt" in done.stderr
+    assert "is new" not in done.stderr and "no source named" not in done.stderr
 
     # This also checks Ctrl-C in mid-answer, which would otherwise need a start of its own.
     with subprocess.Popen(["echo", "Piped."], stdout=subprocess.PIPE) as echo:
@@ -78,6 +79,7 @@ def test_ask_prints_json_chat_resumes_the_session_from_disk_and_ctrl_c_ends_an_a
     [
         (["gone.txt"], "cannot read gone.txt: No such file"),
         (["empty.txt"], "empty.txt is empty"),
+        (["notes.md", "--encoding", "klingon"], "unknown encoding 'klingon'"),
         (["notes.md", "--policy", "lru"], "unknown policy 'lru': choose from evoke"),
         (["notes.md", "--model", "nobody/nothing"], "unknown model 'nobody/nothing'"),
     ],

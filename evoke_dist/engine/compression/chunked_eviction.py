@@ -23,7 +23,7 @@ from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, protected_pa
 from evoke_dist.engine.kv.working_set import WorkingSet, working_set
 from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload
 from evoke_dist.engine.scheduler.page_pool import Slots
-from evoke_dist.engine.session.durable import embed_blocks
+from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.folded_history import Cache, FoldedHistory, slots_for
 from evoke_dist.engine.session.message import Message, joined
 from evoke_dist.errors import InputError

@@ -17,7 +17,8 @@ from evoke_dist.engine.generate.reply import ReplyGenerator
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, parts, tokens_in, with_sink
 from evoke_dist.engine.kv.working_set import working_set
-from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload, embed
+from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload
+from evoke_dist.engine.session.embedding import embed
 from evoke_dist.engine.session.message import scratch
 from evoke_dist.errors import BudgetError
 from evoke_dist.model.loading import Model

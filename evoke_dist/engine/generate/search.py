@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evoke_dist.blocks.summary import Match, Summary
-from evoke_dist.engine.scheduler.needs import Lane, Offload, embed
+from evoke_dist.engine.scheduler.needs import Lane, Offload
+from evoke_dist.engine.session.embedding import embed
 from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.recall import queries
@@ -42,6 +43,7 @@ class Search:
         self._without = {message.id for exchange in exchanges[:count] for message in exchange}  # they are the query
         # The sources that the question names, and the rest of the question.
         self.named, self._rest = (set(), "") if sources else index.headings.named_sources(f"{texts[0]} {self._context}")
+        self._rest = self._rest or texts[0]  # the question may be nothing but a name
         self._asked = {term for text in texts for term in terms(text)}
         self._followed = set(self._asked)
         self.embeddings: NDArray[np.float32] = np.empty(0, np.float32)  # [texts, width]

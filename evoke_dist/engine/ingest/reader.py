@@ -16,7 +16,7 @@ from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, parts
 from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
-from evoke_dist.engine.session.durable import embed_blocks
+from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.message import Message
 from evoke_dist.telemetry.machine import return_free_memory
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.session.folded_history import FoldedHistory
@@ -55,6 +56,7 @@ class Change:
     scores: Scores | None = None
     focus: int | None = None  # the source that the next turn must attend to
     pins: dict[int, bool] = field(default_factory=dict)  # by message id
+    files: dict[str, SourceFile] = field(default_factory=dict)  # by source name
     folded: FoldedHistory | None = None
     trace: dict[str, Any] | None = None  # of a turn, for operators
     outcome: dict[str, Any] | None = None  # the request's result, which a retry gets again
@@ -82,6 +84,7 @@ class Change:
             "focus": self.focus,
             "folded": self.folded and self.folded.encode(),
             "pins": self.pins,
+            "files": {name: asdict(file) for name, file in self.files.items()},
             "trace": self.trace,
             "outcome": self.outcome,
         }
@@ -105,6 +108,10 @@ class Change:
             focus=fields["focus"],
             folded=FoldedHistory.decode(fields["folded"]) if fields.get("folded") else None,
             pins=fields["pins"],
+            files={
+                name: SourceFile(**file | {"names": tuple(file["names"])})
+                for name, file in fields.get("files", {}).items()
+            },
             trace=fields["trace"],
             outcome=fields["outcome"],
         )

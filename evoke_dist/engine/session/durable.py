@@ -7,9 +7,9 @@ from typing import Any
 
 from evoke_dist.api import limits
 from evoke_dist.api.requests import Identity
-from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine.scheduler.needs import Lane, Offload, embed
+from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import Change, validating
+from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import QuotaError, TooLargeError
 from evoke_dist.recall.index import SummaryIndex
@@ -94,10 +94,3 @@ class DurableSession:
             self.outcomes[request_id] = change.outcome
             if len(self.outcomes) > _KEPT_OUTCOMES:
                 self.outcomes.popitem(last=False)
-
-
-async def embed_blocks(blocks: list[Summary]) -> None:
-    """Gives an embedding to each block that has none."""
-    if blocks := [block for block in blocks if block.embedding is None]:
-        for block, embedding in zip(blocks, await embed([block.text for block in blocks]), strict=True):
-            block.embedding = embedding

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import groupby, islice, takewhile
 from typing import Any
 
+from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.session.change import Change, Scores, Setup, validating
@@ -19,6 +20,7 @@ class Transcript:
         self.messages: dict[int, Message] = {}  # in order; removed ones are gone
         self.spans: dict[int, Summary] = {}
         self.named: dict[str, Message] = {}
+        self.files: dict[str, SourceFile] = {}  # by source name
         self.system = Message(-1, "system", pinned=True)
         self.pinned: list[Message] = []
         self.focus: Message | None = None  # until the next remembered turn
@@ -41,6 +43,7 @@ class Transcript:
     def apply(self, change: Change) -> None:
         self.trace = change.trace or self.trace
         self.setup = change.setup or self.setup
+        removed = [self.messages[id].name for id in change.removed]
         for id in change.removed:
             self._remove(self.messages.pop(id))
         for id, pinned in change.pins.items():
@@ -52,12 +55,22 @@ class Transcript:
         self.turns += change.scores is not None
         for message in change.messages:
             self._add(message)
+        for name in removed:
+            if name is not None and name not in self.named:
+                self.files.pop(name, None)
+        self.files |= {name: file for name, file in change.files.items() if name in self.named}
         if change.scores:
             self._score(change.scores)
         if change.focus is not None:
             self.focus = self.messages[change.focus]
         elif self.focus and (change.scores or self.focus.id not in self.messages):
             self.focus = None
+
+    def source(self, name: str) -> Message | None:
+        """The source with this name, or else the latest whose file was typed as it."""
+        if name not in self.named:
+            name = next((own for own, file in reversed(self.files.items()) if name in file.names), name)
+        return self.named.get(name)
 
     def rekey(self, span: Summary, key: BlockKey) -> None:
         """Points a span at newly computed KV."""

@@ -2,9 +2,11 @@
 
 import pytest
 
+from evoke_dist.engine import calls
 from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.recall import notes, queries
+from evoke_dist.recall.embedder import Embedder
 from tests import tiny
 
 
@@ -125,3 +127,14 @@ def test_what_counts_as_a_follow_up():
     assert not any(
         map(queries.is_follow_up, ("Which port does the zebra server use?", "What did Jon do with his car?"))
     )
+
+
+def test_no_blank_text_reaches_the_embedder(rig, monkeypatch):
+    seen, embed = [], Embedder.__call__
+    monkeypatch.setattr(Embedder, "__call__", lambda self, texts: seen.extend(texts) or embed(self, texts))
+    session = rig.session(budget=400)
+    session.add(tiny.text(500), "zebra.md")
+    session.add("First." + "\n " * 300 + "Last.", "yak.md")
+    session.ask("zebra.md")
+    session.call(calls.Prefetch, "Hint" + " " * 3000)
+    assert seen and all(text.strip() for text in seen)

@@ -1,0 +1,106 @@
+"""Reads the text files that a path names: one file, or those in a folder."""
+
+import os
+import stat
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from evoke_dist.api import limits
+from evoke_dist.documents.files import OnNote, cannot_read, decode_file, path_name, read_text
+from evoke_dist.documents.gitignore import IgnoreRules
+from evoke_dist.errors import InputError, TooLargeError
+
+_LISTED = 5
+
+
+@dataclass
+class Contents:
+    """What was found at a path. Every path in it begins with `path`, as that was typed."""
+
+    path: Path
+    is_folder: bool
+    texts: dict[Path, str] = field(default_factory=dict)
+    links: dict[Path, Path] = field(default_factory=dict)  # further paths to files in `texts`
+    unread: dict[Path, str] = field(default_factory=dict)  # the reason for each file or folder that failed
+
+    def check_not_empty(self) -> None:
+        if not self.texts:
+            raise InputError(f"the folder {path_name(self.path)} has no text files")
+
+
+@dataclass(frozen=True)
+class Reader:
+    on_note: OnNote
+    encoding: str | None = None
+    gitignore: bool = True
+
+    def read(self, path: Path) -> Contents:
+        """In a folder, a file that cannot be used gets a note instead of an error. Notes of one kind share a line."""
+        if not os.path.isdir(path):
+            return Contents(path, False, {path: read_text(path, encoding=self.encoding, on_note=self.on_note)})
+        contents, notes, size_bytes = Contents(path, True), defaultdict[str, list[Path]](list), 0
+        for file in self._walk(contents, notes):
+            try:
+                text, remark = decode_file(file, self.encoding)
+            except TooLargeError:
+                raise
+            except InputError as error:
+                contents.unread[file] = str(error)
+                continue
+            if text.strip():
+                contents.texts[file], size_bytes = text, size_bytes + len(text)
+                limits.check_bytes(f"the text in {path_name(path)}", size_bytes, limits.FILES_BYTES)
+            if remark := remark if text.strip() else "Skipped as empty":
+                notes[remark].append(file)
+        for reason in list(contents.unread.values())[:_LISTED]:
+            self.on_note(f"Skipped: {reason}")
+        notes["Also skipped, as unreadable or not text"] = list(contents.unread)[_LISTED:]
+        for remark, paths in notes.items():
+            if paths:
+                self.on_note(f"{remark}: {list_some([path_name(each) for each in paths])}")
+        return contents
+
+    def _walk(self, contents: Contents, notes: dict[str, list[Path]]) -> Iterator[Path]:
+        """Yields each file once, in order of name. Links come last, so that a file keeps its own name."""
+        root, seen = contents.path, dict[str, Path]()
+        holders = {str(each) for each in Path(os.path.realpath(root)).parents}
+        waiting = deque([(root, IgnoreRules.above(root) if self.gitignore else IgnoreRules())])
+        while waiting:
+            path, rules = waiting.popleft()
+            try:
+                mode, real = path.stat().st_mode, os.path.realpath(path)
+                if real in holders or seen.setdefault(real, path) != path:
+                    notes["Skipped as a link to what is read already, or to a parent folder"].append(path)
+                    if stat.S_ISREG(mode):
+                        contents.links[path] = seen[real]
+                elif stat.S_ISREG(mode):
+                    yield path
+                elif stat.S_ISDIR(mode):
+                    rules = rules.with_file_in(path) if self.gitignore else rules
+                    for entry in self._entries(path, rules, notes)[::-1]:
+                        inner = rules.inside(entry.name)
+                        (waiting.append if entry.is_symlink() else waiting.appendleft)((path / entry.name, inner))
+                else:
+                    notes["Skipped as not a regular file"].append(path)
+            except (OSError, InputError) as error:
+                failure = error if isinstance(error, InputError) else cannot_read(path, error)
+                if path == root:
+                    raise failure from None
+                contents.unread[path] = str(failure)
+
+    def _entries(self, folder: Path, rules: IgnoreRules, notes: dict[str, list[Path]]) -> list[os.DirEntry[str]]:
+        kept = []
+        for entry in sorted(os.scandir(folder), key=lambda entry: (os.path.isdir(entry), entry.name)):
+            if entry.name.startswith("."):
+                notes["Skipped as hidden"].append(folder / entry.name)
+            elif rules.ignores(entry.name, os.path.isdir(entry)):
+                notes["Skipped by .gitignore (--no-gitignore reads them)"].append(folder / entry.name)
+            else:
+                kept.append(entry)
+        return kept
+
+
+def list_some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
