@@ -1,5 +1,13 @@
 """EVOKE: contexts far longer than the KV budget, recalled without being recomputed."""
 
+import os
+import sys
+
+# `python -m evoke_dist` puts the working directory first on the import path. The `evoke` command does not.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__ and not sys.flags.safe_path:  # noqa: SIM102
+    if sys.path[0] != os.path.dirname(__path__[0]):
+        del sys.path[0]
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

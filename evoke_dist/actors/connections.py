@@ -15,11 +15,11 @@ import ray
 from ray.actor import ActorProxy
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist.actors import instance
+from evoke_dist.actors import import_path, instance
 from evoke_dist.actors.attachment import Attachment
 from evoke_dist.actors.embedded import init_ray, join, local_ray
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment
-from evoke_dist.actors.remote import get, kill
+from evoke_dist.actors.remote import get, get_first, kill
 from evoke_dist.actors.router.router import Router
 from evoke_dist.actors.service import Service
 from evoke_dist.api.results import Progress, ServiceInfo
@@ -46,10 +46,10 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
     if _clients:
         raise InputError(f"this process is connected to {_clients[0]}: close that client first")
     settings, home = settings.on_this_machine(), os.path.expanduser("~")
-    access = _checked_access(settings)
+    access, folders = _checked_access(settings), import_path.user_folders()
     with local_ray():
         node_id = ray.get_runtime_context().get_node_id()
-        deployment = Deployment(settings, access, node_id, home, uuid.uuid4().hex)
+        deployment = Deployment(settings, access, node_id, home, uuid.uuid4().hex, policy_folders=folders)
         router = _start_router(deployment, node_id)
         try:
             with contextlib.closing(Service(deployment.namespace)) as service:
@@ -92,7 +92,13 @@ def deploy(
             router = None
         if router is None:
             head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
-            _start_router(Deployment(settings, access), head["NodeID"], lifetime="detached", max_restarts=-1)
+            folders = () if address.startswith(_CLIENT_SCHEME) else import_path.user_folders()
+            _start_router(
+                Deployment(settings, access, policy_folders=folders),
+                head["NodeID"],
+                lifetime="detached",
+                max_restarts=-1,
+            )
         service = Service(NAMESPACE)
         try:
             service.wait_until_ready(report)
@@ -137,10 +143,17 @@ def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Actor
         enable_task_events=False,
         max_concurrency=_ROUTER_THREADS,
         scheduling_strategy=placed,
+        runtime_env=import_path.actor_environment(),  # the engines and stores inherit it
         **named,
         **options,
     )
-    return router.remote(deployment)
+    handle: ActorProxy[Router] = router.remote(deployment)
+    try:
+        get_first(handle.node_id.remote(), "the router")
+    except BaseException:
+        kill(handle)
+        raise
+    return handle
 
 
 def _stop_router(router: ActorProxy[Router]) -> None:

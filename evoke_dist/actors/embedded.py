@@ -21,6 +21,7 @@ import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from evoke_dist.actors import import_path
 from evoke_dist.actors.instance import Instance
 
 _LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep under it, and a socket's path ends at about 100 bytes
@@ -117,6 +118,7 @@ def _start(home: Path) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         **_SILENT,
         "RAY_worker_niceness": "0",
+        "PYTHONPATH": import_path.python_path(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     init_ray(
@@ -132,6 +134,8 @@ def _start(home: Path) -> None:
 def init_ray(variables: dict[str, str], **options: Any) -> None:
     """Calls `ray.init` with these environment variables set."""
     on_termination = signal.getsignal(signal.SIGTERM)
+    if not options["address"].startswith("ray://"):  # Ray Client adds no folder
+        options["job_config"] = import_path.JobWithoutUserFolders()
     saved = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     _forget_token()

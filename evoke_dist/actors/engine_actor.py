@@ -16,7 +16,7 @@ from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, Deployment, EngineState, Update
 from evoke_dist.actors.remote import in_background
-from evoke_dist.api.requests import Identity, SessionOptions
+from evoke_dist.api.requests import CODECS, Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.engine.calls import ReadSegment
@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 
 class EngineActor:
     def __init__(self, deployment: Deployment) -> None:
+        deployment.set_up_imports()
         if deployment.home is not None:
             os.environ["HOME"] = deployment.home  # the model cache is there
         self._settings, self._quotas_bytes = deployment.settings, deployment.access.quotas_bytes
@@ -88,6 +89,11 @@ class EngineActor:
         return await asyncio.to_thread(self._ready().keys_in_use)
 
     @ray.method
+    async def key_prefixes(self, tenants: list[str]) -> dict[bytes, str]:
+        model = self._ready().engine.model
+        return {model.key_space(tenant, codec).key_prefix: tenant for tenant in tenants for codec in CODECS}
+
+    @ray.method
     async def close(self) -> None:
         if self._inspector:
             await asyncio.to_thread(self._inspector.engine.close)
@@ -137,6 +143,6 @@ class EngineActor:
             self._inspector = EngineInspector(engine)
         except EvokeError as error:
             self._state = EngineState(error=error)
-        except Exception as error:
+        except BaseException as error:  # even SystemExit, which would end this thread in silence
             _log.exception("the engine did not start")
             self._state = EngineState(error=ModelError(f"the engine did not start: {type(error).__name__}: {error}"))

@@ -21,6 +21,7 @@ from evoke_dist.errors import EvokeError, FencedError, UnavailableError
 T = TypeVar("T")
 
 _FAILOVER_SECONDS = 120.0
+_MAX_OUTAGES = 4
 _RETRY_SECONDS = 0.25
 _CLOSE_SECONDS = 4.0
 
@@ -30,6 +31,8 @@ class Routing(Protocol):
         """Returns None while no engine is running."""
 
     async def drop_route(self, session: Identity) -> None: ...
+
+    async def report_abandoned(self, session: Identity, request_id: str, cause: str) -> None: ...
 
 
 class EngineClient:
@@ -78,22 +81,34 @@ class EngineClient:
                     await self._routing.drop_route(session)
                 return cast(T, last.result)
             except (UnavailableError, FencedError) as error:
-                await asyncio.sleep(backoff.delay_after(error))
+                try:
+                    await asyncio.sleep(backoff.delay_after(error))
+                except EvokeError as final:
+                    with contextlib.suppress(EvokeError, TimeoutError):  # the router may be what has failed
+                        async with asyncio.timeout(_CLOSE_SECONDS):
+                            await self._routing.report_abandoned(session, request_id, str(final))
+                    raise
                 avoid = route.engine if route else None
 
 
 class Backoff:
-    """Spaces out a request's attempts, and gives up once a run of failures has lasted too long."""
+    """Spaces out a request's attempts, and gives up once an outage has lasted too long.
 
-    def __init__(self) -> None:
-        self._first = self._last = -math.inf
+    A failure long after the last one begins a new outage, so that a long request outlives a few. Their number is
+    limited, because attempts that each fail slowly look the same.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._attempts, self._outages = clock, 0, 0
+        self._first = self._last = -math.inf  # the times of this outage's failures
 
     def delay_after(self, error: EvokeError) -> float:
         """Returns the seconds to wait before the next attempt, or raises the error."""
-        now = time.monotonic()
-        self._first, self._last = now if now - self._last > _FAILOVER_SECONDS else self._first, now
-        if now - self._first > _FAILOVER_SECONDS:
-            raise error
+        if (now := self._clock()) - self._last > _FAILOVER_SECONDS:
+            self._first, self._outages = now, self._outages + 1
+        self._last, self._attempts = now, self._attempts + 1
+        if now - self._first > _FAILOVER_SECONDS or self._outages > _MAX_OUTAGES:
+            raise type(error)(f"{error}; gave up after {self._attempts} attempts") from error
         return min(_RETRY_SECONDS + (now - self._first) / 8, 2.0)
 
 

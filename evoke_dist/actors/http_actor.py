@@ -7,13 +7,14 @@ import ray
 from ray.actor import ActorProxy
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from evoke_dist.actors.remote import get, kill
+from evoke_dist.actors.import_path import actor_environment
+from evoke_dist.actors.remote import get, get_first, kill
 from evoke_dist.actors.service import Service
 from evoke_dist.config import split_address
 from evoke_dist.errors import EvokeError, InputError
 from evoke_dist.serving.server import HttpServer, Listening
 
-_START_SECONDS = 180.0
+_PING_SECONDS = 180.0
 
 
 class HttpActor:
@@ -40,7 +41,7 @@ class Served:
     def check(self) -> None:
         """Raises UnavailableError if the server has died. A router that was restarted is told to listen again."""
         with self._service.guard():
-            get(self._actor.ping.remote(), "the HTTP server", _START_SECONDS)
+            get(self._actor.ping.remote(), "the HTTP server", _PING_SECONDS)
         if self.grpc_address:
             _listen(self._service, *split_address(self.grpc_address, 0))
 
@@ -49,10 +50,11 @@ class Served:
 def http_server(service: Service, listening: Listening, grpc_ports: Sequence[int]) -> Iterator[Served]:
     """If any `grpc_ports` are given, inspection listens on the first that is free."""
     placed = NodeAffinitySchedulingStrategy(service.ask_router(lambda router: router.node_id.remote()), soft=False)
-    actor: ActorProxy[HttpActor] = ray.remote(HttpActor).options(num_cpus=0, scheduling_strategy=placed).remote()
+    configured = ray.remote(HttpActor).options(num_cpus=0, scheduling_strategy=placed, runtime_env=actor_environment())
+    actor: ActorProxy[HttpActor] = configured.remote()
     grpc_address = None
     try:
-        url = get(actor.start.remote(service.namespace, listening), "the HTTP server", _START_SECONDS)
+        url = get_first(actor.start.remote(service.namespace, listening), "the HTTP server")
         for port in grpc_ports:
             try:
                 grpc_address = _listen(service, listening.host, port)

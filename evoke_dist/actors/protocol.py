@@ -1,6 +1,8 @@
 """The messages that the actors and their clients exchange. engine/calls.py has the calls that an engine runs."""
 
+import os
 import secrets
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +11,7 @@ from evoke_dist.api.results import EngineInfo, Event, Progress
 from evoke_dist.config import Settings
 from evoke_dist.engine.calls import Call
 from evoke_dist.errors import EvokeError
+from evoke_dist.policies.names import PolicyFinder
 from evoke_dist.serving.access import Access
 from evoke_dist.store.folder import Membership
 from evoke_dist.telemetry.journal import Entry
@@ -24,6 +27,12 @@ class Deployment:
     home: str | None = None  # the user's home folder, if Ray's daemons were given a private one
     namespace: str = NAMESPACE  # of the actors' names
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # the stores require it
+    policy_folders: tuple[str, ...] = ()  # the user's folders, from which only a custom policy may be imported
+
+    def set_up_imports(self) -> None:
+        """Each actor that loads policies calls this as it starts."""
+        sys.meta_path.insert(0, PolicyFinder(self.policy_folders))
+        os.environ["PYTHONSAFEPATH"] = "1"  # or a library's `python -c` would import from the working directory
 
 
 @dataclass(frozen=True)

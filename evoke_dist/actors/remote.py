@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 import ray
 from ray import ObjectRef
 from ray.actor import ActorHandle, ActorProxy
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.errors import CancelledError, EvokeError, UnavailableError
@@ -23,6 +24,7 @@ T = TypeVar("T")
 CallGuard = Callable[[], contextlib.AbstractContextManager[None]]
 
 _ANSWER_SECONDS = 30.0
+_START_SECONDS = 180.0
 _starting = threading.Lock()
 
 
@@ -72,6 +74,24 @@ def get(reference: "ObjectRef[T]", who: str, timeout_seconds: float = _ANSWER_SE
         return ray.get(reference, timeout=timeout_seconds)
 
 
+def get_first(reference: "ObjectRef[T]", who: str) -> T:
+    """Waits for a new actor's first answer. If it dies before that, the error gives the cause, and is not retried."""
+    try:
+        return get(reference, who, _START_SECONDS)
+    except UnavailableError as error:
+        if isinstance(error.__cause__, RayActorError):
+            raise EvokeError(f"{who} did not start: {cause_of(error.__cause__)}") from error.__cause__
+        raise
+
+
+def cause_of(error: RayError) -> str:
+    """Reduces Ray's report to one line: the last exception in its traceback, or else how the process ended."""
+    report = str(error).strip()
+    if raised := re.findall(r"^  File .*\n(?: .*\n)*(\S.*)", report, re.MULTILINE):
+        return str(raised[-1])
+    return f"its process ended, by a crash or for lack of memory ({report.splitlines()[-1]:.300})"
+
+
 @contextlib.contextmanager
 def _translating_errors(who: str) -> Iterator[None]:
     try:
@@ -79,7 +99,7 @@ def _translating_errors(who: str) -> Iterator[None]:
     except RayTaskError as error:
         if isinstance(error.cause, EvokeError):
             raise error.cause from None
-        raise EvokeError(f"{who} failed: {error.cause!r}") from error
+        raise EvokeError(f"{who} failed: {cause_of(error)}") from error
     except (RayError, TimeoutError) as error:
         raise UnavailableError(f"{who} did not answer ({type(error).__name__})") from error
 

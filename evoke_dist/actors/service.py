@@ -63,6 +63,9 @@ class Service:
     async def drop_route(self, session: Identity) -> None:
         await self._router.call_async(lambda router: router.unroute.remote(session))
 
+    async def report_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
+        await self._router.call_async(lambda router: router.record_abandoned.remote(session, request_id, cause))
+
     def ask_router(self, method: Callable[[ActorProxy[Router]], "ObjectRef[T]"]) -> T:
         """Tries again while the router restarts, so the method must be safe to repeat."""
         backoff = Backoff()

@@ -115,6 +115,7 @@ class History:
     tools: str | None = None  # JSON
     parent: str | None = None  # a new session copies the messages that it shares with this one
     anchored: bool = True  # if False, the history may begin anywhere in the session, or after its end
+    user: str | None = None  # the client's name for its end user, which operators see
 
 
 def check_tenant(name: str) -> None:

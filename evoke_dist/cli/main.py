@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -26,6 +27,21 @@ for command in (jobs.submit, jobs.jobs, plan.plan, demo.demo):
 app.add_typer(inspection.app, name="inspect")
 app.add_typer(admin.app, name="admin")
 app.add_typer(benchmarks.app, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version  # imported late, because it would slow every command
+
+        print(f"evoke {version('evoke-dist')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared_flags(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

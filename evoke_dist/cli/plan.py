@@ -14,6 +14,13 @@ from evoke_dist.cli.tables import escape, table
 from evoke_dist.errors import BudgetError, InputError
 
 _DEFAULT_BUDGET_TOKENS = 4096
+_LLAMA_3 = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 8192}
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+_BUILT_IN = {  # these models' own configs are gated on the hub
+    name: _LLAMA_3 | dict(zip(_SIZES, sizes, strict=True), dtype="bfloat16")
+    for name, sizes in {"llama-3-8b": (32, 4096, 14_336, 32), "llama-3-70b": (80, 8192, 28_672, 64)}.items()
+}
+_MODEL_HELP = f"A Hugging Face model id, a folder, a config.json, or one of {', '.join(_BUILT_IN)}."
 
 
 def _count(text: str | int) -> int:
@@ -25,7 +32,7 @@ def _count(text: str | int) -> int:
 
 
 def plan(
-    model: Annotated[str, Option(metavar="ID_OR_DIR", help="A Hugging Face model id, a folder, or a config.json.")],
+    model: Annotated[str, Option(metavar="ID_OR_DIR", help=_MODEL_HELP)],
     context: Annotated[int, Option(parser=_count, metavar="TOKENS", help="The length of each session.")],
     sessions: Annotated[int, Option(parser=_count, metavar="N")] = 1,
     budget: Annotated[int | None, Option(parser=_count, metavar="TOKENS", help="[default: 4096]")] = None,
@@ -50,7 +57,8 @@ def plan(
     from evoke_dist.model.loading import choose_dtype
 
     is_file = model.endswith(".json") and Path(model).is_file()
-    shape = read_architecture(model, hub.read_json(Path(model)) if is_file else hub.read_config(model))
+    built_in = None if Path(model).is_dir() else _BUILT_IN.get(model.lower())
+    shape = read_architecture(model, built_in or (hub.read_json(Path(model)) if is_file else hub.read_config(model)))
     if (budget := budget or min(_DEFAULT_BUDGET_TOKENS, shape.window_tokens)) > shape.window_tokens:
         raise BudgetError(f"the budget of {budget} tokens exceeds the model's window of {shape.window_tokens}")
     precision = choose_dtype(dtype, shape, torch.device("cpu"))

@@ -24,6 +24,7 @@ from evoke_dist.policies import check_policy
 if TYPE_CHECKING:
     from evoke_dist.actors.http_actor import Served
 
+_SESSION_SETTINGS = ("budget", "policy", "codec")
 _log = logging.getLogger(__name__)
 
 
@@ -54,7 +55,7 @@ def connect(
             if not (attach and (owner := instance.find(folder))):
                 raise
     client = _connected(attached_service(folder, owner), loaded, named - {"data_dir"}, progress)
-    client.attached = True
+    client.attached, client._owner_settings = True, client._service().settings()
     return client
 
 
@@ -93,6 +94,7 @@ class Client:
         self._settings, self._opened = settings, opened
         self.address, self.tenant = settings.address, settings.tenant or DEFAULT_TENANT
         self.attached = False  # to a service that another process owns
+        self._owner_settings = Settings()  # that process's; they apply where this client's say nothing
         atexit.register(self.close)
 
     def session(
@@ -131,7 +133,8 @@ class Client:
             raise InputError("a job needs questions, or documents and a session to keep them in")
         if name is not None:
             check_name(name, "the job's name")
-        options = self._options(f"job-{id}" if session is None else session, budget, policy, codec, system)
+        own = f"job-{id}" if session is None else session
+        options = self._options(own, budget, policy, codec, system, is_new=session is None)
         described = tuple(Document(each.name, each.pinned, each.priority) for each in added)
         send(
             self._service(), JobSpec(id, name, options, session is not None, described, asked), [a.text for a in added]
@@ -161,12 +164,13 @@ class Client:
         from evoke_dist.serving.backend import Defaults
         from evoke_dist.serving.server import Listening
 
-        options = self._options("default", None, None, None, None)
+        options = self._options("default", None, None, None, None, is_new=True)
+        chooser = self._settings if "idle_seconds" in self._settings.model_fields_set else self._owner_settings
         defaults = Defaults(options.budget, options.policy, options.codec)
         return self._opened.enter_context(
             http_server(
                 self._service(),
-                Listening(host, port, self._settings.idle_seconds, defaults),
+                Listening(host, port, chooser.idle_seconds, defaults),
                 [grpc_port] if isinstance(grpc_port, int) else grpc_port,
             )
         )
@@ -184,9 +188,18 @@ class Client:
         self.close()
 
     def _options(
-        self, name: str, budget: int | None, policy: str | None, codec: str | None, system: str | None
+        self,
+        name: str,
+        budget: int | None,
+        policy: str | None,
+        codec: str | None,
+        system: str | None,
+        is_new: bool = False,
     ) -> SessionOptions:
-        defaults = self._settings
+        defaults, owner = self._settings, self._owner_settings
+        offered = {key: getattr(owner, key) for key in _SESSION_SETTINGS if getattr(defaults, key) is None}
+        if any(offered.values()) and (is_new or name not in self.sessions()):  # a stored session keeps its own
+            defaults = defaults.model_copy(update=offered)
         if policy := policy or defaults.policy:
             check_policy(policy)
         return SessionOptions(

@@ -16,6 +16,8 @@ async def sync_and_answer(session: SessionHandler, resent: ResentHistory, reques
     """Removes the turns that the client has edited away, and prefills only the messages that are new."""
     last, prefilled = len(resent.messages) - 1, 0
     if request.id not in session.durable.outcomes:
+        if (user := resent.history.user) and user != session.transcript.labels.get("user"):
+            await session.durable.commit(f"{request.id}/user", Change(labels={"user": user}))
         turns = turns_of(session.transcript)
         start, common = await Offload(Lane.CPU, lambda: resent.in_common(turns), abandonable=True)
         if stale := turns[start + common :]:
@@ -42,4 +44,4 @@ async def fork_from_parent(
         drifting = parent.setup.drifting or parent.setup.preamble != session.setup.preamble
         messages = await Offload(Lane.CPU, lambda: list(map(factory.copy, turns[: resent.in_common(turns)[1]])))
         setup = dataclasses.replace(session.setup, drifting=drifting)
-        await session.durable.commit(f"{request.id}/fork", Change(setup, messages=messages))
+        await session.durable.commit(f"{request.id}/fork", Change(setup, messages=messages, labels={"parent": name}))

@@ -18,6 +18,7 @@ class EngineInspector:
         model, pool, prefilled_tokens = engine.model, engine.pool, engine.executor.prefilled_tokens
         counted = {
             "work/prefilled_tokens": prefilled_tokens,
+            "store/unstored_blocks": self._store.unstored_blocks,
             "prefetch/staged": prefetcher.staged_blocks,
             "prefetch/used": prefetcher.used_blocks,
         }

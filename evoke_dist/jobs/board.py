@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from evoke_dist.api.results import Event, Progress
 from evoke_dist.engine import calls
 from evoke_dist.errors import (
+    AccessError,
     BusyError,
     CancelledError,
+    DiskError,
     EvokeError,
     FencedError,
     NotFoundError,
@@ -24,8 +26,13 @@ from evoke_dist.jobs import records
 from evoke_dist.jobs.records import JobKey, JobRecord, Upload
 from evoke_dist.jobs.spec import JobSpec, JobStatus, State
 from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry import journal
+from evoke_dist.telemetry.counters import Counters
 
 _RETRY_SECONDS = 2.0
+_PATIENCE_SECONDS = 900.0  # a job fails once it has failed for this long without finishing a step
+_MIN_ATTEMPTS = 5  # no attempt uses more than its share of that time, and one with a lasting error uses all its share
+_PASSING_ERRORS = (UnavailableError, FencedError, BusyError, CancelledError, DiskError, StoreFullError, AccessError)
 _STOP_SECONDS = 0.2  # how soon a running job notices that it must stop
 _ABANDONED_UPLOAD_SECONDS = 3600.0
 _log = logging.getLogger(__name__)
@@ -40,11 +47,12 @@ class _Job:
     session: str
     stopping: threading.Event = field(default_factory=threading.Event)
     not_before: float = 0.0
+    failing_seconds: float = 0.0
 
 
 class JobBoard:
-    def __init__(self, pool: StorePool, submit: calls.Submit) -> None:
-        self._pool, self._submit = pool, submit
+    def __init__(self, pool: StorePool, submit: calls.Submit, counters: Counters) -> None:
+        self._pool, self._submit, self._counters = pool, submit, counters
         self._lock = threading.Condition()
         self._jobs: dict[JobKey, _Job] = {}
         self._waiting: dict[JobKey, _Job] = {}  # in order of submission
@@ -163,11 +171,15 @@ class JobBoard:
             busy.add((job.key.tenant, job.session))
 
     def _attempt(self, job: _Job) -> None:
-        try:
-            self._run(job, JobRecord(self._pool, job.key))
-        except Exception as error:  # the job is durable, so whatever went wrong, it can go on later
-            if not isinstance(error, CancelledError):
-                _log.warning("job %s will be tried again: %r", job.key, error)
+        began, before = time.monotonic(), job.status
+        with journal.request_context(job.key.id, job.key.tenant, job.session):
+            try:
+                self._run(job, JobRecord(self._pool, job.key))
+            except Exception as error:  # the job is durable, so whatever went wrong, it may go on later
+                if (job.status.documents_read, job.status.answers) != (before.documents_read, before.answers):
+                    job.failing_seconds = 0.0
+                if not job.stopping.is_set():
+                    self._retry_or_fail(job, error, time.monotonic() - began)
         with self._lock:
             del self._running[job.key]
             if not job.status.ended:
@@ -176,6 +188,24 @@ class JobBoard:
                 self._waiting[job.key] = job
             self._start_waiting()
             self._lock.notify_all()
+
+    def _retry_or_fail(self, job: _Job, error: Exception, attempt_seconds: float) -> None:
+        cause = str(error) if isinstance(error, EvokeError) else f"{type(error).__name__}: {error}"
+        share_seconds, may_pass = _PATIENCE_SECONDS / _MIN_ATTEMPTS, isinstance(error, _PASSING_ERRORS)
+        job.failing_seconds += min(attempt_seconds + _RETRY_SECONDS, share_seconds) if may_pass else share_seconds
+        if job.failing_seconds < _PATIENCE_SECONDS:
+            self._counters.add("jobs/retried")
+            return _log.warning("job %s will be tried again: %s", job.key, cause)
+        for step in (  # any of these may be what keeps failing
+            lambda: self._free_session(JobRecord(self._pool, job.key).spec),
+            lambda: records.discard_documents(self._pool, job.key),
+            lambda: JobRecord(self._pool, job.key).end("failed", cause),
+        ):
+            try:
+                step()
+            except Exception as other:
+                _log.warning("job %s was not ended cleanly: %r", job.key, other)
+        self._set_ended(job, dataclasses.replace(job.status, state="failed", error=cause))
 
     def _run(self, job: _Job, record: JobRecord) -> None:
         try:
@@ -219,12 +249,19 @@ class JobBoard:
 
     def _end(self, job: _Job, record: JobRecord, state: State, error: str | None = None) -> None:
         """Frees the job's space first, so that its final state can be logged even when the log is full."""
-        spec = record.spec
         if not record.status.ended:
-            self._submit(calls.Release(spec.session) if spec.keeps_session else calls.Delete(spec.session)).result()
+            self._free_session(record.spec)
             records.discard_documents(self._pool, job.key)
             with contextlib.suppress(StoreFullError):
                 record.end(state, error)
-        job.status = (
-            record.status if record.status.ended else dataclasses.replace(record.status, state=state, error=error)
-        )
+        status = record.status
+        self._set_ended(job, status if status.ended else dataclasses.replace(status, state=state, error=error))
+
+    def _free_session(self, spec: JobSpec) -> None:
+        self._submit(calls.Release(spec.session) if spec.keeps_session else calls.Delete(spec.session)).result()
+
+    def _set_ended(self, job: _Job, status: JobStatus) -> None:
+        self._counters.add(f"jobs/{status.state}")
+        if status.state == "failed":
+            _log.warning("job %s failed: %s", job.key, status.error)
+        job.status = status

@@ -6,6 +6,9 @@ import functools
 import importlib
 import inspect
 import re
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from evoke_dist.errors import InputError
@@ -27,6 +30,31 @@ POLICIES: dict[str, type[Policy]] = {
     "full": FullPolicy,
 }
 _SPEC = re.compile(r"\s*(?:([\w.]+):)?(\w+)\s*(\(.*\))?\s*", re.DOTALL)
+
+
+class PolicyFinder:
+    """An import hook that finds a named policy's module in the user's folders, and the modules that it imports there.
+
+    Imports by any other code never see those folders.
+    """
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders, self._importers = list(folders), set[str]()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        frame = sys._getframe(1)
+        while (importer := str(frame.f_globals.get("__name__"))).startswith("importlib") and frame.f_back:
+            frame = frame.f_back
+        is_named = importer == __name__
+        if path is not None or not (is_named or importer.partition(".")[0] in self._importers):
+            return None
+        if not (spec := PathFinder.find_spec(name, self._folders)):
+            return None
+        is_installed = any(other.find_spec(name, None) for other in sys.meta_path if other is not self)
+        if is_installed and not (is_named and spec.origin):  # a folder without __init__.py has no origin
+            return None
+        self._importers.add(name)
+        return spec
 
 
 def check_policy(written: str) -> None:

@@ -1,8 +1,9 @@
-"""Converts the cluster's status to Prometheus metrics. docs/operations.md lists them."""
+"""Prometheus metrics of the cluster and of the HTTP server. docs/operations.md lists them."""
 
 import itertools
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,13 +12,16 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evoke_dist.serving.inspection.cluster import TIERS
-from evoke_dist.telemetry.counters import BUCKETS_SECONDS
+from evoke_dist.telemetry.counters import BUCKETS_SECONDS, Counters
 from evoke_dist.transport import inspection_pb2 as pb
 
 _COUNTERS = {  # the engine's counter -> the metric's name and help text
     "blocks/recomputed": ("recomputed_blocks", "Blocks that were lost, and had to be computed again."),
+    "store/unstored_blocks": ("unstored_blocks", "New blocks that no store took."),
     "prefetch/staged": ("prefetched_blocks", "Blocks that were prefetched to an engine's host."),
     "prefetch/used": ("prefetch_hits", "Prefetched blocks that a later turn used."),
     "work/prefilled_tokens": ("prefilled_tokens", "Tokens that were prefilled."),
@@ -30,6 +34,14 @@ _LABELLED = {
     "evictions": ("evictions", "Blocks that left the hot tier.", "reason", ("budget", "pool", "released", "asked")),
     "requests": ("requests", "Requests that have ended.", "outcome", ("done", "refused", "cancelled", "failed")),
 }
+_ROUTER_COUNTERS = {
+    "requests/abandoned": ("abandoned_requests", "Requests that failed after all their attempts."),
+    "jobs/retried": ("job_retries", "Attempts at a job that failed, and were followed by another."),
+}
+_ROUTER_OUTCOMES = {
+    "jobs": ("Jobs that have ended.", ("done", "failed", "cancelled")),
+    "collections": ("Garbage collections of unused blocks.", ("done", "failed")),
+}
 _HISTOGRAMS = {
     "restore_seconds": "Time spent restoring, for each request that restored anything.",
     "first_token_seconds": "Time from when an engine receives a question to the reply's first token.",
@@ -41,6 +53,39 @@ def exposition(cluster: pb.Cluster) -> bytes:
     return generate_latest(_ClusterCollector(cluster))
 
 
+class HttpMetrics(Collector):
+    """ASGI middleware that counts and times requests. Labels are route templates, never the paths that clients send."""
+
+    def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
+        self._app, self._routes = app, [route for route in routes if isinstance(route, Route)]
+        self._responses = Counter({(route.path, "200"): 0 for route in self._routes})
+        self._seconds = {route.path: Counters() for route in self._routes} | {"other": Counters()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        route = next((each.path for each in self._routes if each.path_regex.match(scope["path"])), "other")
+        began = time.monotonic()
+
+        async def send_and_count(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._responses[route, str(message["status"])] += 1
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_count)
+        finally:
+            self._seconds[route].observe("http_request_seconds", time.monotonic() - began)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield _counter("http_requests", "HTTP requests that got a status.", ["route", "status"], self._responses.copy())
+        seconds = {route: counters.counts() for route, counters in self._seconds.items()}
+        yield _histogram("http_request_seconds", "Time until an HTTP response has ended.", "route", seconds)
+
+
 @dataclass
 class _ClusterCollector(Collector):
     cluster: pb.Cluster
@@ -48,6 +93,11 @@ class _ClusterCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._engine_metrics({e.name: e for node in self.cluster.nodes for e in node.engines if e.answers})
         yield from self._node_metrics({_label(node): node for node in self.cluster.nodes})
+        router = self.cluster.router_counters
+        for counter, (name, text) in _ROUTER_COUNTERS.items():
+            yield _counter(name, text, [], {(): router.get(counter, 0)})
+        for name, (text, outcomes) in _ROUTER_OUTCOMES.items():
+            yield _counter(name, text, ["outcome"], {(each,): router.get(f"{name}/{each}", 0) for each in outcomes})
         rates, counters = self.cluster.hit_rates, self.cluster.counters
         shares = {(tier,): rates[tier] for tier in TIERS if tier in rates}
         yield _gauge("hit_ratio", "Of all the blocks needed so far, the share found in each tier.", ["tier"], shares)
@@ -61,12 +111,7 @@ class _ClusterCollector(Collector):
             counts = {(key, v): e.counters.get(f"{family}/{v}", 0) for key, e in engines.items() for v in values}
             yield _counter(name, text, ["engine", label], counts)
         for name, text in _HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(f"evoke_{name}", text, labels=["engine"])
-            for key, engine in engines.items():
-                sums = itertools.accumulate(engine.counters.get(f"{name}/{bound}", 0) for bound in BUCKETS_SECONDS)
-                buckets = list(zip(map(floatToGoString, BUCKETS_SECONDS), sums, strict=True))
-                histogram.add_metric([key], buckets, engine.counters.get(f"{name}/sum", 0))
-            yield histogram
+            yield _histogram(name, text, "engine", {key: engine.counters for key, engine in engines.items()})
         moved = Counter[tuple[str, ...]]()
         for key, engine in engines.items():
             for transport, size_bytes in engine.transports.items():
@@ -95,6 +140,15 @@ class _ClusterCollector(Collector):
 def _label(node: pb.Node) -> str:
     """Includes the store's id, which survives restarts and distinguishes nodes on the same host."""
     return f"{node.host}/{(node.store.id or node.id)[:8]}"
+
+
+def _histogram(name: str, text: str, label: str, counters: Mapping[str, Mapping[str, float]]) -> Metric:
+    histogram = HistogramMetricFamily(f"evoke_{name}", text, labels=[label])
+    for key, counts in counters.items():
+        sums = itertools.accumulate(counts.get(f"{name}/{bound}", 0) for bound in BUCKETS_SECONDS)
+        buckets = list(zip(map(floatToGoString, BUCKETS_SECONDS), sums, strict=True))
+        histogram.add_metric([key], buckets, counts.get(f"{name}/sum", 0))
+    return histogram
 
 
 def _metric(kind: Callable[..., Any], name: str, text: str, labels: list[str], values: Mapping[Any, float]) -> Any:

@@ -14,6 +14,7 @@ from evoke_dist.serving.fields import Items, Sampling, Strict
 Pin = Annotated[bool, Field(validation_alias=AliasChoices("pin", "pinned"))]
 Priority = Annotated[float, Field(gt=0)]
 _SYSTEM = ("system", "developer")
+_USER_CHARACTERS = 128
 
 
 class Part(Strict):
@@ -84,7 +85,8 @@ class Common(Sampling):
         "modalities": (["text"],),
         "parallel_tool_calls": (True,),
     }
-    harmless = ("model", "user", "metadata", "service_tier", "prompt_cache_key", "safety_identifier")
+    harmless = ("model", "metadata", "service_tier", "prompt_cache_key", "safety_identifier")
+    user: Any = None  # only a label, so no value is refused
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -133,4 +135,5 @@ class Chat(Common):
         prompt = "\n\n".join(each.text for each in system if each.text.strip()) or None
         for text, what in ((prompt, "the system prompt"), (tools, "the list of tools")):
             check_text(text or "none", what)
-        return History(tuple(sent), prompt, tools)
+        user = str(self.user)[:_USER_CHARACTERS] if isinstance(self.user, str | int) else ""
+        return History(tuple(sent), prompt, tools, user=user.encode(errors="replace").decode() or None)

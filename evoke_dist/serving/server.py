@@ -20,6 +20,7 @@ from evoke_dist.serving.access import Access
 from evoke_dist.serving.backend import Backend, Defaults
 from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.guard import Guard
+from evoke_dist.serving.metrics import HttpMetrics
 from evoke_dist.serving.responses import failed, status_of
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -68,8 +69,9 @@ class HttpServer:
 
 def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], defaults: Defaults) -> ASGIApp:
     app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.info().engines[0]
-    app.include_router(openai.routes(backend, conversations, defaults, engine.model))
-    app.include_router(tgi.routes(backend, defaults, engine))
+    apis = openai.routes(backend, conversations, defaults, engine.model), tgi.routes(backend, defaults, engine)
+    for api in apis:
+        app.include_router(api)
 
     @app.get("/health")
     def health() -> dict[str, str]:
@@ -87,7 +89,7 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
         request.state.caller.require_admin()
-        return Response(backend.metrics(), media_type=_METRICS_TYPE)
+        return Response(backend.metrics() + measured.exposition(), media_type=_METRICS_TYPE)
 
     @app.exception_handler(EvokeError)
     def refused(request: Request, error: EvokeError) -> Response:
@@ -116,7 +118,8 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
             place or None,
         )
 
-    return Guard(app, access)
+    measured = HttpMetrics(Guard(app, access), [*app.routes, *(route for api in apis for route in api.routes)])
+    return measured
 
 
 def _config(app: ASGIApp, access: Access) -> uvicorn.Config:

@@ -21,9 +21,10 @@ class SessionLog(Protocol):
 
 
 class Storage(Protocol):
-    """Stores KV blocks and session logs. Blocks are a cache: losing one costs a recompute, and raises no error."""
+    """Stores KV blocks and session logs. Blocks are a cache: losing one costs only a recompute."""
 
-    def put(self, blocks: Sequence[Buffer]) -> None: ...
+    def put(self, blocks: Sequence[Buffer]) -> None:
+        """Raises StoreError if no store took one of the blocks."""
 
     def has(self, keys: Sequence[BlockKey]) -> set[BlockKey]: ...
 
@@ -34,7 +35,7 @@ class Storage(Protocol):
         """Returns the bytes transferred, by transport name. After a fallback to gRPC, the name includes the reason."""
 
     def stored_bytes(self, tenant: str) -> int:
-        """Returns the size of the tenant's logs and their KV, not counting replicas."""
+        """Returns what counts toward the tenant's quota: its logs, and each session's KV in full, without replicas."""
 
     def open_log(self, tenant: str, name: str) -> SessionLog:
         """Creates the log, or takes it over from its previous writer."""

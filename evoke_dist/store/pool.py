@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.errors import StoreError
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.logs.replicated import ReplicatedLog
@@ -29,21 +30,27 @@ class StorePool:
         self._local_store = local_store
 
     def put(self, blocks: Sequence[Buffer]) -> None:
-        """Returns once each block is on all its replicas. If a store fails, the next one in rank gets its blocks."""
+        """Returns once each block is on all its replicas. If a store fails, the next one in rank gets its blocks.
+
+        Raises StoreError if a block ends up on no store at all.
+        """
         by_key = {key: block for block in blocks if (key := key_of(block))}
         tried: set[tuple[BlockKey, Link]] = set()
-        batches = defaultdict[Link, list[Buffer]](list)
+        batches, unstored, cause = defaultdict[Link, list[BlockKey]](list), set(by_key), "none of them answers"
         while True:
             batches.clear()
-            for key, block in by_key.items():
+            for key in by_key:
                 for link in self.members.ranked(key)[: self.members.roster.replicas]:
                     if (key, link) not in tried:
                         tried.add((key, link))
-                        batches[link].append(block)
-            errors = self.members.ask(batches, lambda link: link.write(batches[link])).errors
+                        batches[link].append(key)
+            errors = self.members.ask(batches, lambda link: link.write([by_key[key] for key in batches[link]])).errors
+            unstored.difference_update(*(keys for link, keys in batches.items() if link.store_id not in errors))
             if not errors:
-                return
-            _log.warning("blocks were not stored: %s", next(iter(errors.values())))
+                break
+            _log.warning("a store did not take its blocks: %s", cause := str(next(iter(errors.values()))))
+        if unstored:
+            raise StoreError(f"no store took {len(unstored)} of {len(by_key)} blocks: {cause}")
 
     def has(self, keys: Sequence[BlockKey]) -> set[BlockKey]:
         found: set[BlockKey] = set()

@@ -161,6 +161,9 @@ class StoreServer:
     def MeasureTenant(self, log: pb.LogName) -> pb.TierUse:
         return pb.TierUse(used_bytes=self.logs.tenant_bytes(log.tenant))
 
+    def MeasureSpaces(self, _: pb.Empty) -> pb.SpaceSizes:
+        return pb.SpaceSizes(used_bytes=self.tiers.cold.bytes_by_space())
+
     def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:
         return self.logs.header(log)
 

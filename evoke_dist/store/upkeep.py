@@ -8,19 +8,21 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import DamagedError, EvokeError, FencedError
+from evoke_dist.errors import DamagedError, EvokeError, FencedError, UnavailableError
 from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.store.logs.local import LocalLogs
 from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.members import Members
 from evoke_dist.store.tiers.cache import TieredCache
+from evoke_dist.telemetry.counters import Counters
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import wire
 
 _KEYS_PER_ROUND = 1024
 _BLOCKS_PER_WRITE = 8
 _MARK_ATTEMPTS = 3
+_FAILURES_BEFORE_ERROR = 3
 _repair_lock = threading.Lock()  # two concurrent repairs would keep taking each log over from each other
 _log = logging.getLogger(__name__)
 
@@ -112,9 +114,34 @@ def repair_damaged_logs(members: Members, damaged: Iterable[pb.LogHeader]) -> bo
     return done
 
 
+class Collector:
+    """Removes blocks that no log refers to. Each failure is logged and counted, and several in a row are an error."""
+
+    def __init__(self, members: Members, grace_seconds: float, counters: Counters) -> None:
+        self._members, self._grace_seconds, self._counters = members, grace_seconds, counters
+        self._failures, self._cause = 0, ""
+
+    @property
+    def error(self) -> str | None:
+        message = f"unused blocks were not collected {self._failures} times in a row: {self._cause}"
+        return message if self._failures >= _FAILURES_BEFORE_ERROR else None
+
+    def collect(self, pool_is_whole: bool = True) -> bool:
+        """Returns False if a store is unreachable or the pool awaits repair: an unseen log may need any block."""
+        try:
+            if not pool_is_whole:
+                raise UnavailableError("the pool's repair has not finished")
+            _mark_and_sweep(self._members, (), lambda: pb.Sweep(grace_seconds=self._grace_seconds))
+            self._failures = 0
+        except EvokeError as error:
+            self._failures, self._cause = self._failures + 1, str(error)
+            _log.warning("unused blocks were not collected: %s", error)
+        self._counters.add("collections/failed" if self._failures else "collections/done")
+        return not self._failures
+
+
 def collect(members: Members, grace_seconds: float) -> bool:
-    """Removes blocks that no log refers to. Returns False if a store is unreachable: its logs may need any block."""
-    return _mark_and_sweep(members, (), lambda: pb.Sweep(grace_seconds=grace_seconds))
+    return Collector(members, grace_seconds, Counters()).collect()
 
 
 def purge(members: Members, spaces: Collection[bytes], in_use: Callable[[], Iterable[bytes]]) -> int | None:
@@ -128,34 +155,38 @@ def purge(members: Members, spaces: Collection[bytes], in_use: Callable[[], Iter
         return None
     before = survey.block_copies(members, links)  # also flushes warm blocks to disk, which gives them timestamps
     started = time.monotonic()
-    if not _mark_and_sweep(
-        members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces)
-    ):
+    try:
+        _mark_and_sweep(members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces))
+    except EvokeError as error:
+        _log.warning("a deleted session's blocks were not erased: %s", error)
         return None
     return len(before.keys() - survey.block_copies(members, links).keys())
 
 
-def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Callable[[], pb.Sweep]) -> bool:
+def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Callable[[], pb.Sweep]) -> None:
     links, referenced = members.links.values(), set(keep)
 
     def mark(link: Link) -> None:
         for part in link.stream("ListReferences", pb.Empty()):
             referenced.update(part.keys)
 
-    def holders() -> dict[bytes, set[str]] | None:
+    def holders() -> dict[bytes, set[str]]:
         logs, unreachable = survey.log_copies(members)
-        return None if unreachable else {id: set(copies) for id, copies in logs.items()}
+        if unreachable:
+            raise UnavailableError(f"{unreachable} of the stores did not answer, and their logs may need any block")
+        return {id: set(copies) for id, copies in logs.items()}
 
     for _ in range(_MARK_ATTEMPTS):  # marking can miss a log that moves between stores, so repeat if one did
-        if (before := holders()) is None or members.ask(links, mark).errors or (after := holders()) is None:
-            return False
+        before = holders()
+        members.ask(links, mark).all()
+        after = holders()
         if all(stores & after[id] for id, stores in before.items() if id in after):
             break
     else:
-        return False
+        raise UnavailableError("logs kept moving between the stores")
 
     def parts() -> Iterator[pb.Sweep]:
         yield from (pb.Sweep(referenced=keys) for keys in wire.key_batches(list(referenced)))
         yield final_message()
 
-    return not members.ask(links, lambda link: link.call("SweepBlocks", parts(), BULK_SECONDS)).errors
+    members.ask(links, lambda link: link.call("SweepBlocks", parts(), BULK_SECONDS)).all()

@@ -25,7 +25,7 @@ class ClusterRequest(_message.Message):
     def __init__(self, brief: _Optional[bool] = ...) -> None: ...
 
 class Cluster(_message.Message):
-    __slots__ = ("nodes", "tiers", "replicas", "missing_block_replicas", "missing_log_replicas", "counters", "hit_rates", "saved_seconds", "tenants")
+    __slots__ = ("nodes", "tiers", "replicas", "missing_block_replicas", "missing_log_replicas", "counters", "hit_rates", "saved_seconds", "tenants", "router_counters", "errors")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,13 @@ class Cluster(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     class HitRatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class RouterCountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +56,8 @@ class Cluster(_message.Message):
     HIT_RATES_FIELD_NUMBER: _ClassVar[int]
     SAVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TENANTS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     tiers: _containers.RepeatedCompositeFieldContainer[TierUse]
     replicas: int
@@ -58,7 +67,9 @@ class Cluster(_message.Message):
     hit_rates: _containers.ScalarMap[str, float]
     saved_seconds: float
     tenants: _containers.RepeatedCompositeFieldContainer[Tenant]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierUse, _Mapping]]] = ..., replicas: _Optional[int] = ..., missing_block_replicas: _Optional[int] = ..., missing_log_replicas: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., hit_rates: _Optional[_Mapping[str, float]] = ..., saved_seconds: _Optional[float] = ..., tenants: _Optional[_Iterable[_Union[Tenant, _Mapping]]] = ...) -> None: ...
+    router_counters: _containers.ScalarMap[str, float]
+    errors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierUse, _Mapping]]] = ..., replicas: _Optional[int] = ..., missing_block_replicas: _Optional[int] = ..., missing_log_replicas: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., hit_rates: _Optional[_Mapping[str, float]] = ..., saved_seconds: _Optional[float] = ..., tenants: _Optional[_Iterable[_Union[Tenant, _Mapping]]] = ..., router_counters: _Optional[_Mapping[str, float]] = ..., errors: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("id", "host", "state", "store", "engines", "errors")
@@ -145,14 +156,16 @@ class TierUse(_message.Message):
     def __init__(self, name: _Optional[str] = ..., used_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
 
 class Tenant(_message.Message):
-    __slots__ = ("name", "stored_bytes", "quota_bytes")
+    __slots__ = ("name", "stored_bytes", "quota_bytes", "cold_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COLD_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     stored_bytes: int
     quota_bytes: int
-    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
+    cold_bytes: int
+    def __init__(self, name: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., quota_bytes: _Optional[int] = ..., cold_bytes: _Optional[int] = ...) -> None: ...
 
 class SessionsRequest(_message.Message):
     __slots__ = ("tenant", "page_size", "page_token")
@@ -175,7 +188,7 @@ class Sessions(_message.Message):
     def __init__(self, sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., silent_stores: _Optional[int] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("name", "tenant", "context_tokens", "hot_tokens", "budget", "policy", "codec", "turns", "blocks", "stored_bytes", "engine", "error", "tier_tokens", "parts")
+    __slots__ = ("name", "tenant", "context_tokens", "hot_tokens", "budget", "policy", "codec", "turns", "blocks", "stored_bytes", "engine", "error", "tier_tokens", "parts", "first_words", "user", "last_use", "parent")
     class TierTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -197,6 +210,10 @@ class Session(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TIER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_WORDS_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    LAST_USE_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     tenant: str
     context_tokens: int
@@ -211,7 +228,11 @@ class Session(_message.Message):
     error: str
     tier_tokens: _containers.ScalarMap[str, int]
     parts: _containers.RepeatedCompositeFieldContainer[Part]
-    def __init__(self, name: _Optional[str] = ..., tenant: _Optional[str] = ..., context_tokens: _Optional[int] = ..., hot_tokens: _Optional[int] = ..., budget: _Optional[int] = ..., policy: _Optional[str] = ..., codec: _Optional[str] = ..., turns: _Optional[int] = ..., blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., engine: _Optional[str] = ..., error: _Optional[str] = ..., tier_tokens: _Optional[_Mapping[str, int]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+    first_words: str
+    user: str
+    last_use: float
+    parent: str
+    def __init__(self, name: _Optional[str] = ..., tenant: _Optional[str] = ..., context_tokens: _Optional[int] = ..., hot_tokens: _Optional[int] = ..., budget: _Optional[int] = ..., policy: _Optional[str] = ..., codec: _Optional[str] = ..., turns: _Optional[int] = ..., blocks: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., engine: _Optional[str] = ..., error: _Optional[str] = ..., tier_tokens: _Optional[_Mapping[str, int]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., first_words: _Optional[str] = ..., user: _Optional[str] = ..., last_use: _Optional[float] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("source", "pinned", "tokens", "runs")

@@ -24,57 +24,63 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n evoke_dist/transport/store.proto\x12\x0e\x65voke.store.v1\"\x07\n\x05\x45mpty\"B\n\x07TierUse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\"\xe7\x01\n\x0b\x44\x65scription\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12%\n\x04warm\x18\x02 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04\x63old\x18\x03 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04logs\x18\x04 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12\x16\n\x0e\x64\x61maged_blocks\x18\x05 \x01(\x04\x12\x12\n\narena_path\x18\x06 \x01(\t\x12\x12\n\narena_name\x18\x07 \x01(\t\x12\x11\n\tcold_path\x18\x08 \x01(\t\"\x14\n\x04Keys\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"*\n\x06Wanted\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x12\n\nreads_file\x18\x02 \x01(\x08\"9\n\x05\x42lock\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"s\n\x08Location\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06ticket\x18\x04 \x01(\x0c\x12\x0f\n\x07in_file\x18\x05 \x01(\x08\"8\n\tLocations\x12+\n\tlocations\x18\x01 \x03(\x0b\x32\x18.evoke.store.v1.Location\"@\n\x07UcxPeer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x12\n\nconnection\x18\x03 \x01(\t\"T\n\x08Transfer\x12\x12\n\nconnection\x18\x01 \x01(\t\x12\x11\n\tfirst_tag\x18\x02 \x01(\x04\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0bsizes_bytes\x18\x04 \x03(\x04\"B\n\x05Sweep\x12\x12\n\nreferenced\x18\x01 \x03(\x0c\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x0e\n\x06spaces\x18\x03 \x03(\x0c\"@\n\x05\x43heck\x12\x1e\n\x16removes_damaged_blocks\x18\x01 \x01(\x08\x12\x17\n\x0f\x64ropped_headers\x18\x02 \x03(\x0c\"\x8d\x01\n\x08\x46indings\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x0c\n\x04logs\x18\x02 \x01(\x04\x12\x16\n\x0e\x64\x61maged_blocks\x18\x03 \x03(\x0c\x12/\n\x0c\x64\x61maged_logs\x18\x04 \x03(\x0b\x32\x19.evoke.store.v1.LogHeader\x12\x1a\n\x12log_file_is_broken\x18\x05 \x01(\x08\"\'\n\x07LogName\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\xba\x01\n\tLogHeader\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x14\n\x0csealed_epoch\x18\x03 \x01(\x04\x12\x10\n\x08replicas\x18\x04 \x03(\t\x12\x0e\n\x06length\x18\x05 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x06 \x01(\x08\x12\n\n\x02id\x18\x07 \x01(\x0c\x12\x11\n\tlog_bytes\x18\x08 \x01(\x04\x12\x10\n\x08kv_bytes\x18\t \x01(\x04\"\xd3\x01\n\x08LogEntry\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12<\n\nreferences\x18\x05 \x03(\x0b\x32(.evoke.store.v1.LogEntry.ReferencesEntry\x12\x10\n\x08kv_bytes\x18\x06 \x01(\x04\x1a\x31\n\x0fReferencesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\";\n\x04Seal\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"s\n\x07LogPart\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.evoke.store.v1.LogHeader\x12\x14\n\x0ckept_entries\x18\x02 \x01(\x04\x12\'\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry\"W\n\x06\x41ppend\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\'\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry*5\n\x04Tier\x12\x0f\n\x0bTIER_ABSENT\x10\x00\x12\r\n\tTIER_WARM\x10\x01\x12\r\n\tTIER_COLD\x10\x02\x32\xa8\x0c\n\x05Store\x12>\n\x08\x44\x65scribe\x12\x15.evoke.store.v1.Empty\x1a\x1b.evoke.store.v1.Description\x12;\n\tPutBlocks\x12\x15.evoke.store.v1.Block\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tGetBlocks\x12\x14.evoke.store.v1.Keys\x1a\x15.evoke.store.v1.Block0\x01\x12\x37\n\tHasBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12\x41\n\x0cLocateBlocks\x12\x16.evoke.store.v1.Wanted\x1a\x19.evoke.store.v1.Locations\x12\x44\n\rReserveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12:\n\x0c\x43ommitBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12>\n\nConnectUcx\x12\x17.evoke.store.v1.UcxPeer\x1a\x17.evoke.store.v1.UcxPeer\x12\x41\n\nSendBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12@\n\rReceiveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x15.evoke.store.v1.Empty\x12:\n\x0cLackedBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12?\n\x0eListReferences\x12\x15.evoke.store.v1.Empty\x1a\x14.evoke.store.v1.Keys0\x01\x12=\n\x0bSweepBlocks\x12\x15.evoke.store.v1.Sweep\x1a\x15.evoke.store.v1.Empty(\x01\x12;\n\nListBlocks\x12\x15.evoke.store.v1.Empty\x1a\x14.evoke.store.v1.Keys0\x01\x12=\n\nStatBlocks\x12\x14.evoke.store.v1.Keys\x1a\x19.evoke.store.v1.Locations\x12\x39\n\nCoolBlocks\x12\x14.evoke.store.v1.Keys\x1a\x15.evoke.store.v1.Empty\x12\x39\n\x06Verify\x12\x15.evoke.store.v1.Check\x1a\x18.evoke.store.v1.Findings\x12\x41\n\rMeasureTenant\x12\x17.evoke.store.v1.LogName\x1a\x17.evoke.store.v1.TierUse\x12\x42\n\x0cGetLogHeader\x12\x17.evoke.store.v1.LogName\x1a\x19.evoke.store.v1.LogHeader\x12>\n\x08ListLogs\x12\x15.evoke.store.v1.Empty\x1a\x19.evoke.store.v1.LogHeader0\x01\x12>\n\x07ReadLog\x12\x17.evoke.store.v1.LogName\x1a\x18.evoke.store.v1.LogEntry0\x01\x12:\n\x07SealLog\x12\x14.evoke.store.v1.Seal\x1a\x19.evoke.store.v1.LogHeader\x12>\n\nInstallLog\x12\x17.evoke.store.v1.LogPart\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tAppendLog\x12\x16.evoke.store.v1.Append\x1a\x15.evoke.store.v1.Empty\x12\x36\n\x07\x44ropLog\x12\x14.evoke.store.v1.Seal\x1a\x15.evoke.store.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n evoke_dist/transport/store.proto\x12\x0e\x65voke.store.v1\"\x07\n\x05\x45mpty\"}\n\nSpaceSizes\x12=\n\nused_bytes\x18\x01 \x03(\x0b\x32).evoke.store.v1.SpaceSizes.UsedBytesEntry\x1a\x30\n\x0eUsedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"B\n\x07TierUse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\"\xe7\x01\n\x0b\x44\x65scription\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12%\n\x04warm\x18\x02 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04\x63old\x18\x03 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12%\n\x04logs\x18\x04 \x01(\x0b\x32\x17.evoke.store.v1.TierUse\x12\x16\n\x0e\x64\x61maged_blocks\x18\x05 \x01(\x04\x12\x12\n\narena_path\x18\x06 \x01(\t\x12\x12\n\narena_name\x18\x07 \x01(\t\x12\x11\n\tcold_path\x18\x08 \x01(\t\"\x14\n\x04Keys\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"*\n\x06Wanted\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x12\n\nreads_file\x18\x02 \x01(\x08\"9\n\x05\x42lock\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"s\n\x08Location\x12\"\n\x04tier\x18\x01 \x01(\x0e\x32\x14.evoke.store.v1.Tier\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06ticket\x18\x04 \x01(\x0c\x12\x0f\n\x07in_file\x18\x05 \x01(\x08\"8\n\tLocations\x12+\n\tlocations\x18\x01 \x03(\x0b\x32\x18.evoke.store.v1.Location\"@\n\x07UcxPeer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x0c\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x12\n\nconnection\x18\x03 \x01(\t\"T\n\x08Transfer\x12\x12\n\nconnection\x18\x01 \x01(\t\x12\x11\n\tfirst_tag\x18\x02 \x01(\x04\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x13\n\x0bsizes_bytes\x18\x04 \x03(\x04\"B\n\x05Sweep\x12\x12\n\nreferenced\x18\x01 \x03(\x0c\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\x0e\n\x06spaces\x18\x03 \x03(\x0c\"@\n\x05\x43heck\x12\x1e\n\x16removes_damaged_blocks\x18\x01 \x01(\x08\x12\x17\n\x0f\x64ropped_headers\x18\x02 \x03(\x0c\"\x8d\x01\n\x08\x46indings\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x0c\n\x04logs\x18\x02 \x01(\x04\x12\x16\n\x0e\x64\x61maged_blocks\x18\x03 \x03(\x0c\x12/\n\x0c\x64\x61maged_logs\x18\x04 \x03(\x0b\x32\x19.evoke.store.v1.LogHeader\x12\x1a\n\x12log_file_is_broken\x18\x05 \x01(\x08\"\'\n\x07LogName\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\xba\x01\n\tLogHeader\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x14\n\x0csealed_epoch\x18\x03 \x01(\x04\x12\x10\n\x08replicas\x18\x04 \x03(\t\x12\x0e\n\x06length\x18\x05 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x06 \x01(\x08\x12\n\n\x02id\x18\x07 \x01(\x0c\x12\x11\n\tlog_bytes\x18\x08 \x01(\x04\x12\x10\n\x08kv_bytes\x18\t \x01(\x04\"\xd3\x01\n\x08LogEntry\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12<\n\nreferences\x18\x05 \x03(\x0b\x32(.evoke.store.v1.LogEntry.ReferencesEntry\x12\x10\n\x08kv_bytes\x18\x06 \x01(\x04\x1a\x31\n\x0fReferencesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\";\n\x04Seal\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"s\n\x07LogPart\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.evoke.store.v1.LogHeader\x12\x14\n\x0ckept_entries\x18\x02 \x01(\x04\x12\'\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry\"W\n\x06\x41ppend\x12$\n\x03log\x18\x01 \x01(\x0b\x32\x17.evoke.store.v1.LogName\x12\'\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x18.evoke.store.v1.LogEntry*5\n\x04Tier\x12\x0f\n\x0bTIER_ABSENT\x10\x00\x12\r\n\tTIER_WARM\x10\x01\x12\r\n\tTIER_COLD\x10\x02\x32\xec\x0c\n\x05Store\x12>\n\x08\x44\x65scribe\x12\x15.evoke.store.v1.Empty\x1a\x1b.evoke.store.v1.Description\x12;\n\tPutBlocks\x12\x15.evoke.store.v1.Block\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tGetBlocks\x12\x14.evoke.store.v1.Keys\x1a\x15.evoke.store.v1.Block0\x01\x12\x37\n\tHasBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12\x41\n\x0cLocateBlocks\x12\x16.evoke.store.v1.Wanted\x1a\x19.evoke.store.v1.Locations\x12\x44\n\rReserveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12:\n\x0c\x43ommitBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12>\n\nConnectUcx\x12\x17.evoke.store.v1.UcxPeer\x1a\x17.evoke.store.v1.UcxPeer\x12\x41\n\nSendBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x19.evoke.store.v1.Locations\x12@\n\rReceiveBlocks\x12\x18.evoke.store.v1.Transfer\x1a\x15.evoke.store.v1.Empty\x12:\n\x0cLackedBlocks\x12\x14.evoke.store.v1.Keys\x1a\x14.evoke.store.v1.Keys\x12?\n\x0eListReferences\x12\x15.evoke.store.v1.Empty\x1a\x14.evoke.store.v1.Keys0\x01\x12=\n\x0bSweepBlocks\x12\x15.evoke.store.v1.Sweep\x1a\x15.evoke.store.v1.Empty(\x01\x12;\n\nListBlocks\x12\x15.evoke.store.v1.Empty\x1a\x14.evoke.store.v1.Keys0\x01\x12=\n\nStatBlocks\x12\x14.evoke.store.v1.Keys\x1a\x19.evoke.store.v1.Locations\x12\x39\n\nCoolBlocks\x12\x14.evoke.store.v1.Keys\x1a\x15.evoke.store.v1.Empty\x12\x39\n\x06Verify\x12\x15.evoke.store.v1.Check\x1a\x18.evoke.store.v1.Findings\x12\x41\n\rMeasureTenant\x12\x17.evoke.store.v1.LogName\x1a\x17.evoke.store.v1.TierUse\x12\x42\n\rMeasureSpaces\x12\x15.evoke.store.v1.Empty\x1a\x1a.evoke.store.v1.SpaceSizes\x12\x42\n\x0cGetLogHeader\x12\x17.evoke.store.v1.LogName\x1a\x19.evoke.store.v1.LogHeader\x12>\n\x08ListLogs\x12\x15.evoke.store.v1.Empty\x1a\x19.evoke.store.v1.LogHeader0\x01\x12>\n\x07ReadLog\x12\x17.evoke.store.v1.LogName\x1a\x18.evoke.store.v1.LogEntry0\x01\x12:\n\x07SealLog\x12\x14.evoke.store.v1.Seal\x1a\x19.evoke.store.v1.LogHeader\x12>\n\nInstallLog\x12\x17.evoke.store.v1.LogPart\x1a\x15.evoke.store.v1.Empty(\x01\x12:\n\tAppendLog\x12\x16.evoke.store.v1.Append\x1a\x15.evoke.store.v1.Empty\x12\x36\n\x07\x44ropLog\x12\x14.evoke.store.v1.Seal\x1a\x15.evoke.store.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'evoke_dist.transport.store_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SPACESIZES_USEDBYTESENTRY']._loaded_options = None
+  _globals['_SPACESIZES_USEDBYTESENTRY']._serialized_options = b'8\001'
   _globals['_LOGENTRY_REFERENCESENTRY']._loaded_options = None
   _globals['_LOGENTRY_REFERENCESENTRY']._serialized_options = b'8\001'
-  _globals['_TIER']._serialized_start=1804
-  _globals['_TIER']._serialized_end=1857
+  _globals['_TIER']._serialized_start=1931
+  _globals['_TIER']._serialized_end=1984
   _globals['_EMPTY']._serialized_start=52
   _globals['_EMPTY']._serialized_end=59
-  _globals['_TIERUSE']._serialized_start=61
-  _globals['_TIERUSE']._serialized_end=127
-  _globals['_DESCRIPTION']._serialized_start=130
-  _globals['_DESCRIPTION']._serialized_end=361
-  _globals['_KEYS']._serialized_start=363
-  _globals['_KEYS']._serialized_end=383
-  _globals['_WANTED']._serialized_start=385
-  _globals['_WANTED']._serialized_end=427
-  _globals['_BLOCK']._serialized_start=429
-  _globals['_BLOCK']._serialized_end=486
-  _globals['_LOCATION']._serialized_start=488
-  _globals['_LOCATION']._serialized_end=603
-  _globals['_LOCATIONS']._serialized_start=605
-  _globals['_LOCATIONS']._serialized_end=661
-  _globals['_UCXPEER']._serialized_start=663
-  _globals['_UCXPEER']._serialized_end=727
-  _globals['_TRANSFER']._serialized_start=729
-  _globals['_TRANSFER']._serialized_end=813
-  _globals['_SWEEP']._serialized_start=815
-  _globals['_SWEEP']._serialized_end=881
-  _globals['_CHECK']._serialized_start=883
-  _globals['_CHECK']._serialized_end=947
-  _globals['_FINDINGS']._serialized_start=950
-  _globals['_FINDINGS']._serialized_end=1091
-  _globals['_LOGNAME']._serialized_start=1093
-  _globals['_LOGNAME']._serialized_end=1132
-  _globals['_LOGHEADER']._serialized_start=1135
-  _globals['_LOGHEADER']._serialized_end=1321
-  _globals['_LOGENTRY']._serialized_start=1324
-  _globals['_LOGENTRY']._serialized_end=1535
-  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_start=1486
-  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_end=1535
-  _globals['_SEAL']._serialized_start=1537
-  _globals['_SEAL']._serialized_end=1596
-  _globals['_LOGPART']._serialized_start=1598
-  _globals['_LOGPART']._serialized_end=1713
-  _globals['_APPEND']._serialized_start=1715
-  _globals['_APPEND']._serialized_end=1802
-  _globals['_STORE']._serialized_start=1860
-  _globals['_STORE']._serialized_end=3436
+  _globals['_SPACESIZES']._serialized_start=61
+  _globals['_SPACESIZES']._serialized_end=186
+  _globals['_SPACESIZES_USEDBYTESENTRY']._serialized_start=138
+  _globals['_SPACESIZES_USEDBYTESENTRY']._serialized_end=186
+  _globals['_TIERUSE']._serialized_start=188
+  _globals['_TIERUSE']._serialized_end=254
+  _globals['_DESCRIPTION']._serialized_start=257
+  _globals['_DESCRIPTION']._serialized_end=488
+  _globals['_KEYS']._serialized_start=490
+  _globals['_KEYS']._serialized_end=510
+  _globals['_WANTED']._serialized_start=512
+  _globals['_WANTED']._serialized_end=554
+  _globals['_BLOCK']._serialized_start=556
+  _globals['_BLOCK']._serialized_end=613
+  _globals['_LOCATION']._serialized_start=615
+  _globals['_LOCATION']._serialized_end=730
+  _globals['_LOCATIONS']._serialized_start=732
+  _globals['_LOCATIONS']._serialized_end=788
+  _globals['_UCXPEER']._serialized_start=790
+  _globals['_UCXPEER']._serialized_end=854
+  _globals['_TRANSFER']._serialized_start=856
+  _globals['_TRANSFER']._serialized_end=940
+  _globals['_SWEEP']._serialized_start=942
+  _globals['_SWEEP']._serialized_end=1008
+  _globals['_CHECK']._serialized_start=1010
+  _globals['_CHECK']._serialized_end=1074
+  _globals['_FINDINGS']._serialized_start=1077
+  _globals['_FINDINGS']._serialized_end=1218
+  _globals['_LOGNAME']._serialized_start=1220
+  _globals['_LOGNAME']._serialized_end=1259
+  _globals['_LOGHEADER']._serialized_start=1262
+  _globals['_LOGHEADER']._serialized_end=1448
+  _globals['_LOGENTRY']._serialized_start=1451
+  _globals['_LOGENTRY']._serialized_end=1662
+  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_start=1613
+  _globals['_LOGENTRY_REFERENCESENTRY']._serialized_end=1662
+  _globals['_SEAL']._serialized_start=1664
+  _globals['_SEAL']._serialized_end=1723
+  _globals['_LOGPART']._serialized_start=1725
+  _globals['_LOGPART']._serialized_end=1840
+  _globals['_APPEND']._serialized_start=1842
+  _globals['_APPEND']._serialized_end=1929
+  _globals['_STORE']._serialized_start=1987
+  _globals['_STORE']._serialized_end=3631
 # @@protoc_insertion_point(module_scope)

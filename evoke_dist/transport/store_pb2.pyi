@@ -20,6 +20,19 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class SpaceSizes(_message.Message):
+    __slots__ = ("used_bytes",)
+    class UsedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    used_bytes: _containers.ScalarMap[str, int]
+    def __init__(self, used_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
 class TierUse(_message.Message):
     __slots__ = ("blocks", "used_bytes", "limit_bytes")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -31,6 +32,17 @@ def test_a_llama_3_8b_at_100000_tokens_has_13_gb_of_kv(tmp_path):
     assert (need["kv_bytes_per_token"], need["hot_bytes"]) == (131_072, 10 * 4096 * 131_072)
     assert (need["warm_bytes"], need["cold_bytes"]) == (10 * 2 * 13_107_200_000, 50 * 2 * 13_107_200_000)
     assert "not a count" in plan(*flags, "--sessions", "0").output
+
+
+@pytest.mark.parametrize(("model", "kv", "weights"), [("llama-3-8b", "13.1", "16.1"), ("llama-3-70b", "32.8", "141")])
+def test_a_built_in_model_needs_no_file_and_no_hub(model, kv, weights):
+    assert re.search(
+        f"has {kv} GB of KV.*weights +{weights} GB", plan("--model", model, "--context", "100k").stdout, re.S
+    )
+
+
+def test_the_version_is_shown():
+    assert re.fullmatch(r"evoke \d+\.\d+\S*\n", CliRunner().invoke(app, ["--version"]).stdout)
 
 
 @pytest.mark.parametrize("codec", ["raw", "int8", "int4"])

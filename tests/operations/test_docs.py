@@ -1,7 +1,6 @@
 """The examples in the README and docs/, run in order as a reader would, on a tiny model."""
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -12,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.cli.test_plan import LLAMA_3_8B
 from tests.command import evoke, serving
 from tests.multinode import Nodes
 from tests.operations.site import printed
@@ -42,8 +40,6 @@ def test_a_pages_examples_run(page, tmp_path, tiny_model, tiny_embedder, monkeyp
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for number, (name, tokens) in enumerate({"report": 1500, "harbour": 900, "lease": 600, "rules": 20}.items()):
         Path(f"{name}.md").write_text(tiny.text(tokens, number))
-    Path("llama-3-8b").mkdir()
-    Path("llama-3-8b/config.json").write_text(json.dumps(LLAMA_3_8B))
     ours = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": tiny_model, "/srv/evoke": f"{tmp_path}/srv", "0.0.0.0": "127.0.0.1"}
 
     with contextlib.ExitStack() as running:

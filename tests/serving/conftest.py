@@ -20,6 +20,9 @@ class Direct:
     def submit(self, call, emit=None, request_id=None):
         return self.rig.engine.submit(call, emit or (lambda _: None), request_id and RequestInfo(request_id))
 
+    def metrics(self):
+        return b""
+
     def info(self):
         return SimpleNamespace(engines=[self.rig.info()])
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from evoke_dist.errors import StoreError
 from evoke_dist.store import link
 from evoke_dist.store.server import Limits, StoreServer
 from evoke_dist.transport import store_pb2 as pb
@@ -31,6 +32,16 @@ def test_a_frozen_store_costs_one_deadline_and_its_writes_go_elsewhere(stores, m
         assert not client.members.links[stores[0].folder.store_id].responsive
         client.put(BLOCKS[60:])
         assert all(len(holders(stores[1:], key)) == 2 for key in KEYS[60:])
+
+
+def test_put_raises_only_if_a_block_is_on_no_store(stores):
+    client = pool(*stores[:2])
+    stores[0].close()
+    client.put(BLOCKS[:3])
+    stores[1].close()
+    for each in (client, client, pool()):  # the stores fail; they are skipped for having failed; there are none
+        with pytest.raises(StoreError, match="no store took 3 of 3 blocks"):
+            each.put(BLOCKS[:3])
 
 
 def test_look_ups_without_a_load_pin_nothing(tmp_path):

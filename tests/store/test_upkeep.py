@@ -1,9 +1,12 @@
 """Rebalancing, repair and garbage collection, on several real stores."""
 
+import dataclasses
+
 import pytest
 
 from evoke_dist.errors import FencedError
 from evoke_dist.store import upkeep
+from evoke_dist.telemetry.counters import Counters
 from tests.store.pools import BLOCKS, KEYS, holders, homes, log_holders, pool, read
 
 
@@ -58,3 +61,14 @@ def test_only_unreferenced_blocks_past_their_grace_are_collected_and_never_while
     client.has(KEYS[4:5])
     assert upkeep.collect(client.members, 3600)
     assert read(client) == {*KEYS[:3], KEYS[4]}
+
+
+def test_collections_that_keep_failing_are_logged_counted_and_then_an_error(stores, caplog):
+    members = pool(*stores, absent=frozenset("x")).members
+    collector = upkeep.Collector(members, 3600, counters := Counters())
+    assert (collector.collect(pool_is_whole=False), collector.collect(), collector.error) == (False, False, None)
+    assert not collector.collect() and "3 times in a row: 1 of the stores did not answer" in collector.error
+    assert caplog.text.count("unused blocks were not collected") == 3
+    members.update(dataclasses.replace(members.roster, absent=frozenset()))
+    assert collector.collect() and not collector.error
+    assert counters.counts() == {"collections/failed": 3, "collections/done": 1}

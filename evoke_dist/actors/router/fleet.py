@@ -1,6 +1,5 @@
 """Keeps a store on every node and an engine on every GPU, and tells the engines which stores there are."""
 
-import contextlib
 import dataclasses
 import time
 from collections import Counter
@@ -10,15 +9,15 @@ from typing import Any, Generic, TypeVar
 
 import ray
 from ray.actor import ActorProxy
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evoke_dist.actors.engine_actor import EngineActor
 from evoke_dist.actors.protocol import Deployment, EngineState, StoreState
-from evoke_dist.actors.remote import kill
+from evoke_dist.actors.remote import cause_of, kill
 from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.api.results import Progress
-from evoke_dist.errors import EvokeError, ModelError
+from evoke_dist.errors import EvokeError, ModelError, StoreError
 from evoke_dist.store.folder import Membership
 from evoke_dist.store.members import Roster
 from evoke_dist.telemetry import journal
@@ -26,7 +25,7 @@ from evoke_dist.telemetry import journal
 _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
 _SILENT_SECONDS = 10.0
 _CLOSE_SECONDS = 300.0
-_MAX_FALSE_STARTS = 5
+_MAX_FALSE_STARTS = 3
 # glibc never trims the top of a thread's own heap, where UCX connections that come and go leave megabytes.
 _ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
 
@@ -44,6 +43,15 @@ class Member(Generic[Actor, State]):
     asked_at: float = 0.0
     failed: bool = False
     false_starts: int = 0  # how often in a row it has died before it was ready
+    cause: str = ""  # of its last failure
+
+    @property
+    def error(self) -> EvokeError | None:
+        """Why it cannot start. It is started again all the same, because the cause may pass."""
+        if self.state.error or self.false_starts < _MAX_FALSE_STARTS:
+            return self.state.error
+        kind, who = (ModelError, "engine") if isinstance(self.state, EngineState) else (StoreError, "store")
+        return kind(f"the {who} did not start: {self.cause}")
 
     @property
     def answering(self) -> bool:
@@ -67,12 +75,9 @@ class Fleet:
 
     def readiness(self) -> Progress | EvokeError | None:
         """Returns None once requests can be served. Until then, what the service waits for, or why it cannot start."""
-        stores, engines = ([member.state for member in members.values()] for members in (self.stores, self.engines))
-        for states in (stores, engines):
-            if states and all(state.error for state in states):
-                return states[0].error
-        if engines and all(engine.false_starts >= _MAX_FALSE_STARTS for engine in self.engines.values()):
-            return ModelError("the engine keeps dying while it loads the model: it may be out of memory")
+        for members in (self.stores, self.engines):
+            if (errors := [member.error for member in members.values()]) and all(errors):
+                return errors[0]
         if self.ready_engines() and self.roster.addresses:
             return None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
@@ -173,7 +178,7 @@ class Fleet:
         )
         member = Member(handle, node["NodeID"], node["NodeManagerAddress"], state)
         if name in known and not _holds_data(known[name].state):
-            member.false_starts = known[name].false_starts + 1
+            member.false_starts, member.cause = known[name].false_starts + 1, known[name].cause
         return member
 
     def _learn_stores(self) -> None:
@@ -219,9 +224,15 @@ def _ask(members: Iterable[Member[Actor, State]], call: Callable[[Member[Actor, 
     ray.wait(awaited, num_returns=len(awaited), timeout=_ANSWER_SECONDS)
     for member in members:
         if ray.wait([member.pending], timeout=0)[0]:
-            answer, member.pending, failed = member.pending, None, True
-            with contextlib.suppress(RayError):
-                member.state, failed = ray.get(answer), False
-                entries += member.state.entries
-            member.failed = failed
+            answer, member.pending = member.pending, None
+            try:
+                member.state, member.failed = ray.get(answer), False
+            except RayError as error:
+                member.failed, member.cause = True, cause_of(error)
+                if isinstance(error, RayActorError) and error.actor_init_failed:  # it would raise again
+                    member.false_starts = _MAX_FALSE_STARTS
+                continue
+            entries += member.state.entries
+            if _holds_data(member.state):
+                member.false_starts = 0
     return entries

@@ -17,6 +17,7 @@ from evoke_dist.actors.instance import Announcement, Instance
 from evoke_dist.actors.protocol import Deployment
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
+from evoke_dist.actors.router.upkeep import Upkeep
 from evoke_dist.api.requests import Identity
 from evoke_dist.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
@@ -30,6 +31,7 @@ from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Node, describe
 from evoke_dist.serving.inspection.events import Events
 from evoke_dist.serving.inspection.server import InspectionServer
 from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry.counters import Counters
 
 T = TypeVar("T")
 
@@ -47,14 +49,19 @@ class ClusterView:
         engines: EngineClient,
         access: Access,
         set_draining: Callable[[str, bool], None],
-        repair_again: Callable[[], None],
+        upkeep: Upkeep,
+        counters: Counters,
     ) -> None:
         self._fleet, self._engines, self.access = fleet, engines, access
-        self._routes, self.set_draining, self.repair_again = routes, set_draining, repair_again
+        self._routes, self.set_draining, self.repair_again = routes, set_draining, upkeep.again
+        self._collector, self.counters = upkeep.collector, counters
         self._pool, self._lock = StorePool(fleet.roster), threading.Lock()
 
     def metrics(self) -> bytes:
         return metrics.exposition(describe(self, brief=True))
+
+    def errors(self) -> list[str]:
+        return [error] if (error := self._collector.error) else []
 
     def pool(self) -> StorePool:
         """A separate pool from the router's, because inspection gives up on a store sooner."""
@@ -65,18 +72,16 @@ class ClusterView:
     def nodes(self) -> list[Node]:
         fleet, found = self._fleet, []
         for store in fleet.stores.values():
-            engines = {name: each.state for name, each in fleet.engines.items() if each.node_id == store.node_id}
+            engines = {name: each for name, each in fleet.engines.items() if each.node_id == store.node_id}
             store_id = store.state.store_id or fleet.store_ids.get(store.node_id, "")
             found.append(
                 Node(
                     id=store.node_id,
                     host=store.host,
                     store_id=store_id,
-                    engines={name: state.info.name if state.info else "" for name, state in engines.items()},
-                    requests=sum(state.requests for state in engines.values()),
-                    errors=tuple(
-                        str(error) for error in (store.state.error, *(e.error for e in engines.values())) if error
-                    ),
+                    engines={name: e.state.info.name if e.state.info else "" for name, e in engines.items()},
+                    requests=sum(each.state.requests for each in engines.values()),
+                    errors=tuple(str(error) for error in (store.error, *(e.error for e in engines.values())) if error),
                     may_hold_logs=store_id in fleet.membership.stores,
                 )
             )
@@ -105,6 +110,10 @@ class ClusterView:
     def keys_in_use(self) -> list[BlockKey]:
         found = self._ask_engines(lambda engine: engine.keys_in_use.remote(), _FORGET_SECONDS)
         return [key for keys in found.values() for key in keys]
+
+    def key_prefixes(self, tenants: list[str]) -> dict[bytes, str]:
+        found = self._ask_engines(lambda engine: engine.key_prefixes.remote(tenants), ANSWER_SECONDS)
+        return {prefix: tenant for prefixes in found.values() for prefix, tenant in prefixes.items()}
 
     def _ask_engines(
         self, method: Callable[[ActorProxy[EngineActor]], "ObjectRef[T]"], timeout_seconds: float

@@ -24,6 +24,7 @@ from evoke_dist.serving.access import Access
 from evoke_dist.store import survey
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry.counters import Counters
 from evoke_dist.telemetry.journal import Journal
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.05
@@ -35,15 +36,18 @@ class Router:
     def __init__(self, deployment: Deployment) -> None:
         from evoke_dist.actors.router.inspection import ClusterView, Listeners  # slow, and clients import this module
 
-        self._deployment, self._journal = deployment, Journal()
+        deployment.set_up_imports()
+        self._deployment, self._journal, counters = deployment, Journal(), Counters()
         self._node_id = str(ray.get_runtime_context().get_node_id())
         self._fleet = Fleet(deployment)
-        self._routes, self._pool = RoutingTable(self._fleet), StorePool(self._fleet.roster)
+        self._routes, self._pool = RoutingTable(self._fleet, counters), StorePool(self._fleet.roster)
         engines = EngineClient(deployment.namespace, self._routes)
-        self._board = JobBoard(self._pool, engines.submit)
+        self._board = JobBoard(self._pool, engines.submit, counters)
         self._board_loaded, self._loading = False, threading.Lock()
-        self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, self._find_jobs)
-        self._view = ClusterView(self._fleet, self._routes, engines, deployment.access, self._drain, self._upkeep.again)
+        self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, counters, self._find_jobs)
+        self._view = ClusterView(
+            self._fleet, self._routes, engines, deployment.access, self._drain, self._upkeep, counters
+        )
         self._listeners = Listeners(self._view, self._fleet, deployment)
         self._reconciling, self._closing = threading.Lock(), threading.Event()
         for task in (self._reconcile, self._upkeep.step, self._tend_jobs):
@@ -78,6 +82,10 @@ class Router:
         self._routes.unroute(session)
 
     @ray.method
+    def record_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
+        self._routes.record_abandoned(session, request_id, cause)
+
+    @ray.method
     def sessions(self, tenant: str) -> list[str]:
         return sorted(header.log.name for header in survey.live_logs(self._pool.members) if header.log.tenant == tenant)
 
@@ -85,8 +93,9 @@ class Router:
     def info(self) -> ServiceInfo:
         self._reconcile()
         fleet, stores = self._fleet, survey.describe(self._pool.members)
-        errors = [(member.host, member.state.error) for member in fleet.engines.values()]
-        errors += [(member.host, member.state.error) for member in fleet.stores.values()]
+        errors: list[tuple[str, object]] = [(member.host, member.error) for member in fleet.engines.values()]
+        errors += [(member.host, member.error) for member in fleet.stores.values()]
+        errors += [("the head", error) for error in (self._listeners.error, *self._view.errors())]
         return ServiceInfo(
             engines=[engine.state.info for engine in fleet.ready_engines().values() if engine.state.info],
             stores=stores,
@@ -95,7 +104,7 @@ class Router:
             and len(stores) == len(fleet.roster.addresses)  # one may have died since the last round
             and not fleet.roster.absent
             and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
-            errors=[f"{host}: {error}" for host, error in (*errors, ("the head", self._listeners.error)) if error],
+            errors=[f"{host}: {error}" for host, error in errors if error],
             inspection_address=self._listeners.address,
         )
 

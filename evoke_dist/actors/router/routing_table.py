@@ -1,5 +1,6 @@
 """Remembers which engine has each session's hot blocks."""
 
+import logging
 import threading
 import uuid
 from collections import Counter
@@ -7,13 +8,16 @@ from collections import Counter
 from evoke_dist.actors.protocol import Route
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.api.requests import Identity
+from evoke_dist.telemetry import journal
+from evoke_dist.telemetry.counters import Counters
 
 _MAX_ROUTES = 10_000
+_log = logging.getLogger(__name__)
 
 
 class RoutingTable:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._lock = fleet, threading.Lock()
+    def __init__(self, fleet: Fleet, counters: Counters) -> None:
+        self._fleet, self._counters, self._lock = fleet, counters, threading.Lock()
         self._routes: dict[Identity, Route] = {}  # the least recently used first
         self.new_sessions = Counter[str]()  # sent to each engine since it last reported its load
 
@@ -42,8 +46,16 @@ class RoutingTable:
     def engine_of(self, session: Identity) -> str | None:
         return route.engine if (route := self._routes.get(session)) else None
 
+    def record_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
+        self._counters.add("requests/abandoned")
+        with journal.request_context(request_id, *session):
+            _log.warning("a request was abandoned: %s", cause)
+
     async def find_route(self, session: Identity, avoid: str | None) -> Route | None:
         return self.route(session, avoid)
 
     async def drop_route(self, session: Identity) -> None:
         self.unroute(session)
+
+    async def report_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
+        self.record_abandoned(session, request_id, cause)

@@ -10,24 +10,28 @@ from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.config import Settings
 from evoke_dist.store import upkeep
 from evoke_dist.store.members import Members, Roster
+from evoke_dist.telemetry.counters import Counters
 
 _SETTLE_SECONDS = 2.0  # until every engine has learnt of a change
 _RETRY_SECONDS = 5.0
 _RECHECK_SECONDS = 900.0  # a store that was slow for a while has missed writes
 _REBALANCE_SECONDS = 3600.0
-_FIRST_COLLECTION_SECONDS = 60.0
+_COLLECT_SOON_SECONDS = 60.0  # after the start, and after a failure
 _LONGEST_COLLECTION_GAP_SECONDS = 3600.0
 
 
 class Upkeep:
     """`step` can take a long time, so the router calls it on a thread of its own."""
 
-    def __init__(self, fleet: Fleet, members: Members, settings: Settings, on_repair: Callable[[], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, members: Members, settings: Settings, counters: Counters, on_repair: Callable[[], None]
+    ) -> None:
         self._fleet, self._members, self._settings, self._on_repair = fleet, members, settings, on_repair
         self._seen: object = None
         self._repaired: object = None
         self._repair_at = 0.0
-        self._collect_at = time.monotonic() + min(_FIRST_COLLECTION_SECONDS, self._collection_gap_seconds)
+        self.collector = upkeep.Collector(members, settings.collect_after_seconds, counters)
+        self._collect_within(_COLLECT_SOON_SECONDS)
 
     @property
     def whole(self) -> bool:
@@ -51,13 +55,12 @@ class Upkeep:
             done = done and self._rebalance(roster)
             self._repair_at = time.monotonic() + (_RECHECK_SECONDS if done else _RETRY_SECONDS)
             self._repaired = layout if done else None
-        if self.whole and now >= self._collect_at:
-            upkeep.collect(self._members, self._settings.collect_after_seconds)
-            self._collect_at = time.monotonic() + self._collection_gap_seconds
+        if now >= self._collect_at:
+            collected = self.collector.collect(self.whole)
+            self._collect_within(_LONGEST_COLLECTION_GAP_SECONDS if collected else _COLLECT_SOON_SECONDS)
 
-    @property
-    def _collection_gap_seconds(self) -> float:
-        return min(self._settings.collect_after_seconds / 2, _LONGEST_COLLECTION_GAP_SECONDS)
+    def _collect_within(self, seconds: float) -> None:
+        self._collect_at = time.monotonic() + min(self._settings.collect_after_seconds / 2, seconds)
 
     def _rebalance(self, roster: Roster) -> bool:
         """Gives up if the set of stores changes, because a frozen store would never answer."""

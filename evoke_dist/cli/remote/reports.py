@@ -27,30 +27,32 @@ def cluster(described: pb.Cluster, brief: bool = False) -> str:
         "blocks needed": ", ".join(f"{rates[tier]:.0%} {tier}" for tier in _TIERS if rates) or "none yet",
         "prefetched": f"{staged:,} blocks, of which {used:,} were used",
         "paying off": f"{counters.get('work/restored_tokens', 0):,.0f} tokens restored, "
-        f"which saved about {described.saved_seconds:,.1f} s of prefill",
+        f"which saved about {described.saved_seconds:,.1f} s of prefill, net of the time to restore them",
     }
     if not brief:
         missing = f"{described.missing_block_replicas:,} of blocks, {described.missing_log_replicas:,} of logs"
         summary["replicas"] = f"{described.replicas} wanted; missing: {missing}"
         for tenant in described.tenants:
             quota = f" of {format_bytes(tenant.quota_bytes)}" * tenant.HasField("quota_bytes")
-            summary[f"tenant {tenant.name}"] = format_bytes(tenant.stored_bytes) + quota
+            cold = f"{format_bytes(tenant.cold_bytes)} in the cold tier; " * tenant.HasField("cold_bytes")
+            summary[f"tenant {tenant.name}"] = f"{cold}counts {format_bytes(tenant.stored_bytes)} toward a quota{quota}"
     return _sections(
         table(["node", "host", "state", "warm", "cold", "logs"], stores),
         table(["engine", "node", "hot", "running", "queued", "kernels", "transport"], engines),
         pairs(summary),
         "\n".join(escape(f"error on {node.host}: {error}") for node in nodes for error in node.errors),
+        "\n".join(escape(f"error: {error}") for error in described.errors),
     )
 
 
 def sessions(listed: Sequence[pb.Session]) -> str:
-    headers = ["tenant", "session", "tokens", "hot", "budget", "turns", "policy", "codec", "stored", "engine"]
+    headers = ["tenant", "session", "tokens", "hot", "budget", "turns", "policy", "codec", "toward quota", "engine"]
     rows = []
     for it in listed:
         sizes = (it.context_tokens, it.hot_tokens, _budget(it), it.turns)
         stored, engine = format_bytes(it.stored_bytes), it.error or it.engine or "-"
-        rows.append((it.tenant, it.name, *sizes, it.policy, it.codec, stored, engine))
-    return table(headers, rows)
+        rows.append((it.tenant, it.name, *sizes, it.policy, it.codec, stored, engine, *_about(it).values()))
+    return table([*headers, *_about(pb.Session())], rows)
 
 
 def session(it: pb.Session) -> str:
@@ -59,7 +61,7 @@ def session(it: pb.Session) -> str:
         f"{format_count(it.turns, 'turn')}; {it.hot_tokens:,} hot, budget {_budget(it)}; "
         f"{it.policy}, {it.codec}; on {it.engine or 'no engine'}"
     )
-    return _sections(escape(title), session_map.draw(it))
+    return _sections(escape(title), pairs(_about(it)), session_map.draw(it))
 
 
 def blocks(listed: Sequence[pb.Block]) -> str:
@@ -119,6 +121,13 @@ def verification(it: pb.Verification) -> str:
     lines += [f"Not checked, since it does not answer: the store {store}" for store in it.unchecked_stores]
     lines += [table(["store", "kind", "what"], ((d.store, d.kind, d.what) for d in it.damage))] * bool(it.damage)
     return "\n".join(lines)
+
+
+def _about(it: pb.Session) -> dict[str, object]:
+    """A fork's parent is shown by the last part of its name, since they share the rest."""
+    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(it.last_use)) if it.last_use else ""
+    about = {"last use": used, "user": it.user, "parent": it.parent.rpartition("/")[2], "first words": it.first_words}
+    return {name: value or "-" for name, value in about.items()}
 
 
 def _short_key(key: str) -> str:

@@ -3,13 +3,14 @@
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 
 from evoke_dist.blocks.format import HEADER_BYTES, pack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.prefetcher import Prefetcher
-from evoke_dist.errors import UnavailableError
+from evoke_dist.errors import EvokeError, UnavailableError
 from evoke_dist.store.interface import Storage
 from evoke_dist.transport.interface import Deliver
 
@@ -18,6 +19,7 @@ STALLED = f"the store accepted no block for {WRITE_SECONDS:g} s"
 
 _QUEUE_BYTES = 64 << 20
 _BATCH_BLOCKS = 16
+_WARNING_SECONDS = 10.0  # so that one long document does not flood the event log
 _log = logging.getLogger(__name__)
 
 
@@ -27,7 +29,7 @@ class WriteBehindStore:
     def __init__(self, storage: Storage, prefetch_bytes: int, queue_bytes: int = _QUEUE_BYTES) -> None:
         self.storage = storage
         self.prefetcher = Prefetcher(storage, prefetch_bytes)
-        self.queued_bytes = 0
+        self.queued_bytes = self.unstored_blocks = 0
         self._limit_bytes = queue_bytes
         self._queue: dict[BlockKey, bytearray] = {}  # a block stays here until the store has it
         self._next_write = Future[None]()
@@ -93,6 +95,7 @@ class WriteBehindStore:
         self._writer.join(WRITE_SECONDS)
 
     def _write_behind(self) -> None:
+        warn_at = 0.0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._closed)
@@ -101,8 +104,11 @@ class WriteBehindStore:
                 return
             try:
                 self.storage.put(list(batch.values()))
-            except Exception:  # this thread must survive any failure; the blocks can be recomputed
-                _log.exception("%d blocks were not stored", len(batch))
+            except Exception as error:  # this thread must survive any failure; the blocks can be recomputed
+                self.unstored_blocks += len(batch)
+                if time.monotonic() >= warn_at:
+                    warn_at, is_bug = time.monotonic() + _WARNING_SECONDS, not isinstance(error, EvokeError)
+                    _log.warning("%s; unstored blocks are recomputed when needed", error, exc_info=is_bug)
             with self._changed:
                 self.queued_bytes -= sum(len(self._queue.pop(key)) for key in batch)
                 written, self._next_write = self._next_write, Future()

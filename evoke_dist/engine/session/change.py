@@ -58,6 +58,7 @@ class Change:
     folded: FoldedHistory | None = None
     trace: dict[str, Any] | None = None  # of a turn, for operators
     outcome: dict[str, Any] | None = None  # the request's result, which a retry gets again
+    labels: dict[str, str] = field(default_factory=dict)  # for operators: `user` and `parent`
 
     def references(self, gone: list[Message]) -> dict[int, bytes]:
         """The block keys that the store must keep, by span or message id. An empty value releases an id's keys."""
@@ -85,7 +86,7 @@ class Change:
             "trace": self.trace,
             "outcome": self.outcome,
         }
-        return bytes(msgpack.packb(fields))
+        return bytes(msgpack.packb(fields | ({"labels": self.labels} if self.labels else {})))
 
     @staticmethod
     def decode(payload: bytes) -> "Change":
@@ -107,6 +108,7 @@ class Change:
             pins=fields["pins"],
             trace=fields["trace"],
             outcome=fields["outcome"],
+            labels={name: str(value) for name, value in fields.get("labels", {}).items()},
         )
 
 

@@ -24,6 +24,7 @@ class Transcript:
         self.focus: Message | None = None  # until the next remembered turn
         self.folded: FoldedHistory | None = None
         self.trace: dict[str, Any] | None = None  # of the last remembered turn
+        self.labels: dict[str, str] = {}
         self.tokens = 0
         self.text_tokens = 0  # without the framing
         self.turns = 0
@@ -40,6 +41,7 @@ class Transcript:
 
     def apply(self, change: Change) -> None:
         self.trace = change.trace or self.trace
+        self.labels |= change.labels
         self.setup = change.setup or self.setup
         for id in change.removed:
             self._remove(self.messages.pop(id))

@@ -1,7 +1,7 @@
 """What inspection needs from the router, and the description of the cluster that it builds from that."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -14,6 +14,7 @@ from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
 from evoke_dist.store.pool import StorePool
+from evoke_dist.telemetry.counters import Counters
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
 
@@ -40,8 +41,11 @@ class Cluster(Protocol):
     """Answers from engines are keyed by the actor's name. An engine that does not answer in time is left out."""
 
     access: Access
+    counters: Counters  # the router's own
     set_draining: Callable[[str, bool], None]  # takes a store's id
     repair_again: Callable[[], None]  # repairs and rebalances the pool once more, unless that is in progress
+
+    def errors(self) -> list[str]: ...
 
     def pool(self) -> StorePool: ...
 
@@ -60,10 +64,17 @@ class Cluster(Protocol):
 
     def keys_in_use(self) -> list[BlockKey]: ...
 
+    def key_prefixes(self, tenants: list[str]) -> dict[bytes, str]:
+        """Returns the tenant of each key prefix that the engines use."""
+
 
 def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
     pool = cluster.pool()
     reachable, engines = pool.members.reachable(ANSWER_SECONDS), cluster.engine_infos()
+    blocks = Counter[bytes]()
+    if not brief:  # listing the blocks writes the warm ones to disk, so the tiers are measured again after it
+        blocks = survey.block_copies(pool.members, reachable)
+        reachable = pool.members.reachable(ANSWER_SECONDS, retry=False)
     stores = {link.store_id: description for link, description in reachable.items()}
     described = pb.Cluster(nodes=[_node(node, pool.members, stores, engines) for node in cluster.nodes()])
     uses = [use for node in described.nodes for use in (*(each.hot for each in node.engines), *node.store.tiers)]
@@ -74,6 +85,8 @@ def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
     for engine in engines.values():
         counters.update(engine.counters)
     described.counters.update(counters)
+    described.router_counters.update(cluster.counters.counts())
+    described.errors.extend(cluster.errors())
     if needed := sum(counters[f"blocks/{tier}"] for tier in TIERS):
         described.hit_rates.update({tier: counters[f"blocks/{tier}"] / needed for tier in TIERS})
     token_seconds = counters["work/prefill_seconds"] / max(counters["work/prefilled_tokens"], 1)
@@ -81,16 +94,24 @@ def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
     roster = pool.members.roster
     described.replicas = min(roster.replicas, len(roster.serving) + len(roster.absent))
     if not brief:
-        _count_missing(described, pool.members, list(reachable))
-        for name in sorted(cluster.access.tenants):
-            quota_bytes = cluster.access.quotas_bytes.get(name)
-            described.tenants.add(name=name, stored_bytes=pool.stored_bytes(name), quota_bytes=quota_bytes)
+        _count_missing(described, blocks, pool.members, list(reachable))
+        described.tenants.extend(_tenants(cluster, pool, list(reachable)))
     return described
 
 
-def _count_missing(described: pb.Cluster, members: Members, links: list[Link]) -> None:
+def _tenants(cluster: Cluster, pool: StorePool, links: list[Link]) -> Iterator[pb.Tenant]:
+    names, cold_bytes = sorted(cluster.access.tenants), Counter[str]()
+    sizes = pool.members.ask(links, lambda link: link.call("MeasureSpaces", store_pb2.Empty())).results.values()
+    for prefix, name in cluster.key_prefixes(names).items():
+        cold_bytes[name] += sum(store.used_bytes.get(prefix.hex(), 0) for store in sizes)
+    for name in names:
+        quota_bytes, own_bytes = cluster.access.quotas_bytes.get(name), cold_bytes.get(name)
+        yield pb.Tenant(name=name, stored_bytes=pool.stored_bytes(name), quota_bytes=quota_bytes, cold_bytes=own_bytes)
+
+
+def _count_missing(described: pb.Cluster, blocks: Counter[bytes], members: Members, links: list[Link]) -> None:
     wanted = described.replicas
-    described.missing_block_replicas = sum(max(wanted - n, 0) for n in survey.block_copies(members, links).values())
+    described.missing_block_replicas = sum(max(wanted - n, 0) for n in blocks.values())
     for copies in survey.log_copies(members, links)[0].values():
         if (newest := survey.newest(copies)).length:
             described.missing_log_replicas += max(wanted - sum(h.epoch == newest.epoch for h in copies.values()), 0)

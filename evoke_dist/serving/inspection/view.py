@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from evoke_dist.api.results import SessionSnapshot
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.session.change import validating
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.policies import make_policy
@@ -18,6 +19,7 @@ from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2, wire
 
 _BLOCKS_PER_PAGE = 4000  # the default and the maximum
+_FIRST_CHARACTERS = 40
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,10 @@ def listed(view: View) -> pb.Session:
     transcript, header, snapshot = view.transcript, view.header, view.snapshot
     if not transcript.setup:
         raise NotFoundError(f"there is no session {header.log.name!r}")
+    first = next((each for each in transcript.in_order()[1:] if each.name is None and each.blocks), None)
+    words = " ".join(first.text[: 8 * _FIRST_CHARACTERS].split()) if first else ""
+    with validating():
+        last_use = max((float(trace["time"]) for trace in (transcript.trace, snapshot.trace) if trace), default=0)
     return pb.Session(
         name=header.log.name,
         tenant=header.log.tenant,
@@ -79,6 +85,10 @@ def listed(view: View) -> pb.Session:
         blocks=len(view.blocks),
         stored_bytes=header.log_bytes + header.kv_bytes,
         engine=snapshot.engine,
+        first_words=words[:_FIRST_CHARACTERS] + "\u2026" * (len(words) > _FIRST_CHARACTERS),
+        user=transcript.labels.get("user"),
+        last_use=last_use,
+        parent=transcript.labels.get("parent"),
     )
 
 

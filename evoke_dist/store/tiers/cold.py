@@ -6,7 +6,7 @@ import shutil
 import struct
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
-from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.blocks.keys import SPACE_BYTES, BlockKey
 from evoke_dist.store.disk.database import DATA_FILE, LMDB_ERRORS, is_corruption, locate_value, open_database
 from evoke_dist.transport.block_file import BlockFile, Extent
 
@@ -64,6 +64,14 @@ class ColdTier:
         since = time.time() - seconds
         with self._index_lock:
             return [key for key, use in self._uses.items() if use.touched <= since]
+
+    def bytes_by_space(self) -> Counter[str]:
+        """Key spaces are named by their keys' prefix, in hex."""
+        with self._index_lock:
+            uses, sizes = list(self._uses.items()), Counter[str]()
+        for key, use in uses:
+            sizes[key[:SPACE_BYTES].hex()] += use.disk_bytes
+        return sizes
 
     def touch(self, key: BlockKey) -> bool:
         """Marks the block as recently used. Returns False if it is not in this tier."""

@@ -1,7 +1,9 @@
 import threading
 
 from evoke_dist.engine.kv.write_behind import WriteBehindStore
+from evoke_dist.errors import StoreError
 from evoke_dist.store.server import StoreServer
+from tests import tiny
 from tests.rig import LIMITS, pool_of
 
 
@@ -20,3 +22,16 @@ def test_the_write_queue_pushes_back_and_serves_what_it_holds(tmp_path):
     backing.close()
     assert backing.storage.has(keys) == set(keys)
     store.close()
+
+
+def test_a_store_that_takes_no_block_is_reported_and_fails_no_turn(rig, monkeypatch, caplog):
+    def refuse(*_):
+        raise StoreError("out of order")
+
+    for name in ("put", "reserve"):
+        monkeypatch.setattr(rig.store.tiers, name, refuse)
+    session = rig.session(budget=300)
+    session.add(tiny.with_fact(1000, "The zebra keeper's code is 4711."))
+    assert session.ask("What is the zebra keeper's code?").stats.recomputed_tokens
+    assert rig.info().counters["store/unstored_blocks"] > 10
+    assert "out of order; unstored blocks are recomputed" in caplog.text

@@ -1,0 +1,20 @@
+import pytest
+
+from evoke_dist.actors.engine_client import Backoff
+from evoke_dist.errors import UnavailableError
+
+
+def attempts_until_it_gives_up(failure_times):
+    backoff, number = Backoff(iter(failure_times).__next__), 0
+    with pytest.raises(UnavailableError, match=r"the engine died; gave up after \d+ attempts"):
+        for number, _ in enumerate(failure_times, 1):  # noqa: B007
+            backoff.delay_after(UnavailableError("the engine died"))
+    return number
+
+
+def test_attempts_that_each_fail_slowly_come_to_an_end():
+    assert attempts_until_it_gives_up(range(0, 100_000, 300)) == 5
+
+
+def test_a_long_request_outlives_an_outage_and_has_all_its_patience_for_the_next():
+    assert attempts_until_it_gives_up([*range(100), *range(5000, 6000)]) == 100 + 122

@@ -1,0 +1,44 @@
+"""The job board, on a real engine and store."""
+
+import pytest
+
+from evoke_dist.api.requests import Question, SessionOptions
+from evoke_dist.engine import calls
+from evoke_dist.errors import UnavailableError
+from evoke_dist.jobs import board
+from evoke_dist.jobs.spec import JobSpec
+from evoke_dist.telemetry.counters import Counters
+from tests.rig import until
+
+
+def run(rig, monkeypatch, failure):
+    """Runs a job of three questions. `failure` gives the error, if any, that a call meets on its way to the engine."""
+
+    def submit(call, emit=None, request_id=None):
+        if error := failure(call):
+            raise error
+        return rig.engine.submit(call)
+
+    monkeypatch.setattr(board, "_RETRY_SECONDS", 0)
+    jobs = board.JobBoard(rig.pool, submit, counters := Counters())
+    jobs.submit(JobSpec("j", None, SessionOptions("s"), False, (), tuple(Question(text, 1) for text in "abc")))
+    until(lambda: jobs.tend(1) or jobs.statuses("default", None)[0].ended)
+    jobs.close()
+    (restarted := board.JobBoard(rig.pool, submit, Counters())).load()
+    return restarted.statuses("default", None)[0], counters.counts()
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(KeyError("x"), "KeyError: 'x'"), (UnavailableError("it died"), "it died")]
+)
+def test_a_job_that_always_raises_ends_as_failed_with_its_cause(rig, monkeypatch, caplog, error, cause):
+    monkeypatch.setattr(board, "_PATIENCE_SECONDS", 5 / 2**30)
+    status, counts = run(rig, monkeypatch, lambda _: error)
+    assert (status.state, status.error, counts) == ("failed", cause, {"jobs/retried": 4, "jobs/failed": 1})
+    assert f"job j failed: {cause}" in caplog.text
+
+
+def test_a_job_outlasts_an_outage_and_errors_that_are_far_between(rig, monkeypatch):
+    errors = iter([UnavailableError("restarting")] * 50 + ([KeyError()] * 3 + [None]) * 3)
+    status, counts = run(rig, monkeypatch, lambda call: isinstance(call, calls.Ask) and next(errors))
+    assert (status.state, status.answers, counts) == ("done", 3, {"jobs/retried": 59, "jobs/done": 1})
