@@ -86,10 +86,9 @@ def get_first(reference: "ObjectRef[T]", who: str) -> T:
 
 def cause_of(error: RayError) -> str:
     """Reduces Ray's report to one line: the last exception in its traceback, or else how the process ended."""
-    report = str(error).strip()
-    if raised := re.findall(r"^  File .*\n(?: .*\n)*(\S.*)", report, re.MULTILINE):
+    if raised := re.findall(r"^  File .*\n(?: .*\n)*(\S.*)", str(error), re.MULTILINE):
         return str(raised[-1])
-    return f"its process ended, by a crash or for lack of memory ({report.splitlines()[-1]:.300})"
+    return f"its process ended, perhaps by a crash or for lack of memory ({type(error).__name__})"
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -196,11 +197,12 @@ class JobBoard:
         if job.failing_seconds < _PATIENCE_SECONDS:
             self._counters.add("jobs/retried")
             return _log.warning("job %s will be tried again: %s", job.key, cause)
-        for step in (  # any of these may be what keeps failing
+        steps: list[Callable[[], None]] = [
             lambda: self._free_session(JobRecord(self._pool, job.key).spec),
             lambda: records.discard_documents(self._pool, job.key),
             lambda: JobRecord(self._pool, job.key).end("failed", cause),
-        ):
+        ]
+        for step in steps:  # any of them may be what keeps failing
             try:
                 step()
             except Exception as other:

@@ -1,7 +1,6 @@
 """Services that start in a folder of files named like libraries, and actors that die while they start."""
 
 import importlib.metadata
-import json
 import os
 import subprocess
 import sys
@@ -37,7 +36,7 @@ class Faults:
 sys.meta_path.insert(0, Faults())
 """
 PROGRAM = """
-import json, pathlib, sys
+import pathlib, sys
 import ray, evoke_dist
 
 ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20, log_to_driver=False)
@@ -48,7 +47,8 @@ for fault in sys.argv[1:]:
             client.session("s", policy="my_policy:Few")
             client.serve(port=0)
     except evoke_dist.EvokeError as error:
-        print(json.dumps(str(error)), flush=True)
+        with pathlib.Path(__file__).with_name("errors").open("a") as file:
+            print(error, file=file)
 """
 FAULTS = {
     "grpc_health raise ImportError('no health')": "the router did not start: ImportError: no health",
@@ -58,7 +58,7 @@ FAULTS = {
     ),
     "torch sys.exit('no torch')": "the engine did not start: SystemExit: no torch",
     "torch os._exit(1)": "the engine did not start: its process ended",
-    "uvicorn raise ImportError('no server')": "the HTTP server failed: ImportError: no server",
+    "uvicorn raise ImportError('no server')": "the HTTP server did not start: ImportError: no server",
 }
 
 
@@ -112,6 +112,6 @@ def test_on_a_programs_own_ray_an_actor_that_cannot_start_gives_its_own_error(fo
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
         }
         command = [sys.executable, tmp_path / "program.py", *FAULTS]
-        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    errors = [json.loads(line) for line in done.stdout.splitlines()]
+        subprocess.run(command, env=environment, check=True)
+    errors = (tmp_path / "errors").read_text().splitlines()
     assert [error[: len(start)] for error, start in zip(errors, FAULTS.values(), strict=True)] == [*FAULTS.values()]

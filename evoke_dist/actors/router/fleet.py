@@ -26,6 +26,7 @@ _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up b
 _SILENT_SECONDS = 10.0
 _CLOSE_SECONDS = 300.0
 _MAX_FALSE_STARTS = 3
+_SAME_DEATH_SECONDS = 2.0  # one death can fail the calls of several rounds
 # glibc never trims the top of a thread's own heap, where UCX connections that come and go leave megabytes.
 _ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
 
@@ -43,6 +44,7 @@ class Member(Generic[Actor, State]):
     asked_at: float = 0.0
     failed: bool = False
     false_starts: int = 0  # how often in a row it has died before it was ready
+    died_at: float = 0.0
     cause: str = ""  # of its last failure
 
     @property
@@ -177,8 +179,8 @@ class Fleet:
             .remote(self._deployment)
         )
         member = Member(handle, node["NodeID"], node["NodeManagerAddress"], state)
-        if name in known and not _holds_data(known[name].state):
-            member.false_starts, member.cause = known[name].false_starts + 1, known[name].cause
+        if old := known.get(name):
+            member.false_starts, member.died_at, member.cause = old.false_starts, old.died_at, old.cause
         return member
 
     def _learn_stores(self) -> None:
@@ -229,6 +231,9 @@ def _ask(members: Iterable[Member[Actor, State]], call: Callable[[Member[Actor, 
                 member.state, member.failed = ray.get(answer), False
             except RayError as error:
                 member.failed, member.cause = True, cause_of(error)
+                if time.monotonic() - member.died_at > _SAME_DEATH_SECONDS:
+                    member.died_at = time.monotonic()
+                    member.false_starts += not _holds_data(member.state)
                 if isinstance(error, RayActorError) and error.actor_init_failed:  # it would raise again
                     member.false_starts = _MAX_FALSE_STARTS
                 continue
