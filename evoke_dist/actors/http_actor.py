@@ -18,18 +18,20 @@ _PING_SECONDS = 180.0
 
 
 class HttpActor:
-    @ray.method
+    """Clients import this module while connected, and Ray Client rejects a `ray.method` without arguments."""
+
+    @ray.method(num_returns=1)
     def start(self, namespace: str, listening: Listening) -> str:
         self._service = Service(namespace)
         self._server = HttpServer(self._service, listening)
         return self._server.url
 
-    @ray.method
+    @ray.method(num_returns=1)
     def close(self) -> None:
         self._server.close()
         self._service.close()
 
-    @ray.method
+    @ray.method(num_returns=1)
     def ping(self) -> None:
         pass
 
