@@ -11,12 +11,10 @@ import uuid
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-import ray
-
 from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, Deployment, EngineState, Update
-from evoke_dist.actors.remote import in_background
+from evoke_dist.actors.remote import in_background, remote_method
 from evoke_dist.api.requests import CODECS, Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey, KeySpace
@@ -49,7 +47,7 @@ class EngineActor:
         self._state = EngineState(progress=Progress("Starting the engine"))
         threading.Thread(target=self._load, name="evoke-load", daemon=True).start()
 
-    @ray.method
+    @remote_method
     async def sync(self, roster: Roster, local_store: str | None, idle_peers: list[str]) -> EngineState:
         """The router calls this every second, to tell the engine about the cluster and to hear its state."""
         self._stores.update(roster, local_store)
@@ -60,7 +58,7 @@ class EngineActor:
             state = EngineState(self._inspector.info(), requests=len(self._inspector.engine.scheduler.requests))
         return dataclasses.replace(state, entries=self._journal.take())
 
-    @ray.method
+    @remote_method
     async def start(self, attempt: Attempt, polls: bool) -> dict[str, Update]:
         engine, request = self._ready().engine, RequestInfo(attempt.request_id, attempt.route_epoch)
         try:
@@ -69,36 +67,36 @@ class EngineActor:
             return {attempt.id: Update(done=True, error=error)}
         return await self._mailboxes.poll(attempt.mailbox, []) if polls else {}
 
-    @ray.method
+    @remote_method
     async def poll(self, mailbox: str, started: list[str]) -> dict[str, Update]:
         return await self._mailboxes.poll(mailbox, started)
 
-    @ray.method
+    @remote_method
     async def cancel(self, mailbox: str, attempt_id: str) -> None:
         await self._mailboxes.cancel(mailbox, attempt_id)
 
-    @ray.method
+    @remote_method
     async def info(self) -> EngineInfo:
         return self._ready().info()
 
-    @ray.method
+    @remote_method
     async def snapshots(self, sessions: list[Identity]) -> dict[Identity, SessionSnapshot]:
         return await asyncio.to_thread(self._ready().snapshots, sessions)
 
-    @ray.method
+    @remote_method
     async def forget(self, session: Identity) -> list[bytes]:
         return await asyncio.to_thread(self._ready().forget, session)
 
-    @ray.method
+    @remote_method
     async def keys_in_use(self) -> list[BlockKey]:
         return await asyncio.to_thread(self._ready().keys_in_use)
 
-    @ray.method
+    @remote_method
     async def key_prefixes(self, tenants: list[str]) -> dict[bytes, str]:
         model = self._ready().engine.model
         return {model.key_space(tenant, codec).key_prefix: tenant for tenant in tenants for codec in CODECS}
 
-    @ray.method
+    @remote_method
     async def close(self) -> None:
         if self._inspector:
             await asyncio.to_thread(self._inspector.engine.close)

@@ -8,7 +8,7 @@ from ray.actor import ActorProxy
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evoke_dist.actors.import_path import actor_environment
-from evoke_dist.actors.remote import get, get_first, kill
+from evoke_dist.actors.remote import get, get_first, kill, remote_method
 from evoke_dist.actors.service import Service
 from evoke_dist.config import split_address
 from evoke_dist.errors import EvokeError, InputError
@@ -18,20 +18,18 @@ _PING_SECONDS = 180.0
 
 
 class HttpActor:
-    """Clients import this module while connected, and Ray Client rejects a `ray.method` without arguments."""
-
-    @ray.method(num_returns=1)
+    @remote_method
     def start(self, namespace: str, listening: Listening) -> str:
         self._service = Service(namespace)
         self._server = HttpServer(self._service, listening)
         return self._server.url
 
-    @ray.method(num_returns=1)
+    @remote_method
     def close(self) -> None:
         self._server.close()
         self._service.close()
 
-    @ray.method(num_returns=1)
+    @remote_method
     def ping(self) -> None:
         pass
 

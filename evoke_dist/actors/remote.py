@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import ray
 from ray import ObjectRef
@@ -16,6 +16,15 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.errors import CancelledError, EvokeError, UnavailableError
+
+# This decorator only gives `handle.method.remote(...)` its types. Ray's own fails while Ray Client is connected.
+if TYPE_CHECKING:
+    remote_method = ray.method
+else:
+
+    def remote_method(method: "T") -> "T":
+        return method
+
 
 Actor = TypeVar("Actor")
 T = TypeVar("T")

@@ -7,6 +7,7 @@ import time
 import ray
 
 from evoke_dist.actors.protocol import Deployment, StoreState
+from evoke_dist.actors.remote import remote_method
 from evoke_dist.errors import FolderInUseError, StoreError
 from evoke_dist.store import upkeep
 from evoke_dist.store.folder import Membership
@@ -27,7 +28,7 @@ class StoreActor:
         self._membership = Membership()
         self._syncing, self._rebalancing = threading.Lock(), threading.Lock()
 
-    @ray.method
+    @remote_method
     def sync(self, membership: Membership, nodes_on_host: int, secret: str) -> StoreState:
         """Opens the store if it is not open, and keeps the membership if it is newer."""
         with self._syncing:
@@ -47,7 +48,7 @@ class StoreActor:
         machine.return_free_memory()
         return StoreState(server.folder.store_id, server.address, self._membership, entries=self._journal.take())
 
-    @ray.method
+    @remote_method
     def rebalance(self, roster: Roster) -> bool:
         if (server := self._server) is None or not self._rebalancing.acquire(blocking=False):
             return False
@@ -58,7 +59,7 @@ class StoreActor:
         finally:
             self._rebalancing.release()
 
-    @ray.method
+    @remote_method
     def close(self) -> None:
         if self._server:
             self._server.close()

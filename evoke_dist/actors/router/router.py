@@ -10,6 +10,7 @@ import ray
 
 from evoke_dist.actors.engine_client import EngineClient
 from evoke_dist.actors.protocol import Deployment, Route
+from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
 from evoke_dist.actors.router.upkeep import Upkeep
@@ -53,43 +54,43 @@ class Router:
         for task in (self._reconcile, self._upkeep.step, self._tend_jobs):
             threading.Thread(target=self._repeat, args=(task,), name="evoke-router", daemon=True).start()
 
-    @ray.method
+    @remote_method
     def settings(self) -> Settings:
         return self._deployment.settings
 
-    @ray.method
+    @remote_method
     def access(self) -> Access:
         return self._deployment.access
 
-    @ray.method
+    @remote_method
     def node_id(self) -> str:
         return self._node_id
 
-    @ray.method
+    @remote_method
     def readiness(self) -> Progress | EvokeError | None:
         return self._fleet.readiness()
 
-    @ray.method
+    @remote_method
     def roster(self) -> Roster:
         return self._fleet.roster
 
-    @ray.method
+    @remote_method
     def route(self, session: Identity, avoid: str | None) -> Route | None:
         return self._routes.route(session, avoid)
 
-    @ray.method
+    @remote_method
     def unroute(self, session: Identity) -> None:
         self._routes.unroute(session)
 
-    @ray.method
+    @remote_method
     def record_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
         self._routes.record_abandoned(session, request_id, cause)
 
-    @ray.method
+    @remote_method
     def sessions(self, tenant: str) -> list[str]:
         return sorted(header.log.name for header in survey.live_logs(self._pool.members) if header.log.tenant == tenant)
 
-    @ray.method
+    @remote_method
     def info(self) -> ServiceInfo:
         self._reconcile()
         fleet, stores = self._fleet, survey.describe(self._pool.members)
@@ -108,50 +109,50 @@ class Router:
             inspection_address=self._listeners.address,
         )
 
-    @ray.method
+    @remote_method
     def metrics(self) -> bytes:
         return self._view.metrics()
 
-    @ray.method
+    @remote_method
     def listen(self, host: str, port: int) -> str:
         """Serves inspection at this address too."""
         return self._listeners.listen(host, port)
 
-    @ray.method
+    @remote_method
     def stop_listening(self, address: str) -> None:
         self._listeners.stop_listening(address)
 
-    @ray.method
+    @remote_method
     def upload_job_piece(self, job: JobKey, number: int, document: int, piece: str) -> None:
         self._jobs().upload(job, number, document, piece)
 
-    @ray.method
+    @remote_method
     def submit_job(self, spec: JobSpec) -> None:
         self._jobs().submit(spec)
 
-    @ray.method
+    @remote_method
     def job_statuses(self, tenant: str, ids: list[str] | None) -> list[JobStatus]:
         return self._jobs().statuses(tenant, ids)
 
-    @ray.method
+    @remote_method
     def job_results(self, job: JobKey) -> list[dict[str, Any]]:
         return self._jobs().results(job)
 
-    @ray.method
+    @remote_method
     def cancel_job(self, job: JobKey) -> None:
         self._jobs().cancel(job)
 
-    @ray.method
+    @remote_method
     def delete_job(self, job: JobKey) -> None:
         self._jobs().delete(job)
 
-    @ray.method
+    @remote_method
     def forget_absent_stores(self) -> None:
         """Stops waiting for the absent stores. Data that only they had is lost."""
         self._fleet.settle(tuple(self._fleet.roster.serving), log_copies=1)
         self._reconcile()
 
-    @ray.method
+    @remote_method
     def close(self) -> None:
         self._board.close()
         self._closing.set()
