@@ -51,10 +51,13 @@ class RemoteActor(Generic[Actor]):
 
     async def call_async(self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"]) -> T:
         with self._connected() as handle, _translating_errors(self._who):
-            answer: asyncio.Future[T] = asyncio.wrap_future(method(handle).future())
-            answer.add_done_callback(lambda done: done.exception())  # or asyncio would log a late error
+            reference = method(handle)
             async with asyncio.timeout(_ANSWER_SECONDS):
-                return await asyncio.shield(answer)  # Ray fails if it finds its future cancelled
+                # Ray Client learns the reference's id a round trip later, and `future()` would block until then.
+                if id_arrives := getattr(reference, "_id_future", None):
+                    await _shielded(id_arrives)
+                result: T = await _shielded(reference.future())
+                return result
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[ActorProxy[Actor]]:
@@ -72,6 +75,13 @@ class RemoteActor(Generic[Actor]):
                 raise
             except ConnectionError as error:
                 raise EvokeError("the connection to the cluster is lost: connect again") from error
+
+
+def _shielded(future: Future[T]) -> asyncio.Future[T]:
+    """Ray fails if it finds one of its futures cancelled."""
+    wrapped = asyncio.wrap_future(future)
+    wrapped.add_done_callback(lambda done: done.exception())  # or asyncio would log an error that came too late
+    return asyncio.shield(wrapped)
 
 
 def kill(actor: ActorProxy[Any]) -> None:

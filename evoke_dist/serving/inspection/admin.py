@@ -27,7 +27,7 @@ _KEYS_PER_CALL = 256
 class Admin(Methods):
     def Pin(self, target: pb.Target, pinned: bool = True) -> pb.Done:
         tenant, name = self._identity(target.session)
-        source = self.catalog.view((tenant, name)).transcript.named.get(target.source)
+        source = self.catalog.view((tenant, name)).transcript.source(target.source)
         self.cluster.call(calls.Pin(SessionOptions(name, tenant=tenant), target.source, pinned))
         self._log_event(tenant, name, "pinned" if pinned else "unpinned", target.source)
         return pb.Done(blocks=len(source.blocks) if source else 0)
@@ -40,9 +40,7 @@ class Admin(Methods):
         viewed = self.catalog.view((tenant, name))
         moved = self.cluster.call(calls.Evict(SessionOptions(name, tenant=tenant), target.source or None))
         if target.to_cold:
-            chosen = [
-                each for each in viewed.transcript.in_order() if target.source in ("", each.name) and not each.pinned
-            ]
+            chosen = [each for each in _targeted(viewed, target) if not each.pinned]
             moved = _blocks_in(viewed, chosen, "hot", "warm")
             _send_keys(viewed, chosen, not target.source, "CoolBlocks", store_pb2.Keys)
         self._log_event(tenant, name, "evicted", f"{format_count(moved, 'block')}, on request")
@@ -51,7 +49,7 @@ class Admin(Methods):
     def Prefetch(self, target: pb.Target) -> pb.Done:
         tenant, name = self._identity(target.session)
         viewed = self.catalog.view((tenant, name))
-        chosen = [each for each in viewed.transcript.in_order() if target.source in ("", each.name)]
+        chosen = _targeted(viewed, target)
         moved = _blocks_in(viewed, chosen, "cold")
         _send_keys(viewed, chosen, not target.source, "LocateBlocks", store_pb2.Wanted)
         if target.source:
@@ -118,6 +116,12 @@ class Admin(Methods):
     def _log_event(self, tenant: str, name: str, kind: str, message: str) -> None:
         with journal.request_context("", tenant, name):
             journal.log_event(kind, message)
+
+
+def _targeted(viewed: view.View, target: pb.Target) -> list[Message]:
+    """The source under any name that its file was typed as, or else the whole session."""
+    transcript = viewed.transcript
+    return list(filter(None, [transcript.source(target.source)])) if target.source else transcript.in_order()
 
 
 def _blocks_in(viewed: view.View, messages: list[Message], *tiers: str) -> int:
