@@ -11,6 +11,7 @@ BY_FILE := --dist loadfile --no-loadscope-reorder
 CAN_ISOLATE = $(shell [ $(WORKERS) != 0 ] && tests/isolated true 2>/dev/null && echo yes)
 ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(BIN)/python'
 
+SERVICE_TESTS := tests/actors/test_cluster.py tests/bench/quality/test_locomo.py
 GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 
 # The tests start hundreds of Python processes, and each would compile what it imports again.
@@ -32,7 +33,7 @@ demo: setup
 	$(BIN)/evoke demo
 
 test: setup
-	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) $(addprefix --ignore=,$(GPU_PATH_TESTS) tests/actors/test_cluster.py)
+	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) $(addprefix --ignore=,$(GPU_PATH_TESTS) $(SERVICE_TESTS))
 
 # Checks the GPU path without a GPU: compiles the Triton kernels for real ones, and runs the GPU command on the CPU.
 test-targets: setup
@@ -40,7 +41,7 @@ test-targets: setup
 
 # Three Ray nodes, inspection, tenants, limits and the docs' examples. Two of its tests need grpcurl and promtool.
 test-operations: setup
-	$(BIN)/pytest -q $(if $(CAN_ISOLATE),$(ISOLATED_WORKERS)) tests/operations tests/actors/test_cluster.py
+	$(BIN)/pytest -q $(if $(CAN_ISOLATE),$(ISOLATED_WORKERS)) tests/operations $(SERVICE_TESTS)
 
 # Builds a wheel, and installs it and the git repository outside the checkout.
 test-install: setup

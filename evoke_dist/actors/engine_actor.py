@@ -127,6 +127,11 @@ class EngineActor:
         gc.disable()  # collections during these imports would take a second, and find nothing
         try:
             # These are imported here because clients import this module too, and torch takes seconds to import.
+            from evoke_dist.model import hub
+
+            if settings.model:
+                hub.read_config(settings.model)  # so that a mistyped name is reported without that wait
+
             import torch
 
             from evoke_dist.engine.engine import Engine

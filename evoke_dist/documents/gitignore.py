@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from evoke_dist.documents.files import decode_file
 
@@ -48,7 +48,7 @@ class IgnoreRules:
 def _compile(lines: list[str]) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec  # imported late, so that commands start faster
 
-    valid = []
+    valid: list[Any] = []
     for line in lines:
         with contextlib.suppress(ValueError, re.error):  # git, too, passes over a line that is not a pattern
             valid += GitIgnoreSpec.from_lines([line]).patterns

@@ -17,7 +17,7 @@ def test_keys_equal_fixed_values_in_every_process(hash_seed):
     program = (
         "import numpy; from evoke_dist.blocks.keys import *;"
         f"space = {SPACE!r}; tokens = numpy.array([1, 2, 3]); first = space.block(NO_CONTEXT, tokens);"
-        "print(first.hex(), space.block(behind(NO_CONTEXT, first), tokens).hex())"
+        "print(first.hex(), space.block(extend_context(NO_CONTEXT, first), tokens).hex())"
     )
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": hash_seed})
     assert printed.decode().split() == [

@@ -45,9 +45,9 @@ def test_generate_sees_the_first_and_latest_tokens_at_their_places_in_the_cache(
         return_dict_in_generate=True,
     )
     assert cache.layers[0].keys.shape[2] == 16
-    logits, layers = oracle.extend_context([], prompt[0].tolist())
+    logits, layers = oracle.behind([], prompt[0].tolist())
     held = [[(keys[:, :, [at]], values[:, :, [at]]) for keys, values in layers] for at in range(prompt_tokens)]
     for given, token in zip(output.logits, output.sequences[0, prompt_tokens:].tolist(), strict=True):
         torch.testing.assert_close(given[0], logits, atol=1e-3, rtol=0)
-        logits, new = oracle.extend_context(held := held[:4] + held[4:][-12:], [token])
+        logits, new = oracle.behind(held := held[:4] + held[4:][-12:], [token])
         held.append(new)

@@ -1,9 +1,11 @@
 """Every policy with every codec."""
 
+import numpy as np
 import pytest
 import torch
 
 from evoke_dist.api.requests import CODECS
+from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.policies import POLICIES
 from tests import tiny
@@ -47,8 +49,23 @@ def test_the_budget_holds_memory_is_freed_and_the_right_things_are_kept(start, s
     assert torch.equal(*sampled)
 
 
+def test_a_quantized_block_that_is_saved_twice_restores_as_it_was_hot(start, monkeypatch):
+    rig, saves = start(dtype="bfloat16"), []
+    offer = rig.engine.store.offer
+    monkeypatch.setattr(rig.engine.store, "offer", lambda key, block: saves.append((key, block)) or offer(key, block))
+    (session := rig.session(budget=BUDGET, codec="int4")).add(tiny.text(1400))
+    pages, restored = rig.engine.pages, {}
+    lengths = {span.key: len(span) for span in session.inner.transcript.spans.values()}
+    saves = [(key, block) for key, block in saves if key in lengths]
+    for key, block in saves:
+        payload, table = memoryview(block)[HEADER_BYTES:], pages.of(np.arange(lengths[key], dtype=np.int32))
+        pages.copy_in(table, payload, 0 if len(payload) == pages.payload_bytes(table, 0) else 4)
+        restored.setdefault(key, set()).add(bytes(pages.copy_out(table)))
+    assert len(saves) > len(restored) == sum(map(len, restored.values()))
+
+
 @pytest.mark.parametrize("policy", BOUNDED)
-@pytest.mark.parametrize(("template", "budget"), [(tiny.CHATML, 150), (tiny.NO_PREAMBLE, 400)], ids=["least", "bare"])
+@pytest.mark.parametrize(("template", "budget"), [(tiny.CHATML, 150), (tiny.NO_PREAMBLE, 260)], ids=["least", "bare"])
 def test_the_budget_holds_through_long_messages_and_long_replies(start, tmp_path, policy, template, budget):
     rig = start(tiny.checkpoint(tmp_path / "model", template=template))
     session = rig.session(budget=budget, policy=policy)

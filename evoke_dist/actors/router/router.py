@@ -28,7 +28,7 @@ from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters
 from evoke_dist.telemetry.journal import Journal
 
-_ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.05
+_ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.2
 _JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
 _log = logging.getLogger(__name__)
 

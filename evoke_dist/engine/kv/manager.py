@@ -119,11 +119,12 @@ class KVManager:
     def _pack(self, part: Part) -> bytearray:
         assert part.key and part.slots is not None
         pages, table, bits = self.pages, self.pages.of(part.slots), CODECS[self.space.codec]
-        # Every token attends strongly to the sink, so it is never quantized.
-        if self.allocator.is_sink(part) or pages.payload_bytes(table, bits) >= pages.payload_bytes(table, 0):
+        # Every token attends strongly to the sink. A sealed block is rounded already, and a second time changes it.
+        is_exact = self.allocator.is_sink(part) or self._account.blocks[part.key].sealed
+        if is_exact or pages.payload_bytes(table, bits) >= pages.payload_bytes(table, 0):
             bits = 0
         payload = pages.copy_out(table, bits)
-        if bits and not self._account.blocks[part.key].sealed:
+        if bits:
             pages.copy_in(table, payload, bits)
         return pack(part.key, payload)
 
