@@ -118,8 +118,7 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
             place or None,
         )
 
-    measured = HttpMetrics(Guard(app, access), [*app.routes, *(route for api in apis for route in api.routes)])
-    return measured
+    return HttpMetrics(Guard(app, access), [*app.routes, *(route for api in apis for route in api.routes)])
 
 
 def _config(app: ASGIApp, access: Access) -> uvicorn.Config:

@@ -349,7 +349,7 @@ def test_draining_a_node_under_load_loses_no_block_and_fails_no_request(site):
 
     before, engine = stored_keys(site), sessions[0].info().engine
     node = next(node for node in printed("inspect", "cluster")["nodes"] if node["engines"][0]["name"] == engine)
-    assert "fits 3 nodes" in evoke("admin", "drain", node["host"], status=2).stderr
+    assert "matches 3 nodes" in evoke("admin", "drain", node["host"], status=2).stderr
     with ThreadPoolExecutor(4) as threads:
         talks = [threads.submit(talk, session) for session in sessions]
         try:

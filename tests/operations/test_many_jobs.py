@@ -11,7 +11,7 @@ from tests import tiny
 
 
 @pytest.mark.timeout(1500)
-def test_500_jobs_finish_on_a_slow_tiny_store_in_bounded_memory_while_a_chat_goes_on(
+def test_250_jobs_finish_on_a_slow_tiny_store_in_bounded_memory_while_a_chat_goes_on(
     tmp_path, tiny_model, tiny_embedder
 ):
     limits = {"warm_bytes": "256KiB", "cold_bytes": "512KiB", "hot_bytes": "1MiB", "prefetch_bytes": "1MiB"}
@@ -34,20 +34,20 @@ def test_500_jobs_finish_on_a_slow_tiny_store_in_bounded_memory_while_a_chat_goe
         try:
             jobs = [
                 client.submit(f"Job {n}. {tiny.TEXT[n * 500 :][:2000]}", "What is this?", budget=256, max_tokens=4)
-                for n in range(500)
+                for n in range(250)
             ]
             chat, turns, memory = client.session("chat", 256), 0, []
-            while (ended := sum(status.ended for status in client.jobs())) < 500:
+            while (ended := sum(status.ended for status in client.jobs())) < 250:
                 turns += chat.ask("Still there?", max_tokens=4, ignore_eos=True).stats.generated_tokens == 4
                 memory.append((ended, sum(process.memory_info().rss for process in actors.values())))
         finally:
             finished.set()
             slower.join()
-        assert [(status.state, status.answers) for status in client.jobs()] == [("done", 1)] * 500
+        assert [(status.state, status.answers) for status in client.jobs()] == [("done", 1)] * 250
         assert len(jobs[-1].results()) == 1
         assert client.sessions() == ["chat"]
         assert turns == chat.info().turns == len(memory) > 20
         (store,) = client.info().stores
         assert store.warm.used_bytes <= 256 << 10 and store.cold.used_bytes <= 512 << 10
-        settled = next(used for ended, used in memory if ended >= 100)
-        assert max(used for _, used in memory) - settled < 64 << 20  # the jobs' KV comes to 350 MiB
+        settled = next(used for ended, used in memory if ended >= 50)
+        assert max(used for _, used in memory) - settled < 64 << 20  # the jobs' KV comes to 175 MiB

@@ -61,7 +61,7 @@ def request_for(method, tenant, key):
 
 def test_these_are_all_the_routes(site):
     backend = site.client._service()
-    app = server._app(backend, Access(), {}, Defaults())._app
+    app = server._app(backend, Access(), {}, Defaults())._app._app  # inside the metrics and the guard
     app.openapi_url = "/openapi.json"
     assert set(app.openapi()["paths"]) == set(ROUTES)
 
