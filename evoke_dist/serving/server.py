@@ -118,7 +118,8 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
             place or None,
         )
 
-    return HttpMetrics(Guard(app, access), [*app.routes, *(route for api in apis for route in api.routes)])
+    measured = HttpMetrics(Guard(app, access), [*app.routes, *(route for api in apis for route in api.routes)])
+    return measured
 
 
 def _config(app: ASGIApp, access: Access) -> uvicorn.Config:
