@@ -151,7 +151,8 @@ class Engine:
             except CancelledError:
                 if is_new and resent and session.transcript.setup and request.id not in session.durable.outcomes:
                     self.open_sessions.close(identity)  # its client has gone, so nobody knows of this session
-                    await Offload(Lane.STORE, session.durable.log.delete)  # fails if a retry has taken it over
+                    # Nobody waits for this, so it stays out of the lane that commits use.
+                    await Offload(Lane.BULK, session.durable.log.delete)  # fails if a retry has taken it over
                 raise
             except (StoreError, UnavailableError, AccessError) as error:
                 if not isinstance(error, StoreFullError):  # the log may now hold more than this engine knows
