@@ -8,11 +8,15 @@ Tier = Literal["hot", "warm", "cold", "recomputed"]
 
 @dataclass(frozen=True)
 class Recalled:
-    """A block chosen for a question, and where its KV came from."""
+    """A block chosen for a question, its place in its source, and where its KV came from."""
 
     name: str | None
     text: str
     tier: Tier
+    section: str | None = None  # the headings or definitions that enclose it, the outermost first
+    page: int | None = None  # pages and lines count from 1, and are None where the format has none
+    first_line: int | None = None
+    last_line: int | None = None
 
 
 @dataclass(frozen=True)
