@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
+MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2 \
+	cross-encoder/ms-marco-MiniLM-L6-v2
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(wildcard protos/evoke_dist/transport/*.proto)
 
 # Each worker takes whole files, because the tests in a file share a cluster or a server. WORKERS=0 runs them in turn.

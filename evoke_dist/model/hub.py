@@ -12,6 +12,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError
 from evoke_dist.errors import ModelError
 
 _FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt", "model*.safetensors"]
+_SUBFOLDERS = "[!1]*/*"  # all but an embedder's 1_Pooling
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -30,7 +31,7 @@ def fetch(model: str, on_download: Callable[[], None] = lambda: None) -> Path:
     if folder is None or (_missing_file(folder) and not Path(model).expanduser().is_dir()):
         on_download()
         with _download_errors(model):
-            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES, ignore_patterns="*/*"))
+            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES, ignore_patterns=_SUBFOLDERS))
     if missing := _missing_file(folder):
         raise ModelError(f"model {model!r} has no {missing}")
     return folder
