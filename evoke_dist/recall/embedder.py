@@ -1,5 +1,6 @@
 """Sentence embeddings of unit length, with the pooling and the prefixes that the encoder was trained with."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from transformers import AutoModel
 
 from evoke_dist.documents.files import hash_files
 from evoke_dist.errors import ModelError
-from evoke_dist.model.hub import read_json
 from evoke_dist.recall.encoder import load_encoder
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -61,4 +61,4 @@ def _prefixes(folder: Path) -> tuple[str, str]:
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return json.loads(path.read_bytes()) if path.exists() else {}
