@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from evoke_dist.api.requests import Addition, Question, SessionOptions
+from evoke_dist.api.results import Added
 from evoke_dist.cli import display, options
+from evoke_dist.cli.citations import citation_lines
 from evoke_dist.cli.connecting import connected
 from evoke_dist.config import load_settings
 from evoke_dist.documents.folders import Contents, Reader
@@ -156,21 +158,19 @@ def note_if_new(name: str, stored: Sequence[str]) -> None:
 
 
 def sync_files(session: "Session", read: Sequence[tuple[Contents, bool]]) -> None:
-    """Makes the session match what was read. Removals come last, so that a failure loses nothing."""
+    """Makes the session match what was read."""
     plan = SyncPlan(session.files(), read)
-    for document in plan.additions.values():
-        _add_document(session, document)
-    for name in plan.removals:
-        session.remove(name)
+    plan.apply(lambda document: _add_document(session, document), session.remove)
     for note in plan.notes:
         display.note(note)
 
 
-def _add_document(session: "Session", document: Addition) -> None:
+def _add_document(session: "Session", document: Addition) -> Added:
     with display.progress_bar() as show:
         added = session.add(document.text, document.name, document.pinned, progress=show, file=document.file)
     reused = ", from the store" if not added.prefilled_tokens else ""
     display.note(f"Read {document.name or 'standard input'}: {added.tokens:,} tokens{reused}")
+    return added
 
 
 def _stream_answer(session: "Session", question: Question) -> None:
@@ -183,6 +183,8 @@ def _stream_answer(session: "Session", question: Question) -> None:
             display.write(piece)
     display.write("\n")
     if stream.reply:
+        for line in citation_lines(stream.reply.recalled):
+            display.note(line)
         display.note(display.summary(stream.reply))
 
 

@@ -11,7 +11,7 @@ from evoke_dist.documents.files import check_encoding
 
 Command = Callable[..., None]
 
-Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Text files or folders; - is standard input.")]
+Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Files or folders; - is standard input.")]
 Codec = Annotated[str | None, Option("--codec", metavar="NAME", help="How blocks are stored: raw, int8 or int4.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A Hugging Face model id, or a folder.")]
 DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, bfloat16 or float16.")]

@@ -1,16 +1,33 @@
 """A session, and a reply that is being streamed."""
 
+import logging
+import os
 import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from evoke_dist.actors.service import Service
-from evoke_dist.api.requests import DEFAULT_TENANT, Addition, Question, SessionOptions, SourceFile, check_text
+from evoke_dist.api.requests import (
+    DEFAULT_TENANT,
+    Addition,
+    Question,
+    SessionOptions,
+    SourceFile,
+    check_name,
+    check_text,
+)
 from evoke_dist.api.results import Added, Event, Progress, Reply, SessionInfo
+from evoke_dist.documents.files import check_encoding
+from evoke_dist.documents.folders import Reader
+from evoke_dist.documents.sync import SyncPlan
 from evoke_dist.engine import calls
+from evoke_dist.errors import InputError
 
 T = TypeVar("T")
 OnProgress = Callable[[Progress], None]
+
+_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -32,6 +49,36 @@ class Session:
     ) -> Added:
         """Adds a document, replacing any of the same name. With a `role`, the text is a turn of the conversation."""
         return self._call(calls.Add(self._options, Addition(text, name, bool(pinned), priority, role, file)), progress)
+
+    def add_file(
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        pinned: bool = False,
+        priority: float = 1.0,
+        *,
+        encoding: str | None = None,
+        gitignore: bool = True,
+        progress: OnProgress | None = None,
+    ) -> Added:
+        """Adds a file, or the files in a folder, as `evoke ask` reads them. The result counts all of them.
+
+        Adding a folder again makes the session match it. `name` takes the place of `path` in the sources' names.
+        """
+        if not isinstance(path, str | os.PathLike) or path == "":  # an empty path would mean the working directory
+            raise InputError(f"path must name a file or a folder, not {path!r:.80}")
+        if name is not None:
+            check_name(name, "the source's name")
+        contents = Reader(_log.warning, check_encoding(encoding), gitignore).read(Path(os.path.expanduser(path)))
+        plan = SyncPlan(self.files(), [(contents, pinned)], name)
+        added = plan.apply(
+            lambda each: self.add(each.text, each.name, each.pinned, priority, progress=progress, file=each.file),
+            self.remove,
+        )
+        for note in plan.notes:
+            _log.info(note)
+        context_tokens = self.info().context_tokens if plan.removals else added[-1].context_tokens
+        return Added(sum(each.tokens for each in added), sum(each.prefilled_tokens for each in added), context_tokens)
 
     def remove(self, name: str) -> None:
         """Removes the named source, so that no later question attends to it."""

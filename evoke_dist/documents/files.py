@@ -1,4 +1,4 @@
-"""Reads users' text files in any common encoding, and hashes weight files."""
+"""Turns users' files into text: PDFs, Word documents, and text in any common encoding. Also hashes weight files."""
 
 import codecs
 import contextlib
@@ -12,12 +12,13 @@ from pathlib import Path
 import xxhash
 
 from evoke_dist.api import limits
+from evoke_dist.documents.formats import pdf, word
 from evoke_dist.errors import InputError
 
 OnNote = Callable[[str], None]
 
 _HEAD_BYTES = 1 << 16
-_FORMATS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document"}
+_PACKED = (pdf.SIGNATURE, word.SIGNATURE, word.OLD_SIGNATURE)
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE's begins like the first
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _NON_ASCII_WORD = re.compile(rb"(?<!\w)\w*+[\x80-\xff][\w\x40-\xff]*")
@@ -28,6 +29,17 @@ _GUESSED = (
     *("iso8859-5", "gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
 )
 _log = logging.getLogger(__name__)
+
+
+def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:
+    """The text of a file in any supported format, which its first bytes tell. Errors refer to the file as `name`."""
+    _check_size(data, name, limits.TEXT_BYTES, limits.FILES_BYTES)
+    return _decode_document(data, name, check_encoding(encoding))[0]
+
+
+def read_document(path: Path, encoding: str | None) -> tuple[str, str | None]:
+    """Like `decode_document`, and also returns any remark on how the file was read."""
+    return _decode_document(_read_bytes(path, limits.TEXT_BYTES, limits.FILES_BYTES), path_name(path), encoding)
 
 
 def read_text(
@@ -47,8 +59,26 @@ def read_text(
 
 
 def decode_file(path: Path, encoding: str | None, limit_bytes: int = limits.TEXT_BYTES) -> tuple[str, str | None]:
-    """Returns the text, and any remark on its encoding. `encoding` applies unless the file is UTF-8 or has a BOM."""
-    data, name, remark = _read_bytes(path, limit_bytes), path_name(path), None
+    """Returns a plain text file's text, and any remark on its encoding."""
+    if (data := _read_bytes(path, limit_bytes, limit_bytes)).startswith(_PACKED):
+        kind = "a PDF" if data.startswith(pdf.SIGNATURE) else "a zip archive or an Office document"
+        raise InputError(f"{path_name(path)} is {kind}, not text: convert it first")
+    return _decode_text(data, path_name(path), encoding)
+
+
+def _decode_document(data: bytes, name: str, encoding: str | None) -> tuple[str, str | None]:
+    if not data.startswith(_PACKED):
+        return _decode_text(data, name, encoding)
+    text, remark = (
+        pdf.to_markdown(data, name) if data.startswith(pdf.SIGNATURE) else (word.to_markdown(data, name), None)
+    )
+    limits.check_bytes(f"the text in {name}", len(text.encode()), limits.TEXT_BYTES)
+    return text, remark
+
+
+def _decode_text(data: bytes, name: str, encoding: str | None) -> tuple[str, str | None]:
+    """`encoding` applies unless the data is UTF-8 or has a BOM."""
+    remark = None
     if _is_utf8(data):
         if encoding and not data.isascii() and not codecs.lookup(encoding).name.startswith("utf-8"):
             remark = f"Read as UTF-8, not {encoding}, being valid UTF-8"
@@ -102,23 +132,33 @@ def hash_files(paths: Iterable[Path]) -> str:
     return hashed.hexdigest()
 
 
-def _read_bytes(path: Path, limit_bytes: int) -> bytes:
+def _read_bytes(path: Path, limit_bytes: int, packed_limit_bytes: int) -> bytes:
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            data = head = file.read(_HEAD_BYTES)
-            width = 1 + _is_wide(head)
-            while len(data) <= limit_bytes * width and (more := file.read(max(len(data), _HEAD_BYTES))):
+            data = file.read(_HEAD_BYTES)
+            most_bytes = packed_limit_bytes if data.startswith(_PACKED) else limit_bytes * (1 + _is_wide(data))
+            while len(data) <= most_bytes and (more := file.read(max(len(data), _HEAD_BYTES))):
                 data += more
     except (OSError, ValueError) as error:
         raise cannot_read(path, error) from None
-    for signature, kind in _FORMATS.items():
-        if head.startswith(signature):
-            raise InputError(f"{path_name(path)} is {kind}, not text: convert it first")
+    _check_size(data, path_name(path), limit_bytes, packed_limit_bytes)
+    return data
+
+
+def _check_size(data: bytes, name: str, limit_bytes: int, packed_limit_bytes: int) -> None:
+    """A PDF or a Word document has a limit of its own, since most of it is often pictures."""
+    head = data[:_HEAD_BYTES]
+    if head.startswith(_PACKED):
+        # A large archive is reported as an archive, so that its folder can be read without it.
+        if len(data) > packed_limit_bytes and not head.startswith(pdf.SIGNATURE) and b"word/" not in head:
+            raise InputError(f"{name} is an archive or an Office file, not text: convert it first")
+        limits.check_bytes(name, len(data), packed_limit_bytes)
+        return
+    width = 1 + _is_wide(head)
     # A large binary file is reported as binary, so that its folder can be read without it.
     if len(data) > limit_bytes and (b"\0" if width == 1 else bytes(8)) in head.strip(b"\0"):
-        raise InputError(f"{path_name(path)} is not a text file: it has NUL characters")
-    limits.check_bytes(path_name(path), len(data) // width, limit_bytes)
-    return data
+        raise InputError(f"{name} is not a text file: it has NUL characters")
+    limits.check_bytes(name, len(data) // width, limit_bytes)
 
 
 def _is_wide(data: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Reads the text files that a path names: one file, or those in a folder."""
+"""Reads the documents that a path names: one file, or those in a folder."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from evoke_dist.api import limits
-from evoke_dist.documents.files import OnNote, cannot_read, decode_file, path_name, read_text
+from evoke_dist.documents.files import OnNote, cannot_read, path_name, read_document
 from evoke_dist.documents.gitignore import IgnoreRules
 from evoke_dist.errors import InputError, TooLargeError
 
@@ -39,11 +39,11 @@ class Reader:
     def read(self, path: Path) -> Contents:
         """In a folder, a file that cannot be used gets a note instead of an error. Notes of one kind share a line."""
         if not os.path.isdir(path):
-            return Contents(path, False, {path: read_text(path, encoding=self.encoding, on_note=self.on_note)})
+            return Contents(path, False, {path: self._read_file(path)})
         contents, notes, size_bytes = Contents(path, True), defaultdict[str, list[Path]](list), 0
         for file in self._walk(contents, notes):
             try:
-                text, remark = decode_file(file, self.encoding)
+                text, remark = read_document(file, self.encoding)
             except TooLargeError:
                 raise
             except InputError as error:
@@ -61,6 +61,14 @@ class Reader:
             if paths:
                 self.on_note(f"{remark}: {list_some([path_name(each) for each in paths])}")
         return contents
+
+    def _read_file(self, path: Path) -> str:
+        text, remark = read_document(path, self.encoding)
+        if not text.strip():
+            raise InputError(f"{path_name(path)} is empty")
+        if remark:
+            self.on_note(f"{remark}: {path_name(path)}")
+        return text
 
     def _walk(self, contents: Contents, notes: dict[str, list[Path]]) -> Iterator[Path]:
         """Yields each file once, in order of name. Links come last, so that a file keeps its own name."""

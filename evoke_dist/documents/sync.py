@@ -7,18 +7,25 @@ import dataclasses
 import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from evoke_dist.api.requests import Addition, SourceFile, text_digest
+from evoke_dist.api.results import Added
 from evoke_dist.documents.files import path_name
 from evoke_dist.documents.folders import Contents, list_some
 
 
 class SyncPlan:
-    """`sources` are the session's, by name. Each of `read` comes with whether it is to be pinned."""
+    """`sources` are the session's, by name. Each of `read` comes with whether it is to be pinned.
 
-    def __init__(self, sources: Mapping[str, SourceFile], read: Sequence[tuple[Contents, bool]]) -> None:
+    `given_name` takes the place of the path that was read in the sources' names. Sources named otherwise are kept.
+    """
+
+    def __init__(
+        self, sources: Mapping[str, SourceFile], read: Sequence[tuple[Contents, bool]], given_name: str | None = None
+    ) -> None:
+        self._given_name = given_name
         self.additions: dict[str, Addition] = {}  # by real path
         self.removals: dict[str, None] = {}  # names, in order
         self.notes: list[str] = []
@@ -39,13 +46,20 @@ class SyncPlan:
             if contents.is_folder:
                 self._remove_missing(contents, count)
 
+    def apply(self, add: Callable[[Addition], Added], remove: Callable[[str], None]) -> list[Added]:
+        """Removals come last, so that a failure loses nothing."""
+        added = [add(document) for document in self.additions.values()]
+        for name in self.removals:
+            remove(name)
+        return added
+
     def _add(self, contents: Contents, path: Path, pinned: bool) -> str:
         """Returns whether the file is new, changed or unchanged, or "" if it adds no source."""
         if (text := contents.texts.get(contents.links.get(path, path))) is None:
             return ""
         typed, real, digest = path_name(path), self._real(str(path)), text_digest(text)
         if typed == "-":
-            self.additions[f"-{len(self.additions)}"] = Addition(text, None, pinned)
+            self.additions[f"-{len(self.additions)}"] = Addition(text, self._given_name, pinned)
             return ""
         file = SourceFile(digest, _absolute(path), _absolute(contents.path) if contents.is_folder else None)
         if earlier := self.additions.get(real):
@@ -53,12 +67,22 @@ class SyncPlan:
             file = _merged(earlier.file if earlier.file.folder else file, [earlier.file], [typed])
             self.additions[real] = dataclasses.replace(earlier, pinned=pinned or earlier.pinned, file=file)
             return ""
-        stored = self._stored_names(path, real, digest)
-        name, olds = stored[0] if stored else self._free_name(typed, real), [self._sources[each] for each in stored]
+        if self._given_name is None:
+            stored = self._stored_names(path, real, digest)
+            name = stored[0] if stored else self._free_name(typed, real)
+        else:
+            name = typed = self._named(contents, path)
+            stored = [name] if name in self._sources else []
+        olds = [self._sources[each] for each in stored]
         self._taken[name] = None
         self.removals |= dict.fromkeys(stored[1:])
         self.additions[real] = Addition(text, name, pinned, file=_merged(file, olds, [*stored[1:], typed]))
         return "new" if not olds else "unchanged" if olds[0].digest == digest else "changed"
+
+    def _named(self, contents: Contents, path: Path) -> str:
+        assert self._given_name is not None
+        inside = path_name(path.relative_to(contents.path))
+        return f"{self._given_name.rstrip('/')}/{inside}" if contents.is_folder else self._given_name
 
     def _stored_names(self, path: Path, real: str, digest: str) -> list[str]:
         """The sources that hold this file. An untracked one may have been typed anywhere, so its text must match."""
@@ -83,6 +107,8 @@ class SyncPlan:
         root, removed, doubtful = self._real(str(contents.path)), [], []
         for name, source in self._sources.items():
             if name in self._taken or name in self.removals:
+                continue
+            if self._given_name is not None and not name.startswith(f"{self._given_name.rstrip('/')}/"):
                 continue
             if not source.path:
                 if "\0" not in name and self._inside(root, os.fsencode(name)) and "/" in name:

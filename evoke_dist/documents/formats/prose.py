@@ -17,7 +17,8 @@ _SPEAKER = re.compile(r"(?:[\[(][^\n]{1,30}?[\])] ?)?[^\W\d_][\w .'-]{0,30}[:\uf
 _MIN_UTTERANCES = 3
 
 
-def sections(text: str) -> list[Section]:
+def sections(text: str, plain_titles: bool = True) -> list[Section]:
+    """With `plain_titles`, a short line that stands alone is taken for a heading."""
     lines = text.split("\n")
     starts = [min(start, len(text)) for start in itertools.accumulate((len(line) + 1 for line in lines), initial=0)]
     tokens = _parser().parse(text.replace("\r", " "))
@@ -43,7 +44,7 @@ def sections(text: str) -> list[Section]:
                     spoken = [at for at in spoken if at != first]
                 for at, until in itertools.pairwise([*spoken, last]):
                     found.append(Section(starts[at], starts[at] + 1, starts[until], whole=True))
-            elif is_title and last == first + 1:
+            elif plain_titles and is_title and last == first + 1:
                 headings.append((_PLAIN_LEVEL, start, end, lines[first].strip()))
     return sorted([*_under(headings, len(text)), *found], key=lambda section: (section.start, -section.end))
 

@@ -1,0 +1,53 @@
+"""`Session.add_file`, on an engine in the test's own process."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from evoke_dist.client.session import Session
+from evoke_dist.errors import InputError
+from tests.documents.samples import pdf
+
+
+@pytest.fixture
+def session(rig, tmp_path, monkeypatch):
+    (tmp_path / "here/d").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    Path("d/a.txt").write_text("The first note.")
+    Path("d/b.pdf").write_bytes(pdf([(10, "The second note.")]))
+    rig.session("s")
+    service = SimpleNamespace(call=lambda call, _: rig.engine.submit(call, lambda _: None).result())
+    return Session(lambda: service, "s")
+
+
+def test_a_file_is_one_source_however_its_path_is_written(session):
+    added = session.add_file("d/b.pdf")
+    assert session.add_file(Path("d/b.pdf").absolute()).context_tokens == added.context_tokens >= added.tokens > 0
+    assert {name: file.path for name, file in session.files().items()} == {"d/b.pdf": bytes(Path("d/b.pdf").absolute())}
+
+
+@pytest.mark.parametrize("name", [None, "notes"])
+def test_adding_a_folder_again_makes_the_session_match_it(session, name):
+    session.add_file("d", name)
+    assert session.info().sources == [f"{name or 'd'}/a.txt", f"{name or 'd'}/b.pdf"]
+    Path("d/a.txt").unlink()
+    assert session.add_file("d", name).context_tokens == session.info().context_tokens
+    assert session.info().sources == [f"{name or 'd'}/b.pdf"]
+
+
+def test_a_file_that_is_added_under_two_names_is_two_sources(session, rig):
+    session.add_file("d/a.txt", "old", pinned=True, priority=2)
+    Path("d/a.txt").write_text("A newer note.")
+    session.add_file("d/a.txt", "new")
+    named = rig.session("s").inner.transcript.named
+    assert {name: (each.text, each.pinned, each.priority) for name, each in named.items()} == {
+        "old": ("The first note.", True, 2),
+        "new": ("A newer note.", False, 1),
+    }
+
+
+@pytest.mark.parametrize(("path", "cause"), [("", "must name a file"), (None, "must name"), ("gone", "cannot read")])
+def test_a_wrong_path_is_refused(session, path, cause):
+    with pytest.raises(InputError, match=cause):
+        session.add_file(path)
