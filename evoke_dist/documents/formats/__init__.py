@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from evoke_dist.documents.formats import code, html, markdown, prose, records, tables
+from evoke_dist.documents.formats import code, html, markdown, pdf, prose, records, tables
 from evoke_dist.documents.outline import PAGE_BREAK, Outline, Section
 
 _HTML = (".html", ".htm", ".xhtml")
@@ -25,9 +25,10 @@ def find_outline(text: str, name: str | None) -> Outline:
         return Outline(_in_order(records.json_sections(text)))
     if suffix in (".jsonl", ".ndjson"):
         return Outline(_in_order(records.json_lines_sections(text)))
-    converted = suffix in (*_HTML, ".docx", ".pdf")
+    is_pdf = suffix == ".pdf" or (not suffix and pdf.BETWEEN_PAGES in text)  # one that was piped, or renamed
+    converted = is_pdf or suffix in (*_HTML, ".docx")
     found = prose.sections(text, plain_titles=not (converted and markdown.has_heading(text)))
-    if suffix == ".pdf":
+    if is_pdf:
         return Outline(_in_order([*found, *_page_starts(text)]), first_line=None, first_page=1)
     return Outline(tuple(found), first_line=None if converted else 1)
 

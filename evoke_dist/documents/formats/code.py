@@ -26,20 +26,19 @@ GRAMMARS = {
         ("c", "language", ".c"),
         ("cpp", "language", ".h .cc .cpp .cxx .hh .hpp .hxx .cu .cuh"),
         ("c_sharp", "language", ".cs"),
-        ("ruby", "language", ".rb"),
     )
     for suffix in suffixes.split()
 }
 
 # The types of the nodes, in all the grammars together.
 _WHOLE = {
-    *("function_definition", "function_declaration", "generator_function_declaration", "function_item", "method"),
-    *("method_definition", "method_declaration", "singleton_method", "constructor_declaration", "macro_definition"),
+    *("function_definition", "function_declaration", "generator_function_declaration", "function_item"),
+    *("method_definition", "method_declaration", "constructor_declaration", "macro_definition"),
     *("preproc_function_def", "type_alias_declaration", "type_definition", "type_spec", "struct_item", "enum_item"),
 }
 _CLASSES = {
     *("class_definition", "class_declaration", "abstract_class_declaration", "interface_declaration", "class"),
-    *("enum_declaration", "record_declaration", "struct_declaration", "class_specifier", "struct_specifier", "module"),
+    *("enum_declaration", "record_declaration", "struct_declaration", "class_specifier", "struct_specifier"),
     *("enum_specifier", "union_specifier", "namespace_definition", "namespace_declaration", "internal_module"),
     *("impl_item", "trait_item", "mod_item"),
 }
@@ -49,10 +48,12 @@ _WRAPPERS = {  # their last child is the definition
 }
 _BINDINGS = {"variable_declarator", "assignment_expression", "pair", "field_definition", "public_field_definition"}
 _FUNCTION_VALUES = {"arrow_function", "function_expression", "generator_function"}
-_PREAMBLES = {"comment", "line_comment", "block_comment", "attribute_item", "decorator"}
+_PREAMBLES = {"comment", "line_comment", "block_comment", "documentation_comment", "attribute_item", "decorator"}
 
 _NOT_ASCII = re.compile(r"[^\x01-\x7f]")
 _NEXT_LINE = re.compile(r"[ \t\r]*+\n?[ \t]*+")
+_INDENT = re.compile(r"\n(?:[ \t\r\f]|\\\r?\n)*+")
+_MAX_PYTHON_INDENTS = 300  # its grammar overflows a buffer, and crashes the process, at a few hundred nested blocks
 _MAX_PARSED_CHARACTERS = 4 << 20  # a syntax tree takes fifty times the memory of its text
 _MAX_UNDIVIDED_CHARACTERS = 2500  # the definitions inside a longer function get sections too
 _MAX_DEPTH = 16
@@ -60,6 +61,8 @@ _MAX_NAME_CHARACTERS = 120
 
 
 def sections(text: str, suffix: str) -> list[Section]:
+    if GRAMMARS[suffix] == GRAMMARS[".py"] and len({each[0] for each in _INDENT.finditer(text)}) > _MAX_PYTHON_INDENTS:
+        return []
     found, enclosing = list[Section](), list[Section]()
     preamble_start = preamble_end = taken_until = 0
     tree = _parse(text, suffix)
@@ -123,7 +126,7 @@ def _signature_end(text: str, start: int, body: "Node | None") -> int:
 
 
 def _comments_before(body: "Node") -> Iterator["Node"]:
-    """The grammars of Python and Ruby put a body's first comments before it. The last one comes first."""
+    """Python's grammar puts a body's first comments before it. The last one comes first."""
     siblings = body.parent.children if body.parent else []
     for node in reversed([each for each in siblings if each.end_byte <= body.start_byte and each != body]):
         if node.type != "comment":

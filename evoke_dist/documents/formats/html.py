@@ -141,7 +141,8 @@ class _Writer:
             if tag == "tr" or not rows:
                 rows.append([])
             if tag != "tr":
-                rows[-1].append(_Cell(*(min(_number(attributes, key), _MAX_SPAN) for key in ("colspan", "rowspan"))))
+                width, height = (min(_number(attributes, key), _MAX_SPAN) for key in ("colspan", "rowspan"))
+                rows[-1].append(_Cell(width, height))
                 self._blocks = rows[-1][-1].blocks
 
     def _end_paragraph(self) -> None:

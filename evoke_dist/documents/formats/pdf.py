@@ -17,6 +17,7 @@ from evoke_dist.documents.outline import PAGE_BREAK
 from evoke_dist.errors import InputError
 
 SIGNATURE = b"%PDF-"
+BETWEEN_PAGES = f"\n{PAGE_BREAK}\n\n"
 
 _PDFIUM_LOCK = threading.Lock()  # PDFium is not thread-safe
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\xad\ufffe\uffff]")  # PDFium writes a line's last hyphen as one of these
@@ -51,7 +52,7 @@ def to_markdown(data: bytes, name: str) -> tuple[str, str | None]:
         if size > body_points * _HEADING_SIZE_RATIO or (size >= body_points and bold and not body_bold)
     ]
     levels = {style: level for level, style in enumerate(marked, 1)}
-    text = f"\n{PAGE_BREAK}\n\n".join("\n\n".join(_paragraphs(page, levels)) for page in pages)
+    text = BETWEEN_PAGES.join("\n\n".join(_paragraphs(page, levels)) for page in pages)
     return f"{text}\n", "Left out the pages that are scans, with no text" if scans else None
 
 

@@ -110,7 +110,6 @@ def test_json_with_comments_or_without_its_end_keeps_its_records():
         ("a.java", "public class Shop {", "/** Café. */\n    @Override int pay() { return 1; }", "}"),
         ("a.cpp", "class Shop : Base {", "// Café.\n    template <class T> T& pay() { return t; }", "};"),
         ("a.cs", "class Shop {", "/// Café.\n    [Fact] int pay() { return 1; }", "}"),
-        ("a.rb", "class Shop < Base", "# Café.\n    def pay(a)\n      1\n    end", "end"),
         ("a.go", "", "// Café.\n// More.\nfunc (s *Shop) pay() int { return 1 }", ""),
         ("a.c", "", "/* Café. */\nstatic char *pay(int a) { return 0; }", ""),
     ],
@@ -128,6 +127,11 @@ def test_only_the_comments_directly_above_belong_to_a_definition():
     assert wholes(text, "a.py") == [("a", "def a(): pass"), ("B", "class B:\n    y = 2")]
 
 
+@pytest.mark.parametrize("depth", [290, 600])
+def test_deeply_nested_python_does_not_crash_the_process(depth):
+    outline("".join(f"{' ' * level}if x:\n" for level in range(depth)) + " " * depth + 'f"{' * 300, "a.py")
+
+
 PIECES = [
     *'{}[](),:;"\\\n\r\t\f\0#é😀 ',
     *("a", "1", "//", "/*", "*/", "def f():", "class A", "fn f()", "int f()", "function f()", "\n    ", "end", "@d\n"),
@@ -135,7 +139,7 @@ PIECES = [
 ]
 
 
-@pytest.mark.parametrize("suffix", ["html", "csv", "json", "jsonl", "pdf", "py", "ts", "rs", "cpp", "rb", "go"])
+@pytest.mark.parametrize("suffix", ["html", "csv", "json", "jsonl", "pdf", "py", "ts", "rs", "cpp", "go"])
 @settings(deadline=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=60).map("".join))
 def test_malformed_text_has_a_valid_outline(suffix, text):

@@ -27,7 +27,7 @@ def test_a_pdf_has_pages_headings_and_paragraphs():
         "## Pets\n\nOne cat is allowed in the flat.",
     ]
     outline = find_outline(text, "LEASE.PDF")
-    assert (outline.first_page, outline.first_line) == (1, None)
+    assert (outline.first_page, outline.first_line) == (1, None) and find_outline(text, None) == outline
     assert [section.title for section in outline.sections if section.title] == ["Lease", "Rent", "Pets"]
 
 
