@@ -3,6 +3,7 @@
 import itertools
 import json
 import pkgutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -149,13 +150,36 @@ def locomo(
     display.note(f"Wrote {output / 'results.json'} and {output / 'quality.png'}")
 
 
+@app.command()
+def qa(
+    path: Annotated[Path, Argument(help="A question set's JSON file, or a folder of such files.")],
+    model: Model = ANSWERING_MODEL,
+    budget: Count = 1024,
+    sets: Annotated[list[str] | None, Option("--set", metavar="NAME", help="Use only this set. Repeatable.")] = None,
+    questions: Annotated[int | None, Option(min=1, help="Sample this many questions from each set.")] = None,
+    documents: Annotated[int | None, Option(min=1, help="Sample this many documents, and ask only about them.")] = None,
+    seed: Annotated[int, Option(help="The seed for sampling.")] = 0,
+    evidence_only: Annotated[
+        bool, Option("--evidence-only", help="Score what is found, and write no replies.")
+    ] = False,
+    data_dir: Annotated[Path | None, Option(metavar="DIR", help="Keep the documents' KV here for later runs.")] = None,
+    answers: Annotated[Path | None, Option(metavar="FILE", help="Write every answer here, as JSON lines.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare answers about real documents with those of a retrieval pipeline."""
+    from evoke_dist.bench.quality.qa import Choices
+
+    choices = Choices(model, budget, sets or (), questions, documents, seed, evidence_only, data_dir, answers)
+    _run("quality.qa:run", as_json, path, choices, lambda part: print(_as_text(part), file=sys.stderr, flush=True))
+
+
 @app.command("all")
 def everything(
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     locomo_path: Annotated[Path | None, Option("--locomo", metavar="PATH", help="Needed for `prefetch`.")] = None,
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
 ) -> None:
-    """Run every benchmark except `locomo` with its defaults, and write the tables and plots into a Markdown page."""
+    """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat]
     standalone += [search, listing, read, share, transfer, recall]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
@@ -177,12 +201,12 @@ def _run(function: str, as_json: bool, *arguments: object) -> Report:
     """Runs `module:function` from evoke_dist.bench with a progress bar, and prints its report."""
     with display.progress_bar() as show:
         report: Report = pkgutil.resolve_name(f"evoke_dist.bench.{function}")(*arguments, show)
-    if as_json:
-        print(json.dumps(report.as_json()))
-        return report
-    print(report.title)
-    for columns, rows in itertools.groupby(report.rows, tuple):
-        print(tables.table(columns, (list(row.values()) for row in rows)))
-    for bar in report.bars:
-        print(f"{bar.name}: {bar.value:.4g} ({bar.verdict})")
+    print(json.dumps(report.as_json()) if as_json else _as_text(report))
     return report
+
+
+def _as_text(report: Report) -> str:
+    lines = [report.title]
+    for columns, rows in itertools.groupby(report.rows, tuple):
+        lines.append(tables.table(columns, (list(row.values()) for row in rows)))
+    return "\n".join(lines + [f"{bar.name}: {bar.value:.4g} ({bar.verdict})" for bar in report.bars])
