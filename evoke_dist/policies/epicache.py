@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evoke_dist.blocks.summary import Summary, take_fitting
+from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.policies.interface import Episode, Folding, Scores, TokenPolicy, check_range
 
 _WINDOW_BLOCKS = 4
+_PROMPT_WINDOWS = 4  # the fewest that the authors use
 _FLOOR = 0.25  # the smallest share for a layer, as a fraction of the mean share
 
 
@@ -18,10 +19,12 @@ _FLOOR = 0.25  # the smallest share for a layer, as a fraction of the mean share
 class EpiCachePolicy(TokenPolicy):
     episode_count: int = 4
     alpha: float = 1.1  # how strongly sensitive layers are favoured; 0 gives all layers the same share
+    prompt_chunks: int = 4  # the longest scoring prompt, in chunks; it is prefilled again after every chunk
 
     def __post_init__(self) -> None:
         check_range(self, "episode_count", 1, 64)
         check_range(self, "alpha", 0, 16)
+        check_range(self, "prompt_chunks", 1, 64)
 
     def folding(self, room_tokens: int) -> Folding:
         tokens = min(max(room_tokens // 6, BLOCK_TOKENS), 1024)
@@ -50,10 +53,15 @@ class EpiCachePolicy(TokenPolicy):
         start = {"init": np.array(centroids), "n_init": 1} if len(centroids) else {"n_init": 10}
         with warnings.catch_warnings(action="ignore"):  # k-means warns if it has too few distinct points
             found = KMeans(self.episode_count, random_state=0, **start).fit(points).cluster_centers_
+        found /= np.linalg.norm(found, axis=1, keepdims=True).clip(1e-6)
+        closeness, window_of = found @ windows.T, np.arange(len(blocks)) // _WINDOW_BLOCKS  # [episodes, windows]
         episodes = []
-        for centroid in found / np.linalg.norm(found, axis=1, keepdims=True).clip(1e-6):
-            nearest = np.lexsort((-embedded @ centroid, -np.repeat(windows @ centroid, _WINDOW_BLOCKS)[: len(blocks)]))
-            prompt = take_fitting((blocks[at] for at in nearest), prompt_tokens)
+        for number, (centroid, near) in enumerate(zip(found, closeness, strict=True)):
+            is_own = closeness.argmax(axis=0) == number
+            ranks = np.argsort(np.lexsort((-near, ~is_own)))[window_of]  # of each block's window, own windows first
+            central = (blocks[at] for at in np.flatnonzero(ranks < min(_PROMPT_WINDOWS, is_own.sum())))
+            tokens = min(max(count_tokens(central), prompt_tokens), self.prompt_chunks * prompt_tokens)
+            prompt = take_fitting((blocks[at] for at in np.lexsort((-embedded @ centroid, ranks))), tokens)
             episodes.append(Episode(centroid, sorted(prompt, key=lambda block: block.id)))
         return episodes
 

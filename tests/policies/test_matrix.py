@@ -105,9 +105,9 @@ def test_full_ends_at_the_window_and_the_session_can_go_on_under_another_policy(
 def test_caches_take_new_turns_in_forget_removed_text_and_are_rebuilt_when_lost(start, sampled, policy):
     rig = start()
     session = rig.session(budget=400, policy=policy)
-    session.add(tiny.text(2500), "kept")
+    whole = session.add(tiny.text(2500), "kept").prefilled_tokens
     folded = session.inner.transcript.folded
-    assert session.add(tiny.text(200, start=1), "gone").prefilled_tokens < 2500
+    assert session.add(tiny.text(200, start=1), "gone").prefilled_tokens < whole / 5
     assert session.inner.transcript.folded.through > folded.through
     with pytest.raises(InputError, match="cannot limit"):
         session.ask(QUESTION, sources=("kept",))

@@ -154,16 +154,19 @@ class ChunkedEviction:
         place: tuple[int, int],
     ) -> bool:
         """Returns False if the old cache is lost. `place` is the episode's number and their count, for progress."""
-        kv, total, prompt = self._kv, sum(map(count_tokens, new)), joined(episode.prompt)
+        kv, total = self._kv, sum(map(count_tokens, new))
+        piece_tokens = self._room - self.shape.cache_tokens - self.shape.chunk_tokens
+        pieces = chunks(parts(episode.prompt, Origin.FRESH), piece_tokens)
+        prompt = [joined([part.span for part in piece]) for piece in pieces]
         with kv.allocator.scratch(max(slots_for(cache.lengths), len(old.span) if old else 0)) as slots:
             hot = self._hot_cache(slots, old.lengths if old else [0] * len(limits))
             if old and not await self._load(hot, old):
                 return False
             done = place[0] * total
             for chunk in map(joined, new):
-                with kv.allocator.scratch(len(chunk) + len(prompt)) as scratch:
+                with kv.allocator.scratch(len(chunk) + max(map(len, prompt), default=0)) as scratch:
                     await hot.read(self._policy, self._protected.slots, scratch, chunk, prompt, limits)
-                kv.stats.prefilled_tokens += len(scratch)
+                kv.stats.prefilled_tokens += len(chunk) + count_tokens(episode.prompt)
                 await Emit(Progress("Reading", done := done + len(chunk), place[1] * total))
             for key, payload in zip(cache.keys, await Offload(Lane.CPU, hot.payloads), strict=True):
                 self._built[key] = payload

@@ -31,20 +31,30 @@ class CompactCache:
         return [self._pages[kept] for kept in self._kept]
 
     async def read(
-        self, policy: TokenPolicy, before: Slots, new: Slots, chunk: Tokens, prompt: Tokens, limits: Sequence[int]
+        self,
+        policy: TokenPolicy,
+        before: Slots,
+        new: Slots,
+        chunk: Tokens,
+        prompt: Sequence[Tokens],
+        limits: Sequence[int],
     ) -> None:
         """Prefills a chunk after the slots `before` and the cache, then keeps the tokens that the policy chooses.
 
-        `new` are scratch slots for the chunk and the scoring prompt.
+        The scoring prompt comes in pieces, so that it can be longer than the budget has room for. Each piece runs
+        directly after the chunk. `new` are scratch slots for the chunk and the longest piece.
         """
         slots, end = np.concatenate((before, new)), len(before) + len(chunk)
         compacted = Compacted(len(before), len(before), self.tables)
         positions = np.arange(len(before), len(slots), dtype=np.int32)
-        kind = None if len(prompt) else Mass.SUMS
+        kind = None if prompt else Mass.SUMS
         output = await ForwardPass(chunk, positions[: len(chunk)], slots[:end], mass=kind, compacted=compacted)
-        if len(prompt):
-            output = await ForwardPass(prompt, positions[len(chunk) :], slots, mass=Mass.PEAKS, compacted=compacted)
-        attention = [mass[:, len(before) : mass.shape[1] - len(prompt)] for mass in output.mass]
+        attention = [mass[:, len(before) :] for mass in output.mass]
+        for number, piece in enumerate(prompt):
+            own, visible = positions[len(chunk) :][: len(piece)], slots[: end + len(piece)]
+            output = await ForwardPass(piece, own, visible, mass=Mass.PEAKS, compacted=compacted)
+            peaks = [mass[:, len(before) : -len(piece)] for mass in output.mass]
+            attention = list(map(np.maximum, attention, peaks)) if number else peaks
         await Offload(Lane.CPU, lambda: self._evict(policy, new[: len(chunk)], attention, limits))
 
     def _evict(self, policy: TokenPolicy, chunk: Slots, attention: list[Scores], limits: Sequence[int]) -> None:

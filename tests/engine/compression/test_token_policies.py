@@ -21,7 +21,7 @@ def reads(monkeypatch):
 
     async def noted(self, policy, before, new, chunk, prompt, limits):
         await read(self, policy, before, new, chunk, prompt, limits)
-        seen.append((chunk.tolist(), prompt.tolist(), list(self.scores)))
+        seen.append((chunk.tolist(), [piece.tolist() for piece in prompt], list(self.scores)))
 
     monkeypatch.setattr(CompactCache, "read", noted)
     return seen
@@ -56,15 +56,20 @@ def test_h2o_keeps_the_heaviest_by_accumulated_attention_and_the_latest(rig, tin
     assert not torch.equal(heavy[0, 0], heavy[0, 1])
 
 
-def test_epicache_keeps_what_the_episodes_prompt_attends_to_most(rig, tiny_model, reads):
-    session = rig.session(budget=512, policy="epicache(alpha=0)")
+@pytest.mark.parametrize("prompt_chunks", [1, 4])
+def test_epicache_keeps_what_the_episodes_prompt_attends_to_most(rig, tiny_model, reads, prompt_chunks):
+    session = rig.session(budget=512, policy=f"epicache(alpha=0, {prompt_chunks=})")
     session.add(tiny.text(900))
     start, tokens, prompt, scores = until_first_drop(session, reads)
-    expected = attention(Oracle(tiny_model), tokens + prompt)[..., len(tokens) :, start : len(tokens)].amax(dim=(2, 3))
+    assert (len(prompt) > 1) == (prompt_chunks > 1)
+    oracle = Oracle(tiny_model)
+    weights = [attention(oracle, tokens + piece)[..., len(tokens) :, start : len(tokens)] for piece in prompt]
+    expected = torch.cat(weights, dim=3).amax(dim=(2, 3))
     torch.testing.assert_close(
         scores, expected.gather(2, expected.topk(scores.shape[2]).indices.sort().values), atol=1e-4, rtol=0
     )
-    assert len({tuple(prompt) for _, prompt, _ in reads}) > 1
+    assert len({repr(prompt) for _, prompt, _ in reads}) > 1
+    assert session.inner.account.peak_tokens <= 512
 
 
 def test_a_question_behind_layers_of_different_lengths_matches_transformers(rig, tiny_model, sampled, monkeypatch):
@@ -125,9 +130,18 @@ def test_episodes_follow_topics_and_keep_their_order_as_turns_are_added():
     later = policy.episodes(blocks([0, 1, 2, 3, 1, 3, 3, 0]), [episode.centroid for episode in first], 80)
     topics = [int(episode.centroid.argmax()) for episode in first]
     assert sorted(topics) == [0, 1, 2, 3]
-    assert [[int(block.embedding.argmax()) for block in episode.prompt] for episode in later] == [
-        [t] * 4 for t in topics
+    assert [{int(block.embedding.argmax()) for block in episode.prompt} for episode in later] == [{t} for t in topics]
+
+
+def test_a_scoring_prompt_is_its_episodes_four_most_central_windows_in_time_order():
+    angles = np.repeat([0.3, -0.1, 3, 0.05, -0.3, 0.1, 0], 4)
+    blocks = [
+        Summary(at, np.zeros(20, np.int32), embedding=np.array([np.cos(angle), np.sin(angle)]))
+        for at, angle in enumerate(angles)
     ]
+    episodes = make_policy("epicache(episode_count=2)").episodes(blocks, [], 90)
+    windows = sorted([block.id // 4 for block in episode.prompt] for episode in episodes)
+    assert windows == [np.repeat([1, 3, 5, 6], 4).tolist(), [2] * 4]
 
 
 def test_a_question_goes_to_its_episode_and_the_others_are_prefetched(rig):
