@@ -1,5 +1,6 @@
 """EpiCache (Kim et al., 2025): clusters the history into episodes, and keeps one compressed cache for each."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class EpiCachePolicy(TokenPolicy):
         for number, (centroid, near) in enumerate(zip(found, closeness, strict=True)):
             is_own = closeness.argmax(axis=0) == number
             ranks = np.argsort(np.lexsort((-near, ~is_own)))[window_of]  # of each block's window, own windows first
-            central = (blocks[at] for at in np.flatnonzero(ranks < min(_PROMPT_WINDOWS, is_own.sum())))
+            central = itertools.compress(blocks, ranks < min(_PROMPT_WINDOWS, is_own.sum()))
             tokens = min(max(count_tokens(central), prompt_tokens), self.prompt_chunks * prompt_tokens)
             prompt = take_fitting((blocks[at] for at in np.lexsort((-embedded @ centroid, ranks))), tokens)
             episodes.append(Episode(centroid, sorted(prompt, key=lambda block: block.id)))
