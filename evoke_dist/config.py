@@ -17,7 +17,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 # On a cluster, the client chooses these settings. All others come from `evoke deploy`.
 CLIENT_SETTINGS = frozenset({"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds"})
 GRPC_PORT = 50051
-_PATHS = ("model", "embedder", "keys_file", "tls_cert", "tls_key")
+_PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
 
 
 def parse_bytes(value: Any) -> Any:
@@ -46,6 +46,7 @@ class Settings(BaseModel):
     address: str | None = None
     model: str | None = None
     embedder: str | None = None
+    reranker: str | None = None
     dtype: str | None = None
     device: str | None = None
     threads: Count | None = None

@@ -150,6 +150,7 @@ class EngineActor:
                 helpers=lambda: [functools.partial(self._ask_peer, peer) for peer in self._idle_peers],
                 quotas_bytes=self._quotas_bytes,
                 on_failure=lambda: os._exit(1),  # only a new process gets a new CUDA context, and Ray starts one
+                reranker=settings.reranker,
             )
             self._inspector = EngineInspector(engine)
         except EvokeError as error:

@@ -17,6 +17,7 @@ class Recalled:
     page: int | None = None  # pages and lines count from 1, and are None where the format has none
     first_line: int | None = None
     last_line: int | None = None
+    is_header: bool = False  # a heading, a table's first row or a signature, shown for the blocks under it
 
 
 @dataclass(frozen=True)

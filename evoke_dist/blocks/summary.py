@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,20 @@ class Usage:
         return self.match * _EXPECTATION_DECAY ** (turn - self.match_turn)
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a block stands in its message. Other blocks are named by their ids."""
+
+    titles: tuple[str, ...] = ()  # of the sections that enclose it, the outermost first
+    headers: tuple[int, ...] = ()  # the earlier blocks that hold those sections' headers
+    passage: range = range(0)  # the blocks that it is searched and recalled with, itself included
+    is_header: bool = False  # it only introduces other blocks, as a heading does
+    is_whole: bool = False  # its passage is a function, row, record or utterance, not a piece of running text
+    page: int | None = None
+    first_line: int | None = None
+    last_line: int | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Summary:
     """A span of tokens and its metadata. Within a message, adjacent spans have consecutive ids."""
@@ -57,6 +72,7 @@ class Summary:
     key: BlockKey | None = None  # the key of its most recently computed KV
     embedding: NDArray[np.floating] | None = None  # rounded to float16
     usage: Usage = field(default_factory=Usage)
+    place: Place = Place()
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -67,7 +83,7 @@ class Match:
     block: Summary
     score: float  # in standard deviations above the session's mean
     terms: tuple[str, ...] = ()  # the query terms that the block contains, rarest first
-    coverage: float = 0.0  # their IDF-weighted share of the query terms that occur in the session
+    coverage: float = 0.0  # their IDF-weighted share of the query's terms
     meaning: float = 0.0  # the z-score of embedding similarity, before priority is applied
     words: float = 0.0  # the z-score of BM25, likewise
 
@@ -84,6 +100,20 @@ def take_fitting(spans: Iterable[Summary], room_tokens: int) -> list[Summary]:
             break
         taken.append(span)
     return taken
+
+
+def passage_of(block: Summary) -> int:
+    """A number that is the same for all blocks of a passage."""
+    return block.place.passage.start if block.place.passage else block.id
+
+
+def passages_in(blocks: Iterable[Summary]) -> list[list[Summary]]:
+    return [list(passage) for _, passage in groupby(blocks, passage_of)]
+
+
+def by_passage(matches: Iterable[Match]) -> list[list[Match]]:
+    """The blocks of a passage follow each other in a ranking, and have the same score."""
+    return [list(passage) for _, passage in groupby(matches, lambda match: passage_of(match.block))]
 
 
 def adjacent_runs(spans: Iterable[Summary]) -> list[list[Summary]]:

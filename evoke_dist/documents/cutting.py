@@ -1,4 +1,4 @@
-"""Splits a text into segments with content-defined chunking, and segments into blocks at natural breaks."""
+"""Splits a text into segments by content-defined chunking, and into blocks along its structure and natural breaks."""
 
 import re
 from itertools import pairwise
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evoke_dist.blocks.keys import Tokens
+from evoke_dist.documents.outline import Outline
 
 BLOCK_TOKENS = 64
 _MIN_BLOCK_TOKENS = 16
@@ -14,7 +15,7 @@ _MIN_STATEMENT_TOKENS = 6
 _SEGMENT_RADIUS_TOKENS = 900
 _MAX_SEGMENT_TOKENS = 4096
 
-_INSIDE_CHARACTER, _INSIDE_WORD, _SENTENCE = 0, 1, 5
+_INSIDE_CHARACTER, _INSIDE_WORD, _SENTENCE, _SECTION = 0, 1, 5, 8
 _SENTENCE_END = r"""[.!?]["'\u201d\u2019)\]]*"""
 _BREAKS = [  # weakest first; a match ends where the cut goes
     re.compile(pattern)
@@ -27,17 +28,38 @@ _BREAKS = [  # weakest first; a match ends where the cut goes
         r"\n\s*\n",
     )
 ]
+_VISIBLE = re.compile(r"\S")
+_LETTER = re.compile(r"[^\W_]")
 
 
-def break_strengths(text: str, offsets: NDArray[np.int64]) -> NDArray[np.int8]:
+def break_strengths(text: str, offsets: NDArray[np.int64], outline: Outline) -> NDArray[np.int8]:
     """Scores the position before each token as a place to cut. `offsets` has each token's [start, end) in the text."""
     starts, ends = offsets.T
     strengths = np.full(len(starts) + 1, _INSIDE_WORD, np.int8)
     for strength, pattern in enumerate(_BREAKS, _INSIDE_WORD + 1):
         places = np.fromiter((match.end() for match in pattern.finditer(text)), np.int64)
         strengths[np.searchsorted(ends, places) + (places <= ends[-1])] = strength
+    strengths[_section_cuts(text, ends, outline)] = _SECTION
     strengths[1:-1][starts[1:] < ends[:-1]] = _INSIDE_CHARACTER
     return strengths[:-1]
+
+
+def _section_cuts(text: str, token_ends: NDArray[np.int64], outline: Outline) -> list[int]:
+    """The tokens at which a section, or the text after a header or a section, begins.
+
+    A header always gets blocks of its own. Elsewhere, a very short piece stays with the text after it.
+    """
+    edges = {edge: False for section in outline.sections for edge in (section.end, section.start)}
+    for section in outline.sections:
+        if not section.whole and section.header_end > section.start:
+            edges |= {section.start: True, section.header_end: True}
+    places, cuts = sorted(edges), [0]
+    for place, following in pairwise([*places, len(text)]):
+        if _LETTER.search(text, place, following) and (visible := _VISIBLE.search(text, place)):
+            at = int(np.searchsorted(token_ends, visible.start(), side="right"))
+            if at - cuts[-1] >= (1 if edges[place] else _MIN_STATEMENT_TOKENS):
+                cuts.append(at)
+    return cuts[1:]
 
 
 def segment_cuts(tokens: Tokens, strengths: NDArray[np.int8]) -> list[int]:
@@ -65,12 +87,14 @@ def segment_cuts(tokens: Tokens, strengths: NDArray[np.int8]) -> list[int]:
 
 
 def block_ranges(strengths: NDArray[np.int8], start: int, end: int) -> list[tuple[int, int]]:
-    """Splits [start, end) into blocks. Each ends at the strongest break that fits, the latest one on a tie."""
+    """Splits [start, end) at every section, then into blocks. Each ends at the strongest break that fits."""
     cuts = [start]
-    while end - cuts[-1] > BLOCK_TOKENS:
-        last = min(cuts[-1] + BLOCK_TOKENS, end - _MIN_BLOCK_TOKENS // 2)
-        cuts.append(last - int(strengths[last : cuts[-1] + _MIN_BLOCK_TOKENS - 1 : -1].argmax()))
-    return list(pairwise([*cuts, end])) if end > start else []
+    for edge in (*(start + 1 + np.flatnonzero(strengths[start + 1 : end] == _SECTION)).tolist(), end):
+        while edge - cuts[-1] > BLOCK_TOKENS:
+            last = min(cuts[-1] + BLOCK_TOKENS, edge - _MIN_BLOCK_TOKENS // 2)
+            cuts.append(last - int(strengths[last : cuts[-1] + _MIN_BLOCK_TOKENS - 1 : -1].argmax()))
+        cuts.append(edge)
+    return list(pairwise(cuts)) if end > start else []
 
 
 def split_off_question(ranges: list[tuple[int, int]], strengths: NDArray[np.int8]) -> list[tuple[int, int]]:

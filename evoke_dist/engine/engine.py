@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from evoke_dist.api import limits
@@ -37,6 +38,7 @@ from evoke_dist.engine.scheduler.workers import Workers
 from evoke_dist.engine.session.durable import DurableSession, Encoding
 from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
+from evoke_dist.engine.session.standing import TOPICS
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.engine.session_handler import SessionHandler
 from evoke_dist.errors import (
@@ -56,6 +58,7 @@ from evoke_dist.model.loading import Model
 from evoke_dist.policies import DEFAULT_POLICY, Policy, make_policy
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
 from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.recall.reranker import Reranker
 from evoke_dist.store.interface import Storage
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.counters import Counters
@@ -84,21 +87,28 @@ class Engine:
         helpers: Callable[[], Sequence[Helper]] = list,
         quotas_bytes: Mapping[str, int] | None = None,
         on_failure: Callable[[], None] = lambda: None,
+        reranker: str | None = None,
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
-        name, device, counters = embedder or DEFAULT_EMBEDDER, model.decoder.kernels.device, Counters()
-        encoder = Embedder(hub.fetch(name, lambda: report(Progress(f"Downloading {name}"))), device)
+
+        def fetch(name: str) -> Path:
+            return hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
+
+        device, counters = model.decoder.kernels.device, Counters()
+        encoder = Embedder(fetch(embedder or DEFAULT_EMBEDDER), device)
+        cross_encoder = Reranker(fetch(reranker), device) if reranker else None
         self.model, self._storage, self._quotas_bytes = model, storage, quotas_bytes or {}
         self.pool, self.pages = PagePool(model.hot_tokens, counters), HotPages(model)
         self.store = WriteBehindStore(storage, prefetch_bytes)
-        self.executor, self._workers = Executor(model.decoder, self.pages, encoder), Workers()
+        self.executor, self._workers = Executor(model.decoder, self.pages, encoder, cross_encoder), Workers()
         self.scheduler = Scheduler(self.pool, _STEP_LIMITS[device.type], self.executor.execute, self._workers.submit)
         self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, _STEP_LIMITS[device.type].prefill_tokens)
         self.open_sessions = OpenSessions(self.pool)
         self._reader = DocumentReader(model.template.preamble(None), encoder.fingerprint, helpers)
         raw_bits = 8 * model.dtype.itemsize
         token_bytes = {codec: self.pages.token_bytes * (bits or raw_bits) // raw_bits for codec, bits in CODECS.items()}
-        self._encoding = Encoding(f"{model.template.fingerprint} {encoder.fingerprint}", encoder.width, token_bytes)
+        dialect, topics = f"{model.template.fingerprint} {encoder.fingerprint}", encoder(list(TOPICS), is_query=True)
+        self._encoding = Encoding(dialect, encoder.width, token_bytes, topics.astype("float32"))
         self._closed = False
         self._loop = threading.Thread(target=self._run_loop, args=(on_failure,), name="evoke-scheduler", daemon=True)
         self._loop.start()

@@ -10,6 +10,7 @@ from evoke_dist.api.results import Added, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
+from evoke_dist.documents.formats import visible_text
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.map_reduce import MapReduce
@@ -96,7 +97,7 @@ class SessionHandler:
         self._budget(protected, setup)
         if setup != old:
             await self.durable.commit(f"{request.id}/setup", change)
-        if old and (old.dialect != setup.dialect or not self._keys_are_current()):
+        if old and (old.tokenizer != setup.tokenizer or not self._keys_are_current()):
             notice = (
                 f"session {self.durable.name!r} was stored with another model, dtype or codec: "
                 "its KV is recomputed as needed"
@@ -108,21 +109,25 @@ class SessionHandler:
     async def add(self, addition: Addition, request: RequestInfo) -> Added:
         if outcome := self.durable.outcomes.get(request.id):
             return Added(**outcome)
-        text, role, factory = addition.text, addition.role or "user", self.factory()
+        role, factory = addition.role or "user", self.factory()
         name, file, transcript = addition.name, addition.file, self.transcript
         old = (transcript.named.get(name) if file else transcript.source(name)) if name else None
         name = old.name if old else name
-        message = await process_text(
-            len(text), lambda: factory.message(role, text, name, addition.pinned, addition.priority)
-        )
         stored = transcript.files.get(name or "")
-        if old and all(getattr(old, part) == getattr(message, part) for part in ("text", "role", "pinned", "priority")):
+        file_name = transcript.file_name(name, file)
+
+        def build() -> Message:
+            text = visible_text(addition.text, file_name)
+            return factory.message(role, text, name, addition.pinned, addition.priority, file_name=file_name)
+
+        message = await process_text(len(addition.text), build)
+        if old and old.says_the_same(message):
             added = Added(message.tokens, 0, transcript.tokens)
             if name and file and file != stored:
                 await self.durable.commit(request.id, Change(files={name: file}, outcome=dataclasses.asdict(added)))
         else:
             if stored and not file:  # the new text is not the file's, so reading its folder must not remove it
-                file = SourceFile(text_digest(text), names=stored.names)
+                file = SourceFile(text_digest(addition.text), names=stored.names)
             added = await self.append(message, old, addition.role is not None, request.id, file)
         journal.log_event(
             "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
@@ -212,7 +217,7 @@ class SessionHandler:
                 elif compressor:
                     prompt = await builder.compressed(compressor)
                 else:
-                    prompt = await builder.recalling(functools.partial(self._reader.read, kv))
+                    prompt = await builder.recalling(functools.partial(self._reader.read, kv), self.durable.standing.best())
             reply, change = await run_turn(model, kv, builder, prompt, question, factory, request)
             if question.remember:
                 if compressor:

@@ -4,11 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evoke_dist.blocks.summary import Match, Summary, adjacent_runs
+from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage
 from evoke_dist.policies.interface import Plan, Policy, Pressure, Turn, check_range
 
 _PLACEMENTS = ("best_last", "best_first", "time")
+_SHARES = ("recent_share", "standing_share", "weakest_match")
 _EXPLAINED_MATCHES = 8
+NEAR=True
+IRR=False
+MOST=10**6
+DOCS=False
 
 
 @dataclass(frozen=True)
@@ -26,32 +31,43 @@ class EvokePolicy(Policy):
     link_weight: float = 0.5
     expectation_weight: float = 1.0
 
+    standing_share: float = 0.125  # for what the user said about themselves, and for standing instructions
+    corrections: bool = True
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if not isinstance(value, str):
-                check_range(self, name, 0, 1 if name in ("recent_share", "weakest_match") else math.inf)
+                check_range(self, name, 0, 1 if name in _SHARES else math.inf)
         if self.placement not in _PLACEMENTS:
             raise ValueError(f"placement must be one of {', '.join(_PLACEMENTS)}, not {self.placement!r}")
 
     def plan(self, turn: Turn) -> Plan:
         found = turn.matches()
-        matches = [match for match in found if not _is_near_miss(match, found[0], turn.follows_up)]
-        best_tokens = len(matches[0].block) if matches else 0
+        passages = [each for each in by_passage(found) if not _is_near_miss(each[0], found[0], turn.follows_up)]
+        best_tokens = _tokens(passages[0]) if passages else 0
         recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
-        if not turn.follows_up and _recent_is_irrelevant(found, turn.latest(recent_tokens)):
+        if IRR and not turn.follows_up and _recent_is_irrelevant(found, turn.latest(recent_tokens)):
             recent_tokens = 0
-        room = turn.room_tokens - recent_tokens
-        chosen: list[Match] = []
-        for match in matches:
-            if (chosen and match.score < self.weakest_match * chosen[0].score) or len(match.block) > room:
+        room, chosen = min(MOST, turn.room_tokens - recent_tokens), list[Match]()
+        for passage in passages:
+            if chosen and passage[0].score < self.weakest_match * chosen[0].score:
                 break
-            chosen.append(match)
-            room -= len(match.block)
-        refreshed = {match.block for match in chosen[: self.refresh_blocks]}
+            if _tokens(passage) > room:
+                chosen = chosen or _best_part(passage, room)
+                break
+            chosen += passage
+            room -= _tokens(passage)
         explained = found[: len(chosen) + _EXPLAINED_MATCHES]
-        left_out = {match.block: self._rejection_reason(match, found[0], turn.follows_up) for match in explained}
-        passages = _passages(chosen, self.placement)
-        return Plan(recent_tokens, passages, refreshed, self.recall_again, passed_over=left_out)
+        return Plan(
+            recent_tokens,
+            _passages(chosen, self.placement),
+            refreshed={match.block for match in chosen[: self.refresh_blocks]},
+            recalls_again=self.recall_again,
+            passed_over={match.block: self._rejection_reason(match, found[0], turn.follows_up) for match in explained},
+            recent_documents=DOCS or not (found and found[0].terms),
+            standing_tokens=int(turn.room_tokens * self.standing_share),
+            corrections=self.corrections,
+        )
 
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:
         return sorted(blocks, key=lambda block: (sum(self.worth(block, pressure).values()), block.id))
@@ -79,13 +95,22 @@ class EvokePolicy(Policy):
 def _is_near_miss(match: Match, best: Match, follows_up: bool) -> bool:
     """Detects a near miss: the best block has most of the question's words, and this one lacks the rarest word."""
     most = 0.35 if follows_up else 0.7  # a follow-up's query has the words of two questions
-    return best.coverage >= most and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
+    return NEAR and best.coverage >= most and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
 
 
 def _recent_is_irrelevant(matches: Sequence[Match], recent: Sequence[Summary]) -> bool:
     """Whether one block has the question's words and the recent text has none, so recent text would only distract."""
     decisive = bool(matches) and matches[0].coverage >= 0.85 and len(matches[0].terms) >= 3
     return decisive and not any(match.terms and match.block in recent for match in matches)
+
+
+def _tokens(matches: Sequence[Match]) -> int:
+    return sum(len(match.block) for match in matches)
+
+
+def _best_part(passage: list[Match], room_tokens: int) -> list[Match]:
+    """The blocks that fit, of a passage that does not."""
+    return [match for end, match in enumerate(passage, 1) if _tokens(passage[:end]) <= room_tokens]
 
 
 def _passages(matches: list[Match], placement: str) -> list[list[Summary]]:

@@ -35,6 +35,9 @@ class Plan:
     recalls_again: bool = False  # whether more blocks may be recalled while the reply is generated
     sinks: bool = True  # if False, the template's default preamble is dropped; a user's system prompt stays
     passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why matches were rejected, for `evoke inspect`
+    recent_documents: bool = True  # if False, recent text is only the conversation, without the end of a document
+    standing_tokens: int = 0  # for the user's standing statements; weak matches give way to them
+    corrections: bool = False  # whether recalled turns bring their later corrections, and are shown in time order
 
 
 @dataclass(frozen=True)

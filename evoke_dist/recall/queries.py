@@ -15,25 +15,35 @@ _REFERS_BACK = re.compile(
     r"|\b(it|its|that|this|they|them|their|he|him|his|she|her|those|these)\b",
     re.IGNORECASE,
 )
-_INSTRUCTION = re.compile(r"\s*(please\s+)?(answer|reply|respond|be|keep it)\b[^?:]*$", re.IGNORECASE)
 _NAME = re.compile(r"(?<=\w )[A-Z]\w+")
+_QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 
 
-def strip_instructions(question: str) -> str:
-    """Drops instructions such as "Answer briefly", which do not help the search."""
-    kept = [sentence for sentence in _SENTENCE_BREAK.split(question) if not _INSTRUCTION.match(sentence)]
-    return " ".join(kept) if any(sentence.rstrip().endswith("?") for sentence in kept) else question
+def is_question(text: str) -> bool:
+    return text.rstrip().endswith(_QUESTION_MARKS)
+
+
+def split_question(text: str) -> tuple[str, str]:
+    """Returns the sentences that ask something, and the others. If none asks, the whole text is the question."""
+    sentences = _SENTENCE_BREAK.split(text)
+    asking, others = ([each for each in sentences if is_question(each) == wanted] for wanted in (True, False))
+    return (" ".join(asking), " ".join(others)) if asking else (text, "")
 
 
 def is_follow_up(question: str) -> bool:
-    """Whether the question omits its subject: it has at most one content word, or uses a pronoun and no name."""
+    """Whether the question omits its subject: it has no name, and at most one content word or else a pronoun."""
     count = len(set(terms(question)))
-    return count <= 1 or (count <= 5 and bool(_REFERS_BACK.search(question)) and not _NAME.search(question))
+    return not _NAME.search(question) and (count <= 1 or (count <= 5 and bool(_REFERS_BACK.search(question))))
+
+
+def leans_back(statement: str) -> bool:
+    """Whether a statement needs the turn before it, as "No, Friday" and "He has left" do."""
+    return len(set(terms(statement))) <= 3 or bool(_REFERS_BACK.search(statement))
 
 
 def exchanges_needed(question: str, exchanges: Sequence[tuple[str, str]]) -> int:
     """Counts the (question, reply) pairs, newest first, that are needed to know what the question is about."""
-    asked = [question, *(said for said, _ in exchanges)]
+    asked = [question, *(split_question(said)[0] for said, _ in exchanges)]
     return next((count for count, said in enumerate(asked) if not is_follow_up(said)), len(exchanges))
 
 
@@ -46,7 +56,7 @@ def queries_at_ends(head: str, tail: str) -> list[str]:
     """Returns the last question in the tail and the first in the head, or else the last and first sentences."""
     ends = [[each.strip() for each in _SENTENCE_BREAK.split(text) if each.strip()] for text in (tail, head)]
     ends[0].reverse()
-    asking = [[sentence for sentence in end if sentence.endswith(("?", "\uff1f"))] for end in ends]
+    asking = [[sentence for sentence in end if is_question(sentence)] for end in ends]
     return [sentences[0] for sentences in (asking if any(asking) else ends) if sentences] or [tail]
 
 

@@ -9,17 +9,18 @@ from evoke_dist.engine.executor.forward import forward
 from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
 from evoke_dist.engine.executor.sampler import sample
 from evoke_dist.engine.kv.hot_pages import HotPages
-from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork, PassOutput
+from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork, PassOutput, Rerank
 from evoke_dist.errors import ModelError
 from evoke_dist.model.decoder import Decoder
 from evoke_dist.recall.embedder import Embedder
+from evoke_dist.recall.reranker import Reranker
 
 _log = logging.getLogger(__name__)
 
 
 class Executor:
-    def __init__(self, decoder: Decoder, pages: HotPages, embedder: Embedder) -> None:
-        self._decoder, self._pages, self._embedder = decoder, pages, embedder
+    def __init__(self, decoder: Decoder, pages: HotPages, embedder: Embedder, reranker: Reranker | None = None) -> None:
+        self._decoder, self._pages, self._embedder, self._reranker = decoder, pages, embedder, reranker
         self.graphs = DecodeGraphs(decoder, pages) if decoder.kernels.capturable else None
         self.prefilled_tokens = 0
 
@@ -37,9 +38,12 @@ class Executor:
 
     @torch.inference_mode()
     def _execute(self, step: Sequence[ModelWork]) -> list[object]:
-        results: dict[int, object] = {
-            index: self._embedder(work.texts) for index, work in enumerate(step) if isinstance(work, Embed)
-        }
+        results: dict[int, object] = {}
+        for index, work in enumerate(step):
+            if isinstance(work, Embed):
+                results[index] = self._embedder(work.texts, work.is_query)
+            elif isinstance(work, Rerank):
+                results[index] = self._reranker(work.question, work.texts) if self._reranker else None
         passes = {index: work for index, work in enumerate(step) if isinstance(work, ForwardPass)}
         self._pages.wait_for_copies()
         replayed = {index: each for index, each in passes.items() if self.graphs and is_decode(each)}

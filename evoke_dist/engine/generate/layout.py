@@ -1,24 +1,20 @@
 """Puts a prompt's parts in order: protected text, recent text, recalled passages, and the question."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.generate.search import Search
 from evoke_dist.engine.kv.parts import Origin, Part, parts, protected_parts
-from evoke_dist.engine.session.message import Message, scratch
+from evoke_dist.engine.session.message import Message, scratch, title_tokens
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.template import ChatTemplate
-from evoke_dist.policies.interface import Plan
 
-_MAX_NAME_TOKENS = 24
 # Without these around the recalled text, a small model continues the recalled conversation and ignores the question.
 _LABELS = ("Context:\n", "\n\nQuestion:\n")
-_SOURCE = ("\n\nFrom ", ":\n")
+_CONVERSATION = "the conversation"
 
 
 @dataclass
@@ -32,10 +28,12 @@ class Prompt:
     other_tokens: int = 0  # of text that the reply sees indirectly, through a token policy's cache or through notes
     answer: Tokens | None = None  # the reply, if it is known without the model
     passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why the policy left good matches out
+    standing: list[Part] = field(default_factory=list)  # of `recent`, the user's standing statements
+    reasons: Mapping[Summary, str] = field(default_factory=dict)  # why blocks that the policy did not choose are here
 
     @property
     def recalled(self) -> list[Part]:
-        return [part for passage in self.passages for part in passage if not part.span.framing]
+        return [part for passage in (self.standing, *self.passages) for part in passage if not part.span.framing]
 
 
 class Layout:
@@ -44,6 +42,7 @@ class Layout:
         self._labels = [template.encode(text) for text in _LABELS]
         self.room_tokens = budget_tokens - sum(message.tokens for message in transcript.protected())
         self.question_tokens = asked.tokens + len(template.generation_prompt)
+        self.header_tokens = len(template.generation_prompt)
         self.label_tokens = sum(map(len, self._labels))
 
     def header(self) -> list[Part]:
@@ -57,20 +56,44 @@ class Layout:
         placed += [*(part for passage in passages for part in passage), *lead_out, *asked[opened:], *header]
         return Prompt(placed, header, list(recent), passages, recalls_before=lead_out[0] if lead_out else None)
 
-    def passage(self, blocks: Sequence[Summary], previous: str | None = "", plan: Plan | None = None) -> list[Part]:
-        """In a session with several sources, a passage is labelled unless the `previous` one had the same source."""
-        name, label = blocks[0].source, list[Part]()
-        if name != previous and len(self._transcript.named) > 1:
-            before, shown, after = map(self._template.encode, (_SOURCE[0], name or "the conversation", _SOURCE[1]))
-            label = _fresh(np.concatenate((before, shown[-_MAX_NAME_TOKENS:], after)))
-        return label + [
-            Part(unkeyed(block), Origin.FRESH) if plan and block in plan.refreshed else Part(block, Origin.STORED)
-            for block in blocks
-        ]
+    def passages(
+        self, runs: Sequence[Sequence[Summary]], refreshed: Collection[Summary] = (), labels: Mapping[int, str] = {}
+    ) -> list[list[Part]]:
+        """Puts each run under its source's name and its headers, except those that the run before it is under too.
 
-    def passages(self, runs: list[list[Summary]], plan: Plan | None = None) -> list[list[Part]]:
-        previous = ["", *(run[0].source for run in runs)]
-        return [self.passage(run, source, plan) for run, source in zip(runs, previous, strict=False)]
+        `labels` introduce turns of the conversation, by message id.
+        """
+        laid_out, previous = list[list[Part]](), None
+        for run in runs:
+            placed = list[Part]()
+            for block in run:
+                if not previous or block.message != previous.message:
+                    placed += self._introduction(block, previous, labels.get(block.message))
+                shown = (*previous.place.headers, previous.id) if previous else ()
+                headers = [id for id in block.place.headers if id not in shown and not _just_before(id, placed)]
+                placed += parts(map(self._block, headers), Origin.STORED)
+                placed.append(Part(unkeyed(block), Origin.FRESH) if block in refreshed else Part(block, Origin.STORED))
+                previous = block
+            laid_out.append(placed)
+        return laid_out
+
+    def _introduction(self, block: Summary, previous: Summary | None, label: str | None) -> list[Part]:
+        message = self._transcript.messages.get(block.message)
+        if label:
+            return _fresh(self._template.encode(label))
+        if message and message.title:
+            return parts(message.title, Origin.STORED)
+        if block.source or (previous and previous.source):
+            return _fresh(title_tokens(self._template, block.source or _CONVERSATION))
+        return []
+
+    def _block(self, id: int) -> Summary:
+        """A very long question recalls from itself, and is not in the transcript yet."""
+        return self._transcript.spans.get(id) or self.asked.blocks[id - self.asked.blocks[0].id]
+
+
+def _just_before(id: int, placed: list[Part]) -> bool:
+    return any(part.span.id == id for part in placed)
 
 
 def unkeyed(span: Summary) -> Summary:

@@ -42,8 +42,7 @@ class MapReduce:
 
     async def prompt(self) -> Prompt:
         """The prompt for the final answer. A list is the union of the notes, because a model would lose items."""
-        await self._search.embed()
-        await Offload(Lane.CPU, self._search.matches)
+        await self._search.run()
         blocks = [block for message in self._builder.history() for block in message.blocks]
         done, total, found = 0, count_tokens(blocks), list[list[str]]()
         for taken, passages in self._batches(blocks):

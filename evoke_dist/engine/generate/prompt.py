@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from evoke_dist.blocks.summary import Summary, adjacent_runs, count_tokens, take_fitting
+from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.layout import Layout, Prompt, unkeyed
+from evoke_dist.engine.generate.planner import Planner
 from evoke_dist.engine.generate.search import Search
 from evoke_dist.engine.kv.parts import Origin, in_order, parts, protected_parts, tokens_in, with_sink
 from evoke_dist.engine.scheduler.needs import Lane, Offload
@@ -15,12 +16,11 @@ from evoke_dist.engine.session.message import Message, joined, scratch
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.model.template import ChatTemplate
-from evoke_dist.policies.interface import Plan, Policy, TokenPolicy, Turn
+from evoke_dist.policies.interface import Policy, TokenPolicy
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.queries import queries_at_ends
 
 _MAX_QUERY_TOKENS = 256
-_MAX_PARTNERS = 2
 
 ReadDocument = Callable[[Message, int], Awaitable[None]]  # DocumentReader.read, for one request
 
@@ -66,17 +66,17 @@ class PromptBuilder:
         question = parts(asked.spans[:known], Origin.IN_PLACE) + parts(asked.spans[known:], Origin.FRESH)
         return Prompt(placed + question + header, header, [p for p in placed if not transcript.protects(p.span)])
 
-    async def recalling(self, read_document: ReadDocument) -> Prompt:
-        """The blocks that a block policy chooses from a history that does not fit."""
+    async def recalling(self, read_document: ReadDocument, standing: list[Message]) -> Prompt:
+        """The blocks that a block policy chooses from a history that does not fit. `standing` is the best first."""
         asked = self.asked
         if self._question_tokens <= max(self._room - 2 * BLOCK_TOKENS, self._room // 2):
-            return await self._recalling([asked.text], asked.opener, asked.blocks + asked.closer)
+            return await self._recalling([asked.text], asked.opener, asked.blocks + asked.closer, standing)
         # Such a long message is a document with a question at its start or end, so it recalls from its own middle.
         await read_document(asked, self._room)
         queries, question, middle = self._split_long_message(self._room)
         try:
             await Offload(Lane.BULK, lambda: self._index.add(middle))
-            return await self._recalling(queries, scratch(joined(asked.opener)), question)
+            return await self._recalling(queries, scratch(joined(asked.opener)), question, standing)
         finally:
             self._index.remove(middle)
 
@@ -123,65 +123,13 @@ class PromptBuilder:
         ]
         return queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist())), question, middle
 
-    async def _recalling(self, queries: list[str], opener: list[Summary], question: list[Summary]) -> Prompt:
+    async def _recalling(self, queries: list[str], opener: list[Summary], question: list[Summary], standing: list[Message]) -> Prompt:
         search = self.search(queries)
         if self.policy.uses_matches or self._transcript.focus:
-            await search.embed()
-        return await Offload(Lane.CPU, lambda: self._planned(search, opener + question))
-
-    def _planned(self, search: Search, question: list[Summary]) -> Prompt:
-        """Has the policy choose, and lays its choice out."""
-        transcript, sources, layout = self._transcript, self._sources, self.layout
-        meant = search.named | {source.id for source in sources or ()}  # the end of another source would mislead
-
-        def latest(room_tokens: int) -> list[Summary]:
-            return transcript.latest(room_tokens, lambda each: not meant or each.name is None or each.id in meant)
-
-        room = self._room - count_tokens(question) - len(self._template.generation_prompt) - layout.label_tokens
-        # A tool's result makes no sense without its call, so the call is always shown.
-        call = take_fitting((span for each in transcript.tool_partners(self.asked) for span in each.spans), room // 2)
-        free = room - count_tokens(call)
-        focus = transcript.focus if not sources or transcript.focus in sources else None
-        focused = _focused(focus, search, free * 3 // 4) if focus else []
-        plan = self.policy.plan(turn := Turn(free - count_tokens(focused), latest, search.matches, search.follows_up))
-        self._check(plan, turn)
-        kept = latest(max(plan.recent_tokens, 0) + count_tokens(call))
-        while kept and kept[0].role == "tool":
-            del kept[0]
-        recent = parts(transcript.framed(kept) or call, Origin.STORED)
-        others = ([block for block in self._with_partners(run) if block not in focused] for run in plan.recalled)
-        runs = [run for run in (*others, *adjacent_runs(focused)) if run]
-        while tokens_in(recent, *(passages := layout.passages(runs, plan))) > room:  # the sources' names need room too
-            recent, runs = ([], runs) if len(runs) == 1 and recent else (recent, runs[1:])
-        prompt = layout.prompt(passages, question, recent)
-        prompt.search, prompt.recalls_before = search, prompt.recalls_before if plan.recalls_again else None
-        prompt.passed_over = plan.passed_over
-        if plan.sinks or (transcript.setup and transcript.setup.system):
-            with_sink(prompt.parts)
-        else:
-            del prompt.parts[: len(transcript.system.spans)]
-        return prompt
-
-    def _with_partners(self, run: list[Summary]) -> list[Summary]:
-        """A recalled tool call brings the first block of its results, and a recalled result that of its call."""
-        message = self._transcript.messages.get(run[0].message) if run else None
-        partners = self._transcript.tool_partners(message) if message else []
-        firsts = [block for each in partners for block in each.blocks[:1]]
-        return sorted(run + firsts[:_MAX_PARTNERS], key=lambda block: block.id) if firsts else run
-
-    def _check(self, plan: Plan, turn: Turn) -> None:
-        recalled, name = [block for passage in plan.recalled for block in passage], type(self.policy).__name__
-        if (tokens := max(plan.recent_tokens, 0) + count_tokens(recalled)) > max(turn.room_tokens, 0):
-            raise InputError(f"{name}.plan chose {tokens} tokens for a room of {turn.room_tokens}")
-        if not all(self._transcript.holds(block) or block.message == self.asked.id for block in recalled):
-            raise InputError(f"{name}.plan chose a block that the session does not have")
+            await search.run()
+        planner = Planner(self._transcript, self._index, self.layout, search, self._sources)
+        return await Offload(Lane.CPU, lambda: planner.prompt(self.policy, opener + question, standing))
 
 
 def too_long(tokens: int, budget_tokens: int) -> BudgetError:
     return BudgetError(f"this policy evicts nothing, and {tokens} tokens do not fit in {budget_tokens}: use another")
-
-
-def _focused(source: Message, search: Search, room: int) -> list[Summary]:
-    """As much as fits of a source that `recall` asked for: its best matches, then its beginning."""
-    matching = (match.block for match in search.matches() if match.block.message == source.id)
-    return sorted(take_fitting(dict.fromkeys([*matching, *source.blocks]), room), key=lambda block: block.id)

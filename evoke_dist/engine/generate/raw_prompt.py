@@ -9,7 +9,7 @@ from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError
-from evoke_dist.policies.interface import Plan, TokenPolicy, Turn
+from evoke_dist.policies.interface import TokenPolicy, Turn
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.queries import queries_at_ends
 
@@ -32,16 +32,14 @@ async def raw_prompt(
     transcript.apply(Change(messages=[message]))
     first, tail = message.blocks[0], take_fitting(reversed(message.blocks), max(budget // 8, BLOCK_TOKENS))[::-1]
     middle = message.blocks[1 : -len(tail)]
-    await (search := builder.search(queries_at_ends(first.text, "".join(block.text for block in tail)))).embed()
+    await Offload(Lane.BULK, lambda: index.add(middle), abandonable=True)
+    await (search := builder.search(queries_at_ends(first.text, "".join(block.text for block in tail)))).run()
 
     def latest(room_tokens: int) -> list[Summary]:
         return take_fitting(reversed(middle), room_tokens)[::-1]
 
-    def choose() -> Plan:
-        index.add(middle)
-        return policy.plan(Turn(budget - count_tokens([first, *tail]) - 1, latest, search.matches))
-
-    plan = await Offload(Lane.BULK, choose, abandonable=True)
+    turn = Turn(budget - count_tokens([first, *tail]) - 1, latest, lambda: search.found)
+    plan = await Offload(Lane.CPU, lambda: policy.plan(turn))
     recent = parts(latest(plan.recent_tokens), Origin.STORED)
     passages = [parts(run, Origin.STORED) for run in plan.recalled]
     placed = [*parts([unkeyed(first)], Origin.IN_PLACE), *(part for passage in passages for part in passage), *recent]

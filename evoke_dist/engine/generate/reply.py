@@ -133,7 +133,7 @@ class ReplyGenerator:
             return
         await self._close_block()
         self._passages, self._last_recalled = self._passages + [self._last_recalled] * bool(self._last_recalled), []
-        passage = self._layout.passage([block])
+        (passage,) = self._layout.passages([[block]])
         if self._make_room(tokens_in(passage) + BLOCK_TOKENS):
             await self._attended.insert(passage, self._prompt.recalls_before)
             self._prompt.passages.append(passage)

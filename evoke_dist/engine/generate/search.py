@@ -1,13 +1,14 @@
 """Searches the session's blocks for one question: before the reply, and again for what the reply mentions."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.blocks.summary import Match, Summary
-from evoke_dist.engine.scheduler.needs import Lane, Offload
+from evoke_dist.blocks.summary import Match, Summary, by_passage
+from evoke_dist.engine.scheduler.needs import Lane, Offload, Rerank
 from evoke_dist.engine.session.embedding import embed
 from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.transcript import Transcript
@@ -17,14 +18,16 @@ from evoke_dist.recall.terms import terms
 
 _CANDIDATES = 256
 _EXCHANGES = 4
-_RARE_BLOCKS = 4  # a word is rare if no more blocks than this have it
+_ASIDE_WEIGHT = 0.3  # of the words around a question, such as "Answer briefly."
+_RERANKED = 12
+_LOGIT_WEIGHT = 0.4
+_HOP_SHARE = 0.8
+_RARE_PASSAGES = 4  # a word is rare if no more passages than this have it
 _WEAKEST_LATER_MATCH = 0.8  # relative to the question's best match
 _LAST_WORD = re.compile(r"\w+$")
 
 
 class Search:
-    """Call `embed` before `matches`."""
-
     def __init__(
         self,
         transcript: Transcript,
@@ -33,58 +36,81 @@ class Search:
         sources: Sequence[Message] | None,
         follow_ups: bool,
     ) -> None:
-        self._index, self._texts = index, (texts := [queries.strip_instructions(text) for text in texts])
+        split = [queries.split_question(text) for text in texts]
+        self._index, self._texts, self._asides = index, [text for text, _ in split], [aside for _, aside in split]
         self._only = None if sources is None else {source.id for source in sources}
         exchanges = transcript.exchanges(_EXCHANGES)
         earlier = [(question.text, reply.text) for question, reply in exchanges]
-        count = queries.exchanges_needed(texts[0], earlier) if len(texts) == 1 and follow_ups else 0
+        count = queries.exchanges_needed(self._texts[0], earlier) if len(texts) == 1 and follow_ups else 0
         self.follows_up = bool(count)
         self._context = queries.context_of(earlier[:count])
         self._without = {message.id for exchange in exchanges[:count] for message in exchange}  # they are the query
-        # The sources that the question names, and the rest of the question.
-        self.named, self._rest = (set(), "") if sources else index.headings.named_sources(f"{texts[0]} {self._context}")
-        self._rest = self._rest or texts[0]  # the question may be nothing but a name
-        self._asked = {term for text in texts for term in terms(text)}
-        self._followed = set(self._asked)
+        self.asked_terms = {term for text in self._texts for term in terms(text)}
+        self._followed = set(self.asked_terms)
         self.embeddings: NDArray[np.float32] = np.empty(0, np.float32)  # [texts, width]
-        self._rest_embedding = self.embeddings
-        self.found: Sequence[Match] = ()  # once `matches` has been called
+        self.found: Sequence[Match] = ()  # after `run`, the best first
 
     async def embed(self) -> None:
         """A follow-up's embedding is moved towards the turns before it."""
-        embedded = (await embed(self._texts + [self._context] * bool(self._context))).astype(np.float32)
+        embedded = (await embed(self._texts + [self._context] * bool(self._context), is_query=True)).astype(np.float32)
         self.embeddings = embedded[:-1] + queries.CONTEXT_WEIGHT * embedded[-1] if self._context else embedded
-        if self.named:
-            self._rest_embedding = (await embed([self._rest]))[0].astype(np.float32)
 
-    def matches(self) -> Sequence[Match]:
-        """The best first. The first call searches, so it belongs on a worker."""
-        if not self.found:
-            searches = [
-                self._index.search(text, self.embeddings[at], _CANDIDATES, self._context, self._only, self._without)
-                for at, text in enumerate(self._texts)
-            ]
-            if self.named:  # a named source's title would be the best match, so search it without the name
-                searches.append(
-                    within := self._index.search(self._rest, self._rest_embedding, _CANDIDATES, only=self.named)
-                )
-                covered = set(within[0].terms) if within else set()
-                searches[0] = [  # another source would only mislead, unless it has more of the question's words
-                    match
-                    for match in searches[0]
-                    if match.block.source is None or match.block.message in self.named or set(match.terms) - covered
-                ]
-            self.found = queries.merge_rankings([each for each in searches if each] or [[]])
-        return self.found
+    async def run(self) -> None:
+        await self.embed()
+        found = await self._reranked(await Offload(Lane.CPU, self._candidates))
+        self.found = await Offload(Lane.CPU, lambda: self._with_second_hop(found))
+
+    def _candidates(self) -> list[Match]:
+        weight = queries.CONTEXT_WEIGHT if self._context else _ASIDE_WEIGHT
+        searches = [
+            self._index.search(text, embedding, _CANDIDATES, self._context or aside, self._only, self._without, weight)
+            for text, aside, embedding in zip(self._texts, self._asides, self.embeddings, strict=True)
+        ]
+        return queries.merge_rankings([each for each in searches if each] or [[]])
+
+    async def _reranked(self, found: list[Match]) -> list[Match]:
+        """Raises each of the best passages by how much the reranker prefers it to the worst of them."""
+        best = by_passage(found)[:_RERANKED]
+        question = f"{self._context} {' '.join(self._texts)}".strip()
+        if len(best) < 2 or (logits := await Rerank(question, list(map(_in_its_place, best)))) is None:
+            return found
+        raised = [
+            dataclasses.replace(match, score=match.score + _LOGIT_WEIGHT * gain)
+            for passage, gain in zip(best, (logits - logits.min()).tolist(), strict=True)
+            for match in passage
+        ]
+        return sorted(raised, key=lambda match: -match.score) + found[len(raised) :]
+
+    def _with_second_hop(self, found: list[Match]) -> list[Match]:
+        """Adds the passage that joins the best one's words to the part of the question that the best one lacks."""
+        if not _HOP_SHARE or not found or not found[0].terms:
+            return found
+        best = by_passage(found)[0]
+        text = "".join(match.block.text for match in best)
+        missing = " ".join(word for word in self._texts[0].split() if set(terms(word)) - set(best[0].terms))
+        if not missing:
+            return found
+        hops = self._index.search(missing, self.embeddings[0], 8, text, self._only, self._without)
+        first = best[0].block
+        for hop in by_passage(hops):
+            block = hop[0].block
+            if (block.message, block.place.headers) != (first.message, first.place.headers):
+                if set(hop[0].terms) & self.asked_terms and set(hop[0].terms) - self.asked_terms:
+                    score, blocks = _HOP_SHARE * best[0].score, {match.block for match in hop}
+                    old = [m for m in found if m.block in blocks] or hop
+                    raised = [dataclasses.replace(m, score=max(score, m.score if old is not hop else 0)) for m in old]
+                    return sorted([m for m in found if m.block not in blocks] + raised, key=lambda m: -m.score)
+        return found
 
     def linked(self, reply: str, attended: Collection[Summary]) -> Summary | None:
         """If the reply has just copied a rare word from its context, finds another relevant block with that word."""
         word = _LAST_WORD.search(reply[-64:])
         for term in set(terms(word[0] if word else "")) - self._followed:
             self._followed.add(term)
-            holders = self._index.blocks_with(term, _RARE_BLOCKS)
+            holders = [block for passage in self._index.passages_with(term, _RARE_PASSAGES) for block in passage]
+            holders = [block for block in holders if term in terms(block.text)]
             others = [b for b in holders if b not in attended and (self._only is None or b.message in self._only)]
-            overlap = {block: len(self._asked.intersection(terms(block.text))) for block in others}
+            overlap = {block: len(self.asked_terms.intersection(terms(block.text))) for block in others}
             if len(others) < len(holders) and any(overlap.values()):
                 return max(reversed(others), key=lambda block: overlap[block])
         return None
@@ -95,3 +121,8 @@ class Search:
         later = await Offload(Lane.CPU, lambda: self._index.search(passage, embedding, 1, self._texts[0], self._only))
         strong = later and self.found and later[0].score >= _WEAKEST_LATER_MATCH * self.found[0].score
         return later[0].block if strong and later[0].block not in attended else None
+
+
+def _in_its_place(passage: list[Match]) -> str:
+    first = passage[0].block
+    return f"{' '.join((first.source or '', *first.place.titles))}: {''.join(match.block.text for match in passage)}"

@@ -49,6 +49,8 @@ def trace_blocks(
     def why(block: Summary) -> str:
         if block not in planned:
             return "the reply mentioned it"
+        if block in prompt.reasons:
+            return prompt.reasons[block]
         if not prompt.search or (focus and focus.id == block.message):
             return "its source was asked for"
         return "it matches the question" if block.id in matches else "the policy chose it"

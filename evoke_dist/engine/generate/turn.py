@@ -4,8 +4,8 @@ import dataclasses
 import time
 
 from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Recalled, Reply, Stats
-from evoke_dist.blocks.summary import count_tokens
+from evoke_dist.api.results import Recalled, Reply, Stats, Tier
+from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.reply import ReplyGenerator
@@ -40,11 +40,7 @@ async def run_turn(
         costs = dataclasses.asdict(kv.stats)  # taken now, because storing the reply is not part of its cost
         seen = {part.span.id: part.span for part in prompt.parts + prompt.recalled if not part.span.framing}
         recalled = [
-            Recalled(
-                part.span.source,
-                part.span.text,
-                "recomputed" if part.origin is Origin.FRESH else kv.found_in.get(part.key, "hot"),
-            )
+            _cited(part.span, "recomputed" if part.origin is Origin.FRESH else kv.found_in.get(part.key, "hot"))
             for part in prompt.recalled
             if part.key
         ]
@@ -74,6 +70,13 @@ async def run_turn(
         f"recomputed {stats.recomputed_tokens}; first token in {stats.first_token_seconds:.3f} s",
     )
     return reply, change
+
+
+def _cited(block: Summary, tier: Tier) -> Recalled:
+    place = block.place
+    section = " > ".join(place.titles) or None
+    numbers = place.page, place.first_line, place.last_line
+    return Recalled(block.source, block.text, tier, section, *numbers, place.is_header)
 
 
 def _scores(prompt: Prompt) -> Scores:

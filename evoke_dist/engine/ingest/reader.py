@@ -1,6 +1,7 @@
 """Reads a document segment by segment. It computes only what the store lacks, and lets idle engines help."""
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -43,6 +44,9 @@ class DocumentReader:
             while segment := await shared.next():
                 await self.read_segment(kv, segment, progress)
                 message.summary_keys.append(self._embeddings_key(space, segment))
+        if unread and message.title:  # otherwise it is computed when it is first shown
+            title = dataclasses.replace(unread[0], overlap=[], spans=message.title)
+            await self.read_segment(kv, title, progress)
         message.summary_keys += [sink.key for segment in list(keys)[:1] for sink in segment.sinks if sink.key]
         kv.stats.prefilled_tokens += shared.helped_tokens
 
@@ -58,7 +62,7 @@ class DocumentReader:
                     await window.extend(new := parts(chunk, Origin.FRESH))
                     await kv.save([part for part in new if part.span not in segment.overlap])
                     await progress.advance(count_tokens(span for span in chunk if not span.framing))
-        await self._embed(kv, [segment])
+        await self._embed(kv, [segment] if segment.blocks else [])
 
     def _embeddings_key(self, space: KeySpace, segment: Segment) -> BlockKey:
         return space.summaries(self._embedder_fingerprint, (block.key for block in segment.blocks if block.key))

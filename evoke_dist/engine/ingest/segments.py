@@ -1,15 +1,17 @@
 """Splits a long document into segments whose KV does not depend on the session, so that other sessions can reuse it.
 
-A segment is prefilled in chunks. Each chunk attends to the model's own preamble (the attention sinks) and to a window
-of the text before it. The keys therefore depend only on the segment's text, its overlap and the window's size.
+A segment is prefilled in chunks. Each chunk attends to the model's own preamble (the attention sinks), to the headers
+that it stands under, and to a window of the text before it. The keys therefore depend only on those and on the
+segment's text, and not on the document's name.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 from evoke_dist.blocks.keys import NO_CONTEXT, BlockKey, KeySpace, Tokens, extend_context
-from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.engine.session.message import Message, joined, scratch
 
 # A key hashes the context that its block was computed after, so changing these never gives wrong KV.
@@ -21,7 +23,7 @@ _MIN_SINK_TOKENS = 4
 class Segment:
     window_tokens: int
     sinks: list[Summary]
-    overlap: list[Summary]  # the end of the previous segment, which is computed again as context
+    overlap: list[Summary]  # earlier headers and the end of the previous segment, computed again as context
     spans: list[Summary]
 
     @property
@@ -35,8 +37,10 @@ class Segment:
             chunk = [rest.pop(0)]
             while rest and count_tokens([*chunk, rest[0]]) <= self.window_tokens // 2:
                 chunk.append(rest.pop(0))
+            above = {id for span in chunk for id in span.place.headers}
+            headers = take_fitting((span for span in context[::-1] if span.id in above), self.window_tokens // 4)
             while count_tokens(self.sinks + context + chunk) > self.window_tokens:
-                context = context[1:]
+                context.remove(next((span for span in context if span not in headers), context[0]))
             yield context, chunk
             context = context + chunk
 
@@ -57,7 +61,10 @@ def segments(message: Message, preamble: Tokens, room_tokens: int) -> list[Segme
         preamble = preamble[:_MIN_SINK_TOKENS]
     sinks, found = scratch(preamble) + message.opener, []
     for start, end in pairwise([*(message.segment_starts or [0]), len(message.blocks)]):
-        overlap = joined(message.blocks[max(0, start - 8) : start])[-window // 4 :]
+        overlap = scratch(joined(message.blocks[max(0, start - 8) : start])[-window // 4 :])
+        ids = [id for first in message.blocks[start : start + 1] for id in reversed(first.place.headers)]
+        above = [message.blocks[id - message.blocks[0].id] for id in ids]
+        headers = [dataclasses.replace(each, key=None, framing=True) for each in take_fitting(above, window // 4)]
         closer = message.closer if end == len(message.blocks) else []
-        found.append(Segment(window, sinks, scratch(overlap), message.blocks[start:end] + closer))
+        found.append(Segment(window, sinks, headers[::-1] + overlap, message.blocks[start:end] + closer))
     return found

@@ -39,7 +39,7 @@ class SessionPrefetcher:
     async def hint(self, text_or_name: str) -> None:
         if source := self._transcript.named.get(text_or_name):
             return self._stage(source.spans)
-        (embedding,) = await embed([text := text_or_name[-_MAX_QUERY_CHARACTERS:]])
+        (embedding,) = await embed([text := text_or_name[-_MAX_QUERY_CHARACTERS:]], is_query=True)
         found = await Offload(Lane.CPU, lambda: self._index.search(text, embedding, STAGED_BLOCKS))
         self._stage(match.block for match in found)
 

@@ -165,10 +165,10 @@ class WorkingSet:
                 await aside.extend(parts(transcript.system.spans, Origin.IN_PLACE))
                 room = kv.budget_tokens - self._allocator.held_tokens() - count_tokens(run)
                 warm_up = scratch(joined(transcript.before(run[0], min(room, _WARM_UP_TOKENS))))
-                again = parts(run, Origin.FRESH)
+                again, computed_before = parts(run, Origin.FRESH), [span for span in run if span.key]
                 await aside.extend([*parts(warm_up, Origin.FRESH), *again])
                 await kv.save(again)
-                self._count_recomputed(run)
+                self._count_recomputed(computed_before)
                 for done in again:
                     assert done.key
                     kv.found_in[done.key] = "recomputed"

@@ -3,10 +3,10 @@
 import itertools
 from dataclasses import dataclass
 
-from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork
+from evoke_dist.engine.scheduler.needs import ForwardPass, ModelWork
 from evoke_dist.engine.scheduler.request import Request
 
-_EMBED_TOKENS = 8  # embedding a text takes about as long as prefilling this many tokens
+_EMBED_TOKENS = 8  # embedding or reranking a text takes about as long as prefilling this many tokens
 _MIN_PART_TOKENS = 16
 
 
@@ -33,7 +33,7 @@ class _Prefill:
     def tokens(self) -> int:
         """How many are left."""
         work = self.work
-        return _EMBED_TOKENS * len(work.texts) if isinstance(work, Embed) else len(work.tokens) - self.done_tokens
+        return len(work.tokens) - self.done_tokens if isinstance(work, ForwardPass) else _EMBED_TOKENS * len(work.texts)
 
     def part_tokens(self, room_tokens: int) -> int:
         """The size of its next part. A split must not change any result.
@@ -41,7 +41,8 @@ class _Prefill:
         Attention mass would be summed in another order, and a single token would go through the decode kernel.
         """
         tokens = max(room_tokens, _MIN_PART_TOKENS)
-        return self.tokens if isinstance(self.work, Embed) or self.work.mass or self.tokens - tokens < 2 else tokens
+        splits = isinstance(self.work, ForwardPass) and not self.work.mass and self.tokens - tokens >= 2
+        return tokens if splits else self.tokens
 
 
 class Batcher:
@@ -89,7 +90,7 @@ class Batcher:
 
     def _take(self, request: Request, tokens: int) -> Scheduled:
         prefill = self._prefills.pop(request)
-        if isinstance(prefill.work, Embed):
+        if not isinstance(prefill.work, ForwardPass):
             return Scheduled(request, prefill.work)
         start, prefill.done_tokens = prefill.done_tokens, prefill.done_tokens + tokens
         if prefill.tokens:

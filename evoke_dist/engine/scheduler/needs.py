@@ -146,16 +146,26 @@ class Embed(Need[NDArray[np.float16]]):
     """Embeds a few texts as one batch, between forward passes. The result is [texts, width]."""
 
     texts: list[str]
+    is_query: bool = False
 
 
-ModelWork = ForwardPass | Embed
+@dataclass(frozen=True)
+class Rerank(Need[NDArray[np.float32] | None]):
+    """Scores passages against a question, between forward passes. The result is None if there is no reranker."""
+
+    question: str
+    texts: list[str]
 
 
-async def embed(texts: Sequence[str]) -> NDArray[np.float16]:
+ModelWork = ForwardPass | Embed | Rerank
+
+
+async def embed(texts: Sequence[str], is_query: bool = False) -> NDArray[np.float16]:
     """Embeds one or more texts. Texts of similar length share a batch, to keep padding low."""
     order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
     batches = [order[start : start + _TEXTS_PER_BATCH] for start in range(0, len(order), _TEXTS_PER_BATCH)]
-    return np.concatenate([await Embed([texts[index] for index in batch]) for batch in batches])[np.argsort(order)]
+    embedded = [await Embed([texts[index] for index in batch], is_query) for batch in batches]
+    return np.concatenate(embedded)[np.argsort(order)]
 
 
 async def process_text(characters: int, function: Callable[[], T]) -> T:

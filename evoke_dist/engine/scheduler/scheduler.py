@@ -25,6 +25,7 @@ from evoke_dist.engine.scheduler.needs import (
     ModelWork,
     Need,
     Offload,
+    Rerank,
     Reserve,
     Wait,
 )
@@ -136,7 +137,7 @@ class Scheduler:
             case Emit(event):
                 request.emit(event)
                 self._wake(request)
-            case ForwardPass() | Embed():
+            case ForwardPass() | Embed() | Rerank():
                 request.state = State.WAITING_FOR_STEP
                 self._batcher.add(request, need)
             case LockSession(session, seconds):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
 import msgpack
@@ -11,12 +11,14 @@ import numpy as np
 from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
+from evoke_dist.documents.outline import Outline, Section
+from evoke_dist.documents.places import assign_places
 from evoke_dist.engine.session.folded_history import FoldedHistory
 from evoke_dist.engine.session.message import Message
 from evoke_dist.errors import DamagedError, StoreError
 
 VERSION = 1
-_PARTS = ("opener", "blocks", "closer")
+_PARTS = ("opener", "title", "blocks", "closer")
 _CACHES_ID = 2**63  # the id under which an entry refers to a token policy's caches
 
 
@@ -36,6 +38,11 @@ class Setup:
     @property
     def preamble(self) -> tuple[str | None, str | None]:
         return self.system, self.tools
+
+    @property
+    def tokenizer(self) -> str:
+        """The part of the dialect that the tokens, and so the KV, depend on."""
+        return self.dialect.partition(" ")[0]
 
 
 @dataclass(frozen=True)
@@ -135,15 +142,19 @@ def _encode_message(message: Message) -> dict[str, Any]:
         embedding = None if span.embedding is None else span.embedding.astype("<f2").tobytes()
         return [span.id, span.tokens.astype("<i4").tobytes(), None if span.framing else span.text, span.key, embedding]
 
-    head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority", "mark")}
+    head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority", "mark", "time")}
+    head["outline"] = astuple(message.outline)
     return head | {part: [encode(span) for span in getattr(message, part)] for part in _PARTS}
 
 
 def _decode_message(fields: dict[str, Any]) -> Message:
+    sections, *numbering = fields.pop("outline", [()])
     message = Message(**{name: value for name, value in fields.items() if name not in _PARTS})
+    message.outline = Outline(tuple(Section(*each) for each in sections), *numbering)
     for part in _PARTS:
-        for id, tokens, text, key, embedding in fields[part]:
+        for id, tokens, text, key, embedding in fields.get(part, ()):
             span = message.span(id, np.frombuffer(tokens, "<i4"), text)
             span.key, span.embedding = key, None if embedding is None else np.frombuffer(embedding, "<f2")
             getattr(message, part).append(span)
+    assign_places(message.blocks, message.outline)
     return message

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from evoke_dist.api import limits
 from evoke_dist.api.requests import Identity
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import Change, validating
 from evoke_dist.engine.session.embedding import embed_blocks
+from evoke_dist.engine.session.standing import StandingTurns
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import QuotaError, TooLargeError
 from evoke_dist.recall.index import SummaryIndex
@@ -26,6 +30,7 @@ class Encoding:
     dialect: str  # as in Setup
     embedding_width: int
     token_bytes: Mapping[str, int]  # of KV, by codec
+    standing_topics: NDArray[np.float32]  # for StandingTurns
 
 
 class DurableSession:
@@ -33,6 +38,7 @@ class DurableSession:
         """Becomes the log's only writer and replays it. This blocks, so it must run on a worker."""
         self._storage, (self.tenant, self.name), self._quota_bytes = storage, identity, quota_bytes
         self.encoding, self.index, self.transcript = encoding, SummaryIndex(encoding.embedding_width), Transcript()
+        self.standing = StandingTurns(encoding.standing_topics)
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by request id
         self.log = storage.open_log(*identity)
         for request_id, payload in self.log.read():
@@ -86,10 +92,15 @@ class DurableSession:
         transcript = self.transcript
         for id in (*change.removed, *change.pins):
             self.index.remove(transcript.messages[id].blocks)
+        for id in change.removed:
+            self.standing.forget(transcript.messages[id])
         transcript.apply(change)
         if transcript.setup and transcript.setup.dialect == self.encoding.dialect:  # or they are about to be replaced
             added = [*change.messages, *(transcript.messages[id] for id in change.pins)]
             self.index.add([block for message in added if not message.pinned for block in message.blocks])
+            for reply in change.messages:
+                if said := transcript.answered_by(reply):
+                    self.standing.observe(said, reply)
         if change.outcome is not None:
             self.outcomes[request_id] = change.outcome
             if len(self.outcomes) > _KEPT_OUTCOMES:

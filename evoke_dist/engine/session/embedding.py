@@ -9,9 +9,9 @@ from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.scheduler import needs
 
 
-async def embed(texts: Sequence[str]) -> NDArray[np.float16]:
+async def embed(texts: Sequence[str], is_query: bool = False) -> NDArray[np.float16]:
     """A blank text is embedded as a full stop: some tokenizers give it no tokens, which crashes the encoder."""
-    return await needs.embed([text if text.strip() else "." for text in texts])
+    return await needs.embed([text if text.strip() else "." for text in texts], is_query)
 
 
 async def embed_blocks(blocks: list[Summary]) -> None:

@@ -1,6 +1,7 @@
 """Messages. A text becomes one by being framed with the chat template and then cut into spans."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -11,8 +12,14 @@ from evoke_dist.blocks.keys import BlockKey, Tokens
 from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens
 from evoke_dist.documents import cutting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
+from evoke_dist.documents.formats import find_outline
+from evoke_dist.documents.outline import PAGE_BREAK, Outline
+from evoke_dist.documents.places import assign_places
 from evoke_dist.model import tools
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
+from evoke_dist.recall.queries import is_question
+
+_MAX_NAME_TOKENS = 24
 
 
 @dataclass(eq=False, slots=True)
@@ -25,16 +32,20 @@ class Message:
     pinned: bool = False
     priority: float = 1.0
     mark: bytes | None = None  # of a tool call or result: a digest of it as the client sent it
+    time: int | None = None  # when it arrived, in seconds since 1970
     opener: list[Summary] = field(default_factory=list)
+    title: list[Summary] = field(default_factory=list)  # framing that tells the model a source's name
     blocks: list[Summary] = field(default_factory=list)
     closer: list[Summary] = field(default_factory=list)
-    # These two are not stored in the log.
+    outline: Outline = field(default_factory=Outline)
+    # These three are not stored in the log.
+    turn: int = 0  # how many messages the user had sent, this one included; sources do not count
     segment_starts: Sequence[int] = ()  # indices into blocks
     summary_keys: list[BlockKey] = field(default_factory=list)  # of its segments' embeddings, and of their sinks
 
     @property
     def spans(self) -> list[Summary]:
-        return [*self.opener, *self.blocks, *self.closer]
+        return [*self.opener, *self.title, *self.blocks, *self.closer]
 
     @property
     def tokens(self) -> int:
@@ -43,6 +54,11 @@ class Message:
     @property
     def text(self) -> str:
         return "".join(block.text for block in self.blocks)
+
+    def says_the_same(self, other: "Message") -> bool:
+        """A source that was stored without a title has no outline either, and is not read again for that."""
+        parts = ("text", "role", "pinned", "priority", *["outline"] * bool(self.title))
+        return all(getattr(self, part) == getattr(other, part) for part in parts)
 
     def span(self, id: int, tokens: Tokens, text: str | None = None) -> Summary:
         """Makes a span of this message. Without text, the span is framing."""
@@ -71,11 +87,19 @@ class MessageFactory:
         priority: float = 1.0,
         first_blocks: Sequence[Tokens] = (),
         framed: TokenizedMessage | None = None,
+        file_name: str | None = None,
     ) -> Message:
-        """Cuts the text in the same places as `first_blocks`, for as long as the tokens are the same."""
+        """Cuts the text in the same places as `first_blocks`, for as long as the tokens are the same.
+
+        The suffix of `file_name`, or else of `name`, gives the text's format.
+        """
         framed = framed or self._template.frame("user" if role == "tool" else role, text)
-        message = Message(self._id(), role, name, pinned, priority)
+        message = Message(self._id(), role, name, pinned, priority, time=int(time.time()))
         message.opener = self._framing(message, framed.opener)
+        if name is not None:
+            message.title = self._framing(message, title_tokens(self._template, name))
+        trimmed = text[: max(text.find(framed.text), 0)]  # some templates trim a message
+        message.outline = _after(trimmed, find_outline(framed.text, file_name or name))
         body, ranges, start = framed.body, [], 0
         for block in first_blocks:
             if not np.array_equal(block, body[start : start + len(block)]):
@@ -83,28 +107,32 @@ class MessageFactory:
             ranges.append((start, start := start + len(block)))
         segment_starts = []
         if start < len(body):
-            strengths = cutting.break_strengths(framed.text, framed.offsets)
+            strengths = cutting.break_strengths(framed.text, framed.offsets, message.outline)
             for first, end in pairwise(cutting.segment_cuts(body[start:], strengths[start:])):
                 segment_starts.append(len(ranges))
                 ranges += cutting.block_ranges(strengths, start + first, start + end)
-            if role == "user" and framed.text.rstrip().endswith(("?", "\uff1f")):
+            if role == "user" and is_question(framed.text):
                 ranges = cutting.split_off_question(ranges, strengths)
         places = [0, *(framed.offsets[end - 1, 1] for _, end in ranges[:-1]), len(framed.text)]
         for (first, end), (left, right) in zip(ranges, pairwise(places), strict=False):
             message.blocks.append(message.span(self._id(), body[first:end], framed.text[left:right]))
         message.closer = self._framing(message, framed.closer)
         message.segment_starts = segment_starts
+        assign_places(message.blocks, message.outline)
         return message
 
     def copy(self, other: Message) -> Message:
         """Copies another session's message. The copy refers to the same KV."""
-        message = Message(self._id(), other.role, other.name, other.pinned, other.priority, other.mark)
+        message = Message(self._id(), other.role, other.name, other.pinned, other.priority, other.mark, other.time)
         for own, spans in (
             (message.opener, other.opener),
+            (message.title, other.title),
             (message.blocks, other.blocks),
             (message.closer, other.closer),
         ):
             own += [dataclasses.replace(span, id=self._id(), message=message.id, usage=Usage()) for span in spans]
+        message.outline = other.outline
+        assign_places(message.blocks, message.outline)
         return message
 
     def _framing(self, message: Message, tokens: Tokens) -> list[Summary]:
@@ -113,6 +141,18 @@ class MessageFactory:
     def _id(self) -> int:
         self._next_id += 1
         return self._next_id - 1
+
+
+def title_tokens(template: ChatTemplate, name: str) -> Tokens:
+    """The line that introduces a source. Of a long name it has the end, where a path has the file's own name."""
+    shown = template.encode(f" {' '.join(name.split())}")[-_MAX_NAME_TOKENS:]
+    return np.concatenate((template.encode("\nFrom"), shown, template.encode(":\n")))
+
+
+def _after(trimmed: str, outline: Outline) -> Outline:
+    """Counts the lines and pages that were trimmed from the text's start."""
+    line, page = outline.first_line, outline.first_page
+    return Outline(outline.sections, line and line + trimmed.count("\n"), page and page + trimmed.count(PAGE_BREAK))
 
 
 def scratch(tokens: Tokens) -> list[Summary]:

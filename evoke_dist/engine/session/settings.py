@@ -20,7 +20,8 @@ def plan_setup(
 ) -> tuple[Change, list[Message]]:
     """Returns the change to log, and the messages that will be protected afterwards.
 
-    If the log was written with another tokenizer, chat template or embedder, the change cuts all its text again.
+    If the log was written with another tokenizer or chat template, the change cuts all its text again. With another
+    embedder, the blocks keep their KV and are only embedded again.
     """
     old, history = transcript.setup, resent and resent.history
     given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
@@ -35,12 +36,20 @@ def plan_setup(
         drifting = setup.drifting or changed
         setup = dataclasses.replace(setup, system=history.system, tools=history.tools, drifting=drifting)
     change, protected = Change(setup), transcript.protected()
-    if old is None or (old.preamble, old.dialect) != (setup.preamble, setup.dialect):
+    if old is None or (old.preamble, old.tokenizer) != (setup.preamble, setup.tokenizer):
         change.removed, change.messages = [transcript.system.id] if old else [], [factory.system(*setup.preamble)]
         protected[0] = change.messages[0]
     if old is not None and old.dialect != setup.dialect:
         for each in transcript.in_order()[1:]:
+            if old.tokenizer == setup.tokenizer:
+                again = factory.copy(each)
+                for block in again.blocks:
+                    block.embedding = None
+            else:
+                content = each.role, each.text, each.name, each.pinned, each.priority
+                again = factory.message(*content, file_name=transcript.file_name(each.name))
+                again.time = each.time
             change.removed.append(each.id)
-            change.messages.append(factory.message(each.role, each.text, each.name, each.pinned, each.priority))
-        protected = [message for message in change.messages if message.pinned]
+            change.messages.append(again)
+        protected = protected[:1] + [each for each in change.messages if each.pinned and each is not protected[0]]
     return change, protected + (resent.pinned(protected) if resent else [])

@@ -1,6 +1,8 @@
 """A session's state in memory. Applying changes as they happen gives the same state as replaying the log later."""
 
-from collections.abc import Callable, Iterable
+import os
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice, takewhile
 from typing import Any
 
@@ -18,6 +20,7 @@ class Transcript:
     def __init__(self) -> None:
         self.setup: Setup | None = None
         self.messages: dict[int, Message] = {}  # in order; removed ones are gone
+        self._ids: list[int] = []  # the messages', ascending
         self.spans: dict[int, Summary] = {}
         self.named: dict[str, Message] = {}
         self.files: dict[str, SourceFile] = {}  # by source name
@@ -74,6 +77,11 @@ class Transcript:
             name = next((own for own, file in reversed(self.files.items()) if name in file.names), name)
         return self.named.get(name)
 
+    def file_name(self, name: str | None, file: SourceFile | None = None) -> str | None:
+        """The name whose suffix gives a source's format: its file's, if it has one."""
+        file = file or self.files.get(name or "")
+        return os.fsdecode(file.path) if file and file.path else name
+
     def rekey(self, span: Summary, key: BlockKey) -> None:
         """Points a span at newly computed KV."""
         if span.key != key and self.holds(span):
@@ -109,7 +117,7 @@ class Transcript:
         for message in reversed(self.messages.values()):
             if message.pinned or not shown(message) or not message.blocks:
                 continue
-            room_tokens -= count_tokens(message.opener + message.closer)
+            room_tokens -= count_tokens(message.opener + message.title + message.closer)
             for block in reversed(message.blocks):
                 if (room_tokens := room_tokens - len(block)) < 0:
                     return blocks[::-1]
@@ -129,16 +137,30 @@ class Transcript:
         """The call that a tool's result answers, or the results of a call."""
         if not message.mark:
             return []
-        order = list(self.messages.values())
-        at = order.index(message) if message.id in self.messages else len(order)
         if message.role == "tool":
-            return [each for each in order[:at] if each.role == "assistant"][-1:]
-        return list(takewhile(lambda each: each.role == "tool", order[at + 1 :]))
+            return list(islice((each for each in self.turns_before(message) if each.role == "assistant"), 1))
+        return list(takewhile(lambda each: each.role == "tool", self.turns_after(message)))
+
+    def turns_after(self, message: Message) -> Iterator[Message]:
+        return self._turns(range(bisect_right(self._ids, message.id), len(self._ids)))
+
+    def turns_before(self, message: Message) -> Iterator[Message]:
+        """The nearest first."""
+        return self._turns(reversed(range(bisect_left(self._ids, message.id))))
+
+    def answered_by(self, reply: Message) -> Message | None:
+        said = next(self.turns_before(reply), None) if reply.role == "assistant" else None
+        return said if said and said.role == "user" else None
+
+    def reply_to(self, message: Message) -> Message | None:
+        """The assistant's answer to a user's message. A source has none."""
+        reply = next(self.turns_after(message), None) if message.role == "user" and message.name is None else None
+        return reply if reply and reply.role == "assistant" else None
 
     def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
         """The blocks with their messages' framing around them, also where only a part of a message is given."""
         runs = groupby(blocks, lambda block: self.messages[block.message])
-        return [span for message, run in runs for span in (*message.opener, *run, *message.closer)]
+        return [span for message, run in runs for span in (*message.opener, *message.title, *run, *message.closer)]
 
     def before(self, span: Summary, room_tokens: int) -> list[Summary]:
         """The spans just before this one in its message, as many as fit."""
@@ -149,8 +171,15 @@ class Transcript:
             earlier.append(span := previous)
         return earlier[::-1]
 
+    def _turns(self, places: Iterable[int]) -> Iterator[Message]:
+        messages = (self.messages[self._ids[at]] for at in places)
+        return (each for each in messages if each.name is None and each.role != "system")
+
     def _add(self, message: Message) -> None:
+        turns = self.messages[self._ids[-1]].turn if self._ids else 0
+        message.turn = turns + (message.role == "user" and message.name is None)
         self.messages[message.id] = message
+        insort(self._ids, message.id)
         for span in message.spans:
             self.spans[span.id] = span
             span.usage.last_turn = self.turns
@@ -165,6 +194,7 @@ class Transcript:
             self.named[message.name] = message
 
     def _remove(self, message: Message) -> None:
+        del self._ids[bisect_left(self._ids, message.id)]
         for span in message.spans:
             del self.spans[span.id]
         self.tokens -= message.tokens
