@@ -31,7 +31,11 @@ def fetch(model: str, on_download: Callable[[], None] = lambda: None) -> Path:
     if folder is None or (_missing_file(folder) and not Path(model).expanduser().is_dir()):
         on_download()
         with _download_errors(model):
-            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES, ignore_patterns=_SUBFOLDERS))
+            # The config may have been checked already, so the other files come from its commit.
+            folder = folder or Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
+            huggingface_hub.snapshot_download(
+                model, revision=folder.name, allow_patterns=_FILES, ignore_patterns=_SUBFOLDERS
+            )
     if missing := _missing_file(folder):
         raise ModelError(f"model {model!r} has no {missing}")
     return folder
