@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,6 +109,12 @@ def passage_of(block: Summary) -> int:
 
 def passages_in(blocks: Iterable[Summary]) -> list[list[Summary]]:
     return [list(passage) for _, passage in groupby(blocks, passage_of)]
+
+
+def repeats_wording(spans: Iterable[Summary], others: Iterable[Summary]) -> bool:
+    """Whether at least half of the spans' pairs of adjacent tokens are also in the others."""
+    own, known = ([pair for span in each for pair in pairwise(span.tokens.tolist())] for each in (spans, others))
+    return 2 * sum(map(set(known).__contains__, own)) >= len(own) > 0
 
 
 def by_passage(matches: Iterable[Match]) -> list[list[Match]]:

@@ -53,12 +53,14 @@ def _section_cuts(text: str, token_ends: NDArray[np.int64], outline: Outline) ->
     for section in outline.sections:
         if not section.whole and section.header_end > section.start:
             edges |= {section.start: True, section.header_end: True}
-    places, cuts = sorted(edges), [0]
-    for place, following in pairwise([*places, len(text)]):
+    cuts, at_header = [0], False
+    for place, following in pairwise([*sorted(edges), len(text)]):
+        at_header |= edges[place]
         if _LETTER.search(text, place, following) and (visible := _VISIBLE.search(text, place)):
             at = int(np.searchsorted(token_ends, visible.start(), side="right"))
-            if at - cuts[-1] >= (1 if edges[place] else _MIN_STATEMENT_TOKENS):
+            if at - cuts[-1] >= (1 if at_header else _MIN_STATEMENT_TOKENS):
                 cuts.append(at)
+            at_header = False
     return cuts[1:]
 
 

@@ -4,22 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage
+from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage, repeats_wording
 from evoke_dist.policies.interface import Plan, Policy, Pressure, Turn, check_range
 
 _PLACEMENTS = ("best_last", "best_first", "time")
 _SHARES = ("recent_share", "standing_share", "weakest_match")
 _EXPLAINED_MATCHES = 8
-NEAR=True
-IRR=False
-MOST=10**6
-DOCS=False
+COS=2
+WORDING=False
+ALL=2
+WHOLE=False
 
 
 @dataclass(frozen=True)
 class EvokePolicy(Policy):
     recent_share: float = 0.25  # the share of the free budget that goes to recent text
-    weakest_match: float = 0.6  # as a share of the best score; weaker matches mislead more than they help
+    weakest_match: float = 0.55  # as a share of the best score; weaker matches mislead more than they help
     placement: str = "best_last"
     refresh_blocks: int = 0  # how many of the best matches are prefilled again instead of restored
     recall_again: bool = True
@@ -43,12 +43,11 @@ class EvokePolicy(Policy):
 
     def plan(self, turn: Turn) -> Plan:
         found = turn.matches()
-        passages = [each for each in by_passage(found) if not _is_near_miss(each[0], found[0], turn.follows_up)]
+        ranked = by_passage(found)
+        passages = [each for each in ranked if not _is_near_miss(each, ranked[0], turn.follows_up)]
         best_tokens = _tokens(passages[0]) if passages else 0
         recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
-        if IRR and not turn.follows_up and _recent_is_irrelevant(found, turn.latest(recent_tokens)):
-            recent_tokens = 0
-        room, chosen = min(MOST, turn.room_tokens - recent_tokens), list[Match]()
+        room, chosen = turn.room_tokens - recent_tokens, list[Match]()
         for passage in passages:
             if chosen and passage[0].score < self.weakest_match * chosen[0].score:
                 break
@@ -64,7 +63,7 @@ class EvokePolicy(Policy):
             refreshed={match.block for match in chosen[: self.refresh_blocks]},
             recalls_again=self.recall_again,
             passed_over={match.block: self._rejection_reason(match, found[0], turn.follows_up) for match in explained},
-            recent_documents=DOCS or not (found and found[0].terms),
+            recent_documents=not (found and found[0].terms),
             standing_tokens=int(turn.room_tokens * self.standing_share),
             corrections=self.corrections,
         )
@@ -85,23 +84,17 @@ class EvokePolicy(Policy):
         return {name: block.priority * part for name, part in parts.items()}
 
     def _rejection_reason(self, match: Match, best: Match, follows_up: bool) -> str:
-        if _is_near_miss(match, best, follows_up):
-            return f"it lacks {best.terms[0]!r}, which the best match has"
         if match.score < self.weakest_match * best.score:
             return f"its score is under {self.weakest_match:.0%} of the best"
         return "the budget had no room left"
 
 
-def _is_near_miss(match: Match, best: Match, follows_up: bool) -> bool:
-    """Detects a near miss: the best block has most of the question's words, and this one lacks the rarest word."""
-    most = 0.35 if follows_up else 0.7  # a follow-up's query has the words of two questions
-    return NEAR and best.coverage >= most and match.coverage < 0.85 * best.coverage and best.terms[0] not in match.terms
-
-
-def _recent_is_irrelevant(matches: Sequence[Match], recent: Sequence[Summary]) -> bool:
-    """Whether one block has the question's words and the recent text has none, so recent text would only distract."""
-    decisive = bool(matches) and matches[0].coverage >= 0.85 and len(matches[0].terms) >= 3
-    return decisive and not any(match.terms and match.block in recent for match in matches)
+def _is_near_miss(passage, best, follows_up) -> bool:
+    if not set(passage[0].terms) < set(best[0].terms): return False
+    if WHOLE and not best[0].block.place.is_whole: pass
+    elif float(passage[0].block.embedding @ best[0].block.embedding) >= COS: return True
+    if WORDING and repeats_wording([m.block for m in passage],[m.block for m in best]): return True
+    return best[0].coverage >= ALL * (.5 if follows_up else 1) and best[0].terms[0] not in passage[0].terms
 
 
 def _tokens(matches: Sequence[Match]) -> int:

@@ -18,7 +18,7 @@ from evoke_dist.recall.terms import terms
 
 _CANDIDATES = 256
 _EXCHANGES = 4
-_ASIDE_WEIGHT = 0.3  # of the words around a question, such as "Answer briefly."
+_ASIDE_WEIGHT = 0.15  # of the words around a question, such as "Answer briefly."
 _RERANKED = 12
 _LOGIT_WEIGHT = 0.4
 _HOP_SHARE = 0.8

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from evoke_dist.blocks.keys import NO_CONTEXT, BlockKey, KeySpace, Tokens, extend_context
-from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
+from evoke_dist.blocks.summary import Summary, count_tokens, passages_in, repeats_wording, take_fitting
 from evoke_dist.engine.session.message import Message, joined, scratch
 
 # A key hashes the context that its block was computed after, so changing these never gives wrong KV.
 _WINDOWS_TOKENS = (512, 256, 128)  # the largest that fits is used; few sizes let different budgets share blocks
 _MIN_SINK_TOKENS = 4
+_MIN_ALONE_TOKENS = 24  # a step that prefills fewer costs about as much as one that prefills this many
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +34,32 @@ class Segment:
     def chunks(self) -> Iterator[tuple[list[Summary], list[Summary]]]:
         """Yields the earlier spans that a chunk attends to, and the chunk."""
         context, rest = list[Summary](), [*self.overlap, *self.spans]
+        alone = self._look_alikes()
         while rest:
             chunk = [rest.pop(0)]
-            while rest and count_tokens([*chunk, rest[0]]) <= self.window_tokens // 2:
+            while rest and rest[0] not in alone and count_tokens([*chunk, rest[0]]) <= self.window_tokens // 2:
                 chunk.append(rest.pop(0))
             above = {id for span in chunk for id in span.place.headers}
             headers = take_fitting((span for span in context[::-1] if span.id in above), self.window_tokens // 4)
+            if chunk[0] in alone:
+                context = headers[::-1]
             while count_tokens(self.sinks + context + chunk) > self.window_tokens:
                 context.remove(next((span for span in context if span not in headers), context[0]))
             yield context, chunk
             context = context + chunk
+
+    def _look_alikes(self) -> set[Summary]:
+        """The first blocks of the functions and records that repeat the wording of the text before them.
+
+        The model reads such text as a copy, and its KV is of little use once the original is out of view.
+        """
+        passages = passages_in(self.blocks)
+        return {
+            passage[0]
+            for before, passage in pairwise([self.overlap, *passages])
+            if passage[0].place.is_whole and count_tokens(passage) >= _MIN_ALONE_TOKENS
+            if repeats_wording(passage, before)
+        }
 
     def assign_keys(self, space: KeySpace) -> list[BlockKey]:
         """Gives every span the key that prefilling it will produce. Returns the keys that are to be stored."""
