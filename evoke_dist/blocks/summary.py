@@ -1,5 +1,6 @@
 """The metadata of a block. It stays in the engine's memory, whichever tier holds the block's KV."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
@@ -115,6 +116,20 @@ def repeats_wording(spans: Iterable[Summary], others: Iterable[Summary]) -> bool
     """Whether at least half of the spans' pairs of adjacent tokens are also in the others."""
     own, known = ([pair for span in each for pair in pairwise(span.tokens.tolist())] for each in (spans, others))
     return 2 * sum(map(set(known).__contains__, own)) >= len(own) > 0
+
+
+def look_alike(text: str, other: str) -> bool:
+    """Whether both texts have the same four words in a row, or the same punctuation, as a table's rows do."""
+    (own, marks), (known, other_marks) = (
+        ({tuple(words[at : at + 4]) for at in range(len(words) - 3)}, re.findall(r"[^\w\s]|\t", each))
+        for each in (text, other)
+        for words in [re.findall(r"\w+", each.casefold())]
+    )
+    return not own.isdisjoint(known) or (marks == other_marks and len(marks) > 1)
+
+
+def text_of(spans: Iterable[Summary]) -> str:
+    return "".join(span.text for span in spans)
 
 
 def by_passage(matches: Iterable[Match]) -> list[list[Match]]:

@@ -4,16 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage, repeats_wording
+from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage, look_alike, text_of
 from evoke_dist.policies.interface import Plan, Policy, Pressure, Turn, check_range
 
 _PLACEMENTS = ("best_last", "best_first", "time")
 _SHARES = ("recent_share", "standing_share", "weakest_match")
 _EXPLAINED_MATCHES = 8
-COS=2
-WORDING=False
-ALL=2
-WHOLE=False
+_LEADING = 3
+_ALL_WORDS, _MOST_WORDS = 0.95, 0.45  # as shares of the question's words, weighted by rarity
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class EvokePolicy(Policy):
 
     standing_share: float = 0.125  # for what the user said about themselves, and for standing instructions
     corrections: bool = True
+    near_misses: bool = False  # whether to recall passages that are like a better one, but about another subject
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -44,7 +43,8 @@ class EvokePolicy(Policy):
     def plan(self, turn: Turn) -> Plan:
         found = turn.matches()
         ranked = by_passage(found)
-        passages = [each for each in ranked if not _is_near_miss(each, ranked[0], turn.follows_up)]
+        lacking = {} if self.near_misses else _near_misses(ranked, turn.follows_up)
+        passages = [each for each in ranked if each[0].block not in lacking]
         best_tokens = _tokens(passages[0]) if passages else 0
         recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
         room, chosen = turn.room_tokens - recent_tokens, list[Match]()
@@ -62,7 +62,7 @@ class EvokePolicy(Policy):
             _passages(chosen, self.placement),
             refreshed={match.block for match in chosen[: self.refresh_blocks]},
             recalls_again=self.recall_again,
-            passed_over={match.block: self._rejection_reason(match, found[0], turn.follows_up) for match in explained},
+            passed_over={match.block: lacking.get(match.block) or self._reason(match, chosen) for match in explained},
             recent_documents=not (found and found[0].terms),
             standing_tokens=int(turn.room_tokens * self.standing_share),
             corrections=self.corrections,
@@ -83,18 +83,30 @@ class EvokePolicy(Policy):
         }
         return {name: block.priority * part for name, part in parts.items()}
 
-    def _rejection_reason(self, match: Match, best: Match, follows_up: bool) -> str:
-        if match.score < self.weakest_match * best.score:
+    def _reason(self, match: Match, chosen: list[Match]) -> str:
+        if chosen and match.score < self.weakest_match * chosen[0].score:
             return f"its score is under {self.weakest_match:.0%} of the best"
         return "the budget had no room left"
 
 
-def _is_near_miss(passage, best, follows_up) -> bool:
-    if not set(passage[0].terms) < set(best[0].terms): return False
-    if WHOLE and not best[0].block.place.is_whole: pass
-    elif float(passage[0].block.embedding @ best[0].block.embedding) >= COS: return True
-    if WORDING and repeats_wording([m.block for m in passage],[m.block for m in best]): return True
-    return best[0].coverage >= ALL * (.5 if follows_up else 1) and best[0].terms[0] not in passage[0].terms
+def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, str]:
+    """Finds the passages that a small model would mistake for the answer. Returns their blocks, each with the reason.
+
+    If a leading passage has all of the question's words, they are those that lack its rarest one. If it has most,
+    they are those that lack any of them and are worded as it is.
+    """
+    if not ranked:
+        return {}
+    fullest = max(ranked[:_LEADING], key=lambda passage: passage[0].coverage)
+    coverage = fullest[0].coverage * (2 if follows_up else 1)  # a follow-up's query has the words of two questions
+    held, text, found = fullest[0].terms, text_of(match.block for match in fullest), dict[Summary, str]()
+    for passage in ranked if coverage >= _MOST_WORDS else ():
+        blocks = [match.block for match in passage]
+        if set(passage[0].terms) < set(held):
+            lacked = next(term for term in held if term not in passage[0].terms)
+            if (coverage >= _ALL_WORDS and lacked == held[0]) or look_alike(text_of(blocks), text):
+                found |= dict.fromkeys(blocks, f"it lacks {lacked!r}, which a better match has")
+    return found
 
 
 def _tokens(matches: Sequence[Match]) -> int:

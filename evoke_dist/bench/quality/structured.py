@@ -93,7 +93,8 @@ def _records(rng: random.Random, names: list[str]) -> File:
     records, cases = [], []
     for name in names:
         owner, port = rng.choice(_FAMILY), rng.randrange(2000, 9999)
-        records.append(record := {"service": name, "replicas": rng.randrange(2, 9), "owner": owner, "port": port})
+        record = {"service": name, "replicas": rng.randrange(2, 9), "owner": owner, "port": port}
+        records.append(record := record | {"region": rng.choice(["north", "south"]), "public": rng.random() < 0.5})
         cases.append(Case(f"Which port does the {name} service use?", str(port), json.dumps(record, indent=2)))
         cases.append(Case(f"Who owns the {name} service?", owner, json.dumps(record, indent=2)))
     return File("services.json", json.dumps({"services": records}, indent=2), cases)

@@ -1,11 +1,10 @@
 """What recalled turns need to be read rightly: their later corrections, their order and their dates."""
 
-import difflib
 from collections.abc import Collection, Iterator, Sequence
 from datetime import date
 from itertools import islice
 
-from evoke_dist.blocks.summary import Summary, adjacent_runs, count_tokens
+from evoke_dist.blocks.summary import Summary, adjacent_runs, count_tokens, look_alike, text_of
 from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.recall import queries
@@ -17,7 +16,6 @@ _CORRECTED_RUNS = 3
 _MAX_HOLDERS = 64
 _MAX_MENTIONS = 3  # a word that more of the user's other statements have does not tie two of them together
 _MAX_TURN_TOKENS = 128
-_SAME_WORDING = 0.5
 
 Runs = list[list[Summary]]
 
@@ -52,7 +50,7 @@ class Corrections:
         return [run for run in (*others[:at], *ordered, *others[at:]) if run]
 
     def _sequels(self, run: list[Summary]) -> Iterator[tuple[list[Summary], str]]:
-        transcript, text = self._transcript, "".join(block.text for block in run)
+        transcript, text = self._transcript, text_of(run)
         message = transcript.messages[run[0].message]
         answered = message.role == "assistant" or queries.is_question(text)
         if answered and (reply := transcript.reply_to(message)):
@@ -78,10 +76,8 @@ class Corrections:
 
     def _may_correct(self, blocks: list[Summary], text: str) -> bool:
         """A statement in the same wording, without a word that was asked for, is about another subject."""
-        later = "".join(block.text for block in blocks)
-        lacks_subject = self._asked.intersection(terms(text)).difference(terms(later))
-        wording = difflib.SequenceMatcher(None, text.casefold().split(), later.casefold().split())
-        return self._is_statement(blocks) and not (lacks_subject and wording.ratio() >= _SAME_WORDING)
+        lacks_subject = self._asked.intersection(terms(text)).difference(terms(later := text_of(blocks)))
+        return self._is_statement(blocks) and not (lacks_subject and look_alike(text, later))
 
     def _is_statement(self, blocks: list[Summary]) -> bool:
         is_own = bool(blocks) and blocks[0].role == "user" and self._is_turn(blocks[0])

@@ -33,8 +33,7 @@ class Segment:
 
     def chunks(self) -> Iterator[tuple[list[Summary], list[Summary]]]:
         """Yields the earlier spans that a chunk attends to, and the chunk."""
-        context, rest = list[Summary](), [*self.overlap, *self.spans]
-        alone = self._look_alikes()
+        context, rest, alone = list[Summary](), [*self.overlap, *self.spans], self._look_alikes()
         while rest:
             chunk = [rest.pop(0)]
             while rest and rest[0] not in alone and count_tokens([*chunk, rest[0]]) <= self.window_tokens // 2:
@@ -49,17 +48,19 @@ class Segment:
             context = context + chunk
 
     def _look_alikes(self) -> set[Summary]:
-        """The first blocks of the functions and records that repeat the wording of the text before them.
+        """The first blocks of the sections, functions and records that repeat the wording of the text before them.
 
         The model reads such text as a copy, and its KV is of little use once the original is out of view.
         """
-        passages = passages_in(self.blocks)
-        return {
-            passage[0]
-            for before, passage in pairwise([self.overlap, *passages])
-            if passage[0].place.is_whole and count_tokens(passage) >= _MIN_ALONE_TOKENS
-            if repeats_wording(passage, before)
-        }
+        found, before = set[Summary](), list(self.overlap)
+        for unit in _units(self.blocks):
+            before = take_fitting(before[::-1], self.window_tokens)[::-1]
+            begins = unit[0].place.is_whole or unit[0].place.is_header
+            if begins and count_tokens(before) >= _MIN_ALONE_TOKENS and repeats_wording(unit, before):
+                found.add(unit[0])
+                before = []
+            before += unit
+        return found
 
     def assign_keys(self, space: KeySpace) -> list[BlockKey]:
         """Gives every span the key that prefilling it will produce. Returns the keys that are to be stored."""
@@ -70,6 +71,18 @@ class Segment:
                     span.key = space.block(context, span.tokens)
                 context = extend_context(context, span.key)
         return [span.key for span in self.sinks + self.spans if span.key]
+
+
+def _units(blocks: list[Summary]) -> Iterator[list[Summary]]:
+    """Each whole passage, and each run of headers with the running text under it."""
+    unit = list[Summary]()
+    for passage in passages_in(blocks):
+        place, last = passage[0].place, (unit or passage)[-1].place
+        if unit and (place.is_whole or last.is_whole or place.is_header > last.is_header):
+            yield unit
+            unit = []
+        unit += passage
+    yield from filter(None, [unit])
 
 
 def segments(message: Message, preamble: Tokens, room_tokens: int) -> list[Segment]:
