@@ -34,7 +34,7 @@ def recall(
     seed: Annotated[list[int] | None, Option(help="Repeatable. [default: 0, 1 and 2]")] = None,
     tokens: TextTokens = 12_000,
     budget: Count = 1024,
-    hard: Annotated[bool, Option(help="Also ask follow-ups and other hard questions (first seed only).")] = True,
+    hard: Annotated[bool, Option(help="Also ask about files, corrections and more (first seed only).")] = True,
     as_json: Json = False,
 ) -> Report:
     """Find 20 similar facts hidden in prose and in a chat."""

@@ -19,6 +19,11 @@ class Section:
     title: str = ""  # for citations; untitled sections do not appear in them
     whole: bool = False  # a function, row, record or utterance, which is recalled as one piece if it fits
 
+    def shifted(self, characters: int) -> "Section":
+        return Section(
+            self.start + characters, self.header_end + characters, self.end + characters, self.title, self.whole
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Outline:

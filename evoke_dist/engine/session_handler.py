@@ -217,7 +217,9 @@ class SessionHandler:
                 elif compressor:
                     prompt = await builder.compressed(compressor)
                 else:
-                    prompt = await builder.recalling(functools.partial(self._reader.read, kv), self.durable.standing.best())
+                    prompt = await builder.recalling(
+                        functools.partial(self._reader.read, kv), self.durable.standing.best()
+                    )
             reply, change = await run_turn(model, kv, builder, prompt, question, factory, request)
             if question.remember:
                 if compressor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.blocks.summary import Match, Summary, passages_in
+from evoke_dist.blocks.summary import Match, Summary, passages_in, text_of
 from evoke_dist.recall.queries import CONTEXT_WEIGHT
 from evoke_dist.recall.terms import terms
 
@@ -59,7 +59,7 @@ class SummaryIndex:
         texts = {block.id: block.text for block in blocks if block.id in headers}
         previous, place_terms = None, list[str]()
         for passage in passages_in(blocks):
-            first, row, text = passage[0], len(self._passages), "".join(block.text for block in passage)
+            first, row, text = passage[0], len(self._passages), text_of(passage)
             place = first.place
             continues = previous == (previous := (first.message, place.titles, place.headers))
             if not continues:

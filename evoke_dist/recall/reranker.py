@@ -10,8 +10,6 @@ from transformers import AutoModelForSequenceClassification
 from evoke_dist.errors import ModelError
 from evoke_dist.recall.encoder import load_encoder
 
-DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-NO_RERANKER = "none"
 _MAX_TOKENS = 256
 _BATCH = 4
 
@@ -31,7 +29,12 @@ class Reranker:
         for start in range(0, len(order), size):
             texts = [passages[at] for at in order[start : start + size]]
             batch = self._tokenizer(
-                [question] * len(texts), texts, padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt"
+                [question] * len(texts),
+                texts,
+                padding=True,
+                truncation=True,
+                max_length=_MAX_TOKENS,
+                return_tensors="pt",
             )
             logits[order[start : start + size]] = self._encoder(**batch.to(self._device)).logits[:, 0].cpu().numpy()
         return logits

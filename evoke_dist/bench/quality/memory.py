@@ -28,6 +28,12 @@ class Conversation(NamedTuple):
     standing: dict[str, str]  # by question, the statement that must be in view
 
 
+class Score(NamedTuple):
+    recalled: int  # corrections
+    answered: int  # with the corrected value
+    standing: int  # statements in view
+
+
 def conversation(seed: int, tokens: int, count_tokens: corpus.CountTokens) -> Conversation:
     rng, talk = random.Random(seed), corpus.chat(seed, tokens, count_tokens, [])
     corrections, value = _corrections(rng), iter([rng.choice(["Odile", "Ravi", "Sunniva"]), "", "peanuts"])
@@ -41,7 +47,7 @@ def conversation(seed: int, tokens: int, count_tokens: corpus.CountTokens) -> Co
     return Conversation([first, *talk], corrections, {question: said for question, (said, _) in stated.items()})
 
 
-def run(session: Session, talk: Conversation) -> dict[str, int]:
+def run(session: Session, talk: Conversation) -> Score:
     for said, answered in talk.exchanges:
         session.add(said, role="user")
         session.add(answered, role="assistant")
@@ -51,11 +57,11 @@ def run(session: Session, talk: Conversation) -> dict[str, int]:
         return "".join(block.text for block in reply.recalled), reply.text
 
     results = [(each.answer, *ask(each.question)) for each in talk.corrections]
-    return {
-        "corrections recalled": sum(answer in recalled for answer, recalled, _ in results),
-        "corrections answered": sum(answer in reply for answer, _, reply in results),
-        "standing statements in view": sum(said in ask(question)[0] for question, said in talk.standing.items()),
-    }
+    return Score(
+        sum(answer in recalled for answer, recalled, _ in results),
+        sum(answer in reply for answer, _, reply in results),
+        sum(said in ask(question)[0] for question, said in talk.standing.items()),
+    )
 
 
 def _corrections(rng: random.Random) -> list[Correction]:

@@ -1,4 +1,4 @@
-"""Finds the sections of Markdown and of plain text, which includes transcripts and a conversation's messages."""
+"""Finds the sections of Markdown and of plain text, which includes transcripts, and messages with JSON in them."""
 
 import itertools
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
+from evoke_dist.documents.formats import records
 from evoke_dist.documents.outline import Section
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ _PLAIN_LEVEL = 7  # below all of Markdown's headings
 _TITLE_LINE = re.compile(r"[^\W_].{0,70}[\w)]")
 _SPEAKER = re.compile(r"(?:[\[(][^\n]{1,30}?[\])] ?)?[^\W\d_][\w .'-]{0,30}[:\uff1a] ?\S")
 _MIN_UTTERANCES = 3
+_JSON = re.compile(r'(?:\[\s*+)?\{\s*+"[^"\n]{1,80}"\s*+:')
 
 
 def sections(text: str, plain_titles: bool = True) -> list[Section]:
@@ -28,13 +30,17 @@ def sections(text: str, plain_titles: bool = True) -> list[Section]:
             continue
         first, last = token.map
         start, end = starts[first], starts[last]
-        if token.type == "heading_open" and not token.level:
+        is_paragraph = token.type == "paragraph_open" and not token.level
+        if (is_paragraph or token.type == "fence") and (value := _JSON.search(text, start, end)):
+            found += [Section(start, start, end, whole=True)] * (not is_paragraph)
+            found += (each.shifted(value.start()) for each in records.json_sections(text[value.start() : end]))
+        elif token.type == "heading_open" and not token.level:
             headings.append((int(token.tag[1]), start, end, following.content))
         elif token.type == "table_open":
             found.append(Section(table_start := start, starts[first + 2], end))
         elif token.type in ("list_item_open", "fence") or (token.type == "tr_open" and start != table_start):
             found.append(Section(start, start, end, whole=True))
-        elif token.type == "paragraph_open" and not token.level:
+        elif is_paragraph:
             spoken = [at for at in range(first, last) if _SPEAKER.match(lines[at])]
             is_title = bool(_TITLE_LINE.fullmatch(lines[first].strip())) and last < len(lines) - 1
             if len(spoken) >= _MIN_UTTERANCES:

@@ -11,8 +11,7 @@ from evoke_dist.recall import queries
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.terms import terms
 
-_DATED_RUNS = 4  # each costs a label, which is prefilled
-_CORRECTED_RUNS = 3
+_DATED_RUNS = 3  # each costs a label, which is prefilled
 _MAX_HOLDERS = 64
 _MAX_MENTIONS = 3  # a word that more of the user's other statements have does not tie two of them together
 _MAX_TURN_TOKENS = 128
@@ -32,11 +31,11 @@ class Corrections:
 
     def add_to(self, runs: Runs) -> Runs:
         """Puts the best recalled turns and what follows from them in time order, where the best one was."""
-        turns = sorted((run for run in runs if self._is_turn(run[0])), key=self._rank)[:_DATED_RUNS]
+        turns = sorted(filter(self._is_on_topic, runs), key=self._rank)[:_DATED_RUNS]
         if not turns:
             return runs
         chosen, added = {block for run in turns for block in run}, list[Summary]()
-        for run in turns[:_CORRECTED_RUNS]:
+        for run in turns:
             for blocks, reason in self._sequels(run):
                 for block in blocks:
                     self._ranks[block] = min(self._rank(run), self._rank([block]))
@@ -56,9 +55,13 @@ class Corrections:
         if answered and (reply := transcript.reply_to(message)):
             yield reply.blocks[:1], "it answers a recalled question"
         for following in islice((each for each in transcript.turns_after(message) if each.role == "user"), 1):
-            if count_tokens(following.blocks) <= _MAX_TURN_TOKENS and self._may_correct(following.blocks, text):
-                if answered or queries.leans_back(following.text):
-                    yield following.blocks, "the user said it next"
+            is_short = count_tokens(following.blocks) <= _MAX_TURN_TOKENS
+            if (
+                is_short
+                and (answered or queries.leans_back(following.text))
+                and self._may_correct(following.blocks, text)
+            ):
+                yield following.blocks, "the user said it next"
         for passage in self._mentions(text, message):
             yield passage, "it may correct a recalled turn"
 
@@ -83,6 +86,11 @@ class Corrections:
         is_own = bool(blocks) and blocks[0].role == "user" and self._is_turn(blocks[0])
         return is_own and not queries.is_question(blocks[-1].text)
 
+    def _is_on_topic(self, run: list[Summary]) -> bool:
+        """Whether the run is from a turn, and is the best match or has half of the question's words."""
+        has_half = 2 * len(self._asked.intersection(terms(text_of(run)))) >= len(self._asked)
+        return self._is_turn(run[0]) and (has_half or self._rank(run) == 0)
+
     def _is_turn(self, block: Summary) -> bool:
         """A user's text that got no reply is a document."""
         message = self._transcript.messages.get(block.message)
@@ -93,11 +101,15 @@ class Corrections:
 
 
 def turn_labels(turns: Sequence[Message], asked: Message) -> dict[int, str]:
-    """A label for each turn, by message id. If any turn is from an earlier day, each change of day is given too."""
+    """A label for each turn, by message id. It has the date whenever that changes, counting from today's.
+
+    One turn of today needs no label.
+    """
     labels, day = {}, _day(asked)
-    for message in dict.fromkeys(turns):
-        changed = day != (day := _day(message)) and day
-        labels[message.id] = f"\nTurn {message.turn}{f', {changed}' if changed else ''}, {message.role}:\n"
+    if len(set(turns)) > 1 or any(_day(message) not in (day, None) for message in turns):
+        for message in dict.fromkeys(turns):
+            changed = day != (day := _day(message)) and day
+            labels[message.id] = f"\nTurn {message.turn}{f', {changed}' if changed else ''}, {message.role}:\n"
     return labels
 
 

@@ -57,7 +57,10 @@ class Layout:
         return Prompt(placed, header, list(recent), passages, recalls_before=lead_out[0] if lead_out else None)
 
     def passages(
-        self, runs: Sequence[Sequence[Summary]], refreshed: Collection[Summary] = (), labels: Mapping[int, str] = {}
+        self,
+        runs: Sequence[Sequence[Summary]],
+        refreshed: Collection[Summary] = (),
+        labels: Mapping[int, str] | None = None,
     ) -> list[list[Part]]:
         """Puts each run under its source's name and its headers, except those that the run before it is under too.
 
@@ -68,9 +71,9 @@ class Layout:
             placed = list[Part]()
             for block in run:
                 if not previous or block.message != previous.message:
-                    placed += self._introduction(block, previous, labels.get(block.message))
-                shown = (*previous.place.headers, previous.id) if previous else ()
-                headers = [id for id in block.place.headers if id not in shown and not _just_before(id, placed)]
+                    placed += self._introduction(block, previous, (labels or {}).get(block.message))
+                shown = [part.span.id for part in placed] + ([*previous.place.headers, previous.id] if previous else [])
+                headers = [id for id in block.place.headers if id not in shown]
                 placed += parts(map(self._block, headers), Origin.STORED)
                 placed.append(Part(unkeyed(block), Origin.FRESH) if block in refreshed else Part(block, Origin.STORED))
                 previous = block
@@ -90,10 +93,6 @@ class Layout:
     def _block(self, id: int) -> Summary:
         """A very long question recalls from itself, and is not in the transcript yet."""
         return self._transcript.spans.get(id) or self.asked.blocks[id - self.asked.blocks[0].id]
-
-
-def _just_before(id: int, placed: list[Part]) -> bool:
-    return any(part.span.id == id for part in placed)
 
 
 def unkeyed(span: Summary) -> Summary:

@@ -70,7 +70,7 @@ class Planner:
         """Names, headers and labels need room too. The weakest runs give way, and only the best outlasts `others`."""
         labels = turn_labels(self._corrections.dated, self._layout.asked)
         lay_out = functools.partial(self._layout.passages, refreshed=plan.refreshed, labels=labels)
-        weakest_last = sorted(reversed(runs), key=self._rank)
+        weakest_last = sorted(runs[::-1], key=self._rank)
         while (excess := tokens_in(*others, *(passages := lay_out(runs))) - room_tokens) > 0 and runs:
             if len(runs) == 1 and any(others):
                 next(filter(None, others)).clear()

@@ -123,7 +123,9 @@ class PromptBuilder:
         ]
         return queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist())), question, middle
 
-    async def _recalling(self, queries: list[str], opener: list[Summary], question: list[Summary], standing: list[Message]) -> Prompt:
+    async def _recalling(
+        self, queries: list[str], opener: list[Summary], question: list[Summary], standing: list[Message]
+    ) -> Prompt:
         search = self.search(queries)
         if self.policy.uses_matches or self._transcript.focus:
             await search.run()

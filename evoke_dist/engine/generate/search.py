@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.blocks.summary import Match, Summary, by_passage
+from evoke_dist.blocks.summary import Match, Summary, by_passage, text_of
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Rerank
 from evoke_dist.engine.session.embedding import embed
 from evoke_dist.engine.session.message import Message
@@ -20,8 +20,8 @@ _CANDIDATES = 256
 _EXCHANGES = 4
 _ASIDE_WEIGHT = 0.15  # of the words around a question, such as "Answer briefly."
 _RERANKED = 12
-_LOGIT_WEIGHT = 0.4
-_HOP_SHARE = 0.8
+_LOGIT_WEIGHT = 0.4  # of the reranker, beside the search's z-score
+_HOP_SHARE = 0.8  # of the best score, which the second hop is raised to
 _RARE_PASSAGES = 4  # a word is rare if no more passages than this have it
 _WEAKEST_LATER_MATCH = 0.8  # relative to the question's best match
 _LAST_WORD = re.compile(r"\w+$")
@@ -82,25 +82,23 @@ class Search:
         return sorted(raised, key=lambda match: -match.score) + found[len(raised) :]
 
     def _with_second_hop(self, found: list[Match]) -> list[Match]:
-        """Adds the passage that joins the best one's words to the part of the question that the best one lacks."""
-        if not _HOP_SHARE or not found or not found[0].terms:
-            return found
-        best = by_passage(found)[0]
-        text = "".join(match.block.text for match in best)
-        missing = " ".join(word for word in self._texts[0].split() if set(terms(word)) - set(best[0].terms))
-        if not missing:
-            return found
-        hops = self._index.search(missing, self.embeddings[0], 8, text, self._only, self._without)
-        first = best[0].block
-        for hop in by_passage(hops):
-            block = hop[0].block
-            if (block.message, block.place.headers) != (first.message, first.place.headers):
-                if set(hop[0].terms) & self.asked_terms and set(hop[0].terms) - self.asked_terms:
-                    score, blocks = _HOP_SHARE * best[0].score, {match.block for match in hop}
-                    old = [m for m in found if m.block in blocks] or hop
-                    raised = [dataclasses.replace(m, score=max(score, m.score if old is not hop else 0)) for m in old]
-                    return sorted([m for m in found if m.block not in blocks] + raised, key=lambda m: -m.score)
-        return found
+        """Raises the passage that joins the best one's words to the part of the question that the best one lacks."""
+        hop = self._second_hop(by_passage(found)[0]) if found and found[0].terms else []
+        blocks, least = {match.block for match in hop}, _HOP_SHARE * found[0].score if hop else 0.0
+        known = [match for match in found if match.block in blocks]
+        raised = [dataclasses.replace(match, score=max(least, match.score * bool(known))) for match in known or hop]
+        return sorted([match for match in found if match.block not in blocks] + raised, key=lambda match: -match.score)
+
+    def _second_hop(self, best: list[Match]) -> list[Match]:
+        """The best passage of another section that has a word of the question and another word of `best`."""
+        first, text = best[0].block, text_of(match.block for match in best)
+        if missing := " ".join(word for word in self._texts[0].split() if set(terms(word)) - set(best[0].terms)):
+            for hop in by_passage(self._index.search(missing, self.embeddings[0], 8, text, self._only, self._without)):
+                block, held = hop[0].block, set(hop[0].terms)
+                is_elsewhere = (block.message, block.place.headers) != (first.message, first.place.headers)
+                if is_elsewhere and held & self.asked_terms and held - self.asked_terms:
+                    return hop
+        return []
 
     def linked(self, reply: str, attended: Collection[Summary]) -> Summary | None:
         """If the reply has just copied a rare word from its context, finds another relevant block with that word."""
@@ -125,4 +123,4 @@ class Search:
 
 def _in_its_place(passage: list[Match]) -> str:
     first = passage[0].block
-    return f"{' '.join((first.source or '', *first.place.titles))}: {''.join(match.block.text for match in passage)}"
+    return f"{' '.join((first.source or '', *first.place.titles))}: {text_of(match.block for match in passage)}"

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from evoke_dist.blocks.keys import BlockKey, Tokens
-from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens
+from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens, text_of
 from evoke_dist.documents import cutting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.documents.formats import find_outline
@@ -53,7 +53,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "".join(block.text for block in self.blocks)
+        return text_of(self.blocks)
 
     def says_the_same(self, other: "Message") -> bool:
         """A source that was stored without a title has no outline either, and is not read again for that."""

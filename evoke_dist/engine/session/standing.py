@@ -34,11 +34,10 @@ class StandingTurns:
         if not self._scores:
             self._scores[said] = np.inf
         elif count_tokens(said.blocks) <= _MAX_STATEMENT_TOKENS and not is_question(said.text):
-            if len(terms(said.text)) > 1:
-                meaning = max(float((self._topics @ np.asarray(block.embedding)).max()) for block in said.blocks)
-                score = meaning + _BRIEF_REPLY * (count_tokens(reply.blocks) <= _MAX_BRIEF_REPLY_TOKENS)
-                if score >= _LEAST_SCORE:
-                    self._scores[said] = score
+            meaning = max((float((self._topics @ np.asarray(each.embedding)).max()) for each in said.blocks), default=0)
+            score = meaning + _BRIEF_REPLY * (count_tokens(reply.blocks) <= _MAX_BRIEF_REPLY_TOKENS)
+            if score >= _LEAST_SCORE and len(terms(said.text)) > 1:
+                self._scores[said] = score
 
     def forget(self, message: Message) -> None:
         self._scores.pop(message, None)
