@@ -17,7 +17,7 @@ _ALL_WORDS, _MOST_WORDS = 0.95, 0.45  # as shares of the question's words, weigh
 @dataclass(frozen=True)
 class EvokePolicy(Policy):
     recent_share: float = 0.25  # the share of the free budget that goes to recent text
-    weakest_match: float = 0.55  # as a share of the best score; weaker matches mislead more than they help
+    weakest_match: float = 0.5  # as a share of the best score; weaker matches mislead more than they help
     placement: str = "best_last"
     refresh_blocks: int = 0  # how many of the best matches are prefilled again instead of restored
     recall_again: bool = True

@@ -147,7 +147,7 @@ class SummaryIndex:
     def _cosines(self, embedding: NDArray[np.floating]) -> Scores:
         """Each passage has the cosine of its best block."""
         wide = embedding.astype(np.float32)
-        wide /= max(np.linalg.norm(wide), 1e-6)
+        wide /= max(float(np.linalg.norm(wide)), 1e-6)
         blocks = np.concatenate([np.einsum("rw,w->r", slab, wide) for slab in self._embeddings])[: self._embedded]
         return np.maximum.reduceat(blocks, np.array(self._first_embeddings))
 

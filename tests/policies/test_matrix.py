@@ -39,7 +39,7 @@ def test_the_budget_holds_memory_is_freed_and_the_right_things_are_kept(start, s
         pages = [page for table in last.compacted.tables for page in table.flat]
         assert len(set(pages)) == len(pages) == (last.compacted.end - last.compacted.start) * 2 * 2
     else:
-        assert (inner.transcript.latest(100)[-1] in attended) == (policy != "evoke")  # the question stands alone
+        assert inner.transcript.latest(100)[-1] in attended
     assert (reply.stats.context_share == 1) == (policy == "full")
     session.release()
     assert pool.hot_tokens == 0 and pool._free.all()
@@ -117,7 +117,7 @@ def test_caches_take_new_turns_in_forget_removed_text_and_are_rebuilt_when_lost(
     rig.engine.store.flush(list(rig.engine.store._queue))
     rig.store.tiers.remove(rig.store.tiers.saved_keys())
     assert start().session().ask(QUESTION, 1, remember=False).stats.recomputed_tokens > 2000
-    (other := start().session("other", budget=400, policy=policy)).add(tiny.text(2500))
+    (other := start().session("other", budget=400, policy=policy)).add(tiny.text(2500), "kept")
     other.ask(QUESTION, 1)
     for logits in sampled[1:]:
         torch.testing.assert_close(logits, sampled[0])

@@ -24,7 +24,7 @@ def embed():
 
 
 def blocks(embed, texts):
-    return [Summary(id, np.zeros(1), text, embedding=embed([text])[0]) for id, text in enumerate(texts)]
+    return [Summary(id, np.zeros(1), text, message=id, embedding=embed([text])[0]) for id, text in enumerate(texts)]
 
 
 def search(embed, index, query):

@@ -65,7 +65,7 @@ def _add_files(report: Report, client: Client, seed: int, budget: int) -> None:
     report.rows += (
         {f"right, of {count}": name, "the passage alone": alone, "evoke": ours} for name, alone, ours in results
     )
-    alone, ours = (sum(result[column] for result in results) for column in (1, 2))
+    alone, ours = sum(alone for _, alone, _ in results), sum(ours for *_, ours in results)
     report.bars.append(Bar("right answers about files / from the passage alone", ours / max(alone, 1), 0.9))
     cited = file_questions.definitions_cited(client.session("code", budget), seed)
     report.bars.append(Bar(f"definitions in real code recalled and cited by line, of {count}", cited, 0.9 * count))

@@ -18,13 +18,15 @@ _SPEAKER = re.compile(r"(?:[\[(][^\n]{1,30}?[\])] ?)?[^\W\d_][\w .'-]{0,30}[:\uf
 _MIN_UTTERANCES = 3
 _JSON = re.compile(r'(?:\[\s*+)?\{\s*+"[^"\n]{1,80}"\s*+:')
 
+_Heading = tuple[int, int, int, str]  # level, start, end, title
+
 
 def sections(text: str, plain_titles: bool = True) -> list[Section]:
     """With `plain_titles`, a short line that stands alone is taken for a heading."""
     lines = text.split("\n")
     starts = [min(start, len(text)) for start in itertools.accumulate((len(line) + 1 for line in lines), initial=0)]
     tokens = _parser().parse(text.replace("\r", " "))
-    found, headings, table_start = list[Section](), list[tuple[int, int, int, str]](), None
+    found, headings, table_start = list[Section](), list[_Heading](), None
     for token, following in itertools.pairwise(tokens):
         if not token.map:
             continue
@@ -52,10 +54,18 @@ def sections(text: str, plain_titles: bool = True) -> list[Section]:
                     found.append(Section(starts[at], starts[at] + 1, starts[until], whole=True))
             elif plain_titles and is_title and last == first + 1:
                 headings.append((_PLAIN_LEVEL, start, end, lines[first].strip()))
+    if len(headings) > 1 and _is_title(*headings[:2], text):
+        headings[0] = (0, *headings[0][1:])
     return sorted([*_under(headings, len(text)), *found], key=lambda section: (section.start, -section.end))
 
 
-def _under(headings: list[tuple[int, int, int, str]], text_end: int) -> Iterator[Section]:
+def _is_title(first: _Heading, second: _Heading, text: str) -> bool:
+    """Whether a plain first line names the whole text: another heading follows at once, or the next one is marked."""
+    (level, start, end, _), (next_level, next_start, _, _) = first, second
+    return level == _PLAIN_LEVEL and not start and (next_level < level or not text[end:next_start].strip())
+
+
+def _under(headings: list[_Heading], text_end: int) -> Iterator[Section]:
     """A heading's section runs to the next heading of its own level or a higher one."""
     ends = [text_end] * (_PLAIN_LEVEL + 1)
     for level, start, header_end, title in reversed(headings):

@@ -53,7 +53,7 @@ class Corrections:
         message = transcript.messages[run[0].message]
         answered = message.role == "assistant" or queries.is_question(text)
         if answered and (reply := transcript.reply_to(message)):
-            yield reply.blocks[:1], "it answers a recalled question"
+            yield reply.beginning, "it answers a recalled question"
         for following in islice((each for each in transcript.turns_after(message) if each.role == "user"), 1):
             is_short = count_tokens(following.blocks) <= _MAX_TURN_TOKENS
             if (

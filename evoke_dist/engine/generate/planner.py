@@ -70,7 +70,7 @@ class Planner:
         """Names, headers and labels need room too. The weakest runs give way, and only the best outlasts `others`."""
         labels = turn_labels(self._corrections.dated, self._layout.asked)
         lay_out = functools.partial(self._layout.passages, refreshed=plan.refreshed, labels=labels)
-        weakest_last = sorted(runs[::-1], key=self._rank)
+        weakest_last = sorted(runs, key=self._rank, reverse=True)[::-1]  # on a tie, the later run stays
         while (excess := tokens_in(*others, *(passages := lay_out(runs))) - room_tokens) > 0 and runs:
             if len(runs) == 1 and any(others):
                 next(filter(None, others)).clear()
@@ -90,7 +90,7 @@ class Planner:
         for said in turns:
             if said.pinned or not (reply := self._transcript.reply_to(said)):
                 continue
-            answer = reply.blocks[:1] if count_tokens(reply.blocks[:1]) <= room_tokens // 4 and not reply.mark else []
+            answer = reply.beginning if count_tokens(reply.beginning) <= room_tokens // 4 and not reply.mark else []
             other_tokens = count_tokens(said.opener + said.closer + self._transcript.framed(answer))
             if taken := take_fitting(said.blocks, room_tokens - other_tokens):
                 blocks += taken + answer
@@ -115,11 +115,11 @@ class Planner:
         return sorted(take_fitting(dict.fromkeys([*matching, *source.blocks]), room_tokens), key=lambda block: block.id)
 
     def _with_partners(self, run: list[Summary]) -> list[Summary]:
-        """A recalled tool call brings the first block of its results, and a recalled result that of its call."""
+        """A recalled tool call brings the beginning of its results, and a recalled result that of its call."""
         message = self._transcript.messages.get(run[0].message) if run else None
         partners = self._transcript.tool_partners(message) if message else []
-        firsts = [block for each in partners for block in each.blocks[:1]]
-        return sorted(run + firsts[:_MAX_PARTNERS], key=lambda block: block.id) if firsts else run
+        firsts = [block for each in partners[:_MAX_PARTNERS] for block in each.beginning]
+        return sorted(run + firsts, key=lambda block: block.id) if firsts else run
 
     def _check(self, policy: Policy, plan: Plan, turn: Turn) -> None:
         recalled, name = [block for passage in plan.recalled for block in passage], type(policy).__name__

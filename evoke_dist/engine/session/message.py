@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from evoke_dist.blocks.keys import BlockKey, Tokens
-from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens, text_of
+from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens, take_fitting, text_of
 from evoke_dist.documents import cutting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.documents.formats import find_outline
@@ -54,6 +54,11 @@ class Message:
     @property
     def text(self) -> str:
         return text_of(self.blocks)
+
+    @property
+    def beginning(self) -> list[Summary]:
+        """Its first blocks, up to the size of one full block."""
+        return take_fitting(self.blocks, BLOCK_TOKENS)
 
     def says_the_same(self, other: "Message") -> bool:
         """A source that was stored without a title has no outline either, and is not read again for that."""

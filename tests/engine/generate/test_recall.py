@@ -44,17 +44,23 @@ def test_a_follow_up_recalls_what_it_asks_of_its_own_subject_and_of_no_other(rig
     assert [price for price in prices.values() if str(price) in recalled(reply)] == [4711]
 
 
-@pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(recall_again=false)", False)])
-def test_a_reply_recalls_its_second_fact_without_a_prefill(rig, script, policy, found):
-    session, question = (
-        rig.session(budget=400, policy=policy),
-        "What is the zebra keeper's machine called, and its port?",
-    )
+def test_a_question_fetches_its_second_hop(rig):
+    session = rig.session(budget=400)
     session.add(
         scattered("The zebra keeper's machine is called Vega.", "Vega is on port 4711.", "Mira is on port 1234.")
     )
+    found = recalled(session.ask("What is the zebra keeper's machine called, and its port?", 1))
+    assert ("4711" in found, "1234" in found) == (True, False)
+
+
+@pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(recall_again=false)", False)])
+def test_a_reply_recalls_a_third_fact_without_a_prefill(rig, script, policy, found):
+    session = rig.session(budget=400, policy=policy)
+    question = "What is the zebra keeper's machine called, in which rack, and on which floor?"
+    facts = "The zebra keeper's machine is called Vega.", "Vega is in rack Orion.", "Orion is on floor 4711."
+    session.add(scattered(*facts, "Lyra is on floor 1234."))
     first = session.ask(question, 1, remember=False)
-    script("It is called Vega, and")
+    script("It is in Orion, and")
     reply = session.ask(question, 40, ignore_eos=False)
     assert ("4711" in recalled(first), "4711" in recalled(reply), "1234" in recalled(reply)) == (False, found, False)
     assert reply.stats.prefilled_tokens == first.stats.prefilled_tokens
@@ -105,7 +111,7 @@ def test_scope_all_attends_to_every_block_without_prefilling_any(rig, monkeypatc
     )
     monkeypatch.setattr(notes, "supported_lines", lambda note, text, _: [f"{len(shown)} {text[:200]}"])
     reply = session.ask(question, 30, scope="all")
-    assert {part.span for part in shown if part.origin.name == "STORED"} == blocks
+    assert {part.span for part in shown if part.origin.name == "STORED" and not part.span.framing} == blocks
     assert (reply.stats.context_share, reply.stats.recomputed_tokens, reply.stats.generated_tokens) == (1, 0, 30)
     assert reply.text.startswith("- ") == question.startswith("List")
     assert reply.stats.peak_hot_tokens <= 400
@@ -131,7 +137,7 @@ def test_what_counts_as_a_follow_up():
 
 def test_no_blank_text_reaches_the_embedder(rig, monkeypatch):
     seen, embed = [], Embedder.__call__
-    monkeypatch.setattr(Embedder, "__call__", lambda self, texts: seen.extend(texts) or embed(self, texts))
+    monkeypatch.setattr(Embedder, "__call__", lambda self, texts, *a: seen.extend(texts) or embed(self, texts, *a))
     session = rig.session(budget=400)
     session.add(tiny.text(500), "zebra.md")
     session.add("First." + "\n " * 300 + "Last.", "yak.md")

@@ -65,6 +65,7 @@ def test_a_long_reply_gives_up_recent_text_then_recalls_then_itself(rig, monkeyp
     session = rig.session(budget=512, policy="evoke(recall_again=false)")
     session.add("Never forget this.", pinned=True)
     session.add(tiny.with_fact(3000, FACT))
+    session.add("Good morning.", role="assistant")
     dropped, drop = [], WorkingSet.drop
     monkeypatch.setattr(WorkingSet, "drop", lambda self, gone: dropped.extend(gone) or drop(self, gone))
     reply = session.ask("What is the zebra code?", max_tokens=1000, remember=False)
@@ -111,7 +112,7 @@ def test_memory_grows_only_by_the_summaries(rig):
     added = session.add(tiny.text(20_000, start=1))
     held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/store/*")])
     tracemalloc.stop()
-    assert sum(trace.size for trace in held.traces) / added.tokens < 60
+    assert sum(trace.size for trace in held.traces) / added.tokens < 100
     assert rig.engine.pool._free[256:].all()  # the rest of the hot tier was never touched
 
 

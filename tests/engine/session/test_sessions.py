@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import Future
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -106,19 +107,27 @@ def test_a_second_tenant_misses_in_the_hot_and_warm_tiers_too(rig, budget):
     assert added.prefilled_tokens >= added.tokens
 
 
-@pytest.mark.parametrize("other", ["weights", "template", "embedder"])
+@pytest.mark.parametrize("other", ["weights", "template"])
 def test_a_session_resumed_with_another_model_is_recomputed_from_its_log(start, tmp_path, other):
     start().session(budget=400).add(DOCUMENT, "doc")
-    if other == "embedder":
-        session = start(embedder=tiny.embedder(tmp_path / "other", seed=1)).session()
-    else:
-        template = tiny.CHATML.replace("}}\n", "}}:") if other == "template" else tiny.CHATML
-        session = start(tiny.checkpoint(tmp_path / "other", template=template, seed=1)).session()
+    template = tiny.CHATML.replace("}}\n", "}}:") if other == "template" else tiny.CHATML
+    session = start(tiny.checkpoint(tmp_path / "other", template=template, seed=1)).session()
     reply = session.ask(QUESTION)
     assert "recomputed" in session.info().notice
     assert "4711" in recalled(reply)
     assert {block.tier for block in reply.recalled} == {"recomputed"}
     assert session.info().sources == ["doc"]
+
+
+def test_a_session_resumed_with_another_embedder_keeps_its_kv_and_is_searched_as_a_new_one_is(start, tmp_path):
+    start().session(budget=400).add(DOCUMENT, "doc")
+    rig = start(embedder=tiny.embedder(tmp_path / "other", seed=1))
+    resumed = rig.session().ask(QUESTION, remember=False)
+    (fresh := rig.session("fresh", budget=400)).add(DOCUMENT, "doc")
+    assert resumed.stats.recomputed_tokens == 0 < resumed.stats.restored_tokens
+    assert recalled(resumed) == recalled(fresh.ask(QUESTION, remember=False))
+    old, new = (each.inner.transcript.source("doc").blocks for each in (rig.session(), fresh))
+    np.testing.assert_allclose([each.embedding for each in old], [each.embedding for each in new], atol=2e-3)
 
 
 def test_lost_blocks_are_recomputed_once_and_without_a_cascade(start, tmp_path):
