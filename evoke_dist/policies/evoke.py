@@ -97,7 +97,7 @@ def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, s
     """
     if not ranked:
         return {}
-    fullest = max(ranked[:_LEADING], key=lambda passage: passage[0].coverage)
+    fullest = max(ranked[: 1 if follows_up else _LEADING], key=lambda passage: passage[0].coverage)
     coverage = fullest[0].coverage * (2 if follows_up else 1)  # a follow-up's query has the words of two questions
     held, text, found = fullest[0].terms, text_of(match.block for match in fullest), dict[Summary, str]()
     for passage in ranked if coverage >= _MOST_WORDS else ():

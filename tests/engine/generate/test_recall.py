@@ -54,15 +54,16 @@ def test_a_question_fetches_its_second_hop(rig):
 
 
 @pytest.mark.parametrize(("policy", "found"), [("evoke", True), ("evoke(recall_again=false)", False)])
-def test_a_reply_recalls_a_third_fact_without_a_prefill(rig, script, policy, found):
+def test_a_reply_recalls_one_more_fact_without_a_prefill(rig, script, policy, found):
     session = rig.session(budget=400, policy=policy)
-    question = "What is the zebra keeper's machine called, in which rack, and on which floor?"
-    facts = "The zebra keeper's machine is called Vega.", "Vega is in rack Orion.", "Orion is on floor 4711."
-    session.add(scattered(*facts, "Lyra is on floor 1234."))
+    question, ports = "What are the zebra keeper's machines called, and their ports?", {"Vega": 4711, "Mira": 1234}
+    facts = (f"{name} is on port {port}." for name, port in (ports | {"Lyra": 5678}).items())
+    session.add(scattered("The zebra keeper's machines are called Vega and Mira.", *facts))
     first = session.ask(question, 1, remember=False)
-    script("It is in Orion, and")
+    script("They are Vega and Mira, and")
     reply = session.ask(question, 40, ignore_eos=False)
-    assert ("4711" in recalled(first), "4711" in recalled(reply), "1234" in recalled(reply)) == (False, found, False)
+    assert [sum(str(port) in recalled(each) for port in ports.values()) for each in (first, reply)] == [1, 1 + found]
+    assert "5678" not in recalled(reply)
     assert reply.stats.prefilled_tokens == first.stats.prefilled_tokens
 
 
