@@ -43,6 +43,14 @@ def test_blocks_end_at_paragraphs_where_they_can(template):
     assert all(block.text.endswith("name.\n\n") for block in MessageFactory(template, 0).message("user", text).blocks)
 
 
+def test_a_heading_has_its_own_block_and_the_blocks_under_it_know_it(template):
+    text = "# Pumps\n\n## Ash\n\nIts filter is the small one.\n\n## Elm\n\nIts filter is the large one.\n"
+    blocks = {block.id: block for block in MessageFactory(template, 0).message("user", text, "pumps.md").blocks}
+    place = next(block.place for block in blocks.values() if "large" in block.text)
+    assert [blocks[id].text.strip("# \n") for id in place.headers] == list(place.titles) == ["Pumps", "Elm"]
+    assert (place.first_line, place.last_line, place.is_header) == (9, 9, False)
+
+
 def test_an_edit_changes_only_the_segments_near_it(template):
     text = tiny.text(50_000)
     before = segments(template, text)

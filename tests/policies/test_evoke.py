@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -10,8 +12,8 @@ def block(id, message=None, priority=1.0, **usage):
     return Summary(id, np.zeros(50, np.int32), message=message or id, priority=priority, usage=Usage(**usage))
 
 
-def recalled(matches, room=1000):
-    plan = make_policy("evoke").plan(Turn(room, lambda _: [], lambda: matches))
+def recalled(matches, room=1000, policy="evoke"):
+    plan = make_policy(policy).plan(Turn(room, lambda _: [], lambda: matches))
     return [[block.id for block in passage] for passage in plan.recalled]
 
 
@@ -31,6 +33,24 @@ def test_a_look_alike_is_left_out_but_another_mention_of_the_subject_is_not():
     best = Match(block(10), 9, ("zebra", "vault", "code"), 1.0)
     alike, mention = Match(block(20), 8, ("vault", "code"), 0.55), Match(block(30), 7, ("zebra",), 0.45)
     assert recalled([best, alike, mention]) == [[30], [10]]
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("evoke", [[30], [10]]), ("evoke(near_misses=true)", [[30], [20], [10]])]
+)
+def test_with_most_of_the_words_found_only_a_passage_in_the_same_wording_is_left_out(policy, expected):
+    texts = {
+        10: "The code of the zebra vault is 1.",
+        20: "The code of the otter vault is 2.",
+        30: "A vault needs a code.",
+    }
+    matches = [
+        Match(
+            dataclasses.replace(block(id), text=text), 9 - id / 10, ("zebra", "vault", "code")[id > 10 :], 0.7 / id * 10
+        )
+        for id, text in texts.items()
+    ]
+    assert recalled(matches, policy=policy) == expected
 
 
 @pytest.mark.parametrize("name", POLICIES)

@@ -40,6 +40,12 @@ def test_blocks_are_found_by_meaning_and_by_words(embed, query, expected):
     assert search(embed, index, query)[0][0] == TEXTS[expected]
 
 
+def test_one_stray_word_does_not_outweigh_the_meaning(embed):
+    index = SummaryIndex(embed.width)
+    index.add(blocks(embed, [*TEXTS, "The compiler is exactly as fast as before."]))
+    assert search(embed, index, "Why exactly did my puppy need an animal doctor?")[0][0] == TEXTS[0]
+
+
 def test_a_removed_block_affects_no_score(embed):
     index, without, every = SummaryIndex(embed.width), SummaryIndex(embed.width), blocks(embed, TEXTS)
     for block in every:

@@ -144,3 +144,15 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES), max_size=60).map("".join))
 def test_malformed_text_has_a_valid_outline(suffix, text):
     outline(visible_text(text, f"a.{suffix}"), f"a.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("text", "sections"),
+    [
+        ("Lease\n\nRent\n\nIt is 5.\n\nTerm\n\nIt is long.\n", ["Lease", "Term"]),
+        ("Lease\n\nIt binds us.\n\n# Term\n\nIt is long.\n", ["Lease", "Term"]),
+        ("Rent\n\nIt is 5.\n\nTerm\n\nIt is long.\n", ["Term"]),
+    ],
+)
+def test_a_plain_first_line_is_the_title_unless_it_heads_a_section_like_the_others(text, sections):
+    assert [each.title for each in outline(text, "a.txt") if each.start <= text.index("long") < each.end] == sections

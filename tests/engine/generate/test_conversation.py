@@ -1,0 +1,73 @@
+"""What a long conversation keeps in view. The embedder is the real one, and the model is random."""
+
+import time
+
+import pytest
+
+from evoke_dist.bench.quality import memory
+from evoke_dist.engine.kv.working_set import WorkingSet
+from evoke_dist.recall.embedder import DEFAULT_EMBEDDER
+from tests import tiny
+
+TOPICS = ["kites", "soup", "chess", "tents", "violins", "ferns", "glue", "maps", "owls", "skates", "tea", "wool"]
+
+
+@pytest.fixture
+def rig(start):
+    return start(embedder=DEFAULT_EMBEDDER)
+
+
+def say(session, *statements, reply="Noted."):
+    for statement in statements:
+        session.add(statement, role="user")
+        session.add(reply, role="assistant")
+
+
+def chat(session):
+    for topic in TOPICS:
+        say(session, f"Tell me of {topic}.", reply=f"There is much to learn about {topic}, so begin with a good book.")
+
+
+def prompt_for(session, question):
+    seen, extend = [], WorkingSet.extend
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WorkingSet, "extend", lambda self, new, *a, **k: seen.extend(new) or extend(self, new, *a, **k))
+        session.ask(question, 1, remember=False)
+    return tiny.tokenizer().decode([int(token) for part in seen for token in part.span.tokens])
+
+
+def test_corrections_of_each_kind_are_recalled_and_standing_statements_stay_in_view(rig):
+    talk = memory.conversation(7, 2500, lambda text: len(text) // 3)
+    score = memory.run(rig.session(budget=1536), talk)
+    assert (score.recalled, score.standing) == (len(talk.corrections), len(talk.standing))
+
+
+@pytest.mark.parametrize(("policy", "corrected"), [("evoke", True), ("evoke(corrections=false)", False)])
+def test_a_correction_in_other_words_comes_after_what_it_corrects(rig, policy, corrected):
+    session = rig.session(budget=500, policy=policy)
+    say(session, "Hello.", "The spare key of the boat shed is under the red bucket.", "No, the crate.")
+    chat(session)
+    prompt = prompt_for(session, "Where is the spare key of the boat shed?")
+    assert (prompt.find("No, the crate.") > prompt.index("red bucket")) == corrected
+    assert ("Turn 2, user:\nThe spare key" in prompt and "Turn 3, user:\nNo" in prompt) == corrected
+
+
+def test_a_turn_of_an_earlier_day_has_its_date_after_a_restart_too(start, monkeypatch):
+    session = start(embedder=DEFAULT_EMBEDDER).session(budget=500)
+    with monkeypatch.context() as patch:
+        patch.setattr("evoke_dist.engine.session.message.time", type("Clock", (), {"time": lambda: noon}))
+        noon = time.mktime((2021, 3, 9, 12, 0, 0, 0, 0, -1))
+        say(session, "Hello.", "The vet gave the parrot its vaccine today.")
+    chat(session)
+    prompt = prompt_for(start(embedder=DEFAULT_EMBEDDER).session(), "When did the parrot get its vaccine?")
+    assert "Turn 2, 9 March 2021, user:\nThe vet" in prompt
+
+
+@pytest.mark.parametrize(("policy", "kept"), [("evoke", True), ("evoke(standing_share=0)", False)])
+def test_the_first_turn_and_an_instruction_stay_in_view_without_a_pin(rig, policy, kept):
+    session = rig.session(budget=900, policy=policy)
+    say(session, "We are planning a wedding.", "Always reply in Dutch from now on.")
+    for _ in range(2):
+        chat(session)
+    prompt = prompt_for(session, "Which planet is the largest?")
+    assert ("wedding" in prompt, "Dutch" in prompt) == (kept, kept)
