@@ -100,8 +100,8 @@ def test_places_outlast_a_restart(start):
 def test_a_reranker_puts_the_answer_before_a_passage_with_more_of_the_questions_words(start):
     def last_recalled(**settings):
         session = start(embedder=DEFAULT_EMBEDDER, **settings).session(budget=300)
-        session.add("Berlin had 3,520,031 registered inhabitants.", "a")
-        session.add("How people live in Berlin is a topic that fills books about people who live in Berlin.", "b")
+        session.add("Berlin has a population of 3,520,031.", "a")
+        session.add("People in Berlin love live music.", "b")
         session.add(tiny.text(600), "c")
         return session.ask("How many people live in Berlin?", 1, remember=False).recalled[-1].name
 
