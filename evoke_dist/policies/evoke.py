@@ -92,8 +92,8 @@ class EvokePolicy(Policy):
 def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, str]:
     """Finds the passages that a small model would mistake for the answer. Returns their blocks, each with the reason.
 
-    If a leading passage has all of the question's words, they are those that lack its rarest one. If it has most,
-    they are those that lack any of them and are worded as it is.
+    If a leading passage has all of the question's words, they are the weaker ones that lack its rarest word. If it has
+    most, they are those that lack any of them and are worded as it is.
     """
     if not ranked:
         return {}
@@ -104,7 +104,8 @@ def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, s
         blocks = [match.block for match in passage]
         if set(passage[0].terms) < set(held):
             lacked = next(term for term in held if term not in passage[0].terms)
-            if (coverage >= _ALL_WORDS and lacked == held[0]) or look_alike(text_of(blocks), text):
+            is_weaker = passage[0].score <= fullest[0].score
+            if (is_weaker and coverage >= _ALL_WORDS and lacked == held[0]) or look_alike(text_of(blocks), text):
                 found |= dict.fromkeys(blocks, f"it lacks {lacked!r}, which a better match has")
     return found
 
