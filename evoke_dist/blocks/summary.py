@@ -119,13 +119,14 @@ def repeats_wording(spans: Iterable[Summary], others: Iterable[Summary]) -> bool
 
 
 def look_alike(text: str, other: str) -> bool:
-    """Whether both texts have the same four words in a row, or the same punctuation, as a table's rows do."""
+    """Whether both texts have the same four words in a row, or the same delimiters, as a table's rows do."""
     (own, marks), (known, other_marks) = (
         ({tuple(words[at : at + 4]) for at in range(len(words) - 3)}, re.findall(r"[^\w\s]|\t", each))
         for each in (text, other)
         for words in [re.findall(r"\w+", each.casefold())]
     )
-    return not own.isdisjoint(known) or (marks == other_marks and len(marks) > 1)
+    is_row = len(set(marks)) < len(marks) and not text.rstrip().endswith((".", "!", "?"))
+    return not own.isdisjoint(known) or (is_row and marks == other_marks)
 
 
 def text_of(spans: Iterable[Summary]) -> str:

@@ -31,18 +31,28 @@ def citation_lines(recalled: Sequence[Recalled]) -> list[str]:
 
 
 def _numbers(blocks: Sequence[Recalled]) -> str:
-    pages = _ranges("page", ((block.page, block.page) for block in blocks if block.page))
-    spans = ((block.first_line, block.last_line or block.first_line) for block in blocks if block.first_line)
+    pages = _ranges("page", ((block.page, block.page, 1) for block in blocks if block.page))
+    spans = (
+        (
+            block.first_line,
+            block.last_line or block.first_line,
+            max(block.text[len(block.text.rstrip()) :].count("\n"), 1),
+        )
+        for block in blocks
+        if block.first_line
+    )
     return "; ".join(filter(None, (pages, _ranges("line", spans))))
 
 
-def _ranges(unit: str, spans: Iterable[tuple[int, int]]) -> str:
-    merged = list[tuple[int, int]]()
-    for first, last in sorted(spans):
-        if merged and first <= merged[-1][1] + 1:
+def _ranges(unit: str, spans: Iterable[tuple[int, int, int]]) -> str:
+    """A span is its first and last number, and how much later the text after it begins, past any blank lines."""
+    merged, reach = list[tuple[int, int]](), 0
+    for first, last, step in sorted(spans):
+        if first <= reach:
             merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
         else:
             merged.append((first, last))
+        reach = max(reach, last + step)
     if not merged:
         return ""
     written = [str(first) if first == last else f"{first}-{last}" for first, last in merged]

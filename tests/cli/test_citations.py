@@ -19,6 +19,13 @@ def test_adjacent_places_are_merged_and_unnamed_text_is_not_cited():
     assert citation_lines([block(None, lines=(1, 2))]) == []
 
 
+def test_a_blank_line_does_not_split_a_range():
+    halves = [
+        Recalled("a.py", text, "hot", "f", None, *lines) for text, lines in (("a\n\n  ", (1, 2)), ("b\n", (4, 5)))
+    ]
+    assert citation_lines(halves)[1:] == ["  a.py: f (lines 1-5)"]
+
+
 def test_many_places_take_few_lines():
     assert citation_lines([block("a.pdf", f"Part {n}", n) for n in range(1, 9)])[1:] == ["  a.pdf (pages 1-8)"]
     assert citation_lines([block(f"{n}.md") for n in range(30)])[6:] == ["  and 25 more, which --json lists"]

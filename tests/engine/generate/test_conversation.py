@@ -52,6 +52,14 @@ def test_a_correction_in_other_words_comes_after_what_it_corrects(rig, policy, c
     assert ("Turn 2, user:\nThe spare key" in prompt and "Turn 3, user:\nNo" in prompt) == corrected
 
 
+def test_a_later_statement_with_the_same_punctuation_is_not_taken_for_another_row(rig):
+    session = rig.session(budget=500)
+    say(session, "Hello.", "The choir rehearsal starts at 18:00 in the chapel.", "I like kites.")
+    say(session, "Our rehearsal was put back to 19:45.")
+    chat(session)
+    assert "19:45" in prompt_for(session, "When is the choir rehearsal?")
+
+
 def test_a_turn_of_an_earlier_day_has_its_date_after_a_restart_too(start, monkeypatch):
     session = start(embedder=DEFAULT_EMBEDDER).session(budget=500)
     with monkeypatch.context() as patch:
