@@ -25,7 +25,7 @@ def sections(text: str, plain_titles: bool = True) -> list[Section]:
     """With `plain_titles`, a short line that stands alone is taken for a heading."""
     lines = text.split("\n")
     starts = [min(start, len(text)) for start in itertools.accumulate((len(line) + 1 for line in lines), initial=0)]
-    tokens = _parser().parse(text.replace("\r", " "))
+    tokens = _parser().parse(text.replace("\r", " ").replace("\xa0", " "))
     found, headings, table_start = list[Section](), list[_Heading](), None
     for token, following in itertools.pairwise(tokens):
         if not token.map:

@@ -156,3 +156,7 @@ def test_malformed_text_has_a_valid_outline(suffix, text):
 )
 def test_a_plain_first_line_is_the_title_unless_it_heads_a_section_like_the_others(text, sections):
     assert [each.title for each in outline(text, "a.txt") if each.start <= text.index("long") < each.end] == sections
+
+
+def test_a_heading_may_be_typed_with_a_no_break_space():
+    assert [each.title for each in outline("#\xa0Rent\r\n\r\nIt is 5.\r\n", "a.md")] == ["Rent"]
