@@ -11,7 +11,7 @@ _PLACEMENTS = ("best_last", "best_first", "time")
 _SHARES = ("recent_share", "standing_share", "weakest_match")
 _EXPLAINED_MATCHES = 8
 _LEADING = 3
-_ALL_WORDS, _MOST_WORDS = 0.95, 0.45  # as shares of the question's words, weighted by rarity
+_MOST_WORDS = 0.45  # as a share of the question's words, weighted by rarity
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,7 @@ class EvokePolicy(Policy):
 def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, str]:
     """Finds the passages that a small model would mistake for the answer. Returns their blocks, each with the reason.
 
-    If a leading passage has all of the question's words, they are the weaker ones that lack its rarest word. If it has
-    most, they are those that lack any of them and are worded as it is.
+    If a leading passage has most of the question's words, they are those that lack one of them and are worded as it is.
     """
     if not ranked:
         return {}
@@ -102,11 +101,9 @@ def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, s
     held, text, found = fullest[0].terms, text_of(match.block for match in fullest), dict[Summary, str]()
     for passage in ranked if coverage >= _MOST_WORDS else ():
         blocks = [match.block for match in passage]
-        if set(passage[0].terms) < set(held):
+        if set(passage[0].terms) < set(held) and look_alike(text_of(blocks), text):
             lacked = next(term for term in held if term not in passage[0].terms)
-            is_weaker = passage[0].score <= fullest[0].score
-            if (is_weaker and coverage >= _ALL_WORDS and lacked == held[0]) or look_alike(text_of(blocks), text):
-                found |= dict.fromkeys(blocks, f"it lacks {lacked!r}, which a better match has")
+            found |= dict.fromkeys(blocks, f"it lacks {lacked!r}, which a better match has")
     return found
 
 

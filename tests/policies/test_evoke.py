@@ -29,16 +29,10 @@ def test_neighbours_stay_in_reading_order():
     assert recalled([Match(block(11, 1), 9), Match(block(30), 8), Match(block(10, 1), 7)]) == [[30], [10, 11]]
 
 
-def test_a_look_alike_is_left_out_but_another_mention_of_the_subject_is_not():
-    best = Match(block(10), 9, ("zebra", "vault", "code"), 1.0)
-    alike, mention = Match(block(20), 8, ("vault", "code"), 0.55), Match(block(30), 7, ("zebra",), 0.45)
-    assert recalled([best, alike, mention]) == [[30], [10]]
-
-
 @pytest.mark.parametrize(
     ("policy", "expected"), [("evoke", [[30], [10]]), ("evoke(near_misses=true)", [[30], [20], [10]])]
 )
-def test_with_most_of_the_words_found_only_a_passage_in_the_same_wording_is_left_out(policy, expected):
+def test_a_look_alike_about_another_subject_is_left_out_but_other_weaker_matches_are_not(policy, expected):
     texts = {
         10: "The code of the zebra vault is 1.",
         20: "The code of the otter vault is 2.",
