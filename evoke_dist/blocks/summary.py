@@ -85,8 +85,8 @@ class Match:
     score: float  # in standard deviations above the session's mean
     terms: tuple[str, ...] = ()  # the query terms that the block contains, rarest first
     coverage: float = 0.0  # their IDF-weighted share of the query's terms
-    meaning: float = 0.0  # the z-score of embedding similarity, before priority is applied
-    words: float = 0.0  # the z-score of BM25, likewise
+    meaning: float = 0.0  # the part of the score that embedding similarity gives, before priority is applied
+    words: float = 0.0  # the part that BM25 gives, likewise
 
 
 def count_tokens(spans: Iterable[Summary]) -> int:

@@ -66,6 +66,7 @@ class EvokePolicy(Policy):
             recent_documents=not (found and found[0].terms),
             standing_tokens=int(turn.room_tokens * self.standing_share),
             corrections=self.corrections,
+            headers=True,
         )
 
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:

@@ -38,6 +38,7 @@ class Plan:
     recent_documents: bool = True  # if False, recent text is only the conversation, without the end of a document
     standing_tokens: int = 0  # for the user's standing statements; weak matches give way to them
     corrections: bool = False  # whether recalled turns bring their later corrections, and are shown in time order
+    headers: bool = False  # whether recalled blocks are shown under their headings, table headers and date lines
 
 
 @dataclass(frozen=True)

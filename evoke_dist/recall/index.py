@@ -120,8 +120,8 @@ class SummaryIndex:
         if context_terms := [term for term in present if term.weight < 1]:
             words = words + 2 * context_weight * np.sqrt(words * (around := self._bm25(context_terms, live))) + around
         idf = sum(term.weight * term.idf for term in present) + absent * _idf(blocks, 1) or 1.0
-        meaning, words = self._cosines(embedding)[live], words / idf
-        scores, meaning, words = map(_z_scores, (words + _MEANING_WEIGHT * meaning, meaning, words))
+        meaning, words = _z_score_parts(_MEANING_WEIGHT * self._cosines(embedding)[live], words / idf)
+        scores = meaning + words
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
         rows, count = np.flatnonzero(live), min(_MAX_SORTED, len(scores))
         best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
@@ -180,5 +180,7 @@ def _idf(passages: int, holders: int) -> float:
     return math.log((passages + 1) / (holders + 0.5))
 
 
-def _z_scores(scores: Scores) -> Scores:
-    return np.asarray((scores - scores.mean()) / max(scores.std(), 1e-6))
+def _z_score_parts(first: Scores, second: Scores) -> tuple[Scores, Scores]:
+    """The two parts add up to the z-score of `first + second`."""
+    deviation = max(float((first + second).std()), 1e-6)
+    return (first - first.mean()) / deviation, (second - second.mean()) / deviation

@@ -37,8 +37,7 @@ def test_a_mistake_is_named(written, message):
 def test_a_users_policy_runs_and_a_plan_that_breaks_the_budget_is_refused(rig):
     check_policy("only.on.the.nodes:Policy")
     rig.session(budget=300).add(tiny.text(2000))
-    recalled = rig.session(policy="tests.policies.custom:BestFew(count=2)").ask("What is assert?").recalled
-    assert sum(not block.is_header for block in recalled) == 2
+    assert len(rig.session(policy="tests.policies.custom:BestFew(count=2)").ask("What is assert?").recalled) == 2
     with pytest.raises(InputError, match=r"BestFew\.plan chose \d+ tokens for a room"):
         rig.session(policy="tests.policies.custom:BestFew(count=30)").ask("What is assert?")
 

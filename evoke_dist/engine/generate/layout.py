@@ -61,6 +61,7 @@ class Layout:
         runs: Sequence[Sequence[Summary]],
         refreshed: Collection[Summary] = (),
         labels: Mapping[int, str] | None = None,
+        with_headers: bool = True,
     ) -> list[list[Part]]:
         """Puts each run under its source's name and its headers, except those that the run before it is under too.
 
@@ -73,7 +74,7 @@ class Layout:
                 if not previous or block.message != previous.message:
                     placed += self._introduction(block, previous, (labels or {}).get(block.message))
                 shown = [part.span.id for part in placed] + ([*previous.place.headers, previous.id] if previous else [])
-                headers = [id for id in block.place.headers if id not in shown]
+                headers = [id for id in block.place.headers if with_headers and id not in shown]
                 placed += parts(map(self._block, headers), Origin.STORED)
                 placed.append(Part(unkeyed(block), Origin.FRESH) if block in refreshed else Part(block, Origin.STORED))
                 previous = block

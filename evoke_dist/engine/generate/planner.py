@@ -69,7 +69,9 @@ class Planner:
     def _fitted(self, runs: Runs, plan: Plan, room_tokens: int, others: list[list[Part]]) -> list[list[Part]]:
         """Names, headers and labels need room too. The weakest runs give way, and only the best outlasts `others`."""
         labels = turn_labels(self._corrections.dated, self._layout.asked)
-        lay_out = functools.partial(self._layout.passages, refreshed=plan.refreshed, labels=labels)
+        lay_out = functools.partial(
+            self._layout.passages, refreshed=plan.refreshed, labels=labels, with_headers=plan.headers
+        )
         weakest_last = sorted(runs, key=self._rank, reverse=True)[::-1]  # on a tie, the later run stays
         while (excess := tokens_in(*others, *(passages := lay_out(runs))) - room_tokens) > 0 and runs:
             if len(runs) == 1 and any(others):
