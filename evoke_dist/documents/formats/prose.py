@@ -54,7 +54,7 @@ def sections(text: str, plain_titles: bool = True) -> list[Section]:
                     found.append(Section(starts[at], starts[at] + 1, starts[until], whole=True))
             elif plain_titles and is_title and last == first + 1:
                 headings.append((_PLAIN_LEVEL, start, end, lines[first].strip()))
-    if len(headings) > 1 and _is_title(*headings[:2], text):
+    if len(headings) > 1 and _is_title(headings[0], headings[1], text):
         headings[0] = (0, *headings[0][1:])
     return sorted([*_under(headings, len(text)), *found], key=lambda section: (section.start, -section.end))
 
