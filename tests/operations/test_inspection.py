@@ -75,7 +75,7 @@ def test_after_a_known_workload_the_counters_are_exact_and_the_tiers_add_up(site
             )
             assert printed("admin", "evict", "counted") == {"blocks": 3}
         if step == "staged":
-            staged = total(samples(site), "prefetched_blocks_total") + len(blocks) + 2  # and the framing on either side
+            staged = total(samples(site), "prefetched_blocks_total") + len(blocks) + 3  # and its name and two framings
             evoke("admin", "prefetch", "counted", "notes", status=0)
             until(lambda staged=staged: total(samples(site), "prefetched_blocks_total") == staged)
         replies.append(session.ask(QUESTION, remember=False, **SHORT))
@@ -86,7 +86,8 @@ def test_after_a_known_workload_the_counters_are_exact_and_the_tiers_add_up(site
 
     assert [grew("needed_blocks_total", tier=tier) for tier in ("hot", "warm", "cold", "recomputed")] == [3, 6, 3, 0]
     assert [grew("evictions_total", reason=reason) for reason in ("asked", "budget", "pool")] == [6, 0, 0]
-    assert (grew("prefetch_hits_total"), grew("recomputed_blocks_total"), grew("generated_tokens_total")) == (3, 0, 32)
+    assert grew("prefetch_hits_total") == 3 + 1  # and the source's name
+    assert (grew("recomputed_blocks_total"), grew("generated_tokens_total")) == (0, 32)
     assert (grew("first_token_seconds_count"), grew("restore_seconds_count"), total(after, "queue_depth")) == (4, 3, 0)
     assert grew("requests_total", outcome="done") == 4 + 2 + 1
     for name in ("restored_tokens", "prefilled_tokens"):
