@@ -12,10 +12,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from evoke_dist.api.requests import Addition
-from evoke_dist.api.results import Added, Progress, Recalled, Reply, Stats
+from evoke_dist.api.results import Added, Logprob, Progress, Recalled, Reply, Stats
 from evoke_dist.errors import (
     BudgetError,
     BusyError,
+    ContextLengthError,
     EvokeError,
     InputError,
     ModelError,
@@ -37,10 +38,12 @@ __all__ = [
     "BudgetError",
     "BusyError",
     "Client",
+    "ContextLengthError",
     "EvokeError",
     "InputError",
     "Job",
     "JobStatus",
+    "Logprob",
     "ModelError",
     "NotFoundError",
     "Progress",

@@ -15,7 +15,9 @@ from evoke_dist.errors import InputError
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # On a cluster, the client chooses these settings. All others come from `evoke deploy`.
-CLIENT_SETTINGS = frozenset({"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds"})
+CLIENT_SETTINGS = frozenset(
+    {"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds", "cors_origins"}
+)
 GRPC_PORT = 50051
 _PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
 
@@ -27,6 +29,15 @@ def parse_bytes(value: Any) -> Any:
     if not (match := _SIZE.fullmatch(value)):
         raise ValueError("write a size such as 8GiB or 500 MB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+
+
+def _parse_origins(value: Any) -> Any:
+    """A browser sends an origin in lower case, and without the slash that its address bar shows."""
+    given = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    origins = [origin for each in given if (origin := str(each).strip().rstrip("/").lower())]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin) for origin in origins):
+        raise ValueError("write origins such as http://localhost:3000, with commas between them, or * for all")
+    return origins
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -61,6 +72,7 @@ class Settings(BaseModel):
     repair_after_seconds: Seconds = 30
     collect_after_seconds: Seconds = 86_400
     idle_seconds: Seconds = 86_400
+    cors_origins: Annotated[tuple[str, ...], BeforeValidator(_parse_origins)] = ()
     grpc_address: str | None = None
     keys_file: Path | None = None
     tls_cert: Path | None = None

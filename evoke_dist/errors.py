@@ -13,6 +13,10 @@ class TooLargeError(InputError):
     """A request, a text or a session would exceed a limit."""
 
 
+class SessionLengthError(TooLargeError):
+    """The session would have more tokens than the limit."""
+
+
 class NotFoundError(InputError):
     """There is no such session, source, block or node."""
 
@@ -35,6 +39,10 @@ class ModelError(EvokeError):
 
 class BudgetError(InputError):
     """The budget is too small for what must stay hot, or larger than the model or the hot tier allows."""
+
+
+class ContextLengthError(BudgetError):
+    """The prompt is too long, and nothing in it may be evicted. A shorter one would be taken."""
 
 
 class StoreError(EvokeError):

@@ -3,7 +3,8 @@
 import contextlib
 import queue
 import time
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 from ray import ObjectRef
@@ -13,6 +14,8 @@ from evoke_dist.actors.engine_client import Backoff, EngineClient
 from evoke_dist.actors.protocol import ROUTER, Route
 from evoke_dist.actors.remote import CallGuard, RemoteActor
 from evoke_dist.actors.router.router import Router
+from evoke_dist.api import limits
+from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import Identity
 from evoke_dist.api.results import Event, Progress, ServiceInfo
 from evoke_dist.config import Settings
@@ -48,6 +51,19 @@ class Service:
                     return result
                 if isinstance(event, Progress):
                     report(event)
+
+    def call_all(self, calls: Sequence[Call[T]]) -> list[T]:
+        """Runs the calls side by side. If one fails, the others are cancelled."""
+        results, running = list[T](), deque[RequestHandle[T]]()
+        try:
+            for call in calls:
+                if len(running) == limits.CONCURRENT_CALLS:
+                    results.append(running.popleft().result())
+                running.append(self.submit(call))
+            return results + [handle.result() for handle in running]
+        finally:
+            for handle in running:
+                handle.cancel()
 
     def stream(self, call: Call[T]) -> Generator[Event, None, T]:
         """Yields the request's events, and returns its result. Closing the generator cancels the request."""

@@ -7,6 +7,10 @@ TEXT_BYTES = 16 << 20  # one document or message, in UTF-8
 NAME_BYTES = 4096
 SESSION_TOKENS = 1 << 24
 STOP_STRINGS = 64
+TOP_LOGPROBS = 20
+CHOICES = 128  # `n`
+PROMPTS = 2048  # in one batch, times `n`
+GRAMMAR_BYTES = 1 << 20  # a JSON schema, a regex, or the schemas of the tools that a grammar covers
 FILES_BYTES = 256 << 20  # a job file, or the documents in one folder
 
 BODY_BYTES = 64 << 20
@@ -17,6 +21,7 @@ MESSAGES = 100_000
 TOKENIZED_BYTES = 2 << 20  # by /tokenize, whose answer is thirty times as large
 
 QUEUED_REQUESTS = 1024  # running or waiting, on one engine or one HTTP server
+CONCURRENT_CALLS = 64  # of one batch of prompts, so that it does not fill an engine's queue
 
 _PIECE_BYTES = 1 << 20
 
@@ -26,8 +31,15 @@ def check_bytes(what: str, size_bytes: int, limit_bytes: int) -> None:
         raise TooLargeError(f"{what} is larger than the limit of {format_bytes(limit_bytes)}")
 
 
+def check_messages(count: int) -> None:
+    if count > MESSAGES:
+        raise TooLargeError(f"there are more messages than the limit of {MESSAGES:,}")
+
+
 def check_json(what: str, text: bytes) -> None:
     """Checks JSON before it is parsed, because parsed JSON can take a hundred times its size in memory."""
+    if len(text) <= JSON_VALUES and text.count(b"[") + text.count(b"{") <= JSON_DEPTH:
+        return
     import numpy as np  # commands that start quickly import this module too
 
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -1,9 +1,13 @@
 """The arguments of requests. Each validates itself, so that bad input fails in the caller's own process."""
 
+import dataclasses
 import hashlib
+import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from evoke_dist.api import limits
 from evoke_dist.errors import InputError, TooLargeError
@@ -31,7 +35,7 @@ class SessionOptions:
         check_name(self.name, "the session's name")
         check_tenant(self.tenant)
         if self.budget is not None:
-            _check_count(self.budget, "budget")
+            check_count(self.budget, "budget")
         if self.codec is not None and self.codec not in CODECS:
             raise InputError(f"unknown codec {self.codec!r}: choose from {', '.join(CODECS)}")
         if self.system is not None:
@@ -79,12 +83,25 @@ class Question:
     scope: str = "recall"
     sources: tuple[str, ...] | None = None
     tells_tokens: bool = False  # also emit a `Token` for each; stored jobs fix this name
+    top_k: int = 0  # 0 keeps all tokens
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # token ids and their biases
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives each token's log-probability comes with
+    schema: str | None = None  # a JSON schema, as JSON
+    regex: str | None = None
+    reply_start: str = ""  # text that the reply continues
 
     def __post_init__(self) -> None:
         check_text(self.text, "the question")
-        _check_count(self.max_tokens, "max_tokens")
+        check_count(self.max_tokens, "max_tokens")
         _check_number(self.temperature, "temperature", "of 0 or more")
-        _check_number(self.top_p, "top_p", "above 0 and at most 1", self.top_p != 0, most=1)
+        self._check_sampling()
+        self._check_format()
         if self.seed is not None and not isinstance(self.seed, int):
             raise InputError(f"seed must be a whole number, not {self.seed!r}")
         if not all(isinstance(stop, str) and stop for stop in self.stop):
@@ -98,36 +115,82 @@ class Question:
         if self.sources is not None and not (self.sources and all(isinstance(name, str) for name in self.sources)):
             raise InputError(f"sources must name at least one source, not {self.sources!r}")
 
+    def variant(self, index: int) -> "Question":
+        """The question for another of `n` replies."""
+        return dataclasses.replace(self, seed=self.seed + index) if index and self.seed is not None else self
+
+    def _check_sampling(self) -> None:
+        for name in ("top_p", "min_p", "typical_p"):
+            _check_number(getattr(self, name), name, "from 0 to 1", most=1)
+        for name in ("presence_penalty", "frequency_penalty"):
+            _check_number(getattr(self, name), name, "from -2 to 2", least=-2, most=2)
+        _check_number(self.repetition_penalty, "repetition_penalty", "from 0.01 to 100", least=0.01, most=100)
+        check_count(self.top_k, "top_k", least=-1)  # vLLM's older clients send -1 for all tokens
+        check_count(self.min_tokens, "min_tokens", 0, self.max_tokens)
+        if self.logprobs is not None:
+            check_count(self.logprobs, "logprobs", 0, limits.TOP_LOGPROBS)
+        for token, bias in self.logit_bias:
+            check_count(token, "a token id in logit_bias", least=0)
+            _check_number(bias, "a bias in logit_bias", "from -100 to 100", least=-100, most=100)
+
+    def _check_format(self) -> None:
+        for text, what in ((self.schema, "the schema"), (self.regex, "the regex")):
+            if text is not None:
+                check_text(text, what, limits.GRAMMAR_BYTES)
+        if self.reply_start != "":
+            check_text(self.reply_start, "the start of the reply")
+        if (self.schema is not None) + (self.regex is not None) + bool(self.reply_start) > 1:
+            raise InputError("give only one of a schema, a regex and the start of the reply")
+
 
 @dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON
+class RawPrompt:
+    """What a raw prompt has beside its `Question`."""
+
+    token_ids: tuple[int, ...] | None = None  # these take the place of the question's text
+    echo: bool = False  # return the prompt's text, and its log-probabilities if the question asks for any
+
+    def __post_init__(self) -> None:
+        if self.token_ids is not None:
+            if len(self.token_ids) > limits.JSON_VALUES:
+                raise TooLargeError(f"the prompt has more token ids than the limit of {limits.JSON_VALUES:,}")
+            if set(map(type, self.token_ids)) != {int}:
+                raise InputError(f"a prompt must be text, or one or more token ids, not {self.token_ids!r:.80}")
+
+    def route(self, text: str) -> str:
+        """It stands for a session's name, so that prompts that begin alike go to the same engine."""
+        return f"prompt {text_digest(ascii(self.token_ids[:64] if self.token_ids else text[:256]))}"
 
 
-@dataclass(frozen=True)
-class ChatMessage:
-    """One message of a history that a client keeps."""
-
-    role: str  # user, assistant or tool
-    text: str
-    pinned: bool = False
-    priority: float = 1.0
-    calls: tuple[ToolCall, ...] = ()
-    call_id: str | None = None  # the call that a tool's message answers
+Prompts = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 
 
-@dataclass(frozen=True)
-class History:
-    """A whole conversation, whose last message is to be answered."""
+def split_prompts(given: Prompts) -> tuple[list[tuple[str, tuple[int, ...] | None]], bool]:
+    """Returns each raw prompt's text and token ids, and whether they were given as a batch."""
+    if not isinstance(given, Sequence) or (not given and not isinstance(given, str)):
+        raise InputError(f"a prompt must be text, token ids, or a list of either, not {given!r:.80}")
+    is_batch = not isinstance(given, str) and all(isinstance(each, Sequence) for each in given)
+    prompts: Sequence[Any] = given if is_batch else [given]
+    return [(each, None) if isinstance(each, str) else ("(token ids)", tuple(each)) for each in prompts], is_batch
 
-    messages: tuple[ChatMessage, ...]
-    system: str | None = None
-    tools: str | None = None  # JSON
-    parent: str | None = None  # a new session copies the messages that it shares with this one
-    anchored: bool = True  # if False, the history may begin anywhere in the session, or after its end
-    user: str | None = None  # the client's name for its end user, which operators see
+
+def check_prompts(count: int) -> None:
+    if count > limits.PROMPTS:
+        raise TooLargeError(f"the prompts, times n, are more than the limit of {limits.PROMPTS:,}")
+
+
+def schema_text(schema: object) -> str:
+    """A JSON schema as `Question` holds it. It takes a dict, JSON text, or a pydantic model class."""
+    if describe := getattr(schema, "model_json_schema", None):
+        schema = describe()
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        limits.check_json("the schema", text.encode(errors="replace"))
+        if isinstance(json.loads(text), dict):
+            return text
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the schema is not valid JSON: {error}") from None
+    raise InputError(f"the schema must be a JSON object, not {text:.80}")
 
 
 def text_digest(text: str) -> str:
@@ -156,11 +219,14 @@ def check_text(text: str, what: str, limit_bytes: int = limits.TEXT_BYTES) -> No
         raise InputError(f"{what} is not valid Unicode at character {error.start}") from None
 
 
-def _check_count(value: int, name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+def check_count(value: int, name: str, least: int = 1, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be a whole number {wanted}, not {value!r}")
 
 
-def _check_number(value: float, name: str, wanted: str, allowed: bool = True, most: float = math.inf) -> None:
-    if not (isinstance(value, int | float) and math.isfinite(value) and 0 <= value <= most and allowed):
+def _check_number(
+    value: float, name: str, wanted: str, allowed: bool = True, least: float = 0, most: float = math.inf
+) -> None:
+    if not (isinstance(value, int | float) and math.isfinite(value) and least <= value <= most and allowed):
         raise InputError(f"{name} must be a number {wanted}, not {value!r}")

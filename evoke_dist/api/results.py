@@ -1,6 +1,6 @@
 """The results and events that an engine returns."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 Tier = Literal["hot", "warm", "cold", "recomputed"]
@@ -37,22 +37,43 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model, before any temperature, penalty, bias or grammar."""
+
+    id: int
+    text: str
+    utf8: list[int]  # a token may be only a part of a character
+    logprob: float | None  # None for a prompt's first token
+    top: list["Logprob"] = field(default_factory=list)  # the likeliest tokens at its position
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> "Logprob":
+        return replace(Logprob(**fields), top=[Logprob(**each) for each in fields["top"]])
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str
     stats: Stats
     recalled: list[Recalled]
     finish_reason: Literal["stop", "length"]
+    stop_string: str | None = None  # the one that ended it
+    logprobs: list[Logprob] | None = None
+    prompt: str | None = None  # these two are a raw prompt's, with `echo`
+    prompt_logprobs: list[Logprob] | None = None
+    others: list["Reply"] | None = None  # with `n`, the replies that were not remembered
 
     def as_result(self, question: str) -> dict[str, Any]:
         """The flat object that `--json` and jobs give."""
-        fields = asdict(self)
+        fields = {name: value for name, value in asdict(self).items() if value is not None and name != "stop_string"}
         return {"question": question, "answer": fields.pop("text"), **fields.pop("stats"), **fields}
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> "Reply":
-        """The reverse of `dataclasses.asdict`."""
-        recalled = [Recalled(**block) for block in fields["recalled"]]
-        return Reply(fields["text"], Stats(**fields["stats"]), recalled, fields["finish_reason"])
+        """The reverse of `dataclasses.asdict`, for a reply in a session's log."""
+        recalled, logprobs = [Recalled(**block) for block in fields["recalled"]], fields.get("logprobs")
+        ending = fields["finish_reason"], fields.get("stop_string"), logprobs and list(map(Logprob.from_dict, logprobs))
+        return Reply(fields["text"], Stats(**fields["stats"]), recalled, *ending)
 
 
 @dataclass(frozen=True)
@@ -80,9 +101,17 @@ class Token:
     text: str
     logprob: float
     special: bool
+    details: Logprob | None = None  # if the question asks for `logprobs`
 
 
-Event = str | Progress | Token  # what a request emits while it runs; a str is a piece of a reply
+@dataclass(frozen=True)
+class PromptSize:
+    """Comes before the first piece of a reply that ends as a `CountedReply`."""
+
+    prompt_tokens: int
+
+
+Event = str | Progress | Token | PromptSize  # what a request emits while it runs; a str is a piece of a reply
 
 
 @dataclass(frozen=True)
@@ -91,10 +120,24 @@ class CountedReply:
 
     reply: Reply
     prompt_tokens: int
+    message_id: int | None = None  # of the reply in its session, if it was remembered
+
+    @property
+    def cached_tokens(self) -> int:
+        return max(self.prompt_tokens - self.reply.stats.prefilled_tokens, 0)
 
     @property
     def text(self) -> str:
         return self.reply.text
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Data that a caller has stored with a reply."""
+
+    data: bytes
+    turn: int | None  # the reply's index among the session's turns; None if it has been removed
+    is_last: bool
 
 
 @dataclass(frozen=True)

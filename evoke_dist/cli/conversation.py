@@ -189,4 +189,8 @@ def _stream_answer(session: "Session", question: Question) -> None:
 
 
 def _arguments(question: Question) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(question).items() if name not in ("text", "tells_tokens")}
+    return {
+        name: value
+        for name, value in dataclasses.asdict(question).items()
+        if name not in ("text", "tells_tokens", "logit_bias")
+    }

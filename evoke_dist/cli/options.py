@@ -38,6 +38,7 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "policy": Annotated[str | None, Option(metavar="NAME", help=_POLICY_HELP)],
     "codec": Codec,
     "idle_seconds": Annotated[float | None, Option(help="How long an unused conversation is kept. [default: a day]")],
+    "cors_origins": Annotated[str | None, Option(metavar="URL,...", help="Web pages that may call it; * is all.")],
     "replicas": Annotated[int | None, Option(help="Copies of each block and log. [default: 2]")],
     "keys_file": Annotated[Path | None, Option(metavar="FILE", help="The file of API keys, tenants and quotas.")],
     "tls_cert": Annotated[Path | None, Option(metavar="FILE", help="A certificate, to serve HTTP and gRPC over TLS.")],

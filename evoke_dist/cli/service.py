@@ -17,7 +17,9 @@ _CHECK_SECONDS = 2.0
 _SECURITY = ("keys_file", "tls_cert", "tls_key")
 
 
-@options.with_flags(*_SECURITY, "budget", "policy", "codec", "idle_seconds", "model", "dtype", "data_dir", "address")
+@options.with_flags(
+    *_SECURITY, "budget", "policy", "codec", "idle_seconds", "cors_origins", "model", "dtype", "data_dir", "address"
+)
 def serve(
     host: Annotated[str, Option(help="The address to listen on. On a cluster, one of the head node's.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
@@ -26,7 +28,7 @@ def serve(
     ] = None,
     **given: Any,
 ) -> None:
-    """Serve the OpenAI and TGI APIs, metrics and inspection, until interrupted."""
+    """Serve the OpenAI, Anthropic and TGI APIs, metrics and inspection, until interrupted."""
     settings = load_settings(**given)
     given |= {name: getattr(settings, name) for name in _SECURITY}  # the service must have them, wherever they were set
     if not settings.address and not instance.find(settings.data_folder()):  # fail before the model loads

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import logging
 import uuid
 from collections.abc import Sequence
@@ -11,12 +12,24 @@ from typing import TYPE_CHECKING, Any, Self
 from evoke_dist.actors import instance
 from evoke_dist.actors.connections import attached_service, cluster_service, embedded_service
 from evoke_dist.actors.service import Service
-from evoke_dist.api.requests import DEFAULT_TENANT, Question, SessionOptions, check_name, check_tenant
+from evoke_dist.api import limits
+from evoke_dist.api.requests import (
+    DEFAULT_TENANT,
+    Prompts,
+    Question,
+    RawPrompt,
+    SessionOptions,
+    check_count,
+    check_name,
+    check_prompts,
+    check_tenant,
+    split_prompts,
+)
 from evoke_dist.api.results import ServiceInfo
 from evoke_dist.client.job import Documents, Job, additions, send
 from evoke_dist.client.session import OnProgress, Session, make_question
 from evoke_dist.config import CLIENT_SETTINGS, Settings, load_settings
-from evoke_dist.engine.calls import Open
+from evoke_dist.engine.calls import Complete, Open
 from evoke_dist.errors import EvokeError, FolderInUseError, InputError
 from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
 from evoke_dist.policies import check_policy
@@ -110,6 +123,35 @@ class Client:
             _log.warning(notice)
         return Session(self._service, name, self.tenant)
 
+    def complete(
+        self,
+        prompt: Prompts,
+        max_tokens: int = 16,
+        *,
+        n: int = 1,
+        echo: bool = False,
+        budget: int | None = None,
+        **sampling: Any,
+    ) -> Any:
+        """Continues a raw prompt, which is text or token ids, and returns a `Reply`. A list of prompts gives a list."""
+        check_count(n, "n", most=limits.CHOICES)
+        prompts, is_batch = split_prompts(prompt)
+        check_prompts(len(prompts) * n)
+        options, calls = self._options("default", budget, None, None, None, is_new=True), list[Complete]()
+        for text, ids in prompts:
+            question, raw = make_question(text, max_tokens, False, **sampling), RawPrompt(ids, echo)
+            if question.reply_start or question.sources or question.scope != "recall":
+                raise InputError("reply_start, sources and scope need a session, and a raw prompt has none")
+            calls += [
+                Complete(dataclasses.replace(options, name=raw.route(text)), question.variant(at), raw)
+                for at in range(n)
+            ]
+        found = [counted.reply for counted in self._service().call_all(calls)]
+        replies = [
+            dataclasses.replace(found[at], others=found[at + 1 : at + n] or None) for at in range(0, len(found), n)
+        ]
+        return replies if is_batch else replies[0]
+
     def submit(
         self,
         documents: Documents = (),
@@ -170,7 +212,7 @@ class Client:
         return self._opened.enter_context(
             http_server(
                 self._service(),
-                Listening(host, port, chooser.idle_seconds, defaults),
+                Listening(host, port, chooser.idle_seconds, defaults, self._settings.cors_origins),
                 [grpc_port] if isinstance(grpc_port, int) else grpc_port,
             )
         )

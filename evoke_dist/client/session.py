@@ -1,21 +1,25 @@
 """A session, and a reply that is being streamed."""
 
+import dataclasses
 import logging
 import os
 import secrets
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from evoke_dist.actors.service import Service
+from evoke_dist.api import limits
 from evoke_dist.api.requests import (
     DEFAULT_TENANT,
     Addition,
     Question,
     SessionOptions,
     SourceFile,
+    check_count,
     check_name,
     check_text,
+    schema_text,
 )
 from evoke_dist.api.results import Added, Event, Progress, Reply, SessionInfo
 from evoke_dist.documents.files import check_encoding
@@ -94,10 +98,23 @@ class Session:
         self._call(calls.Prefetch(self._options, text_or_name))
 
     def ask(
-        self, question: str, max_tokens: int = Question.max_tokens, remember: bool = True, **sampling: Any
+        self,
+        question: str,
+        max_tokens: int = Question.max_tokens,
+        remember: bool = True,
+        *,
+        n: int = 1,
+        **sampling: Any,
     ) -> Reply:
-        """Greedy by default. `sampling` takes temperature, top_p, seed, stop, ignore_eos, scope and sources."""
-        return self._call(calls.Ask(self._options, make_question(question, max_tokens, remember, **sampling)))
+        """Greedy by default. `sampling` takes the arguments of `make_question`, such as `temperature` and `schema`.
+
+        With `n`, the reply's `others` has `n - 1` more replies, which the session does not remember.
+        """
+        check_count(n, "n", most=limits.CHOICES)
+        asked = make_question(question, max_tokens, remember, **sampling)
+        variants = (dataclasses.replace(asked.variant(index), remember=False) for index in range(1, n))
+        others = [self._call(calls.Ask(self._options, each)) for each in variants]
+        return dataclasses.replace(self._call(calls.Ask(self._options, asked)), others=others or None)
 
     def stream(
         self,
@@ -164,8 +181,44 @@ def make_question(
     ignore_eos: bool = False,
     scope: str = "recall",
     sources: str | Sequence[str] | None = None,
+    top_k: int = 0,
+    min_p: float = 0.0,
+    typical_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None,
+    min_tokens: int = 0,
+    logprobs: int | None = None,
+    schema: object = None,
+    regex: str | None = None,
+    reply_start: str = "",
 ) -> Question:
-    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-    named = None if sources is None else (sources,) if isinstance(sources, str) else tuple(sources)
-    seed = secrets.randbits(63) if seed is None else seed  # chosen here, so that a retry samples the same reply
-    return Question(text, max_tokens, bool(remember), temperature, top_p, seed, stops, ignore_eos, scope, named)
+    try:
+        biases = tuple((int(token), bias) for token, bias in (logit_bias or {}).items())
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(f"logit_bias must map token ids to numbers, not {logit_bias!r:.80}") from None
+    return Question(
+        text,
+        max_tokens,
+        bool(remember),
+        temperature,
+        top_p,
+        seed=secrets.randbits(63) if seed is None else seed,  # chosen here, so that a retry samples the same reply
+        stop=(stop,) if isinstance(stop, str) else tuple(stop or ()),
+        ignore_eos=ignore_eos,
+        scope=scope,
+        sources=None if sources is None else (sources,) if isinstance(sources, str) else tuple(sources),
+        top_k=top_k,
+        min_p=min_p,
+        typical_p=typical_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        logit_bias=biases,
+        min_tokens=min_tokens,
+        logprobs=logprobs,
+        schema=None if schema is None else schema_text(schema),
+        regex=regex,
+        reply_start=reply_start,
+    )

@@ -1,11 +1,18 @@
 """Checks a session's budget, or chooses the default one."""
 
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.errors import BudgetError
+from evoke_dist.errors import BudgetError, ContextLengthError
 from evoke_dist.model.loading import Model
-from evoke_dist.policies.interface import Policy
+from evoke_dist.policies.interface import Policy, TokenPolicy
 
 _MAX_DEFAULT_TOKENS = 16384
+
+
+def tiering_limit(budget: int | None, policy: Policy, model: Model) -> int | None:
+    """The most that the budget can be. None if the policy cannot recall parts of a system prompt."""
+    if not policy.bounded or isinstance(policy, TokenPolicy):
+        return None
+    return budget or min(model.decoder.shape.window_tokens, model.hot_tokens)
 
 
 def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Model) -> int:
@@ -23,7 +30,7 @@ def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Mo
         )
     least = protected_tokens + 2 * BLOCK_TOKENS
     if budget < least:
-        raise BudgetError(
+        raise (ContextLengthError if protected_tokens > budget // 2 > BLOCK_TOKENS else BudgetError)(
             f"the budget of {budget} tokens is too small: the system prompt and pinned text take {protected_tokens}, "
             f"so it must be at least {least}"
         )

@@ -1,12 +1,13 @@
 """Everything that can be asked of an engine, as typed messages. Clients import this module, so it needs no torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.requests import Addition, History, Question, SessionOptions, SourceFile
-from evoke_dist.api.results import Added, CountedReply, Event, Reply, SessionInfo
+from evoke_dist.api.history import History
+from evoke_dist.api.requests import Addition, Question, RawPrompt, SessionOptions, SourceFile
+from evoke_dist.api.results import Added, Attachment, CountedReply, Event, Reply, SessionInfo
 
 if TYPE_CHECKING:
     from evoke_dist.blocks.keys import KeySpace
@@ -81,7 +82,7 @@ class Ask(Call[Reply]):
     question: Question
 
     async def apply(self, session: "SessionHandler", request: "RequestInfo") -> Reply:
-        return await session.ask(self.question, request)
+        return (await session.answer(self.question, request))[0]
 
 
 @dataclass(frozen=True)
@@ -144,13 +145,43 @@ class Chat(Call[CountedReply]):
 
 
 @dataclass(frozen=True)
-class ListTurns(Call[list[list[tuple[str, str, bool]]]]):
-    """For each of these sessions, each turn's role, its text, and whether it is a tool call or result."""
+class CountTokens(Call[int]):
+    """The size of the prompt that the same `Chat` would have. It creates no session."""
+
+    history: History
+    question: Question
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> int:
+        return await engine.count_tokens(self.history, self.question)
+
+
+@dataclass(frozen=True)
+class ListTurns(Call[list[list[bytes]]]):
+    """For each of these sessions, its turns' keys."""
 
     sessions: list[str]
 
-    async def run(self, engine: "Engine", request: "RequestInfo") -> list[list[tuple[str, str, bool]]]:
+    async def run(self, engine: "Engine", request: "RequestInfo") -> list[list[bytes]]:
         return [await engine.list_turns(self.options.tenant, name) for name in self.sessions]
+
+
+@dataclass(frozen=True)
+class Attach(Call[None]):
+    """Stores data with a reply, given the reply's id and the data. None deletes what the key has."""
+
+    key: str
+    attached: tuple[int, bytes] | None
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
+        await session.attach(self.key, self.attached, request)
+
+
+@dataclass(frozen=True)
+class ReadAttachment(Call[Attachment | None]):
+    key: str
+
+    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> Attachment | None:
+        return session.attachment(self.key)
 
 
 @dataclass(frozen=True)
@@ -158,9 +189,10 @@ class Complete(Call[CountedReply]):
     """Continues a raw prompt. It creates no session."""
 
     question: Question
+    raw: RawPrompt = field(default_factory=RawPrompt)
 
     async def run(self, engine: "Engine", request: "RequestInfo") -> CountedReply:
-        return await engine.complete(self.options, self.question, request)
+        return await engine.complete(self.options, self.question, self.raw, request)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """An engine: one model on one device, its scheduler, and the sessions that are open on it."""
 
+import dataclasses
 import functools
 import logging
 import threading
@@ -10,7 +11,8 @@ from typing import Any, TypeVar
 
 from evoke_dist.api import limits
 from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.requests import CODECS, History, Identity, Question, SessionOptions
+from evoke_dist.api.history import History
+from evoke_dist.api.requests import CODECS, Identity, Question, RawPrompt, SessionOptions
 from evoke_dist.api.results import CountedReply, Event, Progress, SessionInfo
 from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.documents.cutting import BLOCK_TOKENS
@@ -19,6 +21,8 @@ from evoke_dist.engine.calls import Call
 from evoke_dist.engine.executor.executor import Executor
 from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.raw_prompt import raw_prompt
+from evoke_dist.engine.generate.reply import ReplyOptions
+from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.generate.turn import run_turn
 from evoke_dist.engine.ingest.progress import ReadProgress
 from evoke_dist.engine.ingest.reader import DocumentReader
@@ -36,7 +40,7 @@ from evoke_dist.engine.scheduler.request import Request, RequestInfo
 from evoke_dist.engine.scheduler.scheduler import Scheduler
 from evoke_dist.engine.scheduler.workers import Workers
 from evoke_dist.engine.session.durable import DurableSession, Encoding
-from evoke_dist.engine.session.message import MessageFactory
+from evoke_dist.engine.session.message import Message, MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
 from evoke_dist.engine.session.standing import TOPICS
 from evoke_dist.engine.session.transcript import Transcript
@@ -179,12 +183,13 @@ class Engine:
     async def chat(
         self, options: SessionOptions, history: History, question: Question, request: RequestInfo
     ) -> CountedReply:
-        resent = ResentHistory(self.model.template, history, question)
-        if history.tools or any(message.calls for message in history.messages):
-            await Offload(Lane.CPU, resent.check_tools, abandonable=True)
+        resent = await self._resent(history, question)
         async with self.session(options, request, True, resent) as session:
             await history_sync.fork_from_parent(session, resent, self._storage, request)
             return await history_sync.sync_and_answer(session, resent, request)
+
+    async def count_tokens(self, history: History, question: Question) -> int:
+        return await Offload(Lane.BULK, (await self._resent(history, question)).count_tokens, abandonable=True)
 
     async def evict(self, options: SessionOptions, source: str | None, request: RequestInfo) -> int:
         async with self.session(options, request) as session:
@@ -207,16 +212,21 @@ class Engine:
         self.open_sessions.forget(identity)
         journal.log_event("deleted", "the session's log was erased")
 
-    async def list_turns(self, tenant: str, name: str) -> list[tuple[str, str, bool]]:
-        transcript = await Offload(Lane.STORE, lambda: read_transcript(self._storage, tenant, name), abandonable=True)
-        return [(each.role, each.text, bool(each.mark)) for each in turns_of(transcript)]
+    async def list_turns(self, tenant: str, name: str) -> list[bytes]:
+        def keys() -> list[bytes]:
+            return [turn.key for turn in turns_of(read_transcript(self._storage, tenant, name))]
 
-    async def complete(self, options: SessionOptions, question: Question, request: RequestInfo) -> CountedReply:
-        model, template, text = self.model, self.model.template, question.text
-        policy, factory = make_policy(options.policy or DEFAULT_POLICY), MessageFactory(template, 0)
-        message = await process_text(
-            len(text), lambda: factory.message("prompt", text, framed=template.encode_raw(text, with_start=True))
-        )
+        return await Offload(Lane.STORE, keys, abandonable=True)
+
+    async def complete(
+        self, options: SessionOptions, question: Question, raw: RawPrompt, request: RequestInfo
+    ) -> CountedReply:
+        model, template, policy = self.model, self.model.template, make_policy(options.policy or DEFAULT_POLICY)
+        size = len(raw.token_ids or question.text)
+        message = await process_text(size, lambda: self._raw_message(question.text, raw.token_ids))
+        await (sampler := ReplySampler(model, question)).prepare(None)
+        is_scored = raw.echo and question.logprobs is not None
+        replying = ReplyOptions(sampler, prompt_tokens=message.tokens, scores_prompt=is_scored)
         max_tokens = message.tokens + question.max_tokens + BLOCK_TOKENS
         room = Reserve(Account(), min(budgets.resolve(options.budget, policy, 0, model), max_tokens), _QUEUE_SECONDS)
         space, transcript = model.key_space(options.tenant, options.codec or "raw"), Transcript()
@@ -224,11 +234,12 @@ class Engine:
             try:
                 index = SummaryIndex(self._encoding.embedding_width)
                 builder = PromptBuilder(template, transcript, index, policy, room.tokens, message)
-                prompt = await raw_prompt(builder, transcript, index, functools.partial(self._reader.read, kv))
-                reply, _ = await run_turn(model, kv, builder, prompt, question, factory, request)
+                read = functools.partial(self._reader.read, kv)
+                prompt = await raw_prompt(builder, transcript, index, read, is_scored)
+                reply, _ = await run_turn(model, kv, builder, prompt, question, replying, request)
             finally:
                 kv.lease.keep_only([])
-        return CountedReply(reply, message.tokens)
+        return CountedReply(dataclasses.replace(reply, prompt=message.text if raw.echo else None), message.tokens)
 
     async def tokenize(self, text: str) -> list[tuple[int, int, int, bool]]:
         def describe() -> list[tuple[int, int, int, bool]]:
@@ -248,6 +259,23 @@ class Engine:
             await self._reader.read_segment(kv, segment, ReadProgress(None, 0))
         await kv.store.flush(kv.saved)
         return kv.stats.prefilled_tokens
+
+    async def _resent(self, history: History, question: Question) -> ResentHistory:
+        """Refuses what the chat template cannot write, before any session is changed."""
+
+        def checked() -> ResentHistory:
+            (resent := ResentHistory(self.model.template, history, question)).check_calls()
+            return resent
+
+        needs_template = history.template_options or any(message.calls for message in history.messages)
+        return await Offload(Lane.CPU, checked, abandonable=True) if needs_template else checked()
+
+    def _raw_message(self, text: str, ids: Sequence[int] | None) -> Message:
+        template, vocabulary = self.model.template, self.model.decoder.shape.vocabulary
+        if unknown := [id for id in ids or () if not 0 <= id < vocabulary]:
+            raise InputError(f"the prompt has the token id {unknown[0]}, but ids go from 0 to {vocabulary - 1}")
+        framed = template.decode_raw(ids) if ids else template.encode_raw(text, with_start=True)
+        return MessageFactory(template, 0).message("prompt", framed.text, framed=framed)
 
     async def _load(self, identity: Identity) -> SessionHandler:
         quota = self._quotas_bytes.get(identity[0])

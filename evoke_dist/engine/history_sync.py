@@ -2,34 +2,39 @@
 
 import dataclasses
 import functools
+import itertools
 
+from evoke_dist.api.history import after_trimming
 from evoke_dist.api.results import CountedReply
 from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change
+from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
+from evoke_dist.engine.session.transcript import REREAD_TOKENS
 from evoke_dist.engine.session_handler import SessionHandler
 from evoke_dist.store.interface import Storage
 
 
+@dataclasses.dataclass
+class _Edit:
+    removed: list[Message]
+    kept: int  # how many of the history's first messages the session then has
+    moved: dict[int, Message] = dataclasses.field(default_factory=dict)  # removed ones to copy, by index in the history
+    is_trim: bool = False
+
+
 async def sync_and_answer(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> CountedReply:
     """Removes the turns that the client has edited away, and prefills only the messages that are new."""
-    last, prefilled = len(resent.messages) - 1, 0
+    transcript, prefilled = session.transcript, session.setup_prefilled_tokens
     if request.id not in session.durable.outcomes:
-        if (user := resent.history.user) and user != session.transcript.labels.get("user"):
+        if (user := resent.history.user) and user != transcript.labels.get("user"):
             await session.durable.commit(f"{request.id}/user", Change(labels={"user": user}))
-        turns = turns_of(session.transcript)
-        start, common = await Offload(Lane.CPU, lambda: resent.in_common(turns), abandonable=True)
-        if stale := turns[start + common :]:
-            await session.durable.commit(f"{request.id}/edit", Change(removed=[message.id for message in stale]))
-        for at in range(common, last):
-            build = functools.partial(resent.build, session.factory(), at)
-            message = await process_text(len(resent.messages[at].text), build)
-            prefilled += (await session.append(message, None, True, f"{request.id}/{at}")).prefilled_tokens
-    reply = await session.ask(resent.question, request, lambda factory: resent.build(factory, last))
+        prefilled += await _sync(session, resent, request)
+    reply, prompt_tokens = await session.answer(resent.question, request, resent)
     stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
-    prompt_tokens = stats.context_tokens - turns_of(session.transcript)[-1].tokens + resent.header_tokens
-    return CountedReply(dataclasses.replace(reply, stats=stats), prompt_tokens)
+    reply_id = next(reversed(transcript.messages)) if resent.question.remember else None
+    return CountedReply(dataclasses.replace(reply, stats=stats), prompt_tokens, reply_id)
 
 
 async def fork_from_parent(
@@ -42,6 +47,43 @@ async def fork_from_parent(
     if parent.setup and parent.setup.dialect == session.setup.dialect:
         turns, factory = turns_of(parent), session.factory()
         drifting = parent.setup.drifting or parent.setup.preamble != session.setup.preamble
-        messages = await Offload(Lane.CPU, lambda: list(map(factory.copy, turns[: resent.in_common(turns)[1]])))
+        messages = await Offload(Lane.CPU, lambda: list(map(factory.copy, turns[: sum(resent.in_common(turns))])))
         setup = dataclasses.replace(session.setup, drifting=drifting)
         await session.durable.commit(f"{request.id}/fork", Change(setup, messages=messages, labels={"parent": name}))
+
+
+async def _sync(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> int:
+    """Returns the number of tokens that it prefilled."""
+    turns, commit, prefilled = turns_of(session.transcript), session.durable.commit, 0
+    edit = await Offload(Lane.CPU, lambda: _plan_edit(resent, turns), abandonable=True)
+    if edit.removed:
+        drifts = edit.is_trim and not session.setup.drifting
+        setup = dataclasses.replace(session.setup, drifting=True) if drifts else None
+        await commit(f"{request.id}/edit", Change(setup, removed=[message.id for message in edit.removed]))
+    for is_moved, run in itertools.groupby(range(edit.kept, len(resent.messages) - 1), edit.moved.__contains__):
+        places = list(run)
+        if is_moved:
+            copying = map(session.factory().copy, [edit.moved[at] for at in places])
+            copies = await Offload(Lane.CPU, functools.partial(list[Message], copying), abandonable=True)
+            await commit(f"{request.id}/{places[0]}", Change(messages=copies))
+        for at in () if is_moved else places:
+            build = functools.partial(resent.build, session.factory(), at)
+            message = await process_text(len(resent.messages[at].text), build)
+            prefilled += (await session.append(message, None, True, f"{request.id}/{at}")).prefilled_tokens
+    return prefilled
+
+
+def _plan_edit(resent: ResentHistory, turns: list[Message]) -> _Edit:
+    """After an edit, all that follows is computed again. After a trim or a compaction, what is left keeps its KV."""
+    (start, common), earlier = resent.in_common(turns), resent.history.keys[:-1]
+    plain = _Edit(turns[start + common :], common)
+    if common == len(earlier) or (common and not plain.removed):
+        return plain
+    pairs = after_trimming([turn.key for turn in turns], earlier)
+    if sum(turns[turn].tokens for at, turn in pairs.items() if at >= common) <= REREAD_TOKENS:
+        return plain
+    first = min(pairs.values()) if resent.history.start is None else start  # a named session keeps what came before
+    kept = next(at for at in itertools.count() if at not in pairs)
+    staying = {pairs[at] for at in range(kept)}
+    removed = [turn for index, turn in enumerate(turns) if index >= first and index not in staying]
+    return _Edit(removed, kept, {at: turns[turn] for at, turn in pairs.items() if at > kept}, is_trim=True)

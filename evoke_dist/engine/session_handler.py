@@ -3,18 +3,22 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Sequence
 
 from evoke_dist.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
-from evoke_dist.api.results import Added, Reply, SessionInfo
-from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.blocks.summary import take_fitting
+from evoke_dist.api.results import Added, Attachment, Reply, SessionInfo
+from evoke_dist.blocks.keys import BlockKey, Tokens
+from evoke_dist.blocks.summary import Summary, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.documents.formats import visible_text
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
+from evoke_dist.engine.generate.agent import agent_queries, choose_preamble
+from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.map_reduce import MapReduce
 from evoke_dist.engine.generate.prompt import PromptBuilder, too_long
+from evoke_dist.engine.generate.reply import ReplyOptions
+from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.generate.trace import Trace
 from evoke_dist.engine.generate.turn import run_turn
 from evoke_dist.engine.ingest.progress import ReadProgress
@@ -29,11 +33,13 @@ from evoke_dist.engine.scheduler.page_pool import Account
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Setup
 from evoke_dist.engine.session.durable import DurableSession
-from evoke_dist.engine.session.message import Message, MessageFactory
-from evoke_dist.engine.session.resent_history import ResentHistory
+from evoke_dist.engine.session.message import PREAMBLE, Message, MessageFactory
+from evoke_dist.engine.session.resent_history import ResentHistory, turns_of
 from evoke_dist.engine.session.settings import plan_setup
 from evoke_dist.errors import CancelledError, InputError, NotFoundError, StoreFullError
 from evoke_dist.model.loading import Model
+from evoke_dist.model.replies import THINK
+from evoke_dist.model.template import ChatTemplate
 from evoke_dist.policies import TokenPolicy, make_policy
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import process_name, return_free_memory
@@ -53,6 +59,7 @@ class SessionHandler:
         token_bytes = durable.encoding.token_bytes["raw"]
         self.prefetcher = SessionPrefetcher(prefetcher, token_bytes, self.account, self.transcript, durable.index)
         self.last_trace: Trace | None = None  # a turn that is not remembered leaves none in the log
+        self.setup_prefilled_tokens = 0  # by the last `configure`
         self._notice: str | None = None
 
     @property
@@ -64,8 +71,12 @@ class SessionHandler:
     def budget_tokens(self) -> int:
         return self._budget(self.transcript.protected(), self.setup)
 
+    @property
+    def template(self) -> ChatTemplate:
+        return self._model.template.with_options(self.setup.template_options)
+
     def factory(self) -> MessageFactory:
-        return MessageFactory(self._model.template, self.transcript.next_id)
+        return MessageFactory(self.template, self.transcript.next_id)
 
     def info(self) -> SessionInfo:
         return SessionInfo(
@@ -88,14 +99,21 @@ class SessionHandler:
         size = transcript.tokens if old and old.dialect != encoding.dialect else len(options.system or "")
         change, protected = await process_text(
             size + (resent.fixed_characters if resent else 0),
-            lambda: plan_setup(transcript, options, resent, encoding, self.factory()),
+            lambda: plan_setup(transcript, options, resent, encoding, self._model.template, self._tiering_limit),
         )
         setup = change.setup
         assert setup
         for name in (resent and resent.question.sources) or ():
             self._source(name)
         self._budget(protected, setup)
-        if setup != old:
+        self.setup_prefilled_tokens = 0
+        for preamble in (message for message in change.messages if message.role == PREAMBLE):
+            await self.durable.check_room(transcript.tokens + preamble.tokens * (not transcript.preamble))
+            async with self._reserved(f"{request.id}/setup", protected, setup=setup) as (kv, _):
+                await self._reader.read(kv, preamble, kv.budget_tokens)
+                await kv.store.flush(kv.saved)
+                self.setup_prefilled_tokens = kv.stats.prefilled_tokens
+        if setup != old or change.messages:
             await self.durable.commit(f"{request.id}/setup", change)
         if old and (old.tokenizer != setup.tokenizer or not self._keys_are_current()):
             notice = (
@@ -181,11 +199,20 @@ class SessionHandler:
         if pinned:
             await self._make_hot([], request)
 
+    async def attach(self, key: str, attached: tuple[int, bytes] | None, request: RequestInfo) -> None:
+        await self.durable.commit(f"{request.id}/attach", Change(attachments={key: attached}))
+
+    def attachment(self, key: str) -> Attachment | None:
+        if not (attached := self.transcript.attachments.get(key)):
+            return None
+        ids = [turn.id for turn in turns_of(self.transcript)]
+        return Attachment(attached[1], ids.index(attached[0]) if attached[0] in ids else None, attached[0] in ids[-1:])
+
     async def evictable_keys(self, name: str | None) -> list[BlockKey]:
         """The keys of a source, or of all unprotected text. It takes them out of this host's buffers first."""
         if name is not None and self._source(name).pinned:
             raise InputError(f"{name!r} is pinned: unpin it first")
-        messages = self.transcript.in_order() if name is None else [self._source(name)]
+        messages = list(self.transcript.messages.values()) if name is None else [self._source(name)]
         keys = [span.key for message in messages if not message.pinned for span in message.spans if span.key]
         if name is None and self.transcript.folded:
             keys += self.transcript.folded.keys
@@ -193,34 +220,43 @@ class SessionHandler:
         await self.prefetcher.discard(keys)
         return keys
 
-    async def ask(
-        self, question: Question, request: RequestInfo, resent: Callable[[MessageFactory], Message] | None = None
-    ) -> Reply:
-        """`resent` builds the question's message, if it comes from a client's history."""
+    async def answer(
+        self, question: Question, request: RequestInfo, resent: ResentHistory | None = None
+    ) -> tuple[Reply, int]:
+        """Returns the reply, and the size of the whole history before it. With `resent`, its last message asks."""
+        transcript, template, factory = self.transcript, self.template, self.factory()
+        header = await process_text(len(question.reply_start), lambda: template.reply_header(question.reply_start))
         if outcome := self.durable.outcomes.get(request.id):
-            return Reply.from_dict(outcome)
-        model, transcript, factory = self._model, self.transcript, self.factory()
+            reply = Reply.from_dict(outcome)
+            return reply, reply.stats.context_tokens - next(reversed(transcript.messages.values())).tokens + len(header)
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
         asked = await process_text(
-            len(question.text), lambda: resent(factory) if resent else factory.message("user", question.text)
+            len(question.text),
+            lambda: (
+                resent.build(factory, len(resent.messages) - 1) if resent else factory.message("user", question.text)
+            ),
         )
         if question.remember:
             await self.durable.check_room(transcript.tokens + asked.tokens)
-        max_tokens = transcript.tokens + asked.tokens + question.max_tokens + 2 * BLOCK_TOKENS
+        prompt_tokens = transcript.tokens + asked.tokens + len(header)
+        options = await self._reply_options(question, factory, resent, prompt_tokens)
+        max_tokens = prompt_tokens + question.max_tokens + 2 * BLOCK_TOKENS
         async with self._reserved(request.id, transcript.protected(), max_tokens) as (kv, compressor):
+            preamble = await self._preamble_blocks(asked, resent, kv.budget_tokens)
             builder = PromptBuilder(
-                model.template, transcript, self.durable.index, kv.policy, kv.budget_tokens, asked, sources or None
+                template,
+                transcript,
+                self.durable.index,
+                kv.policy,
+                kv.budget_tokens,
+                asked,
+                sources or None,
+                question.reply_start,
+                preamble,
             )
-            if not (prompt := builder.whole(question.max_tokens, is_resent=resent is not None)):
-                if question.scope == "all":
-                    prompt = await MapReduce(model, kv, builder, question).prompt()
-                elif compressor:
-                    prompt = await builder.compressed(compressor)
-                else:
-                    prompt = await builder.recalling(
-                        functools.partial(self._reader.read, kv), self.durable.standing.best()
-                    )
-            reply, change = await run_turn(model, kv, builder, prompt, question, factory, request)
+            prompt = builder.whole(question.max_tokens, is_resent=resent is not None)
+            prompt = prompt or await self._partial_prompt(builder, question, options, kv, compressor)
+            reply, change = await run_turn(self._model, kv, builder, prompt, question, options, request)
             if question.remember:
                 if compressor:
                     await self._fold(compressor, transcript.in_order() + change.messages)
@@ -229,7 +265,43 @@ class SessionHandler:
         self.last_trace = change.trace
         with contextlib.suppress(CancelledError):  # the turn is complete, and perhaps logged
             await self.prefetcher.after_turn(prompt.search.found if prompt.search else (), change.messages[1:])
-        return reply
+        return reply, prompt_tokens
+
+    async def _reply_options(
+        self, question: Question, factory: MessageFactory, resent: ResentHistory | None, prompt_tokens: int
+    ) -> ReplyOptions:
+        def to_message(text: str, blocks: Sequence[Tokens]) -> Message:
+            return factory.message("assistant", question.reply_start + text, first_blocks=blocks)
+
+        sampler, template = ReplySampler(self._model, question), self.template
+        if not resent:
+            await sampler.prepare(template)
+            return ReplyOptions(sampler, to_message)
+        await sampler.prepare(template, resent.history.tools, resent.history.tool_choice)
+        first_piece = THINK * (template.opens_reasoning and not question.reply_start)
+        return ReplyOptions(sampler, functools.partial(resent.build_reply, factory), first_piece, prompt_tokens)
+
+    async def _preamble_blocks(self, asked: Message, resent: ResentHistory | None, budget_tokens: int) -> list[Summary]:
+        if not (preamble := self.transcript.preamble):
+            return []
+        room = budget_tokens - sum(message.tokens for message in self.transcript.protected())
+        queries, first_tools = agent_queries(self.transcript, asked), resent.first_tools if resent else ()
+        return await choose_preamble(preamble, self.durable.preamble_index, queries, first_tools, room)
+
+    async def _partial_prompt(
+        self,
+        builder: PromptBuilder,
+        question: Question,
+        options: ReplyOptions,
+        kv: KVManager,
+        compressor: Compressor | None,
+    ) -> Prompt:
+        """The prompt for a session that does not fit its budget."""
+        if question.scope == "all":
+            return await MapReduce(self._model, kv, builder, question).prompt(options.sampler.is_free_text)
+        if compressor:
+            return await builder.compressed(compressor)
+        return await builder.recalling(functools.partial(self._reader.read, kv), self.durable.standing.best())
 
     async def _prefill(
         self,
@@ -278,10 +350,11 @@ class SessionHandler:
 
     @contextlib.asynccontextmanager
     async def _reserved(
-        self, request_id: str, protected: list[Message], max_tokens: int | None = None
+        self, request_id: str, protected: list[Message], max_tokens: int | None = None, setup: Setup | None = None
     ) -> AsyncIterator[tuple[KVManager, Compressor | None]]:
         """Reserves the budget, or only `max_tokens` if the request cannot need more, so that more can run at once."""
-        setup, transcript, policy = self.setup, self.transcript, make_policy(self.setup.policy)
+        setup, transcript = setup or self.setup, self.transcript
+        policy = make_policy(setup.policy)
         budget = min(budget := self._budget(protected, setup), max_tokens or budget)
         space, compressor = self._model.key_space(self.durable.tenant, setup.codec), None
         room = Reserve(self.account, budget, _ADMISSION_SECONDS)
@@ -309,6 +382,9 @@ class SessionHandler:
     def _budget(self, protected: list[Message], setup: Setup) -> int:
         tokens = sum(message.tokens for message in protected)
         return budgets.resolve(setup.budget, make_policy(setup.policy), tokens, self._model)
+
+    def _tiering_limit(self, setup: Setup) -> int | None:
+        return budgets.tiering_limit(setup.budget, make_policy(setup.policy), self._model)
 
     def _source(self, name: str) -> Message:
         if not (source := self.transcript.source(name)):

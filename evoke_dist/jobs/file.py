@@ -31,7 +31,12 @@ _FIELDS: dict[str, tuple[type, ...]] = {
     "top_p": (float, int),
     "seed": (int,),
     "stop": (list, str),
-    "scope": (str,),
+    **dict.fromkeys(("top_k", "min_tokens", "logprobs"), (int,)),
+    **dict.fromkeys(
+        ("min_p", "typical_p", "repetition_penalty", "presence_penalty", "frequency_penalty"), (float, int)
+    ),
+    **dict.fromkeys(("logit_bias", "schema"), (dict,)),
+    **dict.fromkeys(("regex", "reply_start", "scope"), (str,)),
     "sources": (list, str),
 }
 _DOCUMENT_FIELDS: dict[str, tuple[type, ...]] = {

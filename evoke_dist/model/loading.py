@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoTokenizer
@@ -19,6 +20,9 @@ from evoke_dist.model.weights import Weights
 from evoke_dist.telemetry import machine
 from evoke_dist.telemetry.machine import format_bytes
 from evoke_kernels import best_kernels
+
+if TYPE_CHECKING:
+    from evoke_dist.model.grammars import GrammarCompiler
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-360M-Instruct", "cuda": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -36,6 +40,13 @@ class Model:
     end_tokens: frozenset[int]
     fingerprint: str
     hot_tokens: int  # the hot tier's capacity
+
+    @cached_property
+    def grammars(self) -> "GrammarCompiler":
+        """Takes a moment on first use, so it must first be used on a worker."""
+        from evoke_dist.model.grammars import GrammarCompiler
+
+        return GrammarCompiler(self.template.tokenizer, self.decoder.shape.vocabulary, self.end_tokens)
 
     def key_space(self, tenant: str, codec: str) -> KeySpace:
         shape = self.decoder.shape

@@ -3,8 +3,12 @@
 It finds them by rendering short probe conversations, so a new message can be tokenized without rendering the history.
 """
 
+import copy
+import functools
+import inspect
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -14,7 +18,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from evoke_dist.blocks.keys import Tokens, digest
-from evoke_dist.errors import ModelError
+from evoke_dist.errors import InputError, ModelError
+from evoke_dist.model.detokenizer import Detokenizer
+from evoke_dist.model.replies import THINK, THINK_END
 from evoke_dist.model.tokenizing import tokenize
 
 _FALLBACK_TEMPLATE = (
@@ -22,6 +28,7 @@ _FALLBACK_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 _FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
+_MAX_VARIANTS = 32
 _MASK = "\ue000"  # a private-use character; it replaces the first character of a special token in user text
 
 
@@ -42,6 +49,7 @@ class ChatTemplate:
     def __init__(self, model: str, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._source = None if tokenizer.chat_template else _FALLBACK_TEMPLATE
+        self._options: dict[str, Any] = {}
         self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
         self._literal.encode_special_tokens = True
         added = self._markup.get_added_tokens_decoder()
@@ -57,11 +65,47 @@ class ChatTemplate:
         vocabulary = sorted(self._markup.get_vocab().items())
         self.fingerprint = digest(repr((vocabulary, self.openers, self.closers)).encode()).hex()
 
+        self._variant = functools.lru_cache(_MAX_VARIANTS)(self._new_variant)
+
+    def with_options(self, options: str | None) -> "ChatTemplate":
+        """The template with these variables set, such as `enable_thinking`. `options` is a JSON object."""
+        return self._variant(options) if options else self
+
+    def _new_variant(self, options: str) -> "ChatTemplate":
+        variant = copy.copy(self)
+        variant._options = self.masked_json(options)
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        if taken := reserved & variant._options.keys():
+            raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}")
+        try:
+            variant._find_framing()
+        except Exception as error:  # a template can raise any exception
+            raise InputError(f"the chat template does not take these chat_template_kwargs: {error}") from None
+        variant.generation_prompt = self._encode_after(variant.closers["user"], variant._generation_prompt)
+        return variant
+
+    @property
+    def opens_reasoning(self) -> bool:
+        """Whether the prompt already has the tag that begins the model's reasoning."""
+        return self._generation_prompt.rstrip().endswith(THINK)
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether the model may begin its reply with reasoning of its own accord."""
+        return THINK_END in str(self._tokenizer.chat_template) and THINK not in self._generation_prompt
+
+    def reply_header(self, reply_start: str) -> Tokens:
+        """The tokens that a reply continues: the assistant's header, and any text that it must begin with."""
+        if not reply_start:
+            return self.generation_prompt
+        return self._encode_after(self.closers["user"], self._last_opener + self.masked(reply_start))
+
     def _find_framing(self) -> None:
         single = self._render(user=[_FIRST])
         start, close_user = single.split(_FIRST)
         answered = self._render(user=[_FIRST], assistant=[_REPLY])
         close_assistant = answered.split(_REPLY)[1]
+        self._last_opener = answered.split(_REPLY)[0].rpartition(_FIRST + close_user)[2]
         whole = self._render(user=[_FIRST, _SECOND], assistant=[_REPLY])
         self._before_reply, self._after_reply = whole.split(_REPLY)
         open_user = _between(self._after_reply, close_assistant, _SECOND + close_user)
@@ -84,6 +128,17 @@ class ChatTemplate:
         """Escapes the special tokens in user text before `render`, so they stay text. The length does not change."""
         return self._markup_pattern.sub(lambda found: _MASK + found[0][1:], text)
 
+    def masked_json(self, text: str) -> Any:
+        """Parses JSON, and masks its strings. It is written out again first, as an escape could hide a token."""
+        return json.loads(self.masked(json.dumps(json.loads(text), ensure_ascii=False)))
+
+    def rendered_message(self, text: str, opener_tokens: int) -> TokenizedMessage:
+        """Tokenizes the output of `render` as one message, whose first tokens count as its header."""
+        tokens, offsets = self._encode(text)
+        start = int(offsets[:opener_tokens, 1].max())
+        body, inside = tokens[opener_tokens:], (offsets[opener_tokens:] - start).clip(0)
+        return TokenizedMessage(tokens[:opener_tokens], body, tokens[:0], self._unmasked(text)[start:], inside)
+
     def rendered_tokens(self, text: str) -> Tokens:
         """Tokenizes the output of `render`. Special tokens are parsed, except those that were masked."""
         return self._encode(text)[0]
@@ -92,6 +147,14 @@ class ChatTemplate:
         """Tokenizes a raw prompt without framing. Special tokens in it are parsed as special tokens."""
         tokens, offsets = tokenize(self._markup, text, with_start)
         return TokenizedMessage(tokens[:0], tokens, tokens[:0], text, np.maximum.accumulate(offsets))
+
+    def decode_raw(self, ids: Sequence[int]) -> TokenizedMessage:
+        """Like `encode_raw`, for a prompt that is given as token ids."""
+        stream, tokens = Detokenizer(self._markup, (), skips_special=False), np.array(ids, np.int32)
+        pieces = [stream.push(id) for id in ids]
+        pieces[-1] += stream.finish()
+        ends = np.cumsum([0, *map(len, pieces)], dtype=np.int64)
+        return TokenizedMessage(tokens[:0], tokens, tokens[:0], "".join(pieces), np.stack((ends[:-1], ends[1:]), 1))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -102,21 +165,26 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, prompt: bool = False) -> str:
         options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": prompt}
-        return str(self._tokenizer.apply_chat_template(messages, tools, **options))
+        return str(self._tokenizer.apply_chat_template(messages, tools, **options, **self._options))
 
     def preamble(self, system: str | None) -> Tokens:
         """The tokens before the first message: the BOS token and the system prompt (by default, the template's)."""
+        return self.rendered_tokens(self.preamble_text(system))
+
+    def preamble_text(self, system: str | None) -> str:
+        """If the template has no place for a system prompt, the prompt becomes a user message."""
         if system is None:
-            return self._encode_after("", self._preamble)
+            return self._preamble
         try:
             probe = self._render(system=self.masked(system), user=[_FIRST, _SECOND], assistant=[_REPLY])
             start = probe.rsplit(_FIRST, 1)[0]
         except Exception:  # the template does not support the system role
             start = ""
         if self.masked(system).strip() in start and start.endswith(self.openers["user"]):
-            return self._encode_after("", start.removesuffix(self.openers["user"]))
-        framed = self.frame("user", system)
-        return np.concatenate((self.preamble(None), framed.opener, framed.body, framed.closer))
+            return start.removesuffix(self.openers["user"])
+        return (
+            self._preamble + self.openers["user"] + self.as_written("user", self.masked(system)) + self.closers["user"]
+        )
 
     def frame(self, role: str, text: str) -> TokenizedMessage:
         """Tokenizes one message. It gets the same tokens as it would inside a whole conversation."""
@@ -195,7 +263,7 @@ def _between(text: str, prefix: str, suffix: str) -> str:
 
 
 def _copy(tokenizer: Tokenizer) -> Tokenizer:
-    copy = Tokenizer.from_str(tokenizer.to_str())
-    copy.no_truncation()
-    copy.no_padding()
-    return copy
+    copied = Tokenizer.from_str(tokenizer.to_str())
+    copied.no_truncation()
+    copied.no_padding()
+    return copied

@@ -1,74 +1,162 @@
-"""Tokenizes tool definitions, tool calls and tool results with the model's own chat template."""
+"""Tokenizes tool definitions, tool calls and tool results.
+
+The model's own chat template writes them if it can. Otherwise a prompt stands in, which docs/agents.md shows.
+"""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from evoke_dist.api.requests import ChatMessage
+from evoke_dist.api.history import ChatMessage, ToolCall
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.errors import InputError
+from evoke_dist.model.replies import THINK_END, parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 
-_QUESTION, _RESULT = "QuestionProbe", "ResultProbe"
+_STAND_IN_PROMPT = """\
+You can call these tools:
+<tools>
+{}
+</tools>
+To call a tool, reply in this form:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Its result comes back between <tool_response> tags. If you need no tool, answer in plain words."""
+_QUESTION, _RESULT, _NAME = "QuestionProbe", "ResultProbe", "NameProbe"
 _USER = {"role": "user", "content": _QUESTION}
+_CALL = ToolCall("", _NAME, '{"ArgumentProbe": 1}')
+_CALL_PARTS = re.compile(rf'{_NAME}|\{{\s*"ArgumentProbe":\s*1\s*\}}')
 
 
-def preamble(template: ChatTemplate, system: str | None, tools: str) -> Tokens:
-    """Tokenizes the system prompt and tools. Tools that the template puts in a user message get a message alone."""
-    messages = [*([{"role": "system", "content": template.masked(system)}] if system else []), _USER]
-    with _template_errors():
-        start = template.render(messages, _masked_json(template, tools)).rpartition(_QUESTION)[0]
-        if start == template.render(messages).rpartition(_QUESTION)[0]:
-            raise ValueError("it ignores them")
-    if start.endswith(opener := template.openers["user"]):
-        return template.rendered_tokens(start.removesuffix(opener))
-    return template.rendered_tokens(start + template.closers["user"])
+class CallFormat(NamedTuple):
+    """Calls are written as: `opening`, name, `middle`, arguments, then `between` and the next name, or `ending`."""
+
+    opening: str
+    middle: str
+    ending: str
+    between: str | None  # None if a message can have only one call
+    is_native: bool = True
+
+
+_STAND_IN = CallFormat(
+    '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", '}\n</tool_call>\n<tool_call>\n{"name": "', False
+)
+
+
+@functools.lru_cache(64)
+def call_format(template: ChatTemplate) -> CallFormat:
+    """The template's own format, if it shows the model the tools, and writes calls that can be parsed."""
+
+    def written(count: int) -> str:
+        call = ChatMessage("assistant", "", calls=tuple(_CALL._replace(id=str(id)) for id in range(count)))
+        return _exchange(template, call, blank_results(call), is_native=True)[0].text.rpartition(THINK_END)[2].lstrip()
+
+    try:
+        shown, one = _native_preamble(template, None, json.dumps([probe_tool(_NAME)])), written(1)
+        opening, middle, ending = _CALL_PARTS.split(one)
+        if _NAME not in shown or not parse_reply(template.decode(template.rendered_tokens(one).tolist()), [_NAME])[1]:
+            return _STAND_IN
+    except Exception:  # a template can raise any exception
+        return _STAND_IN
+    with contextlib.suppress(Exception):
+        _, _, between, _, _ = _CALL_PARTS.split(written(2))
+        return CallFormat(opening, middle, ending, between)
+    return CallFormat(opening, middle, ending, None)
+
+
+def probe_tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}
+
+
+def blank_results(call: ChatMessage) -> list[ChatMessage]:
+    return [ChatMessage("tool", "", call_id=each.id) for each in call.calls]
+
+
+def preamble(template: ChatTemplate, system: str | None, tools: str | None) -> Tokens:
+    return template.rendered_tokens(preamble_text(template, system, tools))
+
+
+def preamble_text(template: ChatTemplate, system: str | None, tools: str | None) -> str:
+    """Renders the system prompt and tools. Tools that the template puts in a user message get a message alone."""
+    if not tools:
+        return template.preamble_text(system)
+    if call_format(template).is_native:
+        with _template_errors():
+            return _native_preamble(template, system, tools)
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in json.loads(tools))
+    return template.preamble_text("\n\n".join(filter(None, (system, _STAND_IN_PROMPT.format(listed)))))
 
 
 def exchange(template: ChatTemplate, call: ChatMessage, results: Sequence[ChatMessage]) -> list[TokenizedMessage]:
     """Tokenizes an assistant's tool calls together with their results, because the framing of each depends on all."""
-    ids = {each.id: f"call{number:05}" for number, each in enumerate(call.calls)}  # Mistral requires 9 characters
-    calls = [
-        {
-            "id": ids[each.id],
-            "type": "function",
-            "function": {"name": template.masked(each.name), "arguments": _masked_json(template, each.arguments)},
-        }
-        for each in call.calls
-    ]
+    with _template_errors():
+        return _exchange(template, call, results, call_format(template).is_native)
 
+
+def _native_preamble(template: ChatTemplate, system: str | None, tools: str) -> str:
+    messages = [*([{"role": "system", "content": template.masked(system)}] if system else []), _USER]
+    start = template.render(messages, template.masked_json(tools)).rpartition(_QUESTION)[0]
+    opener = template.openers["user"]
+    return start.removesuffix(opener) if start.endswith(opener) else start + template.closers["user"]
+
+
+def _exchange(
+    template: ChatTemplate, call: ChatMessage, results: Sequence[ChatMessage], is_native: bool
+) -> list[TokenizedMessage]:
     def rendered(contents: Sequence[str]) -> str:
-        answers = [
-            {"role": "tool", "tool_call_id": ids[result.call_id or ""], "content": content}
-            for result, content in zip(results, contents, strict=False)
-        ]
-        reply = {"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}
-        return template.render([_USER, reply, *answers]).partition(_QUESTION + template.closers["user"])[2]
+        messages = (_native_messages if is_native else _stand_in_messages)(template, call, results, contents)
+        return template.render([_USER, *messages]).partition(_QUESTION + template.closers["user"])[2]
 
     probes = [f"{_RESULT}{number}x" for number in range(len(results))]
     opener, closer = template.openers["assistant"], template.closers["assistant"]
-    with _template_errors():
-        head, *between = re.split(rf"{_RESULT}\d+x", rendered(probes))
-        alone = rendered([])
-        called = alone if head.startswith(alone) else head[: head.index(closer) + len(closer)]
-        if len(between) != len(results) or not all(template.masked(each.name) in called for each in call.calls):
-            raise ValueError("it ignores them")
-        opener, closer = opener * called.startswith(opener), closer * called.endswith(closer)
-        text = called.removeprefix(opener).removesuffix(closer)
-        framed = [template.enclose("assistant", opener, text, closer, is_markup=True)]
-        openers = [head[len(called) :], *between]
-        for at, result in enumerate(results):  # a template may quote or escape a result
-            before, after = rendered(probes).split(probes[at])
-            text = rendered([*probes[:at], result.text, *probes[at + 1 :]]).removeprefix(before).removesuffix(after)
-            framed.append(template.enclose("tool", openers[at], text, between[-1] * (at == len(results) - 1)))
+    head, *between = re.split(rf"{_RESULT}\d+x", probed := rendered(probes))
+    alone = rendered([])
+    called = alone if head.startswith(alone) else head[: head.index(closer) + len(closer)]
+    if len(between) != len(results) or not all(template.masked(each.name) in called for each in call.calls):
+        raise ValueError("it ignores them")
+    opener, closer = opener * called.startswith(opener), closer * called.endswith(closer)
+    text = called.removeprefix(opener).removesuffix(closer)
+    framed = [template.enclose("assistant", opener, text, closer, is_markup=True)]
+    openers = [head[len(called) :], *between]
+    for at, result in enumerate(results):  # a template may quote or escape a result
+        before, after = probed.split(probes[at])
+        text = rendered([*probes[:at], result.text, *probes[at + 1 :]]).removeprefix(before).removesuffix(after)
+        framed.append(template.enclose("tool", openers[at], text, between[-1] * (at == len(results) - 1)))
     return framed
 
 
-def _masked_json(template: ChatTemplate, text: str) -> Any:
-    """Re-serialises the JSON before masking it, because a JSON escape could hide a special token."""
-    return json.loads(template.masked(json.dumps(json.loads(text), ensure_ascii=False)))
+def _native_messages(
+    template: ChatTemplate, call: ChatMessage, results: Sequence[ChatMessage], contents: Sequence[str]
+) -> list[dict[str, Any]]:
+    ids = {each.id: f"call{number:05}" for number, each in enumerate(call.calls)}  # Mistral requires 9 characters
+    functions = [
+        {"name": template.masked(it.name), "arguments": template.masked_json(it.arguments)} for it in call.calls
+    ]
+    calls = [
+        {"id": ids[each.id], "type": "function", "function": function}
+        for each, function in zip(call.calls, functions, strict=True)
+    ]
+    answers = [
+        {"role": "tool", "tool_call_id": ids[result.call_id or ""], "content": content}
+        for result, content in zip(results, contents, strict=False)
+    ]
+    return [{"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}, *answers]
+
+
+def _stand_in_messages(
+    template: ChatTemplate, call: ChatMessage, _: Sequence[ChatMessage], contents: Sequence[str]
+) -> list[dict[str, Any]]:
+    opening, middle, ending, *_others = _STAND_IN
+    arguments = (json.dumps(json.loads(each.arguments), ensure_ascii=False) for each in call.calls)
+    calls = (f"{opening}{it.name}{middle}{own}{ending}" for it, own in zip(call.calls, arguments, strict=True))
+    reply = {"role": "assistant", "content": template.masked("\n".join(filter(None, (call.text, *calls))))}
+    answers = "\n".join(f"<tool_response>\n{content}\n</tool_response>" for content in contents)
+    return [reply, {"role": "user", "content": answers}] if answers else [reply]
 
 
 @contextlib.contextmanager

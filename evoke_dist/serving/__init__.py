@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's routes and TGI's. docs/http.md describes them."""
+"""The HTTP server. docs/http.md and docs/agents.md describe its routes."""

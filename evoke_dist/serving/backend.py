@@ -1,25 +1,27 @@
 """The service as the HTTP routes use it. A request runs for as long as its client stays connected."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, Callable
+import functools
+import itertools
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from fastapi import Request
 
+from evoke_dist.api import limits
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import CountedReply, Event, Progress, ServiceInfo, Token
+from evoke_dist.api.results import CountedReply, Event, Progress, PromptSize, ServiceInfo, Token
 from evoke_dist.engine.calls import Call
-from evoke_dist.errors import EvokeError, InputError
+from evoke_dist.errors import CancelledError, EvokeError, InputError
 from evoke_dist.policies import POLICIES, check_policy
 from evoke_dist.serving.access import Access
 from evoke_dist.store.members import Roster
 
 T = TypeVar("T")
-Output = str | Token | CountedReply
-Outputs = AsyncGenerator[Output, None]  # a reply's pieces, and last the whole answer
+Output = str | Token | PromptSize | CountedReply
+Outputs = AsyncGenerator[tuple[int, Output], None]  # by call: a reply's pieces, and last the whole answer
 
 
 class Backend(Protocol):
@@ -62,46 +64,58 @@ class Defaults:
         )
 
 
-async def result_of(handle: RequestHandle[T]) -> T:
+async def result_of(handle: RequestHandle[T], request: Request | None = None) -> T:
+    """With `request`, whose body must have been read, it cancels the call if the client disconnects."""
+    watching = request and asyncio.create_task(_on_disconnect(request, handle.cancel))
     try:
         return await asyncio.wrap_future(handle.future)
     finally:
         handle.cancel()
+        if watching:
+            watching.cancel()
 
 
-async def generate(backend: Backend, request: Request, call: Call[CountedReply], streams: bool) -> Outputs:
-    """Runs the call, and cancels it as soon as the client disconnects. Without `streams`, only the answer comes."""
-    loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | None]()
+async def generate(
+    backend: Backend, request: Request, calls: Sequence[Call[CountedReply]], streams: bool, first_number: int = 0
+) -> Outputs:
+    """Runs the calls side by side until one fails or the client disconnects. Without `streams`, only answers come."""
+    loop, events = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event | None]]()
+    running, waiting = dict[int, RequestHandle[CountedReply]](), iter(enumerate(calls))
 
-    def put(event: Event | None) -> None:
-        loop.call_soon_threadsafe(events.put_nowait, event)
+    def put(index: int, event: Event | None) -> None:
+        loop.call_soon_threadsafe(events.put_nowait, (index, event))
 
-    async def cancel_on_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        handle.cancel()
+    def put_end(index: int, _: object) -> None:
+        put(index, None)
 
-    handle = backend.submit(call, put if streams else None, request.state.id)
-    handle.future.add_done_callback(lambda _: put(None))
-    watching = asyncio.create_task(cancel_on_disconnect())
+    def start_next() -> None:
+        for index, call in itertools.islice(waiting, limits.CONCURRENT_CALLS - len(running)):
+            id = f"{request.state.id}-{number}" if (number := first_number + index) else request.state.id
+            running[index] = backend.submit(call, functools.partial(put, index) if streams else None, id)
+            running[index].future.add_done_callback(functools.partial(put_end, index))
+
+    def cancel() -> None:
+        for handle in running.values():
+            handle.cancel()
+
+    watching = asyncio.create_task(_on_disconnect(request, cancel))
     try:
-        while (event := await events.get()) is not None:
-            if not isinstance(event, Progress):
-                yield event
-        yield handle.result()
+        start_next()
+        while running:
+            index, event = await events.get()
+            if event is None:
+                yield index, running.pop(index).result()
+                if watching.done() and len(calls) > 1:
+                    raise CancelledError("the client has disconnected")
+                start_next()
+            elif not isinstance(event, Progress):
+                yield index, event
     finally:
-        handle.cancel()
+        cancel()
         watching.cancel()
 
 
-async def started(outputs: Outputs) -> Outputs:
-    """Waits for the first output, so that a refusal can still be sent as an HTTP status."""
-    first = await anext(outputs)
-
-    async def every() -> Outputs:
-        async with contextlib.aclosing(outputs):
-            yield first
-            async for output in outputs:
-                yield output
-
-    return every()
+async def _on_disconnect(request: Request, act: Callable[[], object]) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    act()

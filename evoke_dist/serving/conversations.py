@@ -9,31 +9,31 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from evoke_dist.api.requests import ChatMessage, SessionOptions
-from evoke_dist.blocks.keys import digest
+from evoke_dist.api.history import TAIL_TURNS, after_trimming
+from evoke_dist.api.requests import SessionOptions
 from evoke_dist.engine.calls import Delete, ListTurns
 from evoke_dist.errors import EvokeError
 from evoke_dist.serving.backend import Backend, result_of
 
 PREFIX = "~http/"
 _NAME = re.compile(rf"{PREFIX}(\w+)/\w+")
-_THINKING = re.compile(r"\A.*</think>", re.DOTALL)
+_TRIMMED_CANDIDATES = 4
+_READ_AT_ONCE = 16
 _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class Conversation:
     name: str
-    digests: list[bytes] | None  # one for each turn; None until they have been read from the session's log
+    opening: str  # a digest of its first turn
+    keys: list[bytes] | None  # one for each turn; None until they have been read from the session's log
     used: float
     parent: str | None = None
     busy: bool = False
-
-    def add_reply(self, text: str, calls: bool) -> None:
-        self.digests = [*(self.digests or ()), digest_of("assistant", text, calls)]
+    tail: list[bytes] = field(default_factory=list)  # its entries in `Conversations._by_tail`
 
 
 class Conversations:
@@ -42,67 +42,123 @@ class Conversations:
     def __init__(self, backend: Backend, tenant: str, idle_seconds: float) -> None:
         self._backend, self._tenant, self._idle_seconds = backend, tenant, idle_seconds
         self._lock = threading.Lock()
+        self._by_name: dict[str, Conversation] = {}
         self._by_opening = defaultdict[str, list[Conversation]](list)
+        self._by_tail: dict[bytes, Conversation] = {}  # by each pair of adjacent turns near its end
         for name in backend.sessions(tenant):
             if match := _NAME.fullmatch(name):
-                self._by_opening[match[1]].append(Conversation(name, None, time.monotonic()))
+                self._add(Conversation(name, match[1], None, time.monotonic()))
+        self._from_before = list(self._by_name.values())  # a trimmed history may continue any of them
 
-    @contextlib.asynccontextmanager
-    async def claimed(self, messages: Sequence[ChatMessage]) -> AsyncIterator[Conversation]:
-        """Gives an idle conversation that the messages continue, or else a new one forked from the most similar."""
-        digests = [digest_of(sent.role, sent.text, bool(sent.calls)) for sent in messages]
-        opening = digests[0].hex()
-        await self._read(opening if len(digests) > 1 else "")
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    async def claim(self, keys: Sequence[bytes]) -> Conversation:
+        """An idle conversation that the turns continue, even if trimmed, or else a fork of the most similar one."""
+        opening, earlier = _opening(keys[0]), keys[:-1]
+        if earlier:
+            await self._read(self._by_opening.get(opening, ()))
+        if len(earlier) > 1 and self._from_before and not self._most_similar(opening, earlier)[1]:
+            await self._read([self._from_before.pop() for _ in self._from_before[:_READ_AT_ONCE]])
         with self._lock:
+            similar, is_continued = self._most_similar(opening, earlier)
+            found = (similar if is_continued else self._trimmed(earlier)) or self._fork(opening, similar)
+            found.busy, found.keys = True, list(keys)  # the caller adds the reply's
+            return found
 
-            def likeness(other: Conversation) -> tuple[int, bool]:
-                known = other.digests or []
-                common = sum(itertools.takewhile(bool, map(operator.eq, known, digests[:-1])))
-                return common, 0 < common == len(known) and not other.busy
+    def claim_named(self, name: str, is_continued: bool) -> Conversation:
+        """That conversation if it is idle and to be continued from its end, or else a fork of it."""
+        with self._lock:
+            found = self._by_name.get(name) or self._add(Conversation(name, name.split("/")[1], None, 0))
+            found = found if is_continued and not found.busy else self._fork(found.opening, found)
+            found.busy, found.keys = True, None
+            return found
 
-            best = max(self._by_opening[opening], key=likeness, default=None)
-            if best is None or not likeness(best)[1]:
-                parent = best.name if best and likeness(best)[0] else None
-                best = Conversation(f"{PREFIX}{opening}/{uuid.uuid4().hex[:16]}", [], 0, parent)
-                self._by_opening[opening].append(best)
-            best.busy = True
+    @contextlib.contextmanager
+    def holding(self, claimed: Conversation) -> Iterator[None]:
         try:
-            best.digests = digests  # the caller adds the reply's
-            yield best
+            yield
         except BaseException:
-            best.digests = None  # the session may hold any part of the history
+            claimed.keys = None  # the session may hold any part of the history
             raise
         finally:
-            best.busy, best.used = False, time.monotonic()
+            with self._lock:
+                claimed.busy, claimed.used = False, time.monotonic()
+                self._file(claimed)
 
     def expire(self) -> None:
         """Deletes the conversations that have been idle too long. If a client returns, its history is read again."""
         with self._lock:
-            oldest, expired = time.monotonic() - self._idle_seconds, []
-            for opening, alike in list(self._by_opening.items()):
-                expired += (gone := [each for each in alike if not each.busy and each.used < oldest])
-                alike[:] = [each for each in alike if each not in gone]
-                if not alike:
-                    del self._by_opening[opening]
+            oldest = time.monotonic() - self._idle_seconds
+            expired = [each for each in self._by_name.values() if not each.busy and each.used < oldest]
+            for conversation in expired:
+                self._remove(conversation)
         for conversation in expired:
             try:
                 self._backend.submit(Delete(SessionOptions(conversation.name, tenant=self._tenant))).result()
             except EvokeError as error:  # the next server to start finds it again
                 _log.warning("the idle session %s was not erased: %s", conversation.name, error)
 
-    async def _read(self, opening: str) -> None:
+    def _most_similar(self, opening: str, keys: Sequence[bytes]) -> tuple[Conversation | None, bool]:
+        """The conversation with the longest prefix in common, and whether it is idle and has nothing else."""
+
+        def likeness(other: Conversation) -> tuple[int, bool]:
+            known = other.keys or []
+            common = sum(itertools.takewhile(bool, map(operator.eq, known, keys)))
+            return common, 0 < common == len(known) and not other.busy
+
+        ranked = ((likeness(other), other) for other in self._by_opening.get(opening, ()))
+        (common, is_continued), best = max(ranked, key=operator.itemgetter(0), default=((0, False), None))
+        return best if common else None, is_continued
+
+    def _trimmed(self, keys: Sequence[bytes]) -> Conversation | None:
+        hits = dict.fromkeys(filter(None, map(self._by_tail.get, reversed(_pairs(keys)))))
+        idle = (each for each in itertools.islice(hits, _TRIMMED_CANDIDATES) if not each.busy)
+        return next((each for each in idle if after_trimming(each.keys or (), keys)), None)
+
+    def _fork(self, opening: str, parent: Conversation | None) -> Conversation:
+        name = f"{PREFIX}{opening}/{uuid.uuid4().hex[:16]}"
+        return self._add(Conversation(name, opening, [], 0, parent.name if parent else None))
+
+    def _add(self, conversation: Conversation) -> Conversation:
+        self._by_name[conversation.name] = conversation
+        self._by_opening[conversation.opening].append(conversation)
+        self._by_tail |= dict.fromkeys(conversation.tail, conversation)
+        return conversation
+
+    def _remove(self, conversation: Conversation) -> None:
+        del self._by_name[conversation.name]
+        (alike := self._by_opening[conversation.opening]).remove(conversation)
+        if not alike:
+            del self._by_opening[conversation.opening]
+        for pair in conversation.tail:
+            if self._by_tail.get(pair) is conversation:
+                del self._by_tail[pair]
+
+    def _file(self, conversation: Conversation) -> None:
+        """Indexes it by its present first and last turns."""
+        if conversation.name in self._by_name and (keys := conversation.keys):
+            self._remove(conversation)
+            conversation.opening, conversation.tail = _opening(keys[0]), _pairs(keys[-TAIL_TURNS - 1 :])
+            conversation.parent = None  # it has turns of its own now
+            self._add(conversation)
+
+    async def _read(self, conversations: Sequence[Conversation]) -> None:
         with self._lock:
-            unread = [each for each in self._by_opening.get(opening, ()) if each.digests is None and not each.busy]
+            unread = [each for each in conversations if each.keys is None and not each.busy]
         if unread:
             call = ListTurns(SessionOptions(unread[0].name, tenant=self._tenant), [each.name for each in unread])
-            outlines = await result_of(self._backend.submit(call))
-            for conversation, turns in zip(unread, outlines, strict=True):
-                if conversation.digests is None:
-                    conversation.digests = [digest_of(*turn) for turn in turns]
+            listed = await result_of(self._backend.submit(call))
+            with self._lock:
+                for conversation, keys in zip(unread, listed, strict=True):
+                    if conversation.keys is None and not conversation.busy:
+                        conversation.keys = keys
+                        self._file(conversation)
 
 
-def digest_of(role: str, text: str, calls: bool = False) -> bytes:
-    """A turn's digest. Tool calls and results count without their text, which the template rewrites."""
-    if calls or role == "tool":
-        text = ""
-    return digest(role.encode(), (_THINKING.sub("", text) if role == "assistant" else text).strip().encode())[:8]
+def _opening(key: bytes) -> str:
+    return key[-8:].hex()
+
+
+def _pairs(keys: Sequence[bytes]) -> list[bytes]:
+    return list(map(operator.add, keys, keys[1:]))

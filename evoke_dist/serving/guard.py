@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from evoke_dist.api import limits
 from evoke_dist.errors import BusyError, EvokeError, InputError
 from evoke_dist.serving.access import Access
-from evoke_dist.serving.responses import failed, status_of
+from evoke_dist.serving.errors import refusal
 
 _PUBLIC_PATHS = ("/health",)  # health probes have no API key
 _UNQUEUED_PATHS = ("/health", "/metrics")
@@ -42,7 +42,8 @@ class Guard:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request.state.id.encode())]
+                ids = ((name, request.state.id.encode()) for name in (b"x-request-id", b"request-id"))
+                message["headers"] = [*message["headers"], *ids]
             await send(message)
 
         async def replay_body() -> Message:
@@ -53,9 +54,10 @@ class Guard:
             try:
                 self._admit(request)
                 await self._read(receive, body)
-                await _check_body(body.pieces[0])
+                if request.method != "PUT":  # whose body is a file
+                    await _check_body(body.pieces[0])
             except EvokeError as error:
-                rejection, body.pieces = failed(request, status_of(error), str(error)), []
+                rejection, body.pieces = refusal(request, error), []
             else:
                 return await self._app(scope, replay_body, send_with_id)
         finally:
@@ -66,7 +68,10 @@ class Guard:
 
     def _admit(self, request: Request) -> None:
         if (path := request.scope["path"]) not in _PUBLIC_PATHS or request.method != "GET":
-            request.state.caller = self._access.caller(request.headers.get("authorization", ""))
+            key = request.headers.get("x-api-key")  # Anthropic's clients send this one
+            request.state.caller = self._access.caller(
+                f"Bearer {key}" if key else request.headers.get("authorization", "")
+            )
         if self._requests > limits.QUEUED_REQUESTS and path not in _UNQUEUED_PATHS:
             raise BusyError(f"the server has {limits.QUEUED_REQUESTS} requests, which is the limit: try again later")
         declared_bytes = int(request.headers.get("content-length", 0))

@@ -11,17 +11,21 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from evoke_dist.config import join_address
 from evoke_dist.errors import EvokeError, InputError, UnavailableError
-from evoke_dist.serving import openai, tgi
+from evoke_dist.serving import sessions
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.backend import Backend, Defaults
+from evoke_dist.serving.chat import Chats
 from evoke_dist.serving.conversations import Conversations
+from evoke_dist.serving.dialects import anthropic, models, openai_chat, openai_completions, responses, tgi
+from evoke_dist.serving.errors import failed, refusal
+from evoke_dist.serving.files import FileReader
 from evoke_dist.serving.guard import Guard
 from evoke_dist.serving.metrics import HttpMetrics
-from evoke_dist.serving.responses import failed, status_of
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GRACE_SECONDS = 5
@@ -33,6 +37,7 @@ class Listening:
     port: int = 8000
     idle_seconds: float = 86_400
     defaults: Defaults = field(default_factory=Defaults)
+    cors_origins: tuple[str, ...] = ()
 
 
 class HttpServer:
@@ -41,7 +46,10 @@ class HttpServer:
         host, access = listening.host, backend.access()
         access.check_host(host)
         conversations = {tenant: Conversations(backend, tenant, listening.idle_seconds) for tenant in access.tenants}
-        config = _config(_app(backend, access, conversations, listening.defaults), access)
+        app = _app(backend, access, conversations, listening.defaults)
+        if origins := listening.cors_origins:  # outermost, since a browser's preflight request has no API key
+            app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
+        config = _config(app, access)
         try:
             bound = socket.create_server(
                 (host, listening.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -69,7 +77,10 @@ class HttpServer:
 
 def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], defaults: Defaults) -> ASGIApp:
     app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.info().engines[0]
-    apis = openai.routes(backend, conversations, defaults, engine.model), tgi.routes(backend, defaults, engine)
+    chats, files = Chats(backend, conversations), {tenant: FileReader() for tenant in conversations}
+    apis = [dialect.routes(chats, files, defaults, engine.model) for dialect in (openai_chat, responses, anthropic)]
+    apis += openai_completions.routes(backend, defaults, engine.model), tgi.routes(backend, defaults, engine)
+    apis += models.routes(engine.model), sessions.routes(backend, defaults)
     for api in apis:
         app.include_router(api)
 
@@ -93,7 +104,7 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
 
     @app.exception_handler(EvokeError)
     def refused(request: Request, error: EvokeError) -> Response:
-        return failed(request, status_of(error), str(error))
+        return refusal(request, error)
 
     @app.exception_handler(HTTPException)
     def no_route(request: Request, error: HTTPException) -> Response:
@@ -101,10 +112,10 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
 
     @app.exception_handler(RequestValidationError)
     def malformed(request: Request, error: RequestValidationError) -> Response:
-        first = error.errors()[0]
+        first = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union's errors, the one that got furthest
         if first["type"] == "json_invalid":
             return failed(request, 400, f"the body is not valid JSON: {first['ctx']['error']}")
-        place = ".".join(str(step) for step in first["loc"][1:] if "[" not in str(step))
+        place = ".".join(str(step) for step in first["loc"][1:] if "[" not in str(step) and step != "str")
         reason = (
             "this field is not supported"
             if first["type"] == "extra_forbidden"

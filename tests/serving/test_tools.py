@@ -7,7 +7,6 @@ import torch
 
 from evoke_dist.engine.executor import executor
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.serving import tool_calls
 from tests import tiny
 from tests.oracle import Oracle
 

@@ -7,9 +7,9 @@ import torch
 
 from evoke_dist.engine.executor.forward import forward
 from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
-from evoke_dist.engine.executor.sampler import sample
+from evoke_dist.engine.executor.sampler import likeliest, sample, score
 from evoke_dist.engine.kv.hot_pages import HotPages
-from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork, PassOutput, Rerank
+from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork, PassOutput, Ranked, Rerank
 from evoke_dist.errors import ModelError
 from evoke_dist.model.decoder import Decoder
 from evoke_dist.recall.embedder import Embedder
@@ -46,9 +46,12 @@ class Executor:
                 results[index] = self._reranker(work.question, work.texts) if self._reranker else None
         passes = {index: work for index, work in enumerate(step) if isinstance(work, ForwardPass)}
         self._pages.wait_for_copies()
-        replayed = {index: each for index, each in passes.items() if self.graphs and is_decode(each)}
-        eager = {index: each for index, each in passes.items() if index not in replayed}
-        for batch, graphs in ((replayed, self.graphs), (eager, None)):
+        # A scoring pass has logits for every token, so each runs alone to bound their memory.
+        scoring = [({index: passes[index]}, None) for index in passes if passes[index].scoring]
+        others = {index: each for index, each in passes.items() if not each.scoring}
+        replayed = {index: each for index, each in others.items() if self.graphs and is_decode(each)}
+        eager = {index: each for index, each in others.items() if index not in replayed}
+        for batch, graphs in ((replayed, self.graphs), (eager, None), *scoring):
             if batch:
                 results |= zip(batch, self._run(list(batch.values()), graphs), strict=True)
         if self._pages.device.type == "cuda":
@@ -58,12 +61,16 @@ class Executor:
 
     def _run(self, passes: list[ForwardPass], graphs: DecodeGraphs | None) -> list[PassOutput | ModelError]:
         logits, masses = graphs.forward(passes) if graphs else forward(self._decoder, self._pages, passes)
-        sampled = iter(() if logits is None else sample(logits, [each.sampling for each in passes if each.sampling]))
+        params, scores = [each.sampling for each in passes if each.sampling], list[tuple[float, Ranked]]()
+        if logits is not None and (scoring := passes[0].scoring):
+            scores, logits = score(logits, scoring), logits[-1:]
+        sampled = iter(sample(logits, params) if logits is not None and params else ())
+        tops = iter(() if logits is None else likeliest(logits, params))
         outputs = list[PassOutput | ModelError]()
         for each, mass in zip(passes, masses, strict=True):
-            token, logprob = next(sampled) if each.sampling else (None, None)
+            (token, logprob), top = (next(sampled), next(tops)) if each.sampling else ((None, None), ())
             if each.sampling and token is None:
                 outputs.append(ModelError("the model's logits are not finite: try the dtype bfloat16 or float32"))
             else:
-                outputs.append(PassOutput(token, logprob, mass))
+                outputs.append(PassOutput(token, logprob, mass, top, scores))
         return outputs

@@ -12,13 +12,14 @@ from evoke_dist.engine.scheduler.needs import ForwardPass, Mass
 from evoke_dist.model.decoder import Decoder, Step, View
 from evoke_kernels import PageTable, SlotView
 
-# The logits [passes that sample, vocabulary] on the device, and each pass's attention mass on the host.
+# The logits [rows, vocabulary] on the device, and each pass's attention mass on the host. A pass that samples has one
+# row, and a pass that scores has one for each of its tokens.
 BatchOutput = tuple[Tensor | None, list[list[NDArray[np.float32]]]]
 _DeviceOutput = tuple[Tensor | None, list[Sequence[Tensor | None]]]
 
 
 def forward(decoder: Decoder, pages: HotPages, passes: Sequence[ForwardPass]) -> BatchOutput:
-    is_plain = all(not each.compacted and each.mass in (None, Mass.TOTAL) for each in passes)
+    is_plain = all(not each.compacted and not each.scoring and each.mass in (None, Mass.TOTAL) for each in passes)
     logits, masses = (_in_one_call if decoder.stack and is_plain else _layer_by_layer)(decoder, pages, passes)
     return logits, [_to_host(mass, each.mass) for each, mass in zip(passes, masses, strict=True)]
 
@@ -63,7 +64,11 @@ def _layer_by_layer(decoder: Decoder, pages: HotPages, passes: Sequence[ForwardP
             mass = [torch.zeros(table.shape, device=pages.device) for table in tables]
         placed = [PageTable(table, aligned[length]) for table, length in zip(tables, lengths, strict=True)]
         views.append(View(slice(row, row := row + len(each.tokens)), placed, mass, each.mass is Mass.PEAKS))
-    logit_rows = [view.rows.stop - 1 for each, view in zip(passes, views, strict=True) if each.sampling]
+    logit_rows = [
+        row
+        for each, view in zip(passes, views, strict=True)
+        for row in range(view.rows.start if each.scoring else view.rows.stop - bool(each.sampling), view.rows.stop)
+    ]
     step = Step(
         tokens=tensor(np.concatenate([each.tokens for each in passes])),
         positions=tensor(np.concatenate(positions)),

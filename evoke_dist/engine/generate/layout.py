@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from evoke_dist.blocks.keys import Tokens
-from evoke_dist.blocks.summary import Summary
+from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.search import Search
 from evoke_dist.engine.kv.parts import Origin, Part, parts, protected_parts
 from evoke_dist.engine.session.message import Message, scratch, title_tokens
@@ -14,6 +14,7 @@ from evoke_dist.model.template import ChatTemplate
 
 # Without these around the recalled text, a small model continues the recalled conversation and ignores the question.
 _LABELS = ("Context:\n", "\n\nQuestion:\n")
+_TOOL_LABELS = ("Context:\n", "\n\nResult:\n")
 _CONVERSATION = "the conversation"
 
 
@@ -30,31 +31,49 @@ class Prompt:
     passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why the policy left good matches out
     standing: list[Part] = field(default_factory=list)  # of `recent`, the user's standing statements
     reasons: Mapping[Summary, str] = field(default_factory=dict)  # why blocks that the policy did not choose are here
+    preamble: list[Part] = field(default_factory=list)  # what is shown of a tiered system prompt and tools
 
     @property
     def recalled(self) -> list[Part]:
-        return [part for passage in (self.standing, *self.passages) for part in passage if not part.span.framing]
+        titled = [part for part in self.preamble if part.span.place.titles]
+        return [part for run in (titled, self.standing, *self.passages) for part in run if not part.span.framing]
 
 
 class Layout:
-    def __init__(self, template: ChatTemplate, transcript: Transcript, asked: Message, budget_tokens: int) -> None:
-        self._template, self._transcript, self.asked = template, transcript, asked
-        self._labels = [template.encode(text) for text in _LABELS]
-        self.room_tokens = budget_tokens - sum(message.tokens for message in transcript.protected())
-        self.question_tokens = asked.tokens + len(template.generation_prompt)
-        self.header_tokens = len(template.generation_prompt)
+    def __init__(
+        self,
+        template: ChatTemplate,
+        transcript: Transcript,
+        asked: Message,
+        budget_tokens: int,
+        header: Tokens | None = None,
+        preamble: Sequence[Summary] = (),
+    ) -> None:
+        """`header` takes the place of the generation prompt. `preamble` has the chosen blocks of a tiered one."""
+        self._template, self._transcript, self.asked, self._preamble = template, transcript, asked, preamble
+        self._header = template.generation_prompt if header is None else header
+        self._labels = [template.encode(text) for text in (_TOOL_LABELS if asked.role == "tool" else _LABELS)]
+        protected_tokens = sum(message.tokens for message in transcript.protected()) + count_tokens(preamble)
+        self.room_tokens = budget_tokens - protected_tokens
+        self.question_tokens, self.header_tokens = asked.tokens + len(self._header), len(self._header)
         self.label_tokens = sum(map(len, self._labels))
 
     def header(self) -> list[Part]:
-        return _fresh(self._template.generation_prompt)
+        return _fresh(self._header)
 
-    def prompt(self, passages: list[list[Part]], question: list[Summary], recent: Sequence[Part] = ()) -> Prompt:
+    def prompt(
+        self, passages: list[list[Part]], question: list[Summary], recent: Sequence[Part] = (), is_note: bool = False
+    ) -> Prompt:
         """`question` is a whole message. The passages go between its opener and its text."""
         lead_in, lead_out = (_fresh(label) if passages else [] for label in self._labels)
-        asked, opened, header = parts(question, Origin.FRESH), len(self.asked.opener), self.header()
-        placed = [*protected_parts(self._transcript.protected()), *recent, *asked[:opened], *lead_in]
-        placed += [*(part for passage in passages for part in passage), *lead_out, *asked[opened:], *header]
-        return Prompt(placed, header, list(recent), passages, recalls_before=lead_out[0] if lead_out else None)
+        asked, opened = parts(question, Origin.FRESH), len(self.asked.opener)
+        header = _fresh(self._template.generation_prompt) if is_note else self.header()
+        placed, after_system = protected_parts(self._transcript.protected()), len(self._transcript.system.spans)
+        placed[after_system:after_system] = (preamble := parts(self._preamble, Origin.STORED))
+        placed += [*recent, *asked[:opened], *lead_in, *(part for passage in passages for part in passage), *lead_out]
+        placed += [*asked[opened:], *header]
+        recalls_before = lead_out[0] if lead_out else None
+        return Prompt(placed, header, list(recent), passages, recalls_before=recalls_before, preamble=preamble)
 
     def passages(
         self,

@@ -13,7 +13,8 @@ from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.generate.layout import Prompt, unkeyed
 from evoke_dist.engine.generate.prompt import PromptBuilder
-from evoke_dist.engine.generate.reply import ReplyGenerator
+from evoke_dist.engine.generate.reply import ReplyGenerator, ReplyOptions
+from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, parts, tokens_in, with_sink
 from evoke_dist.engine.kv.working_set import working_set
@@ -40,8 +41,8 @@ class MapReduce:
         self._room = room - self._note_tokens
         self._search = builder.search([question.text])
 
-    async def prompt(self) -> Prompt:
-        """The prompt for the final answer. A list is the union of the notes, because a model would lose items."""
+    async def prompt(self, is_free_text: bool) -> Prompt:
+        """The prompt for the final answer. A list in free text is the union of the notes: a model would lose items."""
         await self._search.run()
         blocks = [block for message in self._builder.history() for block in message.blocks]
         done, total, found = 0, count_tokens(blocks), list[list[str]]()
@@ -51,7 +52,7 @@ class MapReduce:
             found.append(notes.supported_lines(await self._answer(passages), text, self._question.text))
             done += count_tokens(taken)
         lines = await Offload(Lane.BULK, lambda: notes.distinct([line for note in found for line in note]), True)
-        if lines and notes.asks_for_a_list(self._question.text):
+        if lines and is_free_text and notes.asks_for_a_list(self._question.text):
             prompt = self._layout.prompt([], self._builder.asked.spans)
             prompt.answer = self._encode("\n".join(f"- {line}" for line in await self._relevant(lines)))
         else:
@@ -77,11 +78,14 @@ class MapReduce:
             yield taken, passages
 
     async def _answer(self, passages: list[list[Part]]) -> str:
-        prompt = self._layout.prompt(passages, [unkeyed(span) for span in self._builder.asked.spans])
+        prompt = self._layout.prompt(passages, [unkeyed(span) for span in self._builder.asked.spans], is_note=True)
         with_sink(prompt.parts)
-        question = dataclasses.replace(self._question, max_tokens=self._note_tokens, remember=False, stop=())
+        asked = self._question  # a note has its sampling, but not its format
+        question = Question(asked.text, self._note_tokens, False, asked.temperature, asked.top_p, asked.seed)
+        question = dataclasses.replace(question, ignore_eos=asked.ignore_eos, top_k=asked.top_k, min_p=asked.min_p)
+        options = ReplyOptions(ReplySampler(self._model, question), streams=False)
         with working_set(self._kv) as attended:
-            reply = ReplyGenerator(self._model, self._kv, attended, self._builder, prompt, question, streams=False)
+            reply = ReplyGenerator(self._model, self._kv, attended, self._builder, prompt, question, options)
             await reply.run()
             attended.discard_open()
         return reply.text

@@ -31,9 +31,12 @@ class Planner:
         self._ranks = {match.block: rank for rank, match in enumerate(search.found)}
         self._corrections = Corrections(transcript, index, search.asked_terms, self._ranks)
 
-    def prompt(self, policy: Policy, question: list[Summary], standing_turns: list[Message]) -> Prompt:
+    def prompt(
+        self, policy: Policy, question: list[Summary], standing_turns: list[Message], task: list[Summary]
+    ) -> Prompt:
+        """The spans of `task` are shown whatever the policy chooses, and stay while the reply is generated."""
         transcript, layout, search, sources = self._transcript, self._layout, self._search, self._sources
-        room = layout.room_tokens - count_tokens(question) - layout.header_tokens - layout.label_tokens
+        room = layout.room_tokens - count_tokens(question + task) - layout.header_tokens - layout.label_tokens
         # A tool's result makes no sense without its call, so the call is always shown.
         call = take_fitting((span for each in transcript.tool_partners(layout.asked) for span in each.spans), room // 2)
         free = room - count_tokens(call)
@@ -44,23 +47,26 @@ class Planner:
         kept = self._latest(max(plan.recent_tokens, 0) + count_tokens(call), plan.recent_documents)
         while kept and kept[0].role == "tool":
             del kept[0]
-        others = ([block for block in self._with_partners(run) if block not in focused] for run in plan.recalled)
+        placed = {*focused, *task}
+        others = ([block for block in self._with_partners(run) if block not in placed] for run in plan.recalled)
         runs = [run for run in others if run]
         if plan.corrections and not sources:
             runs = self._corrections.add_to(runs)
         self._ranks |= dict.fromkeys(focused, -1)
         runs += adjacent_runs(focused)
-        shown = {block.message for blocks in (kept, *runs) for block in blocks}
+        shown = {block.message for blocks in (kept, task, *runs) for block in blocks}
         stated = self._standing([each for each in standing_turns if each.id not in shown], plan.standing_tokens)
         standing = parts(transcript.framed(stated), Origin.STORED)
-        recent = parts(transcript.framed(kept) or call, Origin.STORED)
+        recent = parts((span for span in transcript.framed(kept) or call if span not in task), Origin.STORED)
         passages = self._fitted(runs, plan, room, [recent, standing])
-        prompt = layout.prompt(passages, question, standing + recent)
+        in_order = sorted(recent + parts(task, Origin.STORED), key=lambda part: part.span.id)
+        prompt = layout.prompt(passages, question, standing + in_order)
+        prompt.recent = standing + recent
         prompt.search, prompt.recalls_before = search, prompt.recalls_before if plan.recalls_again else None
         prompt.standing = [part for part in standing if part.span.role == "user" and not is_question(part.span.text)]
         prompt.passed_over = plan.passed_over
         prompt.reasons = self._corrections.reasons | dict.fromkeys(stated, "it holds for the whole conversation")
-        if plan.sinks or (transcript.setup and transcript.setup.system):
+        if plan.sinks or (transcript.setup and any(transcript.setup.preamble)):
             with_sink(prompt.parts)
         else:
             del prompt.parts[: len(transcript.system.spans)]

@@ -1,12 +1,13 @@
 """Chooses what a question attends to. That depends on the log, the settings and the question, never on what is hot."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
 from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.compression.chunked_eviction import Compressor
+from evoke_dist.engine.generate.agent import agent_queries, task_in_view
 from evoke_dist.engine.generate.layout import Layout, Prompt, unkeyed
 from evoke_dist.engine.generate.planner import Planner
 from evoke_dist.engine.generate.search import Search
@@ -14,7 +15,7 @@ from evoke_dist.engine.kv.parts import Origin, in_order, parts, protected_parts,
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.message import Message, joined, scratch
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import BudgetError, InputError
+from evoke_dist.errors import ContextLengthError, InputError
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.policies.interface import Policy, TokenPolicy
 from evoke_dist.recall.index import SummaryIndex
@@ -35,11 +36,18 @@ class PromptBuilder:
         budget_tokens: int,
         asked: Message,
         sources: list[Message] | None = None,
+        reply_start: str = "",
+        preamble: Sequence[Summary] = (),
     ) -> None:
-        """With `sources`, the question sees no other documents."""
+        """With `sources`, the question sees no other documents. `preamble` has the chosen blocks of a tiered one."""
         self._template, self._transcript, self._index, self._sources = template, transcript, index, sources
         self.policy, self.budget_tokens, self.asked = policy, budget_tokens, asked
-        self.layout = Layout(template, transcript, asked, budget_tokens)
+        header = template.reply_header(reply_start)
+        if policy.bounded and transcript.tokens + asked.tokens + len(header) + BLOCK_TOKENS > budget_tokens:
+            room = budget_tokens - sum(message.tokens for message in transcript.protected()) - count_tokens(preamble)
+            opened = len(template.generation_prompt)  # of a long reply that is being continued, only the end is shown
+            header = np.concatenate((header[:opened], header[opened:][-(room // 3) :]))
+        self.layout = Layout(template, transcript, asked, budget_tokens, header, preamble)
         self._room, self._question_tokens = self.layout.room_tokens, self.layout.question_tokens
 
     def history(self) -> list[Message]:
@@ -56,6 +64,8 @@ class PromptBuilder:
             raise InputError("this policy's caches mix all sources, so it cannot limit a question to some")
         if self._sources:
             return self._whole_sources(max_tokens if bounded else 0)
+        if transcript.preamble:
+            return None
         spare = self.budget_tokens - transcript.tokens - self._question_tokens
         if spare < max_tokens and (spare < 0 or (bounded and self._room - self._question_tokens < BLOCK_TOKENS)):
             if not bounded:
@@ -69,14 +79,18 @@ class PromptBuilder:
     async def recalling(self, read_document: ReadDocument, standing: list[Message]) -> Prompt:
         """The blocks that a block policy chooses from a history that does not fit. `standing` is the best first."""
         asked = self.asked
-        if self._question_tokens <= max(self._room - 2 * BLOCK_TOKENS, self._room // 2):
-            return await self._recalling([asked.text], asked.opener, asked.blocks + asked.closer, standing)
+        task = task_in_view(self._transcript, asked, self._room)
+        kept_tokens = 2 * BLOCK_TOKENS + (count_tokens(task) + self._room // 4) * bool(task)
+        if self._question_tokens <= max(self._room - kept_tokens, self._room // 2):
+            queries = agent_queries(self._transcript, asked) if task else [asked.text]
+            return await self._recalling(queries, asked.opener, asked.blocks + asked.closer, standing, task)
         # Such a long message is a document with a question at its start or end, so it recalls from its own middle.
         await read_document(asked, self._room)
-        queries, question, middle = self._split_long_message(self._room)
+        queries, question, middle = self._split_long_message(self._room - count_tokens(task))
+        queries = agent_queries(self._transcript, asked) if task else queries
         try:
             await Offload(Lane.BULK, lambda: self._index.add(middle))
-            return await self._recalling(queries, scratch(joined(asked.opener)), question, standing)
+            return await self._recalling(queries, scratch(joined(asked.opener)), question, standing, task)
         finally:
             self._index.remove(middle)
 
@@ -124,14 +138,21 @@ class PromptBuilder:
         return queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist())), question, middle
 
     async def _recalling(
-        self, queries: list[str], opener: list[Summary], question: list[Summary], standing: list[Message]
+        self,
+        queries: list[str],
+        opener: list[Summary],
+        question: list[Summary],
+        standing: list[Message],
+        task: list[Summary],
     ) -> Prompt:
         search = self.search(queries)
         if self.policy.uses_matches or self._transcript.focus:
             await search.run()
         planner = Planner(self._transcript, self._index, self.layout, search, self._sources)
-        return await Offload(Lane.CPU, lambda: planner.prompt(self.policy, opener + question, standing))
+        return await Offload(Lane.CPU, lambda: planner.prompt(self.policy, opener + question, standing, task))
 
 
-def too_long(tokens: int, budget_tokens: int) -> BudgetError:
-    return BudgetError(f"this policy evicts nothing, and {tokens} tokens do not fit in {budget_tokens}: use another")
+def too_long(tokens: int, budget_tokens: int) -> ContextLengthError:
+    return ContextLengthError(
+        f"this policy evicts nothing, and {tokens} tokens do not fit in {budget_tokens}: use another"
+    )

@@ -8,17 +8,25 @@ from evoke_dist.engine.kv.parts import Origin, parts
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import InputError
+from evoke_dist.errors import ContextLengthError, InputError
 from evoke_dist.policies.interface import TokenPolicy, Turn
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.recall.queries import queries_at_ends
 
 
 async def raw_prompt(
-    builder: PromptBuilder, transcript: Transcript, index: SummaryIndex, read_document: ReadDocument
+    builder: PromptBuilder, transcript: Transcript, index: SummaryIndex, read_document: ReadDocument, is_scored: bool
 ) -> Prompt:
     """A prompt that does not fit becomes: its first block, the blocks that its two ends recall, and its tail."""
     message, policy, budget = builder.asked, builder.policy, builder.budget_tokens
+    if is_scored:
+        if message.tokens > budget:
+            raise ContextLengthError(
+                f"the log-probabilities of a prompt need all of it in view, and its {message.tokens} tokens "
+                f"do not fit the budget of {budget}"
+            )
+        whole = parts(message.blocks, Origin.FRESH)
+        return Prompt(whole, [], recent=whole[1:-1])
     if message.tokens <= budget - BLOCK_TOKENS * policy.bounded:
         earlier = parts(message.blocks[:-1], Origin.IN_PLACE)
         return Prompt([*earlier, *parts(message.blocks[-1:], Origin.FRESH)], [], recent=earlier[1:])

@@ -1,23 +1,37 @@
 """Generates a reply of any length within the budget."""
 
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Token
+from evoke_dist.api.results import Logprob, PromptSize, Token
+from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.documents.cutting import BLOCK_TOKENS, ends_block
-from evoke_dist.engine.generate.detokenizer import Detokenizer
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.prompt import PromptBuilder
+from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.engine.scheduler.needs import Emit, PassOutput, SamplingParams, process_text
-from evoke_dist.engine.session.message import Message, MessageFactory
+from evoke_dist.engine.scheduler.needs import Emit, PassOutput, process_text
+from evoke_dist.engine.session.message import Message, joined
+from evoke_dist.model.detokenizer import Detokenizer
 from evoke_dist.model.loading import Model
+
+_UNKNOWN_LOGPROB = -9999.0  # as in OpenAI's API
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    sampler: ReplySampler
+    to_message: Callable[[str, Sequence[Tokens]], Message] | None = None  # from the reply's text and its blocks
+    first_piece: str = ""  # the text begins with it, though the prompt has its tokens
+    prompt_tokens: int | None = None  # to emit before the text
+    scores_prompt: bool = False
+    streams: bool = True
 
 
 class ReplyGenerator:
@@ -29,36 +43,45 @@ class ReplyGenerator:
         builder: PromptBuilder,
         prompt: Prompt,
         question: Question,
-        streams: bool = True,
+        options: ReplyOptions,
     ) -> None:
         self._template, self._end_tokens, self._kv, self._attended = model.template, model.end_tokens, kv, attended
         self._layout, self._may_evict = builder.layout, builder.policy.bounded
-        self._prompt, self._question, self._streams = prompt, question, streams
-        self._random = np.random.default_rng(None if question.seed is None else question.seed % 2**64)
+        self._prompt, self._question, self._options, self._sampler = prompt, question, options, options.sampler
         self._detokenizer = Detokenizer(model.template.tokenizer, question.stop)
         self._recent, self._passages = list(prompt.recent), list(prompt.passages)  # those still in the working set
         self._last_recalled: list[Part] = []  # the passage that the reply itself recalled last
         self._blocks: list[Part] = []  # the reply's own
         self.text, self.tokens = "", 0
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] | None = None
         self.first_token_at = self.last_token_at = 0.0
         self.finish_reason: Literal["stop", "length"] = "length"
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._detokenizer.stop_string
+
     async def run(self) -> None:
         """Makes the prompt hot and generates the reply. Passages that it recalls on the way are added to the prompt."""
-        first = await self._attended.extend(self._prompt.parts, self._sampling())
+        first = await self._prefill()
         self.first_token_at = self.last_token_at = time.perf_counter()
+        if self._options.prompt_tokens is not None:
+            await Emit(PromptSize(self._options.prompt_tokens))
+        await self._write(self._options.first_piece)
         known = self._prompt.answer
         await (self._generate(first) if known is None else self._recite(known.tolist()))
         await self._write(self._detokenizer.finish())
         if self._detokenizer.stopped:
             self.finish_reason = "stop"
 
-    async def as_message(self, factory: MessageFactory) -> Message:
+    async def as_message(self) -> Message:
         """Returns the reply as the template renders it in later turns. Blocks that are the same there keep their KV."""
-        kv, attended, header = self._kv, self._attended, self._prompt.header
+        kv, attended, header, to_message = self._kv, self._attended, self._prompt.header, self._options.to_message
+        assert to_message
         blocks = [part.span.tokens for part in self._blocks]
         message = await process_text(
-            len(self.text), lambda: factory.message("assistant", self.text, first_blocks=blocks)
+            len(self._question.reply_start) + len(self.text), lambda: to_message(self.text, blocks)
         )
         generated, kept = header + self._blocks, 0
         for part, span in zip(generated, message.spans, strict=False):
@@ -79,22 +102,38 @@ class ReplyGenerator:
             self._blocks += [part for part in chunk if not part.span.framing]
         return message
 
+    async def _prefill(self) -> PassOutput:
+        placed, sampler = self._prompt.parts, self._sampler
+        sampler.begin(tokens := joined([part.span for part in placed]))
+        if not self._options.scores_prompt:
+            return await self._attended.extend(placed, sampler.params())
+        first, scores = await self._attended.score(placed, sampler.params())
+        scored = zip(tokens.tolist(), [(None, ()), *scores], strict=True)
+        self.prompt_logprobs = await process_text(
+            len(scores) * (1 + (self._question.logprobs or 0)),
+            lambda: [sampler.describe(token, *score) for token, score in scored],
+        )
+        return first
+
     async def _generate(self, sampled: PassOutput) -> None:
-        question, attended = self._question, self._attended
+        question, attended, sampler = self._question, self._attended, self._sampler
         search = self._prompt.search if self._prompt.recalls_before else None
         while True:
-            token = sampled.token
-            assert token is not None
-            is_end, before = token in self._end_tokens, self.text
-            ends = is_end and not question.ignore_eos
-            piece = "" if ends else self._detokenizer.push(token)
+            assert sampled.token is not None
+            token, before = sampler.accept(sampled.token), self.text
+            ends = token in self._end_tokens and not question.ignore_eos
+            piece = "" if ends else self._detokenizer.push(token, may_stop=self.tokens >= question.min_tokens)
             if sampled.logprob is not None:
-                await Emit(Token(self.tokens, token, piece, sampled.logprob, is_end))
-            if ends:
-                self.finish_reason = "stop"
-                return
-            self.tokens += 1
+                logprob = sampled.logprob if token == sampled.token else dict(sampled.top).get(token, _UNKNOWN_LOGPROB)
+                details = None if question.logprobs is None else sampler.describe(token, logprob, sampled.top)
+                # Evaluation tools drop the last token of a scored prompt, so even an end token must be there.
+                self.logprobs += [details] if details and (self._options.scores_prompt or not ends) else []
+                await Emit(Token(self.tokens, token, piece, logprob, token in self._end_tokens, details))
+            self.tokens += not ends
             await self._write(piece)
+            if ends or sampler.is_complete:
+                self.finish_reason = "length" if sampler.was_cut_short else "stop"
+                return
             if self._detokenizer.stopped or self.tokens == question.max_tokens:
                 return
             if search and piece and not piece[0].isalnum():  # a word has just ended
@@ -104,7 +143,7 @@ class ReplyGenerator:
                     return
                 await self._close_block()  # a block's key names one context, so the context changes only between blocks
                 self._make_room(1)
-            sampled = await attended.decode(token, self._sampling())
+            sampled = await attended.decode(token, sampler.params())
             self.last_token_at = time.perf_counter()
             if ends_block(len(written := attended.open_tokens), piece):
                 await self._close_block()
@@ -119,13 +158,9 @@ class ReplyGenerator:
                 self.tokens += 1
                 await self._write(self._detokenizer.push(token))
 
-    def _sampling(self) -> SamplingParams:
-        question = self._question
-        return SamplingParams(question.temperature, question.top_p, self._random.random(), question.tells_tokens)
-
     async def _write(self, piece: str) -> None:
         self.text += piece
-        if piece and self._streams:
+        if piece and self._options.streams:
             await Emit(piece)
 
     async def _recall(self, block: Summary | None) -> None:

@@ -11,7 +11,7 @@ from evoke_dist.api.results import Reply
 from evoke_dist.blocks.summary import Match, Summary
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.scheduler.request import RequestInfo
-from evoke_dist.engine.session.message import Message
+from evoke_dist.engine.session.message import PREAMBLE, Message
 
 Trace = dict[str, Any]
 
@@ -49,6 +49,8 @@ def trace_blocks(
     def why(block: Summary) -> str:
         if block not in planned:
             return "the reply mentioned it"
+        if block.role == PREAMBLE:
+            return "it is among the tools and instructions that suit the question best"
         if block in prompt.reasons:
             return prompt.reasons[block]
         if not prompt.search or (focus and focus.id == block.message):

@@ -8,14 +8,13 @@ from evoke_dist.api.results import Recalled, Reply, Stats, Tier
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.prompt import PromptBuilder
-from evoke_dist.engine.generate.reply import ReplyGenerator
+from evoke_dist.engine.generate.reply import ReplyGenerator, ReplyOptions
 from evoke_dist.engine.generate.trace import trace_blocks, trace_turn
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, attention_shares
 from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Scores
-from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.model.loading import Model
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import format_count
@@ -29,14 +28,14 @@ async def run_turn(
     builder: PromptBuilder,
     prompt: Prompt,
     question: Question,
-    factory: MessageFactory,
+    options: ReplyOptions,
     request: RequestInfo,
 ) -> tuple[Reply, Change]:
     asked, transcript, change = builder.asked, kv.transcript, Change()
     search_seconds = time.perf_counter() - kv.admitted - kv.stats.prefill_seconds - kv.stats.restore_seconds
     planned = [part.span for part in prompt.recalled]
     with working_set(kv) as attended:
-        await (generator := ReplyGenerator(model, kv, attended, builder, prompt, question)).run()
+        await (generator := ReplyGenerator(model, kv, attended, builder, prompt, question, options)).run()
         costs = dataclasses.asdict(kv.stats)  # taken now, because storing the reply is not part of its cost
         seen = {part.span.id: part.span for part in prompt.parts + prompt.recalled if not part.span.framing}
         recalled = [
@@ -47,7 +46,7 @@ async def run_turn(
         if question.remember:
             own = set(asked.spans)
             await kv.save([part for part in prompt.parts if part.origin is Origin.FRESH and part.span in own])
-            change = Change(messages=[asked, await generator.as_message(factory)], scores=_scores(prompt))
+            change = Change(messages=[asked, await generator.as_message()], scores=_scores(prompt))
     text_tokens = transcript.text_tokens + count_tokens(asked.blocks) * (asked.id not in transcript.messages)
     stats = Stats(
         context_tokens=transcript.tokens + sum(message.tokens for message in change.messages),
@@ -58,7 +57,9 @@ async def run_turn(
         context_share=min((count_tokens(seen.values()) + prompt.other_tokens) / max(text_tokens, 1), 1.0),
         **costs,
     )
-    reply, evicted = Reply(generator.text, stats, recalled, generator.finish_reason), kv.allocator.evicted
+    logprobs, evicted = None if question.logprobs is None else generator.logprobs, kv.allocator.evicted
+    ending = generator.finish_reason, generator.stop_string
+    reply = Reply(generator.text, stats, recalled, *ending, logprobs, prompt_logprobs=generator.prompt_logprobs)
     change.trace = trace_turn(request, question, reply, kv.admitted - request.arrived, search_seconds)
     change.trace |= trace_blocks(prompt, reply, planned, transcript.focus, evicted)
     kv.counters.observe("first_token_seconds", stats.first_token_seconds)

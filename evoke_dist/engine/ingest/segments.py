@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from evoke_dist.blocks.keys import NO_CONTEXT, BlockKey, KeySpace, Tokens, extend_context
 from evoke_dist.blocks.summary import Summary, count_tokens, passages_in, repeats_wording, take_fitting
-from evoke_dist.engine.session.message import Message, joined, scratch
+from evoke_dist.engine.session.message import PREAMBLE, Message, joined, scratch
 
 # A key hashes the context that its block was computed after, so changing these never gives wrong KV.
 _WINDOWS_TOKENS = (512, 256, 128)  # the largest that fits is used; few sizes let different budgets share blocks
@@ -92,6 +92,8 @@ def segments(message: Message, preamble: Tokens, room_tokens: int) -> list[Segme
     sinks, found = scratch(preamble) + message.opener, []
     for start, end in pairwise([*(message.segment_starts or [0]), len(message.blocks)]):
         overlap = scratch(joined(message.blocks[max(0, start - 8) : start])[-window // 4 :])
+        if message.role == PREAMBLE and message.blocks[start].place.is_whole:  # a tool owes nothing to the one before
+            overlap = []
         ids = [id for first in message.blocks[start : start + 1] for id in reversed(first.place.headers)]
         above = [message.blocks[id - message.blocks[0].id] for id in ids]
         headers = [dataclasses.replace(each, key=None, framing=True) for each in take_fitting(above, window // 4)]

@@ -11,7 +11,7 @@ from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, extend_context
 from evoke_dist.blocks.summary import SCRATCH, Summary, adjacent_runs, count_tokens
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
-from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Mass, PassOutput, SamplingParams
+from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Mass, PassOutput, Ranked, SamplingParams, Scoring
 from evoke_dist.engine.scheduler.page_pool import Slots
 from evoke_dist.engine.session.message import joined, scratch
 
@@ -77,6 +77,19 @@ class WorkingSet:
             output = await self._prefill(chunk, sampling if chunk[-1] is fresh[-1] else None, bool(sampling))
         return output
 
+    async def score(
+        self, prompt: Sequence[Part], sampling: SamplingParams
+    ) -> tuple[PassOutput, list[tuple[float, Ranked]]]:
+        """Like `extend` on an empty working set, and also scores each token after the first. It reuses no KV."""
+        self.parts += prompt
+        self._assign_keys(self.parts)
+        tokens, output, scores = joined([part.span for part in prompt]), PassOutput(), list[tuple[float, Ranked]]()
+        for chunk in chunks(prompt, self._kv.chunk_tokens):
+            scoring = Scoring(tokens[len(scores) + 1 :][: tokens_in(chunk)], sampling.top_logprobs)
+            output = await self._prefill(chunk, sampling if chunk[-1] is prompt[-1] else None, scoring=scoring)
+            scores += output.scores
+        return output, scores
+
     async def insert(self, new: list[Part], before: Part) -> None:
         """Makes parts hot in the middle, so later parts get later positions. There must be no open tokens."""
         later = self.parts[self.parts.index(before) :]
@@ -118,7 +131,11 @@ class WorkingSet:
                 self._transcript.rekey(part.span, part.key)
 
     async def _prefill(
-        self, chunk: list[Part], sampling: SamplingParams | None = None, is_reply: bool = False
+        self,
+        chunk: list[Part],
+        sampling: SamplingParams | None = None,
+        is_reply: bool = False,
+        scoring: Scoring | None = None,
     ) -> PassOutput:
         """The parts need not be adjacent, but every other part before the last of them must be hot."""
         spans, started = [part.span for part in chunk], time.perf_counter()
@@ -129,7 +146,7 @@ class WorkingSet:
         visible = self.parts[: self.parts.index(chunk[-1]) + 1]
         is_new = np.repeat([part in chunk for part in visible], [len(part.span) for part in visible])
         positions = np.flatnonzero(is_new).astype(np.int32)
-        output = await self._forward(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply)
+        output = await self._forward(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply, scoring)
         for part, piece in zip(chunk, pieces, strict=True):
             self._keep(part, piece)
         self._kv.stats.prefilled_tokens += len(tokens)
@@ -137,7 +154,13 @@ class WorkingSet:
         return output
 
     async def _forward(
-        self, tokens: Tokens, positions: Slots, slots: Slots, sampling: SamplingParams | None, is_reply: bool
+        self,
+        tokens: Tokens,
+        positions: Slots,
+        slots: Slots,
+        sampling: SamplingParams | None,
+        is_reply: bool,
+        scoring: Scoring | None = None,
     ) -> PassOutput:
         """If the policy asks for it, the attention of a question and its reply is added to each part's mass."""
         ends, compacted = np.cumsum([len(part.span.tokens) for part in self.parts]), None
@@ -145,7 +168,7 @@ class WorkingSet:
             if part.tables is not None and ends[at] <= positions[0]:
                 compacted = Compacted(ends[at] - len(part.span), ends[at], part.tables)
         kind = Mass.TOTAL if is_reply and self._kv.policy.uses_attention and not compacted else None
-        output = await ForwardPass(tokens, positions, slots, sampling, kind, compacted)
+        output = await ForwardPass(tokens, positions, slots, sampling, kind, compacted, scoring)
         if output.mass:
             totals = [0.0, *output.mass[0].cumsum(dtype=np.float64)[ends[ends <= len(slots)] - 1].tolist()]
             for part, before, after in zip(self.parts, totals, totals[1:], strict=False):

@@ -41,7 +41,8 @@ class _Prefill:
         Attention mass would be summed in another order, and a single token would go through the decode kernel.
         """
         tokens = max(room_tokens, _MIN_PART_TOKENS)
-        splits = isinstance(self.work, ForwardPass) and not self.work.mass and self.tokens - tokens >= 2
+        work = self.work
+        splits = isinstance(work, ForwardPass) and not (work.mass or work.scoring) and self.tokens - tokens >= 2
         return tokens if splits else self.tokens
 
 

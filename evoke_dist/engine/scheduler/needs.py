@@ -4,7 +4,7 @@ A request is a coroutine that the scheduler drives; asyncio is not involved. `aw
 scheduler and suspends the request, which is resumed with the result. A cancelled request gets an exception there.
 """
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -108,6 +108,26 @@ class SamplingParams:
     top_p: float = 1.0
     uniform: float = 0.0  # in [0, 1)
     wants_logprob: bool = False
+    top_logprobs: int = 0
+    top_k: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    # These change the logits before sampling, in this order. Log-probabilities are those of the unchanged logits.
+    repetition_penalty: float = 1.0
+    repeated: Tokens | None = None  # the distinct tokens that it applies to
+    bias: Mapping[int, float] | None = None  # by token
+    allowed: bytes | None = None  # a bit for each token, the lowest first
+
+
+Ranked = Sequence[tuple[int, float]]  # tokens and their log-probabilities, the likeliest first
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks a pass for the log-probabilities of the tokens that follow each of its own."""
+
+    following: Tokens  # one fewer than the pass has, if the prompt ends with it
+    top_logprobs: int
 
 
 @dataclass(frozen=True)
@@ -115,6 +135,8 @@ class PassOutput:
     token: int | None = None
     logprob: float | None = None
     mass: Sequence[NDArray[np.float32]] = ()  # for each layer [kv_heads, its slots]; for TOTAL, one [slots]
+    top: Ranked = ()
+    scores: Sequence[tuple[float, Ranked]] = ()  # for each token of `Scoring.following`
 
 
 @dataclass(frozen=True)
@@ -127,6 +149,7 @@ class ForwardPass(Need[PassOutput]):
     sampling: SamplingParams | None = None
     mass: Mass | None = None
     compacted: Compacted | None = None
+    scoring: Scoring | None = None
 
     def part(self, start: int, end: int) -> "ForwardPass":
         """The pass for tokens [start, end). Only the last part samples."""

@@ -32,8 +32,9 @@ class Setup:
     system: str | None
     dialect: str  # a fingerprint of the tokenizer, chat template and embedder that made the spans
     tools: str | None = None  # JSON
-    drifting: bool = False  # the client keeps changing the system prompt, so the history is not prefilled again
+    drifting: bool = False  # the client changed the system prompt or trimmed the history, and the KV was kept
     token_bytes: int = 0  # of raw KV, on the engine that last had the session
+    template_options: str | None = None  # JSON
 
     @property
     def preamble(self) -> tuple[str | None, str | None]:
@@ -68,6 +69,9 @@ class Change:
     trace: dict[str, Any] | None = None  # of a turn, for operators
     outcome: dict[str, Any] | None = None  # the request's result, which a retry gets again
     labels: dict[str, str] = field(default_factory=dict)  # for operators: `user` and `parent`
+    attachments: dict[str, tuple[int, bytes] | None] = field(
+        default_factory=dict
+    )  # a reply's id and data; None deletes
 
     def references(self, gone: list[Message]) -> dict[int, bytes]:
         """The block keys that the store must keep, by span or message id. An empty value releases an id's keys."""
@@ -96,7 +100,8 @@ class Change:
             "trace": self.trace,
             "outcome": self.outcome,
         }
-        return bytes(msgpack.packb(fields | ({"labels": self.labels} if self.labels else {})))
+        optional = {"labels": self.labels, "attachments": self.attachments}
+        return bytes(msgpack.packb(fields | {name: value for name, value in optional.items() if value}))
 
     @staticmethod
     def decode(payload: bytes) -> "Change":
@@ -123,6 +128,7 @@ class Change:
             trace=fields["trace"],
             outcome=fields["outcome"],
             labels={name: str(value) for name, value in fields.get("labels", {}).items()},
+            attachments={name: it and (int(it[0]), bytes(it[1])) for name, it in fields.get("attachments", {}).items()},
         )
 
 
@@ -143,7 +149,7 @@ def _encode_message(message: Message) -> dict[str, Any]:
         return [span.id, span.tokens.astype("<i4").tobytes(), None if span.framing else span.text, span.key, embedding]
 
     head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority", "mark", "time")}
-    head["outline"] = astuple(message.outline)
+    head |= {"outline": astuple(message.outline)} | ({"file": message.file} if message.file else {})
     return head | {part: [encode(span) for span in getattr(message, part)] for part in _PARTS}
 
 

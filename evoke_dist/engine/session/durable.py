@@ -15,7 +15,7 @@ from evoke_dist.engine.session.change import Change, validating
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.standing import StandingTurns
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import QuotaError, TooLargeError
+from evoke_dist.errors import QuotaError, SessionLengthError
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.store.interface import Storage
 from evoke_dist.telemetry.machine import format_bytes
@@ -38,6 +38,7 @@ class DurableSession:
         """Becomes the log's only writer and replays it. This blocks, so it must run on a worker."""
         self._storage, (self.tenant, self.name), self._quota_bytes = storage, identity, quota_bytes
         self.encoding, self.index, self.transcript = encoding, SummaryIndex(encoding.embedding_width), Transcript()
+        self.preamble_index = SummaryIndex(encoding.embedding_width)  # of a tiered system prompt and tools
         self.standing = StandingTurns(encoding.standing_topics)
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by request id
         self.log = storage.open_log(*identity)
@@ -71,7 +72,7 @@ class DurableSession:
         if (growth := context_tokens - self.transcript.tokens) < 0:
             return
         if context_tokens > limits.SESSION_TOKENS:
-            raise TooLargeError(
+            raise SessionLengthError(
                 f"session {self.name!r} would have {context_tokens:,} tokens, and the limit is "
                 f"{limits.SESSION_TOKENS:,}: remove a source, or begin another session"
             )
@@ -97,6 +98,10 @@ class DurableSession:
         transcript.apply(change)
         if transcript.setup and transcript.setup.dialect == self.encoding.dialect:  # or they are about to be replaced
             added = [*change.messages, *(transcript.messages[id] for id in change.pins)]
+            if transcript.preamble and transcript.preamble in added:
+                added.remove(transcript.preamble)
+                self.preamble_index = SummaryIndex(self.encoding.embedding_width)
+                self.preamble_index.add([block for block in transcript.preamble.blocks if block.place.titles])
             self.index.add([block for message in added if not message.pinned for block in message.blocks])
             for reply in change.messages:
                 if said := transcript.answered_by(reply):

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from evoke_dist.api.history import turn_key
 from evoke_dist.blocks.keys import BlockKey, Tokens
 from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens, take_fitting, text_of
 from evoke_dist.documents import cutting
@@ -16,10 +17,13 @@ from evoke_dist.documents.formats import find_outline
 from evoke_dist.documents.outline import PAGE_BREAK, Outline
 from evoke_dist.documents.places import assign_places
 from evoke_dist.model import tools
+from evoke_dist.model.preamble import split_preamble
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 from evoke_dist.recall.queries import is_question
 
+PREAMBLE = "preamble"  # the role of a system prompt and tools that are too long to be protected
 _MAX_NAME_TOKENS = 24
+_PREAMBLE_SEGMENT_BLOCKS = 10  # few, since clients change a line of their system prompt at every turn
 
 
 @dataclass(eq=False, slots=True)
@@ -33,15 +37,27 @@ class Message:
     priority: float = 1.0
     mark: bytes | None = None  # of a tool call or result: a digest of it as the client sent it
     time: int | None = None  # when it arrived, in seconds since 1970
+    file: str | None = None  # the name of a file that was sent as a turn of the conversation
     opener: list[Summary] = field(default_factory=list)
     title: list[Summary] = field(default_factory=list)  # framing that tells the model a source's name
     blocks: list[Summary] = field(default_factory=list)
     closer: list[Summary] = field(default_factory=list)
     outline: Outline = field(default_factory=Outline)
-    # These three are not stored in the log.
+    # The rest are not stored in the log.
     turn: int = 0  # how many messages the user had sent, this one included; sources do not count
     segment_starts: Sequence[int] = ()  # indices into blocks
     summary_keys: list[BlockKey] = field(default_factory=list)  # of its segments' embeddings, and of their sinks
+    _key: bytes | None = None
+
+    @property
+    def key(self) -> bytes:
+        """The same as that of a `ChatMessage` that says the same."""
+        self._key = self._key or turn_key(self.role, self.text, self.mark, self.file)
+        return self._key
+
+    @property
+    def is_turn(self) -> bool:
+        return self.name is None and self.role not in ("system", PREAMBLE)
 
     @property
     def spans(self) -> list[Summary]:
@@ -67,7 +83,7 @@ class Message:
 
     def span(self, id: int, tokens: Tokens, text: str | None = None) -> Summary:
         """Makes a span of this message. Without text, the span is framing."""
-        return Summary(id, tokens, text or "", text is None, self.id, self.role, self.name, self.priority)
+        return Summary(id, tokens, text or "", text is None, self.id, self.role, self.name or self.file, self.priority)
 
 
 class MessageFactory:
@@ -79,9 +95,21 @@ class MessageFactory:
 
     def system(self, prompt: str | None, tool_list: str | None = None) -> Message:
         message = Message(self._id(), "system", pinned=True)
-        tokens = tools.preamble(self._template, prompt, tool_list) if tool_list else self._template.preamble(prompt)
-        message.opener = self._framing(message, tokens)
+        message.opener = self._framing(message, tools.preamble(self._template, prompt, tool_list))
         return message
+
+    def tiered_system(self, prompt: str | None, tool_list: str | None) -> list[Message]:
+        """A system message of only the first few tokens, and a message of the rest, whose blocks can be recalled."""
+        framed, outline = split_preamble(self._template, prompt, tool_list)
+        system = Message(self._id(), "system", pinned=True)
+        system.opener = self._framing(system, framed.opener)
+        rest, starts = self.message(PREAMBLE, framed.text, framed=framed, outline=outline), [0]
+        for at, (before, block) in enumerate(pairwise(rest.blocks), 1):
+            is_far = at - starts[-1] >= _PREAMBLE_SEGMENT_BLOCKS and block.place.passage.start == block.id
+            if is_far or (before.place.titles and not block.place.titles):
+                starts.append(at)
+        rest.segment_starts = starts
+        return [system, rest]
 
     def message(
         self,
@@ -93,18 +121,20 @@ class MessageFactory:
         first_blocks: Sequence[Tokens] = (),
         framed: TokenizedMessage | None = None,
         file_name: str | None = None,
+        outline: Outline | None = None,
     ) -> Message:
         """Cuts the text in the same places as `first_blocks`, for as long as the tokens are the same.
 
-        The suffix of `file_name`, or else of `name`, gives the text's format.
+        The suffix of `file_name`, or else of `name`, gives the text's format. With only a `file_name`, the text is a
+        file that was sent as a turn.
         """
         framed = framed or self._template.frame("user" if role == "tool" else role, text)
         message = Message(self._id(), role, name, pinned, priority, time=int(time.time()))
-        message.opener = self._framing(message, framed.opener)
-        if name is not None:
-            message.title = self._framing(message, title_tokens(self._template, name))
+        message.file, message.opener = file_name if name is None else None, self._framing(message, framed.opener)
+        if title := name or message.file:
+            message.title = self._framing(message, title_tokens(self._template, title))
         trimmed = text[: max(text.find(framed.text), 0)]  # some templates trim a message
-        message.outline = _after(trimmed, find_outline(framed.text, file_name or name))
+        message.outline = outline or _after(trimmed, find_outline(framed.text, file_name or name))
         body, ranges, start = framed.body, [], 0
         for block in first_blocks:
             if not np.array_equal(block, body[start : start + len(block)]):
@@ -127,8 +157,8 @@ class MessageFactory:
         return message
 
     def copy(self, other: Message) -> Message:
-        """Copies another session's message. The copy refers to the same KV."""
-        message = Message(self._id(), other.role, other.name, other.pinned, other.priority, other.mark, other.time)
+        """Copies a message, to another session or to the end of its own. The copy refers to the same KV."""
+        message = dataclasses.replace(other, id=self._id(), opener=[], title=[], blocks=[], closer=[], summary_keys=[])
         for own, spans in (
             (message.opener, other.opener),
             (message.title, other.title),
@@ -136,7 +166,6 @@ class MessageFactory:
             (message.closer, other.closer),
         ):
             own += [dataclasses.replace(span, id=self._id(), message=message.id, usage=Usage()) for span in spans]
-        message.outline = other.outline
         assign_places(message.blocks, message.outline)
         return message
 

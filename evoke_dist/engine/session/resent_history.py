@@ -1,23 +1,31 @@
 """Matches the history that an HTTP client resends against a session, and builds messages for the part that is new."""
 
+import functools
 import itertools
+import json
 from collections.abc import Sequence
 
-from evoke_dist.api.requests import ChatMessage, History, Question
-from evoke_dist.blocks.keys import digest
-from evoke_dist.engine.session.message import Message, MessageFactory
+from evoke_dist.api.history import ChatMessage, History, ToolCall
+from evoke_dist.api.requests import Question
+from evoke_dist.blocks.keys import Tokens
+from evoke_dist.engine.session.message import Message, MessageFactory, title_tokens
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import UnavailableError
 from evoke_dist.model import tools
+from evoke_dist.model.replies import parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 from evoke_dist.store.interface import Storage
+
+_RECENT_MESSAGES = 4
 
 
 class ResentHistory:
     def __init__(self, template: ChatTemplate, history: History, question: Question) -> None:
-        self._template, self.history, self.question = template, history, question
-        self.messages, self.header_tokens = history.messages, len(template.generation_prompt)
+        """Raises InputError if the template does not take the history's options."""
+        self.template, self.history, self.question = template.with_options(history.template_options), history, question
+        self.messages = history.messages
         self._framed: dict[int, TokenizedMessage] = {}
+        self._as_written = functools.cache(self.template.as_written)
 
     @property
     def fixed_characters(self) -> int:
@@ -25,21 +33,38 @@ class ResentHistory:
         texts = (self.history.system, self.history.tools, *(each.text for each in self.messages if each.pinned))
         return sum(len(text) for text in texts if text)
 
-    def check_tools(self) -> None:
-        """Raises InputError if the chat template does not support the tools or the tool calls."""
-        if self.history.tools:
-            tools.preamble(self._template, self.history.system, self.history.tools)
-        for at in [at for at, sent in enumerate(self.messages) if sent.calls][-1:]:
-            self._frame(at)
+    @property
+    def first_tools(self) -> list[str | None]:
+        """The tools that this turn most likely needs. None stands for the best match."""
+        recent = (call.name for sent in reversed(self.messages[-_RECENT_MESSAGES:]) for call in sent.calls)
+        return [self.history.tool_choice.name, *recent]
+
+    def check_calls(self) -> None:
+        """Raises InputError if the chat template cannot write the last tool calls."""
+        if calling := next((at for at in reversed(range(len(self.messages))) if self.messages[at].calls), None):
+            self._frame(calling)
+
+    def count_tokens(self) -> int:
+        """The size of the whole prompt."""
+        history, template = self.history, self.template
+        tokens = len(tools.preamble(template, history.system, history.tools))
+        for at, sent in enumerate(self.messages):
+            framed = self._frame(at) or template.frame(sent.role, sent.text)
+            tokens += len(framed.opener) + len(framed.body) + len(framed.closer)
+            tokens += len(title_tokens(template, sent.file)) if sent.file else 0
+        return tokens + len(template.reply_header(self.question.reply_start))
 
     def in_common(self, turns: Sequence[Message]) -> tuple[int, int]:
         """Finds the longest prefix of the history among the turns. Returns its start and its length."""
-        runs = []
-        for start in [0] if self.history.anchored else range(len(turns)):
-            pairs = zip(range(len(self.messages) - 1), itertools.islice(turns, start, None), strict=False)
-            runs.append((sum(1 for _ in itertools.takewhile(lambda pair: self._matches(*pair), pairs)), start))
-        length, start = max(runs, default=(0, 0))
-        return start if length or self.history.anchored else len(turns), length
+
+        def length_at(start: int) -> int:
+            most = min(len(self.messages) - 1, len(turns) - start)
+            return next((at for at in range(most) if not self._matches(at, turns[start + at])), max(most, 0))
+
+        if self.history.start is not None:
+            return (start := min(self.history.start, len(turns))), length_at(start)
+        length, start = max(((length_at(start), start) for start in range(len(turns))), default=(0, 0))
+        return start if length else len(turns), length
 
     def pinned(self, already: Sequence[Message]) -> list[Message]:
         """Builds the messages that the history pins, except those that are pinned `already`."""
@@ -47,39 +72,49 @@ class ResentHistory:
         new = (
             at for at in wanted if at == len(self.messages) - 1 or not any(self._matches(at, each) for each in already)
         )
-        return [self.build(MessageFactory(self._template, 0), at) for at in new]
+        return [self.build(MessageFactory(self.template, 0), at) for at in new]
 
     def build(self, factory: MessageFactory, at: int) -> Message:
         sent = self.messages[at]
-        message = factory.message(sent.role, sent.text, None, sent.pinned, sent.priority, framed=self._frame(at))
-        message.mark = self._mark(at)
+        content = sent.role, sent.text, None, sent.pinned, sent.priority
+        message = factory.message(*content, framed=self._frame(at), file_name=sent.file)
+        message.mark = sent.mark
+        return message
+
+    def build_reply(self, factory: MessageFactory, text: str, blocks: Sequence[Tokens]) -> Message:
+        """The reply as the client will resend it: without its reasoning, and with its tool calls parsed."""
+        content, calls = parse_reply(text, self.history.tool_names)
+        parsed = (ToolCall(str(id), name, json.dumps(json.loads(given))) for id, (name, given) in enumerate(calls))
+        sent = ChatMessage("assistant", self.question.reply_start + content, calls=tuple(parsed))
+        if len(calls) > 1 and not tools.call_format(self.template).between:  # the template cannot write them
+            sent = ChatMessage("assistant", text)
+        framed = tools.exchange(self.template, sent, tools.blank_results(sent))[0] if sent.calls else None
+        message = factory.message("assistant", sent.text, first_blocks=blocks, framed=framed)
+        message.mark = sent.mark
         return message
 
     def _matches(self, at: int, message: Message) -> bool:
-        """Two texts match if the template renders them alike, such as a reply with and without its reasoning."""
-        sent, mark = self.messages[at], self._mark(at)
-        if sent.role != message.role or mark or message.mark:
-            return mark is not None and mark == message.mark
-        text = message.text.strip()
-        return sent.text.strip() == text or self._template.as_written(sent.role, sent.text).strip() == text
-
-    def _mark(self, at: int) -> bytes | None:
+        """Two texts also match if the template renders them alike."""
+        if self.history.keys[at] == message.key:
+            return True
         sent = self.messages[at]
-        if not sent.calls and sent.role != "tool":
-            return None
-        return digest(repr((sent.role, sent.text, [(call.name, call.arguments) for call in sent.calls])).encode())[:16]
+        is_text = (sent.role, sent.file) == (message.role, message.file) and not message.mark and not sent.calls
+        return is_text and self._as_written(sent.role, sent.text).strip() == message.text.strip()
 
     def _frame(self, at: int) -> TokenizedMessage | None:
-        if self._mark(at) and at not in self._framed:
+        if (self.messages[at].calls or _is_result(self.messages[at])) and at not in self._framed:
             start = next(index for index in range(at, -1, -1) if self.messages[index].calls)
-            results = list(itertools.takewhile(_is_result, self.messages[start + 1 :]))
-            self._framed |= enumerate(tools.exchange(self._template, self.messages[start], results), start)
+            later = (self.messages[index] for index in range(start + 1, len(self.messages)))
+            results = list(itertools.takewhile(_is_result, later))
+            call = self.messages[start]
+            framed = tools.exchange(self.template, call, results or tools.blank_results(call))
+            self._framed |= enumerate(framed[: 1 + len(results)], start)
         return self._framed.get(at)
 
 
 def turns_of(transcript: Transcript) -> list[Message]:
     """The messages that a client's history covers. Named sources are not among them, so no history removes one."""
-    return [message for message in transcript.in_order()[1:] if message.name is None]
+    return [message for message in transcript.messages.values() if message.is_turn]
 
 
 def read_transcript(storage: Storage, tenant: str, name: str) -> Transcript:

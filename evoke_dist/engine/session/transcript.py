@@ -11,9 +11,9 @@ from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.session.change import Change, Scores, Setup, validating
 from evoke_dist.engine.session.folded_history import FoldedHistory
-from evoke_dist.engine.session.message import Message
+from evoke_dist.engine.session.message import PREAMBLE, Message
 
-_REREAD_TOKENS = 128
+REREAD_TOKENS = 128
 
 
 class Transcript:
@@ -25,11 +25,13 @@ class Transcript:
         self.named: dict[str, Message] = {}
         self.files: dict[str, SourceFile] = {}  # by source name
         self.system = Message(-1, "system", pinned=True)
+        self.preamble: Message | None = None  # the rest of the system message, if that is tiered
         self.pinned: list[Message] = []
         self.focus: Message | None = None  # until the next remembered turn
         self.folded: FoldedHistory | None = None
         self.trace: dict[str, Any] | None = None  # of the last remembered turn
         self.labels: dict[str, str] = {}
+        self.attachments: dict[str, tuple[int, bytes]] = {}  # as in Change
         self.tokens = 0
         self.text_tokens = 0  # without the framing
         self.turns = 0
@@ -47,6 +49,9 @@ class Transcript:
     def apply(self, change: Change) -> None:
         self.trace = change.trace or self.trace
         self.labels |= change.labels
+        for label, attached in change.attachments.items():
+            self.attachments.pop(label, None)
+            self.attachments |= {label: attached} if attached else {}
         self.setup = change.setup or self.setup
         removed = [self.messages[id].name for id in change.removed]
         for id in change.removed:
@@ -95,8 +100,8 @@ class Transcript:
         return self.holds(span) or bool(self.folded and any(cache.span is span for cache in self.folded.caches))
 
     def keeps_exact(self) -> bool:
-        """Whether a history that fits is prefilled again after its system prompt changes. A short one always is."""
-        return not (self.setup and self.setup.drifting) or self.tokens - self.system.tokens <= _REREAD_TOKENS
+        """Whether a history that fits is prefilled again after a change before its end. A short one always is."""
+        return not (self.setup and self.setup.drifting) or self.tokens - self.system.tokens <= REREAD_TOKENS
 
     def has_folded(self, message: Message) -> bool:
         return bool(self.folded and not message.pinned and message.id < self.folded.through)
@@ -105,7 +110,9 @@ class Transcript:
         return self.holds(span) and self.messages[span.message].pinned
 
     def in_order(self, without: Message | None = None) -> list[Message]:
-        return [self.system, *(m for m in self.messages.values() if m is not self.system and m is not without)]
+        """The system message, then the sources and turns. A tiered preamble is not among them."""
+        left_out = (self.system, self.preamble, without)
+        return [self.system, *(message for message in self.messages.values() if message not in left_out)]
 
     def protected(self, without: Message | None = None) -> list[Message]:
         """The messages that are always in the working set: the system message, then the pinned ones."""
@@ -115,7 +122,7 @@ class Transcript:
         """The newest unprotected blocks that fit, in order. Their messages' framing counts against the room."""
         blocks: list[Summary] = []
         for message in reversed(self.messages.values()):
-            if message.pinned or not shown(message) or not message.blocks:
+            if message.pinned or message is self.preamble or not shown(message) or not message.blocks:
                 continue
             room_tokens -= count_tokens(message.opener + message.title + message.closer)
             for block in reversed(message.blocks):
@@ -126,7 +133,7 @@ class Transcript:
 
     def exchanges(self, most: int) -> list[tuple[Message, Message]]:
         """The questions and replies that the session ends with, the newest first."""
-        found, backwards = [], reversed(self.messages.values())
+        found, backwards = [], (each for each in reversed(self.messages.values()) if each.is_turn or each.name)
         for reply, question in islice(zip(backwards, backwards, strict=False), most):
             if (question.role, reply.role) != ("user", "assistant"):
                 break
@@ -173,7 +180,7 @@ class Transcript:
 
     def _turns(self, places: Iterable[int]) -> Iterator[Message]:
         messages = (self.messages[self._ids[at]] for at in places)
-        return (each for each in messages if each.name is None and each.role != "system")
+        return (each for each in messages if each.is_turn)
 
     def _add(self, message: Message) -> None:
         turns = self.messages[self._ids[-1]].turn if self._ids else 0
@@ -188,6 +195,8 @@ class Transcript:
         self.next_id = max(self.next_id, message.id + len(message.spans) + 1)
         if message.role == "system":
             self.system = message
+        elif message.role == PREAMBLE:
+            self.preamble = message
         elif message.pinned:
             self.pinned.append(message)
         if message.name is not None:
@@ -201,6 +210,8 @@ class Transcript:
         self.text_tokens -= count_tokens(message.blocks)
         if self.has_folded(message):
             self.folded = None  # the message's tokens cannot be taken out of the caches
+        if message is self.preamble:
+            self.preamble = None
         if message in self.pinned:
             self.pinned.remove(message)
         if message.name is not None:

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from evoke_dist.engine.generate.detokenizer import Detokenizer
+from evoke_dist.model.detokenizer import Detokenizer
 from tests import tiny
 
 BYTE_FALLBACK = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))

@@ -1,0 +1,104 @@
+"""A conversation as a client resends it, and how it is matched against the turns that a session has."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+TAIL_TURNS = 4  # a trimmed history must have one of the session's last turns, to count as the same conversation
+_TOOL_RESULT = b"t"
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+class ChatMessage(NamedTuple):
+    """One message of a history that a client keeps. It is a tuple, since thousands are sent with every request."""
+
+    role: str  # user, assistant or tool
+    text: str
+    pinned: bool = False
+    priority: float = 1.0
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # the call that a tool's message answers
+    file: str | None = None  # the name of the file that the text is from
+
+    @property
+    def mark(self) -> bytes | None:
+        """A digest of a tool call or result, whose text the template rewrites. It is part of the stored format."""
+        if not self.calls and self.role != "tool":
+            return None
+        return _digest(repr((self.role, self.text, [(call.name, call.arguments) for call in self.calls])))
+
+    @property
+    def key(self) -> bytes:
+        return turn_key(self.role, self.text, self.mark, self.file)
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    required: bool = False
+    name: str | None = None  # the one tool that must be called
+    parallel: bool = True
+    strict: frozenset[str] = frozenset()  # the tools whose arguments must obey their schemas
+
+
+@dataclass(frozen=True)
+class History:
+    """A whole conversation, whose last message is to be answered."""
+
+    messages: tuple[ChatMessage, ...]
+    keys: tuple[bytes, ...]  # the messages'
+    system: str | None = None
+    tools: str | None = None  # JSON, in the form that chat templates take
+    tool_choice: ToolChoice = ToolChoice()
+    template_options: str | None = None  # a JSON object of the chat template's variables
+    parent: str | None = None  # a new session copies the messages that it shares with this one
+    start: int | None = 0  # the index of the session's turn at which the history begins; None if it may be any
+    user: str | None = None  # the client's name for its end user, which operators see
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in json.loads(self.tools or "[]")]
+
+
+def turn_key(role: str, text: str, mark: bytes | None, file: str | None) -> bytes:
+    """Equal keys mean the same turn. The first byte tells the role."""
+    return role[0].encode() + (mark or _digest(f"{file}\0{text.strip()}"))
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(len(encoded := text.encode()).to_bytes(8, "little") + encoded).digest()[:16]
+
+
+def after_trimming(known: Sequence[bytes], sent: Sequence[bytes]) -> dict[int, int]:
+    """If `sent` is `known` with turns left out or tool results replaced, maps indices in `sent` to those in `known`.
+
+    Otherwise the result is empty. Any other edit is the user's, and what follows it must be computed again.
+    """
+    pairs = _align(known, sent)
+    common = next((at for at in range(len(pairs)) if pairs.get(at) != at), len(pairs))
+    if len(pairs) < common + 2 or pairs[last := max(pairs)] < len(known) - TAIL_TURNS:
+        return {}
+    is_trimmed = pairs[last] > last or all(at in pairs or sent[at][:1] == _TOOL_RESULT for at in range(last))
+    return pairs if is_trimmed else {}
+
+
+def _align(known: Sequence[bytes], sent: Sequence[bytes]) -> dict[int, int]:
+    """Pairs equal turns in order, in linear time. After a difference, it finds its place again at a unique turn."""
+    counts, pairs, expected = Counter(known), dict[int, int](), 0
+    unique = {key: at for at, key in enumerate(known) if counts[key] == 1}
+    for at, key in enumerate(sent):
+        found = expected if expected < len(known) and known[expected] == key else unique.get(key, -1)
+        if found >= expected:
+            for back in range(min(at, found - expected) + 1):
+                if at - back in pairs or sent[at - back] != known[found - back]:
+                    break
+                pairs[at - back] = found - back
+            expected = found + 1
+    return pairs

@@ -1,0 +1,123 @@
+"""The state that sampling keeps during one reply: its random numbers, its penalties and its place in a grammar."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from evoke_dist.api.history import ToolChoice
+from evoke_dist.api.requests import Question
+from evoke_dist.api.results import Logprob
+from evoke_dist.blocks.keys import Tokens
+from evoke_dist.engine.generate.json_closing import JsonCloser
+from evoke_dist.engine.scheduler.needs import Lane, Offload, Ranked, SamplingParams
+from evoke_dist.errors import InputError
+from evoke_dist.model import tools as tool_text
+from evoke_dist.model.loading import Model
+from evoke_dist.model.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class ReplySampler:
+    def __init__(self, model: Model, question: Question) -> None:
+        self._model, self._question = model, question
+        self._random = np.random.default_rng(None if question.seed is None else question.seed % 2**64)
+        self._bias, self._counts = dict(question.logit_bias), Counter[int]()
+        self._repeated: Tokens | None = None
+        self._matcher: LLMatcher | None = None
+        self._closer: JsonCloser | None = None
+        self._closing: list[int] | None = None  # the tokens that are left of a forced ending
+
+    async def prepare(
+        self, template: ChatTemplate | None, tools: str | None = None, choice: ToolChoice | None = None
+    ) -> None:
+        """Checks the question against the model, and compiles its grammar. `template` is None for a raw prompt."""
+        model, question, choice = self._model, self._question, choice or ToolChoice()
+        if (highest := max(self._bias, default=0)) >= (vocabulary := model.decoder.shape.vocabulary):
+            raise InputError(f"logit_bias has the token id {highest}, but the model has only {vocabulary} tokens")
+        has_format = question.schema is not None or question.regex is not None
+
+        def compile() -> None:
+            is_guided = bool(template and tools) and not question.reply_start
+            if template and is_guided and tool_text.call_format(template).is_native:
+                is_guided = has_format or choice.required or bool(choice.strict) or not choice.parallel
+            if has_format or is_guided:
+                self._matcher = model.grammars.matcher(question, template, tools, choice)
+            if question.schema is not None and not tools:  # a call that was cut short must not look whole
+                self._closer = JsonCloser(model.grammars.tokenizer, question.schema)
+            if question.logprobs is not None:
+                self.describe(0, None)  # loads the tokens' bytes
+
+        if has_format or tools or question.logprobs is not None:
+            await Offload(Lane.BULK, compile, abandonable=True)
+
+    def begin(self, prompt: Tokens) -> None:
+        if self._question.repetition_penalty != 1:
+            self._repeated = np.unique(prompt)
+
+    @property
+    def is_free_text(self) -> bool:
+        return not self._matcher and not self._question.reply_start and self._question.logprobs is None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the grammar allows nothing more."""
+        return self._closing == [] or bool(self._matcher and self._matcher.is_stopped())
+
+    @property
+    def was_cut_short(self) -> bool:
+        return self._closing is not None
+
+    def params(self) -> SamplingParams:
+        question, bias = self._question, self._bias
+        if question.presence_penalty or question.frequency_penalty:
+            bias = bias | {
+                token: bias.get(token, 0) - question.presence_penalty - question.frequency_penalty * count
+                for token, count in self._counts.items()
+            }
+        if self._counts.total() < question.min_tokens:
+            bias = bias | dict.fromkeys(self._model.end_tokens, -np.inf)
+        allowed = self._matcher.compute_bitmask() if self._matcher and not self._closing else None
+        self._check_grammar()
+        return SamplingParams(
+            question.temperature,
+            question.top_p,
+            self._random.random(),
+            wants_logprob=question.tells_tokens or question.logprobs is not None,
+            top_logprobs=question.logprobs or 0,
+            top_k=question.top_k,
+            min_p=question.min_p,
+            typical_p=question.typical_p,
+            repetition_penalty=question.repetition_penalty,
+            repeated=self._repeated,
+            bias=bias,
+            allowed=self._only(self._closing[0]) if self._closing else allowed,
+        )
+
+    def accept(self, token: int) -> int:
+        """Takes a sampled token. Returns it, or the token that must take its place to close the JSON in time."""
+        if self._closer and self._matcher and self._closing is None and not self._matcher.is_accepting():
+            left_tokens = self._question.max_tokens - self._counts.total()
+            self._closing = self._closer.check(self._matcher, token, left_tokens)
+        if self._closing:
+            token = self._closing.pop(0)
+        elif self._matcher:
+            self._matcher.consume_token(token)
+            self._check_grammar()
+        if self._repeated is not None and token not in self._counts:
+            self._repeated = np.union1d(self._repeated, [token]).astype(np.int32)
+        self._counts[token] += 1
+        return token
+
+    def describe(self, token: int, logprob: float | None, top: Ranked = ()) -> Logprob:
+        utf8 = self._model.grammars.tokenizer.decode_bytes([token])
+        return Logprob(token, utf8.decode(errors="replace"), list(utf8), logprob, [self.describe(*it) for it in top])
+
+    def _only(self, token: int) -> bytes:
+        return (1 << token).to_bytes(self._model.decoder.shape.vocabulary // 8 + 1, "little")
+
+    def _check_grammar(self) -> None:
+        if self._matcher and self._matcher.is_error():
+            raise InputError(f"the reply's format cannot be enforced: {self._matcher.get_error().splitlines()[0]:.200}")

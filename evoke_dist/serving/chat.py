@@ -1,0 +1,131 @@
+"""Runs a chat request of any dialect: finds its session, and turns the reply into reasoning, content and tool calls."""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from fastapi import Request
+
+from evoke_dist.api.history import ChatMessage, History, ToolCall
+from evoke_dist.api.requests import Question, SessionOptions
+from evoke_dist.api.results import CountedReply, Token
+from evoke_dist.engine import calls
+from evoke_dist.model.replies import Delta, ReplyParser
+from evoke_dist.serving.backend import Backend, generate
+from evoke_dist.serving.conversations import PREFIX, Conversation, Conversations
+from evoke_dist.serving.history import tool_call
+
+
+class Previous(NamedTuple):
+    """The stored reply that a history begins with."""
+
+    session: str
+    turn: int
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    options: SessionOptions
+    is_named: bool  # whether the client chose the session
+    history: History
+    question: Question
+    stream: bool
+    choices: int = 1
+    previous: Previous | None = None
+
+
+class Started(NamedTuple):
+    """The first event."""
+
+    session: str
+    prompt_tokens: int
+
+
+@dataclass
+class Answer:
+    """One choice. It grows with each delta, and is whole once `counted` is set."""
+
+    index: int
+    reasoning: str = ""
+    content: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    counted: CountedReply | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
+
+    def add(self, delta: Delta) -> None:
+        if delta.kind == "call":
+            self.calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", delta.text, ""))
+        elif delta.kind == "arguments":
+            self.calls[-1] = self.calls[-1]._replace(arguments=self.calls[-1].arguments + delta.text)
+        elif delta.kind == "content":
+            self.content += delta.text
+        else:
+            self.reasoning += delta.text
+
+    def as_resent(self, reply_start: str) -> ChatMessage:
+        return ChatMessage("assistant", reply_start + self.content, calls=tuple(tool_call(*it) for it in self.calls))
+
+
+# Deltas come whether or not the request streams. A CountedReply ends its choice.
+ChatEvents = AsyncGenerator[tuple[Answer, Started | Delta | Token | CountedReply], None]
+
+
+class Chats:
+    def __init__(self, backend: Backend, conversations: Mapping[str, Conversations]) -> None:
+        self.backend, self.conversations = backend, conversations
+
+    async def run(self, request: Request, chat: ChatRequest) -> ChatEvents:
+        """The choices run in turn on one session. The first runs last, because the session remembers it."""
+        conversations, history, options = self.conversations[chat.options.tenant], chat.history, chat.options
+        found: Conversation | None = None
+        if previous := chat.previous:
+            options = dataclasses.replace(options, name=previous.session)
+            history = dataclasses.replace(history, start=previous.turn)
+            if previous.session.startswith(PREFIX):
+                found = conversations.claim_named(previous.session, previous.is_last)
+        elif chat.is_named:
+            history = dataclasses.replace(history, start=None)
+        else:
+            found = await conversations.claim(history.keys)
+        if found:
+            options = dataclasses.replace(options, name=found.name)
+            history = dataclasses.replace(history, parent=found.parent)
+        with conversations.holding(found) if found else contextlib.nullcontext():
+            for index in (*range(1, chat.choices), 0):
+                question = dataclasses.replace(chat.question.variant(index), remember=not index)
+                answer, call = Answer(index), calls.Chat(options, history, question)
+                async with contextlib.aclosing(self._choice(request, chat, call, answer)) as events:
+                    async for event in events:
+                        if index or not isinstance(event, CountedReply):
+                            yield answer, event
+            if found and found.keys is not None:
+                found.keys.append(answer.as_resent(chat.question.reply_start).key)
+        yield answer, event  # only now, so that the client's next turn finds the conversation free
+
+    async def _choice(
+        self, request: Request, chat: ChatRequest, call: calls.Chat, answer: Answer
+    ) -> AsyncGenerator[Started | Delta | Token | CountedReply, None]:
+        parser, must_start, parsed = ReplyParser(chat.history.tool_names), answer.index == (chat.choices > 1), 0
+        async with contextlib.aclosing(generate(self.backend, request, [call], chat.stream, answer.index)) as outputs:
+            async for _, output in outputs:
+                if must_start:  # a retry that is answered from the log has no PromptSize
+                    must_start = False
+                    yield Started(call.options.name, 0 if isinstance(output, str | Token) else output.prompt_tokens)
+                deltas = list[Delta]()
+                if isinstance(output, str):
+                    deltas, parsed = parser.feed(output), parsed + len(output)
+                elif isinstance(output, CountedReply):
+                    deltas = parser.finish(output.text[parsed:])
+                for delta in deltas:
+                    answer.add(delta)
+                    yield delta
+                if isinstance(output, CountedReply):
+                    reason = output.reply.finish_reason
+                    has_calls = parser.has_whole_calls or (bool(answer.calls) and reason == "stop")
+                    answer.counted, answer.finish_reason = output, "tool_calls" if has_calls else reason
+                if isinstance(output, Token | CountedReply):
+                    yield output

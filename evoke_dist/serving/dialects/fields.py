@@ -1,0 +1,125 @@
+"""Fields that the dialects' request bodies share."""
+
+import functools
+import logging
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from evoke_dist.api.history import ChatMessage
+from evoke_dist.api.requests import Question, SessionOptions, schema_text
+from evoke_dist.api.results import CountedReply
+from evoke_dist.serving.backend import Defaults
+from evoke_dist.serving.chat import ChatRequest
+from evoke_dist.serving.history import Offer, build_history
+
+Json = dict[str, Any]
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+ANY_OBJECT = {"type": "object"}
+_MAX_FIELDS = 100
+_log = logging.getLogger(__name__)
+
+
+class Body(BaseModel):
+    """A field that would change the reply, but is not supported, is rejected. An unknown one is only logged."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # unsupported fields, with the values that are accepted
+    harmless: ClassVar[tuple[str, ...]] = ()  # fields that never affect a reply, and are ignored in silence
+    rejects_unknown: ClassVar[bool] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_ignored_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if len(given) > _MAX_FIELDS:  # each would get an error of its own
+            raise ValueError("it has far more fields than any request does")
+        for name in given.keys() & cls.neutral:
+            if given[name] is not None and given[name] not in cls.neutral[name]:
+                raise ValueError(f"{name} = {str(given[name])[:60]} is not supported: leave it out")
+        ignored = {*cls.neutral, *cls.harmless}
+        if not cls.rejects_unknown:
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            for name in (unknown := given.keys() - ignored - known):
+                warn_once(f"the field {name!r:.80}")
+            ignored |= unknown
+        return {name: value for name, value in given.items() if value is not None and name not in ignored}
+
+
+@functools.lru_cache(256)
+def warn_once(what: str) -> None:
+    _log.warning("%s of a request is not known, and is ignored", what)
+
+
+class Sampling(Body):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = Field(default_factory=dict)
+    min_tokens: int = 0
+    seed: int | None = None
+    stop: str | Items[str] = []
+    ignore_eos: bool = False
+    budget: int | None = None
+    policy: str | None = None
+    codec: str | None = None
+
+    def question(self, text: str, max_tokens: int, **others: Any) -> Question:
+        given = {name: getattr(self, name) for name in Sampling.model_fields if name in Question.__dataclass_fields__}
+        given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        given["seed"] = secrets.randbits(63) if self.seed is None else self.seed  # so that a retry samples the same
+        given["logit_bias"] = tuple(self.logit_bias.items())
+        return Question(text, max_tokens, **given | others)
+
+    def options(self, request: Request, name: str, defaults: Defaults) -> SessionOptions:
+        return defaults.options(request.state.caller.tenant, name, self.budget, self.policy, self.codec)
+
+
+class Chatting(Sampling):
+    """What all three chat dialects take."""
+
+    stream: bool = False
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    scope: str = "recall"
+    sources: Items[str] | None = None
+
+    def chat_request(
+        self,
+        request: Request,
+        defaults: Defaults,
+        messages: tuple[str, Iterable[tuple[int, ChatMessage]]],
+        offer: Offer,
+        max_tokens: int,
+        schema: Json | None,
+        thinks: bool | None,
+        user: object,
+        **others: Any,
+    ) -> ChatRequest:
+        """`messages` has the name of their field, and each with its index there. It blocks if they have files."""
+        variables = ({} if thinks is None else {"enable_thinking": thinks}) | self.chat_template_kwargs
+        history, reply_start = build_history(messages[1], messages[0], offer, variables, user)
+        text, sources = history.messages[-1].text, None if self.sources is None else tuple(self.sources)
+        others |= {"scope": self.scope, "sources": sources, "reply_start": reply_start}
+        others["schema"] = None if schema is None else schema_text(schema)
+        question = self.question(text if text.strip() else "(nothing)", max_tokens, **others)
+        name = request.headers.get("x-evoke-session")
+        return ChatRequest(
+            self.options(request, name or "unnamed", defaults), bool(name), history, question, self.stream
+        )
+
+
+def evoke_object(counted: CountedReply) -> Json:
+    """What EVOKE adds to a response: the reply's stats, and the recalled blocks with their citations."""
+    return {"evoke": vars(counted.reply.stats) | {"recalled": list(map(vars, counted.reply.recalled))}}

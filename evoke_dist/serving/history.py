@@ -1,0 +1,102 @@
+"""Builds a `History` from the messages and tools that a dialect has read. The rules are the same for all dialects."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from evoke_dist.api import limits
+from evoke_dist.api.history import ChatMessage, History, ToolCall, ToolChoice
+from evoke_dist.api.requests import check_name, check_text
+from evoke_dist.errors import InputError
+from evoke_dist.model.replies import THINK_END
+
+SYSTEM_ROLES = ("system", "developer")
+_USER_CHARACTERS = 128
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str | None
+    parameters: dict[str, Any] | None
+    strict: bool | None
+
+    def for_template(self) -> dict[str, Any]:
+        given = {name: value for name, value in self._asdict().items() if value is not None and name != "strict"}
+        return {"type": "function", "function": given}
+
+
+class Offer(NamedTuple):
+    """The tools of a request, and what the model must do with them."""
+
+    tools: Sequence[Tool] = ()
+    mode: str = "auto"  # or none, or required
+    name: str | None = None
+    parallel: bool = True
+
+
+def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> ToolCall:
+    """Arguments that are not valid JSON are kept as a string, so that an agent can tell the model of its mistake."""
+    value: object = arguments
+    if isinstance(arguments, str):
+        limits.check_json("a tool call", arguments.encode(errors="replace"))
+        try:
+            value = json.loads(arguments or "{}")
+        except ValueError:
+            value = arguments
+    return ToolCall(id, name, json.dumps(value))
+
+
+def build_history(
+    messages: Iterable[tuple[int, ChatMessage]], field: str, offer: Offer, options: dict[str, Any], user: object
+) -> tuple[History, str]:
+    """Each message comes with its index in the request's `field`. Also returns the text that the reply continues.
+
+    Chat templates allow a system prompt only at the start, so a later one becomes a user message.
+    """
+    system, sent, open_calls = list[str](), list[ChatMessage](), set[str | None]()
+    for at, message in messages:
+        if message.text and not message.text.isspace():
+            check_text(message.text, f"{field}[{at}]")
+        if message.role == "tool" and message.call_id not in open_calls:
+            raise InputError(f"{field}[{at}] answers no tool call of the message before it")
+        if message.calls and message.role != "assistant":
+            raise InputError(f"{field}[{at}] has tool calls, but is not the assistant's")
+        open_calls = open_calls if message.role == "tool" else {call.id for call in message.calls}
+        if message.role not in SYSTEM_ROLES:
+            sent.append(message)
+        elif sent:
+            sent.append(message._replace(role="user"))
+        elif message.text.strip():
+            system.append(message.text)
+    reply_start = sent.pop().text if sent and sent[-1].role == "assistant" and not sent[-1].calls else ""
+    if not sent or sent[-1].calls:
+        raise InputError(f"{field} must end with a user's message, a tool's result, or a reply to continue after one")
+    if sent[-1].role == "user":
+        check_text(sent[-1].text, "the last message")
+    turns = tuple(_without_reasoning(each) if THINK_END in each.text else each for each in sent)
+    prompt, (tools, choice) = "\n\n".join(system) or None, _offered(offer)
+    check_text(prompt or "none", "the system prompt")
+    check_name(variables := json.dumps(options, sort_keys=True, ensure_ascii=False), "chat_template_kwargs")
+    label = str(user)[:_USER_CHARACTERS].encode(errors="replace").decode() if isinstance(user, str | int) else None
+    keys = tuple(each.key for each in turns)
+    history = History(turns, keys, prompt, tools, choice, variables if options else None, user=label or None)
+    return history, reply_start if reply_start.strip() else ""
+
+
+def _without_reasoning(message: ChatMessage) -> ChatMessage:
+    is_reply = message.role == "assistant"
+    return message._replace(text=message.text.rpartition(THINK_END)[2].lstrip()) if is_reply else message
+
+
+def _offered(offer: Offer) -> tuple[str | None, ToolChoice]:
+    names = {tool.name for tool in offer.tools}
+    if offer.name is not None and offer.name not in names:
+        raise InputError(f"tool_choice names {offer.name!r:.80}, which is not among the tools")
+    if offer.mode == "required" and not names:
+        raise InputError("tool_choice requires a call, but there are no tools")
+    if not names or offer.mode == "none":
+        return None, ToolChoice()
+    listed = [tool.for_template() for tool in offer.tools]
+    check_text(json.dumps(listed, ensure_ascii=False), "the list of tools")
+    strict = frozenset(tool.name for tool in offer.tools if tool.strict)
+    return json.dumps(listed), ToolChoice(offer.mode == "required", offer.name, offer.parallel, strict)

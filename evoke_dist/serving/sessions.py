@@ -1,0 +1,89 @@
+"""The routes for lasting sessions and their documents."""
+
+import asyncio
+import dataclasses
+import urllib.parse
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+
+from evoke_dist.api.requests import Addition, SessionOptions, check_name
+from evoke_dist.documents.files import decode_document
+from evoke_dist.engine import calls
+from evoke_dist.errors import InputError, NotFoundError
+from evoke_dist.serving.backend import Backend, Defaults, result_of
+from evoke_dist.serving.conversations import PREFIX
+from evoke_dist.serving.errors import MissingError
+
+Json = dict[str, Any]
+PATH = "/v1/sessions/"
+_SOURCE = PATH + "{name:path}/sources/{source:path}"
+
+
+def routes(backend: Backend, defaults: Defaults) -> APIRouter:
+    router = APIRouter()
+
+    async def lasting(request: Request) -> list[str]:
+        names = await asyncio.to_thread(backend.sessions, request.state.caller.tenant)
+        return sorted(name for name in names if not name.startswith(PREFIX))
+
+    async def existing(request: Request, name: str) -> SessionOptions:
+        if name not in await lasting(request):
+            raise MissingError(f"there is no session named {name!r:.80}")
+        return SessionOptions(name, tenant=request.state.caller.tenant)
+
+    @router.get(PATH.rstrip("/"))
+    async def list_sessions(request: Request) -> Json:
+        return {"object": "list", "data": [{"object": "session", "name": name} for name in await lasting(request)]}
+
+    @router.get(PATH + "{name:path}")
+    async def describe(request: Request) -> Json:
+        options = await existing(request, _names(request)[0])
+        info = await result_of(backend.submit(calls.Describe(options)))
+        return {"object": "session"} | dataclasses.asdict(info)
+
+    @router.put(_SOURCE)
+    async def put_source(
+        request: Request,
+        pinned: bool = False,
+        priority: Annotated[float, Query(gt=0)] = 1.0,
+        encoding: str | None = None,
+    ) -> Json:
+        name, source = _names(request, needs_source=True)
+        if name.startswith(PREFIX):
+            raise InputError(f"names that begin with {PREFIX} are kept for conversations")
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise InputError("the body must be the file's bytes, not a form: use curl's --upload-file")
+        text = await asyncio.to_thread(decode_document, await request.body(), source, encoding)
+        addition, tenant = Addition(text, source, pinned, priority), request.state.caller.tenant
+        if name not in await lasting(request):  # a stored session keeps its own settings
+            await result_of(backend.submit(calls.Open(defaults.options(tenant, name, None, None, None))))
+        adding = backend.submit(calls.Add(SessionOptions(name, tenant=tenant), addition), None, request.state.id)
+        added = await result_of(adding, request)
+        return {"object": "source", "name": source, "session": name} | dataclasses.asdict(added)
+
+    @router.delete(PATH + "{name:path}")
+    async def delete(request: Request) -> Json:
+        name, source = _names(request)
+        options = await existing(request, name)
+        try:
+            await result_of(backend.submit(calls.Remove(options, source) if source else calls.Delete(options)))
+        except NotFoundError as error:
+            raise MissingError(str(error)) from None
+        return {"object": "source" if source else "session", "name": source or name, "deleted": True}
+
+    return router
+
+
+def _names(request: Request, needs_source: bool = False) -> tuple[str, str]:
+    """The session's name, and the source's or "". The raw path tells a `/` in a name, which is `%2F`, from others."""
+    session, between, source = request.scope["raw_path"][len(PATH) :].partition(b"/sources/")
+    try:
+        names = [urllib.parse.unquote_to_bytes(part).decode() for part in (session, source)]
+    except UnicodeDecodeError:
+        raise InputError("the names in the path must be percent-encoded UTF-8") from None
+    if between and request.method == "GET":
+        raise MissingError("a source cannot be read back: GET the session for the names of its sources")
+    if between or needs_source:
+        check_name(names[1], "the source's name")
+    return names[0], names[1]
