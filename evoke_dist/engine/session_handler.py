@@ -277,7 +277,7 @@ class SessionHandler:
         if not resent:
             await sampler.prepare(template)
             return ReplyOptions(sampler, to_message)
-        await sampler.prepare(template, resent.history.tools, resent.history.tool_choice)
+        await sampler.prepare(template, resent.history)
         first_piece = THINK * (template.opens_reasoning and not question.reply_start)
         return ReplyOptions(sampler, functools.partial(resent.build_reply, factory), first_piece, prompt_tokens)
 

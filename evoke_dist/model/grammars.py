@@ -71,7 +71,8 @@ class GrammarCompiler:
                 arguments = _json_rule(_ANY_OBJECT if is_free else schema, name in choice.strict, f"the tool {name!r}")
                 calls.append(f"{self._literal(name + form.middle)} {arguments}")
         limits.check_bytes("the tools' grammar", sum(map(len, calls)), limits.GRAMMAR_BYTES)
-        is_parallel = choice.parallel and form.between and not choice.name
+        # A model that was not trained on the format would go on repeating its first call.
+        is_parallel = choice.parallel and form.between and form.is_native and not choice.name
         more = f"({self._literal(form.between or '')} call)*" if is_parallel else ""
         return [f"call: {' | '.join(calls)}", f"calls: call {more} {self._literal(form.ending)}"]
 

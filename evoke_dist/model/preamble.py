@@ -23,7 +23,7 @@ def split_preamble(template: ChatTemplate, system: str | None, tools: str | None
     if tools:
         sections += _tool_sections(template, text, [tool["function"]["name"] for tool in json.loads(tools)])
     sections.sort(key=lambda section: (section.start, -section.end))
-    before = template.rendered_tokens(text[: sections[0].start if sections else None])
+    before = template.rendered_tokens(text[: sections[0].start if sections else None].rstrip(" "))
     framed = template.rendered_message(text, min(max(len(before), 1), _MAX_OPENER_TOKENS))
     shifted = (section.shifted(len(framed.text) - len(text)) for section in sections)
     return framed, Outline(tuple(shifted), first_line=None)

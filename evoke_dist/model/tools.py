@@ -25,7 +25,8 @@ To call a tool, reply in this form:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
-Its result comes back between <tool_response> tags. If you need no tool, answer in plain words."""
+If you need no tool, or have its result, answer in plain words."""
+_STAND_IN_RESULTS = "Here is the result:\n{}\n\nWhat do you conclude?"
 _QUESTION, _RESULT, _NAME = "QuestionProbe", "ResultProbe", "NameProbe"
 _USER = {"role": "user", "content": _QUESTION}
 _CALL = ToolCall("", _NAME, '{"ArgumentProbe": 1}')
@@ -155,8 +156,8 @@ def _stand_in_messages(
     arguments = (json.dumps(json.loads(each.arguments), ensure_ascii=False) for each in call.calls)
     calls = (f"{opening}{it.name}{middle}{own}{ending}" for it, own in zip(call.calls, arguments, strict=True))
     reply = {"role": "assistant", "content": template.masked("\n".join(filter(None, (call.text, *calls))))}
-    answers = "\n".join(f"<tool_response>\n{content}\n</tool_response>" for content in contents)
-    return [reply, {"role": "user", "content": answers}] if answers else [reply]
+    answer = {"role": "user", "content": _STAND_IN_RESULTS.format("\n\nHere is the next result:\n".join(contents))}
+    return [reply, answer] if contents else [reply]
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from evoke_dist.api.history import ToolChoice
+from evoke_dist.api.history import History, ToolChoice
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Logprob
 from evoke_dist.blocks.keys import Tokens
@@ -19,30 +19,34 @@ from evoke_dist.model.template import ChatTemplate
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+# A model that was not trained on tools tends to copy its last call for ever, so after a result it must be surer.
+_ANOTHER_CALL_LOGITS = 3.5
+
 
 class ReplySampler:
     def __init__(self, model: Model, question: Question) -> None:
         self._model, self._question = model, question
         self._random = np.random.default_rng(None if question.seed is None else question.seed % 2**64)
         self._bias, self._counts = dict(question.logit_bias), Counter[int]()
+        self._first_bias: dict[int, float] = {}
         self._repeated: Tokens | None = None
         self._matcher: LLMatcher | None = None
         self._closer: JsonCloser | None = None
         self._closing: list[int] | None = None  # the tokens that are left of a forced ending
 
-    async def prepare(
-        self, template: ChatTemplate | None, tools: str | None = None, choice: ToolChoice | None = None
-    ) -> None:
+    async def prepare(self, template: ChatTemplate | None, history: History | None = None) -> None:
         """Checks the question against the model, and compiles its grammar. `template` is None for a raw prompt."""
-        model, question, choice = self._model, self._question, choice or ToolChoice()
+        model, question = self._model, self._question
+        tools, choice = (history.tools, history.tool_choice) if history else (None, ToolChoice())
         if (highest := max(self._bias, default=0)) >= (vocabulary := model.decoder.shape.vocabulary):
             raise InputError(f"logit_bias has the token id {highest}, but the model has only {vocabulary} tokens")
         has_format = question.schema is not None or question.regex is not None
 
         def compile() -> None:
-            is_guided = bool(template and tools) and not question.reply_start
-            if template and is_guided and tool_text.call_format(template).is_native:
-                is_guided = has_format or choice.required or bool(choice.strict) or not choice.parallel
+            form = tool_text.call_format(template) if template and tools and not question.reply_start else None
+            is_guided = form and (not form.is_native or choice.required or choice.strict or not choice.parallel)
+            if form and not form.is_native and history and history.messages[-1].role == "tool":
+                self._first_bias = {int(model.template.encode(form.opening)[0]): -_ANOTHER_CALL_LOGITS}
             if has_format or is_guided:
                 self._matcher = model.grammars.matcher(question, template, tools, choice)
             if question.schema is not None and not tools:  # a call that was cut short must not look whole
@@ -77,6 +81,8 @@ class ReplySampler:
                 token: bias.get(token, 0) - question.presence_penalty - question.frequency_penalty * count
                 for token, count in self._counts.items()
             }
+        if self._first_bias and not self._counts:
+            bias = self._first_bias | bias
         if self._counts.total() < question.min_tokens:
             bias = bias | dict.fromkeys(self._model.end_tokens, -np.inf)
         allowed = self._matcher.compute_bitmask() if self._matcher and not self._closing else None

@@ -28,11 +28,10 @@ _log = logging.getLogger(__name__)
 class Body(BaseModel):
     """A field that would change the reply, but is not supported, is rejected. An unknown one is only logged."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # unsupported fields, with the values that are accepted
     harmless: ClassVar[tuple[str, ...]] = ()  # fields that never affect a reply, and are ignored in silence
-    rejects_unknown: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -45,11 +44,9 @@ class Body(BaseModel):
             if given[name] is not None and given[name] not in cls.neutral[name]:
                 raise ValueError(f"{name} = {str(given[name])[:60]} is not supported: leave it out")
         ignored = {*cls.neutral, *cls.harmless}
-        if not cls.rejects_unknown:
-            known = {field.alias or name for name, field in cls.model_fields.items()}
-            for name in (unknown := given.keys() - ignored - known):
-                warn_once(f"the field {name!r:.80}")
-            ignored |= unknown
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name in given.keys() - ignored - known if cls.model_config["extra"] == "ignore" else ():
+            warn_once(f"the field {name!r:.80}")
         return {name: value for name, value in given.items() if value is not None and name not in ignored}
 
 

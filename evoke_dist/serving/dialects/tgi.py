@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from evoke_dist.api import limits
 from evoke_dist.api.requests import Question, RawPrompt, check_text, schema_text
@@ -36,7 +36,7 @@ class Grammar(Body):
 
 class Parameters(Sampling):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"watermark": (False,), "truncate": (), "adapter_id": ()}
-    rejects_unknown = True
+    model_config = ConfigDict(extra="forbid")
     max_new_tokens: int = 100
     do_sample: bool = False
     best_of: int = Field(default=1, ge=1, le=limits.CHOICES)
@@ -59,7 +59,7 @@ class Parameters(Sampling):
 
 class Generate(Body):
     harmless = ("model",)
-    rejects_unknown = True
+    model_config = ConfigDict(extra="forbid")
     inputs: str
     parameters: Parameters = Parameters()
     stream: bool = False
