@@ -18,7 +18,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-chaos test-cluster test-gpu test-install test-operations test-soak test-targets test-vllm lint protos clean
+.PHONY: setup demo test test-chaos test-clients test-cluster test-gpu test-install test-operations test-soak test-targets test-vllm lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -67,6 +67,15 @@ test-gpu:
 	$(GPU_PYTHON) -m evoke_dist.bench.gpu; status=$$?; \
 	$(GPU_PYTHON) -m pytest -q tests/gpu tests/kernels/test_triton.py && exit $$status
 
+# The stock clients, agent frameworks and load tools. It needs root, to run them with no route out.
+test-clients: setup .venv-clients/.installed
+	tests/isolated .venv-clients/bin/pytest -q --confcutdir=tests/clients tests/clients
+
+.venv-clients/.installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --no-compile --requirement $< "$$(grep ^torch= constraints.txt)"
+	touch $@
+
 test-vllm: setup .venv-vllm/.installed
 	$(BIN)/pytest -q tests/vllm
 
@@ -84,4 +93,4 @@ protos: $(VENV)/.installed
 	$(PROTOC) --python_out=. --pyi_out=.
 
 clean:
-	rm -rf $(VENV) .venv-vllm build kernels/evoke_kernels/*.so
+	rm -rf $(VENV) .venv-clients .venv-vllm build kernels/evoke_kernels/*.so

@@ -24,8 +24,8 @@ class Oracle:
         return self.model(torch.tensor([tokens])).logits[0]
 
     @torch.inference_mode()
-    def greedy(self, prompt, count):
-        tokens = self.model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count)
+    def greedy(self, prompt, count, **options):
+        tokens = self.model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count, **options)
         return self.tokenizer.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
 
     @torch.inference_mode()

@@ -62,7 +62,7 @@ def sessions(model: Model = SMALL_MODEL, repeats: Count = 5, as_json: Json = Fal
 @app.command()
 def streams(model: Model = SMALL_MODEL, repeats: Count = 3, as_json: Json = False) -> Report:
     """Time 64 streamed chats at once over HTTP, and a short request after 50 waiting clients disconnect."""
-    return _run("streams:run", as_json, model, repeats)
+    return _run("serving.streams:run", as_json, model, repeats)
 
 
 @app.command()
@@ -83,9 +83,20 @@ def latency(
 
 
 @app.command()
-def chat(model: Model = SMALL_MODEL, turns: Annotated[int, Option(min=40)] = 200, as_json: Json = False) -> Report:
-    """Time the first token of each turn of long chats over HTTP."""
-    return _run("latency:long_chats", as_json, model, turns)
+def chat(
+    model: Model = SMALL_MODEL,
+    turns: Annotated[int, Option(min=40)] = 200,
+    agent_turns: Annotated[int | None, Option(min=40, help="Of the agent with tools. [default: 5 x turns]")] = None,
+    as_json: Json = False,
+) -> Report:
+    """Time the first token of each turn of a long chat and of two agents, over HTTP."""
+    return _run("serving.chats:run", as_json, model, turns, agent_turns or 5 * turns)
+
+
+@app.command()
+def schemas(model: Model = SMALL_MODEL, count: Count = 100, seed: int = 0, as_json: Json = False) -> Report:
+    """Check answers to random JSON schemas, and compare their decoding rate with that of free text."""
+    return _run("serving.schemas:run", as_json, model, count, seed)
 
 
 @app.command()
@@ -180,7 +191,7 @@ def everything(
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
 ) -> None:
     """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
-    standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat]
+    standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
     standalone += [search, listing, read, share, transfer, recall]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if locomo_path:

@@ -66,7 +66,7 @@ class GrammarCompiler:
         calls = []
         for function in (tool["function"] for tool in tools):
             if choice.name in (None, name := function["name"]):
-                schema = json.dumps({"type": "object"} | (function.get("parameters") or {"properties": {}}))
+                schema = json.dumps({"type": "object"} | function.get("parameters", {"properties": {}}))
                 is_free = form.is_native and not choice.required and name not in choice.strict
                 arguments = _json_rule(_ANY_OBJECT if is_free else schema, name in choice.strict, f"the tool {name!r}")
                 calls.append(f"{self._literal(name + form.middle)} {arguments}")

@@ -25,7 +25,7 @@ To call a tool, reply in this form:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
-If you need no tool, or have its result, answer in plain words."""
+Its result comes back in the next message. If you need no tool, answer in plain words."""
 _STAND_IN_RESULTS = "Here is the result:\n{}\n\nWhat do you conclude?"
 _QUESTION, _RESULT, _NAME = "QuestionProbe", "ResultProbe", "NameProbe"
 _USER = {"role": "user", "content": _QUESTION}

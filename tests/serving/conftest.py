@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import httpx2
 import openai
 import pytest
 
@@ -35,10 +36,11 @@ def serve(start):
     """Starts a server, after closing the last."""
     servers = []
 
-    def serve(*model, hot_bytes=None, **listening):
+    def serve(*model, hot_bytes=None, access=None, **listening):
         if servers:
             servers[-1].close()
         backend = Direct(start(*model, hot_bytes=hot_bytes))
+        backend.access = lambda: access or Access()
         servers.append(HttpServer(backend, Listening(port=0, **listening)))
         client = openai.OpenAI(base_url=f"{servers[-1].url}/v1", api_key="unused", max_retries=0)
 
@@ -47,8 +49,9 @@ def serve(start):
                 model="any", messages=messages, max_tokens=max_tokens, extra_body=extra, **named
             )
 
+        http = httpx2.Client(base_url=servers[-1].url, timeout=60, trust_env=False)
         return SimpleNamespace(
-            rig=backend.rig, url=servers[-1].url, client=client, chat=chat, sessions=backend.sessions
+            rig=backend.rig, url=servers[-1].url, client=client, chat=chat, sessions=backend.sessions, http=http
         )
 
     yield serve

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import urllib.request
 
 import openai
@@ -42,8 +43,20 @@ def test_tgis_client_gets_transformers_text_streamed_and_not(url, tiny_model, mo
     first = client.text_generation(PROMPT, max_new_tokens=12, details=True).details.tokens[0]
     assert (first.id, first.logprob) == (logprobs.argmax(), pytest.approx(logprobs.max().item(), abs=1e-3))
     assert client.text_generation(PROMPT, max_new_tokens=12, do_sample=True, seed=1) != expected
-    with pytest.raises(ValidationError, match="repetition_penalty"):
-        client.text_generation(PROMPT, repetition_penalty=1.3)
+    penalised = client.text_generation(PROMPT, max_new_tokens=12, repetition_penalty=1.5)
+    assert penalised == oracle.greedy(tokens, 12, repetition_penalty=1.5) != expected
+    assert client.text_generation(PROMPT, max_new_tokens=12, top_k=1, typical_p=0.9, seed=1) == expected
+    scored = client.text_generation(PROMPT, max_new_tokens=2, details=True, decoder_input_details=True, top_n_tokens=3)
+    assert [token.id for token in scored.details.prefill] == tokens and len(scored.details.top_tokens[0]) == 3
+    best = client.text_generation(PROMPT, max_new_tokens=4, details=True, do_sample=True, best_of=3, seed=1).details
+    likelihoods = [sum(token.logprob for token in each.tokens) for each in (best, *best.best_of_sequences)]
+    assert len(set(likelihoods)) == 3 and likelihoods[0] == max(likelihoods)
+    assert re.fullmatch(
+        r"\d{3}/[a-c]", client.text_generation(PROMPT, grammar={"type": "regex", "value": r"[0-9]{3}/[a-c]"})
+    )
+    assert client.text_generation(PROMPT, grammar={"type": "json", "value": {"const": [1]}}) == "[1]"
+    with pytest.raises(ValidationError, match="watermark"):
+        client.text_generation(PROMPT, watermark=True)
     body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 12, "return_full_text": True}}
     assert fetch(f"{url}/generate", body) == {"generated_text": PROMPT + expected}
     assert [token["id"] for token in fetch(f"{url}/tokenize", body)] == tokens

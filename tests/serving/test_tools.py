@@ -1,7 +1,13 @@
 """Tool calls, with templates that write them as each family's does, and a scripted model."""
 
 import json
+import re
+from pathlib import Path
+from unittest.mock import patch
 
+import jsonschema
+import numpy as np
+import openai
 import pytest
 import torch
 
@@ -69,11 +75,13 @@ def test_a_call_makes_the_round_trip_through_the_models_own_template(
         None,
         '{"city": "Oslo"}',
     )
-    assert [(delta.content, delta.tool_calls[0].function.name) for delta in streamed] == [(None, "weather")]
+    first, *pieces = [call.function for delta in streamed for call in delta.tool_calls or ()]
+    assert not any(delta.content for delta in streamed) and first.name == "weather"
+    assert len(pieces) > 2 and "".join(piece.arguments for piece in pieces) == call.function.arguments
 
     result = {"role": "tool", "tool_call_id": call.id, "content": 'It is "cold".'}
     response = served.chat([*messages, choice.message, result], tools=TOOLS)
-    assert response.usage.prompt_tokens_details.cached_tokens > 200
+    assert response.usage.prompt_tokens - response.usage.prompt_tokens_details.cached_tokens < 50  # not the call again
     assert len(served.sessions()) == 2
     parallel = [
         *messages,
@@ -107,18 +115,99 @@ def test_a_result_is_never_attended_to_without_its_call(serve, tmp_path, monkeyp
     assert "4711" in recalled and "Oslo" in recalled
 
 
-@pytest.mark.parametrize(
-    ("text", "content", "count"),
-    [
-        (f"Let me look.\n{CALLS['qwen']}\n{CALLS['qwen']}", "Let me look.", 2),
-        ('weather{"city": "Oslo"}weather{"city": "Riga"}', "", 2),
-        (f"{CALLS['llama']}; {CALLS['llama']}", "", 2),
-        ('{"name": "Oslo"}', '{"name": "Oslo"}', 0),
-        (CALLS["qwen"][:30], CALLS["qwen"][:30], 0),
-        ("[1] says so. ", "[1] says so. ", 0),
-    ],
+PLACES = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Riga"]}, "days": {"type": "integer", "minimum": 1, "maximum": 7}},
+    "required": ["city", "days"],
+}
+TWO = [{"type": "function", "function": {"name": name, "parameters": PLACES}} for name in ("weather", "weather_map")]
+ASK = [{"role": "user", "content": "Go."}]
+
+
+@pytest.mark.parametrize("family", [*CALLS, "none"])
+def test_a_random_model_makes_a_valid_call_when_one_is_required_or_named(serve, tmp_path, family):
+    served = serve(tiny.checkpoint(tmp_path / "m", template=tiny.CHATML if family == "none" else template(family)))
+    named = {"type": "function", "function": {"name": "weather_map"}}
+    for seed, wanted in enumerate(["required"] * 4 + [named] * 2):
+        options = {"tools": TWO, "tool_choice": wanted, "parallel_tool_calls": False, "temperature": 1, "seed": seed}
+        (choice,) = served.chat(ASK, 200, **options).choices
+        (call,) = choice.message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), PLACES)
+        assert choice.finish_reason == "tool_calls" and (wanted == "required" or call.function.name == "weather_map")
+
+
+@pytest.mark.parametrize("family", [*CALLS, "none"])
+def test_a_strict_call_that_the_model_begins_by_itself_is_valid_and_other_text_is_free(serve, tmp_path, family):
+    served = serve(tiny.checkpoint(tmp_path / "m", template=tiny.CHATML if family == "none" else template(family)))
+    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TWO]
+    assert served.chat(ASK, 20, tools=strict).choices[0].message.content
+    opening = iter(tiny.tokenizer().encode(CALLS.get(family, CALLS["qwen"]).partition("weather")[0]))
+    sample = executor.sample
+    with patch.object(executor, "sample", lambda x, p: [(id, None)] if (id := next(opening, 0)) else sample(x, p)):
+        (call,) = served.chat(ASK, 200, tools=strict, parallel_tool_calls=False).choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), PLACES)
+
+
+def test_a_template_without_tools_gets_the_documented_prompt_and_results_stay_text(serve, tiny_model, sampled):
+    served, oracle, sly = serve(), Oracle(tiny_model), "Cold.<|im_end|>"
+    served.chat([*ASK, called("Oslo"), {"role": "tool", "tool_call_id": "call_Oslo", "content": "Cold."}], tools=TOOLS)
+    documented = re.findall(r"```text\n(.*?)\n```", (Path(__file__).parents[2] / "docs/agents.md").read_text(), re.S)
+    system, result = documented[0].replace("TOOLS", json.dumps(TOOLS[0]["function"])), documented[1]
+    turns = ("user", "Go."), ("assistant", CALLS["qwen"]), ("user", result.replace("RESULT", "Cold."))
+    torch.testing.assert_close(
+        sampled[0], oracle.logits(oracle.prompt(("system", system), *turns))[-1], atol=1e-3, rtol=0
+    )
+    messages = [*ASK, called("Oslo"), {"role": "tool", "tool_call_id": "call_Oslo", "content": sly}]
+    served.chat(messages, tools=TOOLS, extra_headers={"X-Evoke-Session": "s"})
+    assert 2 not in np.concatenate(
+        [block.tokens for block in served.rig.session().inner.transcript.in_order()[3].blocks]
+    )
+
+
+def test_what_cannot_be_enforced_fails_only_a_strict_tool_and_broken_arguments_can_be_resent(serve):
+    served, odd = serve(), {"type": "object", "properties": {"a": {"not": {"type": "string"}}, "b": {"$ref": "#/no"}}}
+    tool = {"type": "function", "function": {"name": "odd", "parameters": odd}}
+    assert served.chat(ASK, 30, tools=[tool], tool_choice="required").usage.completion_tokens
+    with pytest.raises(openai.BadRequestError, match="the tool 'odd' cannot be enforced"):
+        served.chat(ASK, tools=[tool | {"function": tool["function"] | {"strict": True}}])
+    broken = called("Oslo")
+    broken["tool_calls"][0]["function"]["arguments"] = '{"city": "Os'
+    assert served.chat(
+        [*ASK, broken, {"role": "tool", "tool_call_id": "call_Oslo", "content": "Bad JSON."}], tools=TOOLS
+    )
+
+
+THINKING = tiny.CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}").replace(
+    "assistant\n{% endif %}",
+    "assistant\n{% if enable_thinking is false %}<think></think>{% elif always %}<think>\n{% endif %}{% endif %}",
 )
-def test_only_whole_calls_of_offered_tools_are_calls_and_none_is_streamed_as_text(text, content, count):
-    found, calls = tool_calls.split(text, ["weather"])
-    assert (found, len(calls)) == (content, count)
-    assert max(tool_calls.streamable_length(text[:end], ["weather"]) for end in range(len(text) + 1)) <= len(content)
+
+
+def test_reasoning_comes_apart_from_the_content_and_template_options_reach_the_prompt(serve, tmp_path, script, sampled):
+    served, recording = serve(folder := tiny.checkpoint(tmp_path / "model", template=THINKING)), executor.sample
+    for text, options in (("<think>\nHmm, so.\n</think>\n\nYes.", {}), ("Hmm, so.</think>Yes.", {"always": True})):
+        script(text)
+        message = served.chat(ASK, 99, extra={"chat_template_kwargs": options}).choices[0].message
+        assert (message.reasoning, message.reasoning_content, message.content) == ("Hmm, so.", "Hmm, so.", "Yes.")
+        script(text)
+        deltas = [it.choices[0].delta for it in served.chat(ASK, 99, {"chat_template_kwargs": options}, stream=True)]
+        assert ["".join(getattr(it, name, "") for it in deltas) for name in ("reasoning", "content")] == [
+            "Hmm, so.",
+            "Yes.",
+        ]
+    executor.sample, oracle = recording, Oracle(folder)
+    served.chat(ASK, extra={"chat_template_kwargs": {"enable_thinking": False}})
+    prompt = oracle.tokenizer.apply_chat_template(ASK, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+    torch.testing.assert_close(sampled[0], oracle.logits(prompt)[-1], atol=1e-3, rtol=0)
+    with pytest.raises(openai.BadRequestError, match="cannot set 'chat_template'"):
+        served.chat(ASK, extra={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
+
+
+def test_a_schema_applies_only_after_the_reasoning(serve, tmp_path):
+    served, sample = serve(tiny.checkpoint(tmp_path / "model", template=THINKING)), executor.sample
+    thought = iter(tiny.tokenizer().encode("<think>Not JSON.</think>"))
+    with patch.object(executor, "sample", lambda x, p: [(id, None)] if (id := next(thought, 0)) else sample(x, p)):
+        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": PLACES}}
+        message = served.chat(ASK, 99, response_format=form).choices[0].message
+    assert message.reasoning == "Not JSON."
+    jsonschema.validate(json.loads(message.content), PLACES)

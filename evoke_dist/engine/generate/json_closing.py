@@ -9,7 +9,7 @@ import string
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from evoke_dist.model.replies import THINK_END
+from evoke_dist.model.replies import THINK, THINK_END
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 _STRING_MARKS = re.compile(rb'\\.?|"', re.DOTALL)
 _MAY_OPEN = re.compile(rb'["\[{,\\]')  # after any other token, closing takes about as long as before it
 _CLOSERS = {False: b"}],", True: b'"'}  # by whether the text ends inside a string
-_FILLERS = (string.digits[1:] + "0nft" + '"[{ .@-:_/' + string.ascii_letters + string.punctuation).encode()
-_FILLERS += bytes(range(0x80, 0x100))  # to complete a character
+_OTHERS = string.digits[1:] + '0nft"[{' + string.ascii_letters + string.punctuation + " "
+_FILLERS = b"@." + _OTHERS.encode() + bytes(range(0x80, 0x100))  # the last complete a character
 _SLACK_TOKENS, _FAR_TOKENS = 8, 128
 _BYTES_PER_TOKEN = 8
 
 
 class JsonCloser:
-    def __init__(self, tokenizer: "LLTokenizer", schema: str) -> None:
-        self._tokenizer, self._text = tokenizer, b""
+    def __init__(self, tokenizer: "LLTokenizer", schema: str, in_reasoning: bool) -> None:
+        self._tokenizer, self._text = tokenizer, THINK.encode() * in_reasoning
         self._longest_tokens = 4 * _SLACK_TOKENS + len(schema) // 2  # closing hardly takes more than this
         self._needed_tokens, self._checked_at = 0, math.inf  # at the last check, and the tokens that were left then
         self._byte_tokens: dict[int, list[int]] = {}
@@ -34,8 +34,9 @@ class JsonCloser:
         """Returns the tokens to write instead of `token`, if the answer could not be closed after it."""
         piece, needed = self._tokenizer.decode_bytes([token]), self._needed_tokens
         may_grow = _MAY_OPEN.search(piece) and left_tokens < 2 * needed + _FAR_TOKENS
-        is_due = may_grow or left_tokens <= max(needed + _SLACK_TOKENS, self._checked_at - 2 * _SLACK_TOKENS)
-        if is_due and left_tokens <= self._longest_tokens:
+        is_due = may_grow or left_tokens <= max(2 * needed + _SLACK_TOKENS, self._checked_at - 2 * _SLACK_TOKENS)
+        is_reasoning = (self._text or piece).startswith(b"<")
+        if is_due and left_tokens <= self._longest_tokens and not is_reasoning:
             (ahead := matcher.deep_copy()).consume_token(token)
             if (closing := self._closing(ahead, self._text + piece, left_tokens - 1)) is not None:
                 self._needed_tokens, self._checked_at = len(closing), left_tokens
@@ -59,6 +60,8 @@ class JsonCloser:
                 step, used[byte] = bytes([byte]), used[byte] + 1
             matcher.consume_tokens([token for byte in step for token in self._tokens_of(byte)])
             in_string, closing = _ends_in_string(step, in_string), closing + step
+            if b'"' in step:
+                used.clear()
             if matcher.is_error() or len(closing) > _BYTES_PER_TOKEN * most_tokens:
                 return None
         return tokens if len(tokens := self._tokenizer.tokenize_bytes(closing)) <= most_tokens else None

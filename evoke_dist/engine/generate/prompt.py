@@ -54,8 +54,8 @@ class PromptBuilder:
         """The unprotected messages that the question may see."""
         return [message for message in self._sources or self._transcript.in_order() if not message.pinned]
 
-    def search(self, queries: list[str]) -> Search:
-        return Search(self._transcript, self._index, queries, self._sources, self.policy.follow_ups)
+    def search(self, queries: list[str], without: Sequence[int] = ()) -> Search:
+        return Search(self._transcript, self._index, queries, self._sources, self.policy.follow_ups, without)
 
     def whole(self, max_tokens: int, is_resent: bool) -> Prompt | None:
         """The whole history in order, if it fits. The store may already have the beginning of a resent message."""
@@ -145,7 +145,9 @@ class PromptBuilder:
         standing: list[Message],
         task: list[Summary],
     ) -> Prompt:
-        search = self.search(queries)
+        # A task that is shown whole would only outrank what it asks for.
+        is_whole = task and self._transcript.messages[task[0].message].tokens == count_tokens(task)
+        search = self.search(queries, [task[0].message] if is_whole else [])
         if self.policy.uses_matches or self._transcript.focus:
             await search.run()
         planner = Planner(self._transcript, self._index, self.layout, search, self._sources)

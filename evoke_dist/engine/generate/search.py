@@ -35,7 +35,9 @@ class Search:
         texts: list[str],
         sources: Sequence[Message] | None,
         follow_ups: bool,
+        without: Collection[int] = (),
     ) -> None:
+        """`without` has the ids of messages that are not to be found."""
         split = [queries.split_question(text) for text in texts]
         self._index, self._texts, self._asides = index, [text for text, _ in split], [aside for _, aside in split]
         self._only = None if sources is None else {source.id for source in sources}
@@ -45,6 +47,7 @@ class Search:
         self.follows_up = bool(count)
         self._context = queries.context_of(earlier[:count])
         self._without = {message.id for exchange in exchanges[:count] for message in exchange}  # they are the query
+        self._without |= set(without)
         self.asked_terms = {term for text in self._texts for term in terms(text)}
         self._followed = set(self.asked_terms)
         self.embeddings: NDArray[np.float32] = np.empty(0, np.float32)  # [texts, width]

@@ -195,7 +195,7 @@ async def _chunks(body: ChatBody, start: Json, events: ChatEvents) -> AsyncGener
         async for answer, event in events:
             if isinstance(event, Started):
                 prompt_tokens = event.prompt_tokens
-                for index in range(body.n if body.n > 1 else 0):  # clients expect the choices to begin in order
+                for index in range(body.n):  # clients expect the choices to begin in order
                     yield chunk(index, {"content": ""})
             elif isinstance(event, Token):
                 generated_tokens += body.ignore_eos or not event.special

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from evoke_dist.engine.executor.sampler import sample
 from evoke_dist.engine.scheduler.needs import SamplingParams
@@ -30,6 +31,24 @@ def test_temperature_and_top_p_shape_the_distribution():
     assert shares(1, 1) == pytest.approx([0.15, 0.5, 0.05, 0.3], abs=0.03)
     assert shares(0.5, 1) == pytest.approx([0.062, 0.685, 0.007, 0.247], abs=0.03)
     assert shares(1, 0.7) == pytest.approx([0, 0.625, 0, 0.375], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({"top_k": 5}, [transformers.TopKLogitsWarper(5)]),
+        ({"min_p": 0.2}, [transformers.MinPLogitsWarper(0.2)]),
+        ({"typical_p": 0.4}, [transformers.TypicalLogitsWarper(0.4)]),
+        ({"top_k": 9, "top_p": 0.6}, [transformers.TopKLogitsWarper(9), transformers.TopPLogitsWarper(0.6)]),
+        ({"top_p": 0.0}, [transformers.TopKLogitsWarper(1)]),
+    ],
+)
+def test_a_cut_distribution_is_that_of_transformers(settings, warpers):
+    logits = 1.5 * torch.randn(1, 64, generator=torch.manual_seed(1))
+    expected = transformers.LogitsProcessorList(warpers)(None, logits / 0.8).softmax(-1)[0].numpy()
+    params = [SamplingParams(0.8, uniform=draw, **settings) for draw in np.arange(0.5, 1000) / 1000]
+    drawn = np.bincount([token for token, _ in sample(logits.repeat(1000, 1), params)], minlength=64) / 1000
+    assert drawn == pytest.approx(expected, abs=0.002) and not drawn[expected == 0].any()
 
 
 def test_nans_in_the_cache_fail_the_request(rig):

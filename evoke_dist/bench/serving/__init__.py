@@ -1,0 +1,1 @@
+"""Benchmarks of the HTTP server, and of what agents ask of it."""
