@@ -1,6 +1,9 @@
 """The HTTP server as an actor, on the router's node. It lives as long as the client that started it."""
 
 import contextlib
+import logging
+import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import ray
@@ -13,25 +16,38 @@ from evoke_dist.actors.service import Service
 from evoke_dist.config import split_address
 from evoke_dist.errors import EvokeError, InputError
 from evoke_dist.serving.server import HttpServer, Listening
+from evoke_dist.telemetry.journal import Journal
 
-_PING_SECONDS = 180.0
+_PING_SECONDS, _FORWARD_SECONDS = 180.0, 1.0
+_MAX_WARNINGS = 100
+_log = logging.getLogger(__name__)
 
 
 class HttpActor:
     @remote_method
     def start(self, namespace: str, listening: Listening) -> str:
         self._service = Service(namespace)
+        self._journal, self._warnings, self._closed = Journal(), deque[str](maxlen=_MAX_WARNINGS), threading.Event()
         self._server = HttpServer(self._service, listening)
+        threading.Thread(target=self._forward_events, name="evoke-events", daemon=True).start()
         return self._server.url
 
     @remote_method
     def close(self) -> None:
+        self._closed.set()
         self._server.close()
         self._service.close()
 
     @remote_method
-    def ping(self) -> None:
-        pass
+    def take_warnings(self) -> list[str]:
+        return [self._warnings.popleft() for _ in range(len(self._warnings))]
+
+    def _forward_events(self) -> None:
+        while not self._closed.wait(_FORWARD_SECONDS):
+            if entries := self._journal.take():
+                self._warnings += (entry.message for entry in entries if entry.level != "info")
+                with contextlib.suppress(EvokeError):
+                    self._service.record_events(entries)
 
 
 class Served:
@@ -39,9 +55,10 @@ class Served:
         self._service, self._actor, self.url, self.grpc_address = service, actor, url, grpc_address
 
     def check(self) -> None:
-        """Raises UnavailableError if the server has died. A router that was restarted is told to listen again."""
+        """Logs the server's warnings, or raises UnavailableError if it has died. A restarted router listens again."""
         with self._service.guard():
-            get(self._actor.ping.remote(), "the HTTP server", _PING_SECONDS)
+            for warning in get(self._actor.take_warnings.remote(), "the HTTP server", _PING_SECONDS):
+                _log.warning(warning)
         if self.grpc_address:
             _listen(self._service, *split_address(self.grpc_address, 0))
 

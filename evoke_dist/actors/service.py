@@ -25,6 +25,7 @@ from evoke_dist.jobs.records import JobKey
 from evoke_dist.jobs.spec import JobSpec, JobStatus
 from evoke_dist.serving.access import Access
 from evoke_dist.store.members import Roster
+from evoke_dist.telemetry.journal import Entry
 
 T = TypeVar("T")
 
@@ -121,6 +122,9 @@ class Service:
 
     def sessions(self, tenant: str) -> list[str]:
         return self.ask_router(lambda router: router.sessions.remote(tenant))
+
+    def record_events(self, entries: list[Entry]) -> None:
+        self.ask_router(lambda router: router.record_events.remote(entries))
 
     def upload_job_piece(self, job: JobKey, number: int, document: int, piece: str) -> None:
         self.ask_router(lambda router: router.upload_job_piece.remote(job, number, document, piece))

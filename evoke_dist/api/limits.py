@@ -7,6 +7,7 @@ TEXT_BYTES = 16 << 20  # one document or message, in UTF-8
 NAME_BYTES = 4096
 SESSION_TOKENS = 1 << 24
 STOP_STRINGS = 64
+TOOLS = 2048
 TOP_LOGPROBS = 20
 CHOICES = 128  # `n`
 PROMPTS = 2048  # in one batch, times `n`

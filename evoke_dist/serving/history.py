@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from evoke_dist.api import limits
 from evoke_dist.api.history import ChatMessage, History, ToolCall, ToolChoice
 from evoke_dist.api.requests import check_name, check_text
-from evoke_dist.errors import InputError
+from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.model.replies import THINK_END
 
 SYSTEM_ROLES = ("system", "developer")
@@ -89,7 +89,10 @@ def _without_reasoning(message: ChatMessage) -> ChatMessage:
 
 
 def _offered(offer: Offer) -> tuple[str | None, ToolChoice]:
-    names = {tool.name for tool in offer.tools}
+    if len(offer.tools) > limits.TOOLS:
+        raise TooLargeError(f"there are more tools than the limit of {limits.TOOLS:,}")
+    for name in (names := {tool.name for tool in offer.tools}):
+        check_name(name, "a tool's name")
     if offer.name is not None and offer.name not in names:
         raise InputError(f"tool_choice names {offer.name!r:.80}, which is not among the tools")
     if offer.mode == "required" and not names:

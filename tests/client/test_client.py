@@ -4,6 +4,7 @@ import ipaddress
 import os
 
 import psutil
+import pydantic
 import pytest
 
 import evoke_dist
@@ -110,3 +111,23 @@ def test_everything_listens_on_loopback_only(client):
     addresses = {end.ip.removeprefix("::ffff:") for socket in sockets for end in (socket.laddr, socket.raddr) if end}
     assert addresses
     assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def test_python_has_schemas_choices_log_probabilities_and_raw_prompts(client):
+    class Capital(pydantic.BaseModel):
+        city: str = pydantic.Field(max_length=20)
+        in_europe: bool
+
+    session, question = client.session("sampling"), "What is the capital of France?"
+    assert Capital.model_validate_json(session.ask(question, schema=Capital, remember=False).text).city == "Paris"
+    reply = session.ask("Count to ten.", 6, reply_start="One, two, three,", n=2, logprobs=2, top_k=2, temperature=0.01)
+    assert "".join(token.text for token in reply.logprobs) == reply.text == reply.others[0].text
+    assert reply.text.startswith(" four") and len(reply.logprobs[0].top) == 2 and session.info().turns == 1
+    text = client.complete("The capital of France is", 3, echo=True, logprobs=0)
+    ids = [token.id for token in text.prompt_logprobs]
+    assert [each.text for each in client.complete([ids, ids], 3)] == [text.text] * 2 and "Paris" in text.text
+    job = client.submit(questions=question, schema={"enum": ["Paris", "Rome"]}, logit_bias={7: -5}, logprobs=0)
+    assert job.wait().state == "done" and job.results()[0]["answer"] == '"Paris"' and job.results()[0]["logprobs"]
+    for bad in ({"schema": [1]}, {"logit_bias": {"a": 1}}, {"n": 0}, {"schema": {}, "regex": "a"}, {"regex": "("}):
+        with pytest.raises(evoke_dist.InputError):
+            session.ask(question, **bad)

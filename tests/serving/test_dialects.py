@@ -63,7 +63,9 @@ def test_the_three_dialects_give_one_conversation_the_same_prompt_reply_and_cach
 def test_streams_open_and_close_a_block_for_reasoning_text_and_each_call(serve, tmp_path, script):
     served = serve(tiny.checkpoint(tmp_path / "model", template=THINKING))
     script(REPLY)
-    with served.client.responses.stream(model="any", input="Go.", tools=[{"type": "function", "parameters": {}, **FUNCTION}]) as stream:
+    with served.client.responses.stream(
+        model="any", input="Go.", tools=[{"type": "function", "parameters": {}, **FUNCTION}]
+    ) as stream:
         numbers = [event.sequence_number for event in stream]
         thought, text, call = stream.get_final_response().output
     assert (thought.content[0].text, text.content[0].text, call.arguments) == (

@@ -13,13 +13,19 @@ from huggingface_hub.errors import ValidationError
 from tests import tiny
 from tests.command import serving
 from tests.oracle import Oracle
+from tests.rig import until
 
 PROMPT = tiny.text(100)
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory, tiny_model, tiny_embedder):
-    flags = ["--port", 0, "--model", tiny_model, "--budget", 512, "--data-dir", tmp_path_factory.mktemp("data")]
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="module")
+def url(folder, tiny_model, tiny_embedder):
+    flags = ["--port", 0, "--model", tiny_model, "--budget", 512, "--data-dir", folder]
     with serving(*flags, env=os.environ | {"EVOKE_EMBEDDER": tiny_embedder}) as server:
         yield server.url
 
@@ -61,6 +67,11 @@ def test_tgis_client_gets_transformers_text_streamed_and_not(url, tiny_model, mo
     assert fetch(f"{url}/generate", body) == {"generated_text": PROMPT + expected}
     assert [token["id"] for token in fetch(f"{url}/tokenize", body)] == tokens
     assert (fetch(f"{url}/info")["model_id"], fetch(f"{url}/health")) == (tiny_model, {"status": "ok"})
+
+
+def test_an_ignored_field_is_among_the_services_events(url, folder):
+    fetch(f"{url}/v1/completions", {"prompt": "Hi", "chat_mood": 1})
+    until(lambda: "'chat_mood'" in (folder / "events.jsonl").read_text(), 20)
 
 
 def test_openais_client_continues_a_history_longer_than_the_servers_budget(url):

@@ -26,7 +26,7 @@ from evoke_dist.store import survey
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters
-from evoke_dist.telemetry.journal import Journal
+from evoke_dist.telemetry.journal import Entry, Journal
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.2
 _JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
@@ -85,6 +85,11 @@ class Router:
     @remote_method
     def record_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
         self._routes.record_abandoned(session, request_id, cause)
+
+    @remote_method
+    def record_events(self, entries: list[Entry]) -> None:
+        with self._reconciling:
+            self._listeners.events.add(entries)
 
     @remote_method
     def sessions(self, tenant: str) -> list[str]:

@@ -50,7 +50,9 @@ class ReplySampler:
             if has_format or is_guided:
                 self._matcher = model.grammars.matcher(question, template, tools, choice)
             if question.schema is not None and not tools:  # a call that was cut short must not look whole
-                self._closer = JsonCloser(model.grammars.tokenizer, question.schema, bool(template and template.opens_reasoning))
+                self._closer = JsonCloser(
+                    model.grammars.tokenizer, question.schema, bool(template and template.opens_reasoning)
+                )
             if question.logprobs is not None:
                 self.describe(0, None)  # loads the tokens' bytes
 
