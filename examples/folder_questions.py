@@ -22,6 +22,8 @@ def main() -> None:
         for question in arguments.questions:
             reply = session.ask(question, max_tokens=64, remember=False)
             print(f"\n{question}\n{reply.text}")
+            if not reply.recalled:
+                print("  (nothing was recalled, since the folder fits the budget or nothing matched)")
             for citation in dict.fromkeys(cite(block) for block in reply.recalled if not block.is_header):
                 print(f"  - {citation}")
 

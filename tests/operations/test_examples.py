@@ -23,7 +23,7 @@ def run(name, *arguments):
 def test_the_examples_do_their_jobs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := Path("papers")).mkdir()
-    (folder / "notes.txt").write_text(corpus.prose(0, 5000, len))
+    (folder / "notes.txt").write_text(corpus.prose(0, 9000, len))
     (folder / "lease.md").write_text("# Lease\n\nThis contract was signed by the harbour board in 1987.\n")
     monkeypatch.setenv("EVOKE_EMBEDDER", str(hub.fetch(DEFAULT_EMBEDDER)))  # the nodes have a home of their own
     with contextlib.closing(Nodes(1, monkeypatch)) as nodes:
