@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2 \
 	cross-encoder/ms-marco-MiniLM-L6-v2
+TEST_MODELS := ibm-granite/granite-4.0-350m
+FETCH := $(BIN)/python -c 'import sys; from evoke_dist.model import hub; [hub.fetch(name) for name in sys.argv[1:]]'
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos $(wildcard protos/evoke_dist/transport/*.proto)
 
 # Each worker takes whole files, because the tests in a file share a cluster or a server. WORKERS=0 runs them in turn.
@@ -27,7 +29,11 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard kernels/n
 	touch $@
 
 $(VENV)/.models: | $(VENV)/.installed
-	$(BIN)/python -c 'import sys; from evoke_dist.model import hub; [hub.fetch(name) for name in sys.argv[1:]]' $(MODELS)
+	$(FETCH) $(MODELS)
+	touch $@
+
+$(VENV)/.test-models: | $(VENV)/.installed
+	$(FETCH) $(TEST_MODELS)
 	touch $@
 
 demo: setup
@@ -41,7 +47,7 @@ test-targets: setup
 	$(BIN)/pytest -q $(GPU_PATH_TESTS)
 
 # Three Ray nodes, inspection, tenants, limits and the docs' examples. Two of its tests need grpcurl and promtool.
-test-operations: setup
+test-operations: setup $(VENV)/.test-models
 	$(BIN)/pytest -q $(if $(CAN_ISOLATE),$(ISOLATED_WORKERS)) tests/operations $(SERVICE_TESTS)
 
 # Builds a wheel, and installs it and the git repository outside the checkout.

@@ -15,6 +15,7 @@ install() { "$venv/bin/pip" install --no-compile --constraint "$checkout/constra
 install 'setuptools>=77'
 if [ $# -gt 1 ]; then
   install --no-build-isolation --editable "$checkout[$2]"
+  install --no-deps trl # the tests read its copies of real chat templates, and run none of its code
 else
   install --no-build-isolation "$checkout"
 fi

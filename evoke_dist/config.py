@@ -56,6 +56,10 @@ class Settings(BaseModel):
 
     address: str | None = None
     model: str | None = None
+    revision: str | None = None
+    quantization: Literal["int8", "int4"] | None = None
+    tensor_parallel_size: Count = 1
+    model_sampling: bool = False
     embedder: str | None = None
     reranker: str | None = None
     dtype: str | None = None
@@ -64,7 +68,7 @@ class Settings(BaseModel):
     data_dir: Path | None = None
     hot_bytes: Bytes | None = None
     warm_bytes: Bytes | None = None
-    cold_bytes: Bytes = 16 << 30
+    cold_bytes: Bytes | None = None
     log_bytes: Bytes = 4 << 30
     prefetch_bytes: Annotated[int, BeforeValidator(parse_bytes), Field(ge=0)] = 256 << 20
     replicas: Count = 2

@@ -22,10 +22,23 @@ def pool_of(*stores, transport="auto", **roster):
 
 
 class Rig:
-    def __init__(self, folder, model, embedder, limits=LIMITS, device="cpu", dtype=None, hot_bytes=None, **engine):
+    def __init__(
+        self,
+        folder,
+        model,
+        embedder,
+        limits=LIMITS,
+        device="cpu",
+        dtype=None,
+        hot_bytes=None,
+        quantization=None,
+        **engine,
+    ):
         self.store = StoreServer(folder, limits)
         self.pool = pool_of(self.store)
-        self.engine = Engine(load_model(model, dtype, device, hot_bytes), self.pool, embedder, **engine)
+        self.engine = Engine(
+            load_model(model, dtype, device, hot_bytes, quantization=quantization), self.pool, embedder, **engine
+        )
         self.info, self.closed = EngineInspector(self.engine).info, False
 
     def session(self, name="s", **options):

@@ -24,7 +24,8 @@ def checkpoint(folder, family="llama", template=CHATML, seed=0, stored=torch.flo
         "eos_token_id": 2,
     }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | config))
+    given = {name: value for name, value in (shape | config).items() if value is not None or name not in shape}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **given))
     for parameter in model.parameters():  # wide enough that attention, biases and norms all matter
         parameter.data += torch.randn_like(parameter) * (0.1 if parameter.dim() == 2 else 0.3)
     model.to(stored).save_pretrained(folder)

@@ -49,7 +49,9 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
     access, folders = _checked_access(settings), import_path.user_folders()
     with local_ray():
         node_id = ray.get_runtime_context().get_node_id()
-        deployment = Deployment(settings, access, node_id, home, uuid.uuid4().hex, policy_folders=folders)
+        deployment = Deployment(
+            settings, access, node_id, home, uuid.uuid4().hex, policy_folders=folders, hub_token=os.getenv("HF_TOKEN")
+        )
         router = _start_router(deployment, node_id)
         try:
             with contextlib.closing(Service(deployment.namespace)) as service:
@@ -82,6 +84,8 @@ def deploy(
     address: str, settings: Settings, report: Callable[[Progress], None], forget_absent: bool = False
 ) -> ServiceInfo:
     """Leaves the service running. One that runs with other settings is stopped cleanly and replaced."""
+    from huggingface_hub import get_token
+
     own = {name: getattr(Settings(), name) for name in CLIENT_SETTINGS}
     settings = settings.model_copy(update=own | {"grpc_address": settings.grpc_address or f"127.0.0.1:{GRPC_PORT}"})
     access = _checked_access(settings)
@@ -94,7 +98,7 @@ def deploy(
             head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
             folders = () if address.startswith(_CLIENT_SCHEME) else import_path.user_folders()
             _start_router(
-                Deployment(settings, access, policy_folders=folders),
+                Deployment(settings, access, policy_folders=folders, hub_token=get_token()),
                 head["NodeID"],
                 lifetime="detached",
                 max_restarts=-1,

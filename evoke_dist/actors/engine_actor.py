@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, Deployment, EngineState, Update
+from evoke_dist.actors.ranks import Leader, load_rank, prepare_process
 from evoke_dist.actors.remote import in_background, remote_method
 from evoke_dist.api.requests import CODECS, Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
@@ -24,7 +25,6 @@ from evoke_dist.errors import BusyError, EvokeError, ModelError, UnavailableErro
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
-from evoke_dist.telemetry.machine import usable_cores
 
 if TYPE_CHECKING:
     from evoke_dist.engine.ingest.segments import Segment
@@ -36,8 +36,7 @@ _log = logging.getLogger(__name__)
 class EngineActor:
     def __init__(self, deployment: Deployment) -> None:
         deployment.set_up_imports()
-        if deployment.home is not None:
-            os.environ["HOME"] = deployment.home  # the model cache is there
+        self._deployment = deployment
         self._settings, self._quotas_bytes = deployment.settings, deployment.access.quotas_bytes
         self._journal = journal.Journal()
         self._stores = StorePool(Roster({}), self._settings.transport)
@@ -116,10 +115,12 @@ class EngineActor:
         return in_background(read()).future
 
     def _load(self) -> None:
-        settings, threads = self._settings, self._settings.threads or usable_cores()
-        # Torch's threads must not spin on the cores that the native kernels' threads are about to use.
-        os.environ.update(OMP_NUM_THREADS=str(threads), GOMP_SPINCOUNT="3000", KMP_BLOCKTIME="0")
-        os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1")
+        settings, threads = self._settings, prepare_process(self._deployment)
+
+        def lose_rank(error: EvokeError | None) -> None:
+            if error is None:
+                os._exit(1)  # Ray starts this actor again, and it starts new ranks
+            self._state = EngineState(error=error)
 
         def report(progress: Progress) -> None:
             self._state = EngineState(progress=progress)
@@ -130,19 +131,23 @@ class EngineActor:
             from evoke_dist.model import hub
 
             if settings.model:
-                hub.read_config(settings.model)  # so that a mistyped name is reported without that wait
+                hub.read_config(
+                    settings.model, settings.revision
+                )  # so that a mistyped name is reported without that wait
 
             import torch
 
             from evoke_dist.engine.engine import Engine
             from evoke_dist.engine.inspector import EngineInspector
-            from evoke_dist.model.loading import load_model
+            from evoke_dist.model.parallel import Rank
 
             gc.freeze()
             gc.enable()
             torch.set_num_threads(threads)
+            self._leader = Leader(self._deployment, lose_rank)
+            model = load_rank(settings, report, Rank(0, settings.tensor_parallel_size, self._leader.join), None)
             engine = Engine(
-                load_model(settings.model, settings.dtype, settings.device, settings.hot_bytes, report),
+                model if settings.model_sampling else dataclasses.replace(model, sampling_defaults={}),
                 self._stores,
                 settings.embedder,
                 report,
@@ -151,6 +156,7 @@ class EngineActor:
                 quotas_bytes=self._quotas_bytes,
                 on_failure=lambda: os._exit(1),  # only a new process gets a new CUDA context, and Ray starts one
                 reranker=settings.reranker,
+                followers=self._leader.followers,
             )
             self._inspector = EngineInspector(engine)
         except EvokeError as error:

@@ -28,6 +28,12 @@ class Deployment:
     namespace: str = NAMESPACE  # of the actors' names
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # the stores require it
     policy_folders: tuple[str, ...] = ()  # the user's folders, from which only a custom policy may be imported
+    hub_token: str | None = field(default=None, repr=False)  # the user's, for gated and private models
+
+    def set_up_hub(self) -> None:
+        """Each actor that reads the model's files calls this before it imports the hub's client."""
+        given = {"HOME": self.home, "HF_TOKEN": self.hub_token, "HF_HUB_DISABLE_TELEMETRY": "1"}  # the cache is in HOME
+        os.environ.update({name: value for name, value in given.items() if value is not None})
 
     def set_up_imports(self) -> None:
         """Each actor that loads policies calls this as it starts."""

@@ -1,6 +1,7 @@
 """A running service, as the Python client and the HTTP server use it: its engines and its router."""
 
 import contextlib
+import functools
 import queue
 import time
 from collections import deque
@@ -110,6 +111,12 @@ class Service:
 
     def settings(self) -> Settings:
         return self.ask_router(lambda router: router.settings.remote())
+
+    @functools.cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """What a question gets for the arguments that it leaves out."""
+        engines = self.info().engines if self.settings().model_sampling else []
+        return engines[0].sampling_defaults if engines else {}
 
     def access(self) -> Access:
         return self.ask_router(lambda router: router.access.remote())

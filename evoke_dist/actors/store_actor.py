@@ -8,20 +8,21 @@ import ray
 
 from evoke_dist.actors.protocol import Deployment, StoreState
 from evoke_dist.actors.remote import remote_method
+from evoke_dist.actors.tier_sizes import store_limits
 from evoke_dist.errors import FolderInUseError, StoreError
 from evoke_dist.store import upkeep
 from evoke_dist.store.folder import Membership
 from evoke_dist.store.members import Members, Roster
-from evoke_dist.store.server import Limits, StoreServer
+from evoke_dist.store.server import StoreServer
 from evoke_dist.telemetry import machine
 from evoke_dist.telemetry.journal import Journal
 
-_LARGEST_DEFAULT_WARM_BYTES = 32 << 30
 _SCRUB_SECONDS = 24 * 3600.0
 
 
 class StoreActor:
     def __init__(self, deployment: Deployment) -> None:
+        deployment.set_up_hub()
         self._settings = deployment.settings
         self._journal = Journal()
         self._server: StoreServer | None = None
@@ -74,12 +75,10 @@ class StoreActor:
 
     def _open(self, nodes_on_host: int, secret: str) -> StoreServer:
         settings = self._settings
-        warm_bytes = settings.warm_bytes or min(machine.available_bytes() // 8, _LARGEST_DEFAULT_WARM_BYTES)
-        limits = Limits(warm_bytes, settings.cold_bytes, settings.log_bytes)
         for slot in range(nodes_on_host):  # nodes that share a host share the data folder, a subfolder each
             path, host = settings.data_folder() / f"store-{slot}", ray.util.get_node_ip_address()
             with contextlib.suppress(FolderInUseError):
-                server = StoreServer(path, limits, host, secret)
+                server = StoreServer(path, store_limits(settings, path, nodes_on_host), host, secret)
                 self._membership = server.membership
                 return server
         raise FolderInUseError(

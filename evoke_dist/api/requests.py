@@ -13,6 +13,7 @@ from evoke_dist.api import limits
 from evoke_dist.errors import InputError, TooLargeError
 
 CODECS = {"raw": 0, "int8": 8, "int4": 4}  # bits for each number; 0 is the engine's own dtype
+QUANTIZATIONS = {"int8": 8, "int4": 4}  # bits for each weight
 SCOPES = ("recall", "all")
 ROLES = ("user", "assistant")
 DEFAULT_TENANT = "default"

@@ -172,6 +172,7 @@ class EngineInfo:
     resident_bytes: int
     queued_requests: int = 0  # that wait for their session, or for room in the hot tier
     counters: dict[str, float] = field(default_factory=dict)  # see Counters
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # the model's, with `model_sampling`
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,12 @@ def recall(
 
 
 @app.command()
+def weights(model: Model = ANSWERING_MODEL, tokens: TextTokens = 4096, as_json: Json = False) -> Report:
+    """Compare the perplexity and the decoding rate of int8 and int4 weights with those of the stored ones."""
+    return _run("quality.weights:run", as_json, model, tokens)
+
+
+@app.command()
 def restore(model: Model = SMALL_MODEL, tokens: Count = 1024, repeats: Count = 7, as_json: Json = False) -> Report:
     """Time saving KV and restoring it from each tier, compared with prefilling it."""
     return _run("restore:run", as_json, model, tokens, repeats)
@@ -192,7 +198,7 @@ def everything(
 ) -> None:
     """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
-    standalone += [search, listing, read, share, transfer, recall]
+    standalone += [search, listing, read, share, transfer, recall, weights]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if locomo_path:
         known["prefetch"] = lambda: prefetch(locomo_path)

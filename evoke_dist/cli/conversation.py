@@ -1,7 +1,6 @@
 """`evoke ask` and `evoke chat`."""
 
 import contextlib
-import dataclasses
 import difflib
 import json
 import sys
@@ -25,7 +24,7 @@ from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
 if TYPE_CHECKING:
     from evoke_dist.client import Session
 
-_SESSION_FLAGS = ("session", "budget", "policy", "codec", "pin", "system", "model", "dtype", "data_dir", "address")
+_SESSION_FLAGS = ("session", "budget", "policy", "codec", "pin", "system", *options.MODEL_FLAGS, "data_dir", "address")
 _CHAT_HELP = (
     "/add PATH reads a file or folder, /remove NAME forgets a file, /all QUESTION asks about everything, "
     "/quit or Ctrl-D leaves. Ctrl-C stops a reply."
@@ -38,8 +37,8 @@ def ask(
     *,
     questions: Annotated[list[str], Option("--question", "-q", metavar="QUESTION", help="Repeatable.")],
     max_tokens: options.MaxTokens = Question.max_tokens,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     scope: Annotated[str, Option(metavar="recall|all", help="Use the matching blocks, or all of them.")] = "recall",
@@ -51,26 +50,27 @@ def ask(
     **flags: Any,
 ) -> None:
     """Read files, and answer questions about them."""
-    sampling, sources = (temperature, top_p, seed, tuple(stop or ())), tuple(source) if source else None
-    asked = [Question(text, max_tokens, remember, *sampling, scope=scope, sources=sources) for text in questions]
+    given = _given(max_tokens, temperature, top_p, seed, stop)
+    given.update(remember=remember, scope=scope)
+    for text in questions:  # so that a mistake is reported before the model loads
+        Question(text, **given, sources=tuple(source) if source else None)
     with _open_session(files, Reader(display.note, encoding, gitignore), **flags) as opened:
-        if sources:
+        if source:
             stored = opened.files()
-            sources = tuple(source_name(typed, stored) for typed in sources)
-        for question in (dataclasses.replace(each, sources=sources) for each in asked):
-            if not as_json:
-                _stream_answer(opened, question)
-                continue
-            reply = opened.ask(question.text, **_arguments(question))
-            print(json.dumps(reply.as_result(question.text)), flush=True)
+            given["sources"] = [source_name(typed, stored) for typed in source]
+        for text in questions:
+            if as_json:
+                print(json.dumps(opened.ask(text, **given).as_result(text)), flush=True)
+            else:
+                _stream_answer(opened, text, given)
 
 
 @options.with_flags(*_SESSION_FLAGS)
 def chat(
     files: options.Files = None,
     max_tokens: options.MaxTokens = 512,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     encoding: options.Encoding = None,
@@ -78,7 +78,7 @@ def chat(
     **flags: Any,
 ) -> None:
     """Chat with the model. The conversation may grow past the model's context window."""
-    template = Question("?", max_tokens, True, temperature, top_p, seed, tuple(stop or ()))
+    Question("?", **(given := _given(max_tokens, temperature, top_p, seed, stop)))  # checks them
     reader = Reader(display.note, encoding, gitignore)
     with _open_session(files, reader, finishes=False, **flags) as opened:
         display.note(_CHAT_HELP if flags["session"] else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
@@ -92,11 +92,11 @@ def chat(
                 elif command == "/remove":
                     opened.remove(source_name(argument.strip(), opened.files()))
                 elif command == "/all":
-                    _stream_answer(opened, dataclasses.replace(template, text=argument, scope="all"))
+                    _stream_answer(opened, argument, given | {"scope": "all"})
                 elif command == "/help":
                     display.note(_CHAT_HELP)
                 else:
-                    _stream_answer(opened, dataclasses.replace(template, text=line))
+                    _stream_answer(opened, line, given)
             except KeyboardInterrupt:
                 display.note("\nStopped.")
             except (InputError, StoreFullError, BusyError) as error:
@@ -173,10 +173,10 @@ def _add_document(session: "Session", document: Addition) -> Added:
     return added
 
 
-def _stream_answer(session: "Session", question: Question) -> None:
+def _stream_answer(session: "Session", question: str, given: dict[str, Any]) -> None:
     with (
         display.progress_bar() as show,
-        contextlib.closing(session.stream(question.text, progress=show, **_arguments(question))) as stream,
+        contextlib.closing(session.stream(question, progress=show, **given)) as stream,
     ):
         for piece in stream:
             show(None)
@@ -188,9 +188,9 @@ def _stream_answer(session: "Session", question: Question) -> None:
         display.note(display.summary(stream.reply))
 
 
-def _arguments(question: Question) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in dataclasses.asdict(question).items()
-        if name not in ("text", "tells_tokens", "logit_bias")
-    }
+def _given(
+    max_tokens: int, temperature: float | None, top_p: float | None, seed: int | None, stop: list[str] | None
+) -> dict[str, Any]:
+    """What is left out may get the model's own default."""
+    named = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    return {name: value for name, value in named.items() if value is not None} | {"stop": tuple(stop or ())}

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.3
 
 
-@options.with_flags("address", "model", "dtype", "data_dir", "budget", "policy", "codec")
+@options.with_flags("address", *options.MODEL_FLAGS, "data_dir", "budget", "policy", "codec")
 def submit(
     file: Annotated[
         Path, typer.Argument(metavar="JOBS.jsonl", help="One job per line, or a JSON array; - is standard input.")

@@ -15,9 +15,12 @@ Files = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="Files o
 Codec = Annotated[str | None, Option("--codec", metavar="NAME", help="How blocks are stored: raw, int8 or int4.")]
 Model = Annotated[str | None, Option(metavar="ID_OR_DIR", help="A Hugging Face model id, or a folder.")]
 DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="float32, bfloat16 or float16.")]
+Revision = Annotated[str | None, Option("--revision", metavar="REF", help="The model's branch, tag or commit.")]
+Quantization = Annotated[str | None, Option(metavar="int8|int4", help="Quantize the weights as they are loaded.")]
+TensorParallelSize = Annotated[int | None, Option(min=1, metavar="N", help="How many GPUs share one engine.")]
 MaxTokens = Annotated[int, Option(metavar="N", help="The maximum length of a reply, in tokens.")]
-Temperature = Annotated[float, Option(help="The sampling temperature; 0 is greedy.")]
-TopP = Annotated[float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")]
+Temperature = Annotated[float | None, Option(help="The sampling temperature. [default: 0, which is greedy]")]
+TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
 _ENCODING_HELP = "The encoding of files that are not UTF-8 and have no byte-order mark. [default: a guess]"
@@ -25,6 +28,7 @@ Encoding = Annotated[str | None, Option(metavar="NAME", help=_ENCODING_HELP, cal
 Gitignore = Annotated[bool, Option(help="In folders, skip what .gitignore files list.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
+MODEL_FLAGS = ("model", "revision", "dtype", "quantization", "tensor_parallel_size", "model_sampling")
 _POLICY_HELP = "evoke (default), window, streaming, h2o, epicache or full."
 _FLAGS = {  # from "address" on, each has the name of its field in config.Settings
     "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
@@ -32,7 +36,11 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "system": Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")],
     "address": Annotated[str | None, Option(metavar="ray://HOST:PORT", help="Use this cluster, not a local service.")],
     "model": Model,
+    "revision": Revision,
     "dtype": DType,
+    "quantization": Quantization,
+    "tensor_parallel_size": TensorParallelSize,
+    "model_sampling": Annotated[bool | None, Option(help="Sample as the model's generation_config.json says.")],
     "data_dir": Annotated[Path | None, Option(metavar="DIR", help="Where each node stores sessions and blocks.")],
     "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
     "policy": Annotated[str | None, Option(metavar="NAME", help=_POLICY_HELP)],

@@ -38,6 +38,9 @@ def plan(
     budget: Annotated[int | None, Option(parser=_count, metavar="TOKENS", help="[default: 4096]")] = None,
     active: Annotated[int | None, Option(parser=_count, metavar="N", help="In use at once. [default: all]")] = None,
     dtype: options.DType = None,
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    revision: options.Revision = None,
     codec: options.Codec = None,
     replicas: Annotated[int, Option(min=1, help="Use 1 for a single machine.")] = 2,
     restore_ms: Annotated[int, Option(min=1, help="How long a turn may spend restoring KV.")] = 100,
@@ -54,18 +57,22 @@ def plan(
     from evoke_dist.model import hub
     from evoke_dist.model.architecture import read_architecture
     from evoke_dist.model.capacity import Workload, capacity
-    from evoke_dist.model.loading import choose_dtype
+    from evoke_dist.model.loading import check_plan, choose_dtype
 
     is_file = model.endswith(".json") and Path(model).is_file()
     built_in = None if Path(model).is_dir() else _BUILT_IN.get(model.lower())
-    shape = read_architecture(model, built_in or (hub.read_json(Path(model)) if is_file else hub.read_config(model)))
+    shape = read_architecture(
+        model, built_in or (hub.read_json(Path(model)) if is_file else hub.read_config(model, revision))
+    )
+    bits = check_plan(model, shape, quantization, ranks := tensor_parallel_size or 1)
     if (budget := budget or min(_DEFAULT_BUDGET_TOKENS, shape.window_tokens)) > shape.window_tokens:
         raise BudgetError(f"the budget of {budget} tokens exceeds the model's window of {shape.window_tokens}")
     precision = choose_dtype(dtype, shape, torch.device("cpu"))
     load = Workload(context, sessions, budget, active, codec, replicas, restore_ms / 1000, prefill_rate)
-    need, dtype = capacity(shape, precision, load), str(precision).removeprefix("torch.")
+    need, dtype = capacity(shape, precision, load, bits, ranks), str(precision).removeprefix("torch.")
     if as_json:
-        fields = {"model": model, "dtype": dtype, **dataclasses.asdict(load), **dataclasses.asdict(need)}
+        fields = {"model": model, "dtype": dtype, "quantization": quantization, "tensor_parallel_size": ranks}
+        fields |= dataclasses.asdict(load) | dataclasses.asdict(need)
         return print(json.dumps(fields))
     stored = f", or {need.stored_bytes_per_token:,} stored as {codec}" * (codec != "raw")
     print(escape(f"{model}, {dtype}: {need.kv_bytes_per_token:,} bytes of KV a token{stored}"))
@@ -73,7 +80,7 @@ def plan(
     copies = f"x {replicas} replicas"
     restore = f"for an engine to restore a whole budget, {_size(need.restore_bytes_per_turn)}, in {restore_ms} ms"
     rows = [
-        ("weights", _size(need.weights_bytes), "on each GPU"),
+        ("weights", _size(need.weights_bytes), f"on each of an engine's {ranks} GPUs" if ranks > 1 else "on each GPU"),
         ("hot", _size(need.hot_bytes), f"over all GPUs: {active:,} active x {_size(need.hot_bytes_per_session)}"),
         ("warm", _size(need.warm_bytes), f"of RAM, to keep the active off the disk: {active:,} sessions {copies}"),
         ("cold", _size(need.cold_bytes), f"{sessions:,} sessions {copies}; the files may take twice that"),

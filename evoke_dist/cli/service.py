@@ -18,7 +18,7 @@ _SECURITY = ("keys_file", "tls_cert", "tls_key")
 
 
 @options.with_flags(
-    *_SECURITY, "budget", "policy", "codec", "idle_seconds", "cors_origins", "model", "dtype", "data_dir", "address"
+    *_SECURITY, "budget", "policy", "codec", "idle_seconds", "cors_origins", *options.MODEL_FLAGS, "data_dir", "address"
 )
 def serve(
     host: Annotated[str, Option(help="The address to listen on. On a cluster, one of the head node's.")] = "127.0.0.1",
@@ -43,7 +43,7 @@ def serve(
                 served.check()
 
 
-@options.with_flags("model", "dtype", "data_dir", "replicas", *_SECURITY)
+@options.with_flags(*options.MODEL_FLAGS, "data_dir", "replicas", *_SECURITY)
 def deploy(
     address: Annotated[str, Option(metavar="ray://HOST:PORT", help="Or `auto`, on a node of the cluster.")] = "auto",
     grpc_address: Annotated[

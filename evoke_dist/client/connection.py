@@ -139,7 +139,10 @@ class Client:
         check_prompts(len(prompts) * n)
         options, calls = self._options("default", budget, None, None, None, is_new=True), list[Complete]()
         for text, ids in prompts:
-            question, raw = make_question(text, max_tokens, False, **sampling), RawPrompt(ids, echo)
+            question, raw = (
+                make_question(text, max_tokens, False, **self._service().sampling_defaults | sampling),
+                RawPrompt(ids, echo),
+            )
             if question.reply_start or question.sources or question.scope != "recall":
                 raise InputError("reply_start, sources and scope need a session, and a raw prompt has none")
             calls += [
@@ -170,7 +173,9 @@ class Client:
         """Uploads the documents and queues the job. Its session is erased when it ends, unless `session` names one."""
         id, added = uuid.uuid4().hex[:16], additions(documents)
         texts = [questions] if isinstance(questions, str) else questions
-        asked = tuple(make_question(text, max_tokens, remember, **sampling) for text in texts)
+        asked = tuple(
+            make_question(text, max_tokens, remember, **self._service().sampling_defaults | sampling) for text in texts
+        )
         if not asked and not (added and session):
             raise InputError("a job needs questions, or documents and a session to keep them in")
         if name is not None:
@@ -208,7 +213,7 @@ class Client:
 
         options = self._options("default", None, None, None, None, is_new=True)
         chooser = self._settings if "idle_seconds" in self._settings.model_fields_set else self._owner_settings
-        defaults = Defaults(options.budget, options.policy, options.codec)
+        defaults = Defaults(options.budget, options.policy, options.codec, self._service().sampling_defaults)
         return self._opened.enter_context(
             http_server(
                 self._service(),

@@ -111,7 +111,7 @@ class Session:
         With `n`, the reply's `others` has `n - 1` more replies, which the session does not remember.
         """
         check_count(n, "n", most=limits.CHOICES)
-        asked = make_question(question, max_tokens, remember, **sampling)
+        asked = make_question(question, max_tokens, remember, **self._service().sampling_defaults | sampling)
         variants = (dataclasses.replace(asked.variant(index), remember=False) for index in range(1, n))
         others = [self._call(calls.Ask(self._options, each)) for each in variants]
         return dataclasses.replace(self._call(calls.Ask(self._options, asked)), others=others or None)
@@ -126,7 +126,7 @@ class Session:
         **sampling: Any,
     ) -> "Stream":
         """Like `ask`, but gives the reply in pieces."""
-        asked = make_question(question, max_tokens, remember, **sampling)
+        asked = make_question(question, max_tokens, remember, **self._service().sampling_defaults | sampling)
         return Stream(self._service().stream(calls.Ask(self._options, asked)), progress)
 
     def info(self) -> SessionInfo:

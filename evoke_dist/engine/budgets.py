@@ -1,7 +1,7 @@
 """Checks a session's budget, or chooses the default one."""
 
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.errors import BudgetError, ContextLengthError
+from evoke_dist.errors import BudgetError, ContextLengthError, InputError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Policy, TokenPolicy
 
@@ -17,6 +17,8 @@ def tiering_limit(budget: int | None, policy: Policy, model: Model) -> int | Non
 
 def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Model) -> int:
     window_tokens, hot_tokens = model.decoder.shape.window_tokens, model.hot_tokens
+    if isinstance(policy, TokenPolicy) and model.decoder.rank.size > 1:
+        raise InputError("this policy moves KV between heads, so it needs a tensor_parallel_size of 1")
     if not policy.bounded:
         budget = min(window_tokens, hot_tokens)
     if budget is None:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ from evoke_dist.engine.ingest.sharing import Helper
 from evoke_dist.engine.kv.block_store import BlockStore
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.kv.manager import KVTiers
+from evoke_dist.engine.kv.sharded_pages import Follower, ShardedPages
 from evoke_dist.engine.kv.write_behind import WriteBehindStore
 from evoke_dist.engine.open_sessions import OpenSessions
 from evoke_dist.engine.scheduler.batching import StepLimits
@@ -71,6 +73,7 @@ from evoke_dist.telemetry.machine import return_free_memory
 T = TypeVar("T")
 
 _STEP_LIMITS = {"cpu": StepLimits(256, 96), "cuda": StepLimits(512, 512)}
+_READING_DAY = datetime(2024, 7, 26)  # some templates write the date into the text that documents are read after
 _QUEUE_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # a busy engine does not help
 _CLOSE_SECONDS = 20.0
@@ -92,6 +95,7 @@ class Engine:
         quotas_bytes: Mapping[str, int] | None = None,
         on_failure: Callable[[], None] = lambda: None,
         reranker: str | None = None,
+        followers: Sequence[Follower] = (),
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
 
@@ -102,13 +106,16 @@ class Engine:
         encoder = Embedder(fetch(embedder or DEFAULT_EMBEDDER), device)
         cross_encoder = Reranker(fetch(reranker), device) if reranker else None
         self.model, self._storage, self._quotas_bytes = model, storage, quotas_bytes or {}
-        self.pool, self.pages = PagePool(model.hot_tokens, counters), HotPages(model)
+        self.pool, self.pages = (
+            PagePool(model.hot_tokens, counters),
+            ShardedPages(model, followers) if followers else HotPages(model),
+        )
         self.store = WriteBehindStore(storage, prefetch_bytes)
-        self.executor, self._workers = Executor(model.decoder, self.pages, encoder, cross_encoder), Workers()
+        self.executor, self._workers = Executor(model.decoder, self.pages, encoder, cross_encoder, followers), Workers()
         self.scheduler = Scheduler(self.pool, _STEP_LIMITS[device.type], self.executor.execute, self._workers.submit)
         self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, _STEP_LIMITS[device.type].prefill_tokens)
         self.open_sessions = OpenSessions(self.pool)
-        self._reader = DocumentReader(model.template.preamble(None), encoder.fingerprint, helpers)
+        self._reader = DocumentReader(model.template.on(_READING_DAY).preamble(None), encoder.fingerprint, helpers)
         raw_bits = 8 * model.dtype.itemsize
         token_bytes = {codec: self.pages.token_bytes * (bits or raw_bits) // raw_bits for codec, bits in CODECS.items()}
         dialect, topics = f"{model.template.fingerprint} {encoder.fingerprint}", encoder(list(TOPICS), is_query=True)

@@ -69,7 +69,8 @@ async def _sync(session: SessionHandler, resent: ResentHistory, request: Request
         for at in () if is_moved else places:
             build = functools.partial(resent.build, session.factory(), at)
             message = await process_text(len(resent.messages[at].text), build)
-            prefilled += (await session.append(message, None, True, f"{request.id}/{at}")).prefilled_tokens
+            sent = resent.messages[: at + 1] if session.transcript.tokens < session.budget_tokens else ()
+            prefilled += (await session.append(message, None, True, f"{request.id}/{at}", sent=sent)).prefilled_tokens
     return prefilled
 
 

@@ -38,6 +38,7 @@ class EngineInspector:
             resident_bytes=psutil.Process().memory_info().rss,
             queued_requests=engine.scheduler.waiting,
             counters=engine.tiers.counters.counts() | counted,
+            sampling_defaults=dict(model.sampling_defaults),
         )
 
     def snapshots(self, identities: list[Identity]) -> dict[Identity, SessionSnapshot]:

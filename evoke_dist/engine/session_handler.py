@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import AsyncIterator, Sequence
 
+from evoke_dist.api.history import ChatMessage
 from evoke_dist.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
 from evoke_dist.api.results import Added, Attachment, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey, Tokens
@@ -14,6 +15,7 @@ from evoke_dist.documents.formats import visible_text
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.agent import agent_queries, choose_preamble
+from evoke_dist.engine.generate.exact import exact_prefix, make_exact
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.map_reduce import MapReduce
 from evoke_dist.engine.generate.prompt import PromptBuilder, too_long
@@ -153,14 +155,20 @@ class SessionHandler:
         return added
 
     async def append(
-        self, message: Message, old: Message | None, is_turn: bool, request_id: str, file: SourceFile | None = None
+        self,
+        message: Message,
+        old: Message | None,
+        is_turn: bool,
+        request_id: str,
+        file: SourceFile | None = None,
+        sent: Sequence[ChatMessage] = (),
     ) -> Added:
-        """Computes and logs a message, which replaces `old`. A turn is prefilled after the text before it."""
+        """Computes and logs a message, which replaces `old`. `sent` is any resent history that ends with it."""
         context_tokens = self.transcript.tokens + message.tokens - (old.tokens if old else 0)
         protected = self.transcript.protected(old) + ([message] if message.pinned else [])
         await self.durable.check_room(context_tokens)
-        async with self._reserved(request_id, protected, context_tokens) as (kv, compressor):
-            await self._prefill(kv, compressor, message, old, context_tokens, is_turn)
+        async with self._reserved(request_id, protected, context_tokens + BLOCK_TOKENS) as (kv, compressor):
+            await self._prefill(kv, compressor, message, old, context_tokens, is_turn, sent)
             await kv.store.flush(kv.saved)
             added = Added(message.tokens, kv.stats.prefilled_tokens, context_tokens)
             change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
@@ -255,6 +263,10 @@ class SessionHandler:
                 preamble,
             )
             prompt = builder.whole(question.max_tokens, is_resent=resent is not None)
+            if prompt and not sources and not question.reply_start:
+                sent = resent.messages if resent else ()
+                prompt_tokens += await make_exact(prompt, template, transcript, asked, sent, kv.budget_tokens)
+                options = dataclasses.replace(options, prompt_tokens=options.prompt_tokens and prompt_tokens)
             prompt = prompt or await self._partial_prompt(builder, question, options, kv, compressor)
             reply, change = await run_turn(self._model, kv, builder, prompt, question, options, request)
             if question.remember:
@@ -311,6 +323,7 @@ class SessionHandler:
         old: Message | None,
         context_tokens: int,
         is_turn: bool,
+        sent: Sequence[ChatMessage],
     ) -> None:
         """Computes a new message's KV in the way that its size and the policy call for."""
         transcript, progress = self.transcript, ReadProgress(message.name, message.tokens)
@@ -321,6 +334,10 @@ class SessionHandler:
 
         if context_tokens <= kv.budget_tokens:
             before = in_order(transcript, old)
+            if exact := await exact_prefix(self.template, transcript, message, old, sent, kv.budget_tokens):
+                with working_set(kv) as attended:
+                    await attended.extend(exact, on_prefill=on_prefill)
+                return
         elif not kv.policy.bounded:
             raise too_long(context_tokens, kv.budget_tokens)
         elif compressor:

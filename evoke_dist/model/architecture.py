@@ -1,47 +1,66 @@
-"""Reads a model's architecture from its config, and rejects models that the decoder cannot run exactly."""
+"""Reads a model's shape from its config, and decides whether the compact decoder or transformers' modules run it."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from evoke_dist.errors import ModelError
+from evoke_kernels.quantization import GROUP
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# Other RoPE types change their frequencies with the context length, so stored KV would not stay valid.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Shape:
+    """What the engine needs to know of any model."""
+
     layers: int
     hidden: int
-    intermediate: int
     heads: int
     kv_heads: int
     head_dim: int
     vocabulary: int
-    epsilon: float
     window_tokens: int
+    parameters: int  # in memory. A tied embedding counts twice: as a look-up table and as the output layer
+    stored_dtype: torch.dtype
+    stored_bits: int  # of a quantized checkpoint's weights, or else 0
+    config: Any = field(compare=False, repr=False)  # transformers' own
+
+    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
+        return self.layers * self.kv_heads * 2 * self.head_dim * dtype.itemsize
+
+    def weight_bytes(self, dtype: torch.dtype, bits: int = 0, ranks: int = 1) -> int:
+        """On rank 0. The look-up table is never quantized, and the output layer gets no fewer than 8 bits."""
+
+        def size(count: int, bits: int) -> int:
+            return count * (bits * GROUP + 16) // (8 * GROUP) if bits else count * dtype.itemsize
+
+        table = self.vocabulary * self.hidden
+        return (
+            size(table, 0)
+            + size(table, bits and 8)
+            + size(self.parameters - 2 * table, bits or self.stored_bits) // ranks
+        )
+
+
+@dataclass(frozen=True)
+class Architecture(Shape):
+    """A model that the compact decoder runs."""
+
+    intermediate: int
+    epsilon: float
     sliding_windows: tuple[int | None, ...]  # per layer; None means full attention
     normalises_heads: bool  # whether queries and keys get an RMSNorm per head (Qwen3)
     biased: tuple[str, ...]  # the projections that have a bias
     tied: bool  # whether the output layer shares the input embedding
-    stored_dtype: torch.dtype
     rope_scale: float
     rope_frequencies: Tensor = field(compare=False, repr=False)  # [head_dim / 2]
-
-    @property
-    def parameters(self) -> int:
-        """The parameter count in memory. A tied embedding counts twice: as a look-up table and as the output layer."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + 2 * self.vocabulary)
-
-    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
-        return self.layers * self.kv_heads * 2 * self.head_dim * dtype.itemsize
 
     def turns(self, positions: int) -> Tensor:
         """The RoPE table, [positions, head_dim]: each row holds a position's cosines, then its sines."""
@@ -49,59 +68,84 @@ class Architecture:
         return torch.cat((angles.cos(), angles.sin()), dim=-1) * self.rope_scale
 
 
-def read_architecture(model: str, settings: dict[str, Any]) -> Architecture:
-    def refuse(reason: str) -> ModelError:
-        return ModelError(f"cannot run model {model!r} exactly: {reason}")
+def cannot_run(model: str, reason: object) -> ModelError:
+    return ModelError(f"cannot run model {model!r} exactly: {' '.join(str(reason).split())}")
 
-    family = settings.get("model_type")
-    if family not in FAMILIES:
-        raise refuse(f"its architecture is {family!r}, and the supported ones are {', '.join(FAMILIES)}")
-    if settings.get("quantization_config"):
-        raise refuse("its weights are quantized; use the 16-bit checkpoint")
-    if "AutoModelForCausalLM" in (settings.get("auto_map") or {}):
-        raise refuse("it needs custom code (trust_remote_code), which EVOKE never runs")
-    if not all(name.endswith("ForCausalLM") for name in settings.get("architectures") or ()):
-        raise refuse(f"it is a {settings['architectures'][0]}, not a causal language model")
+
+def read_architecture(model: str, settings: dict[str, Any]) -> Shape:
+    """Raises ModelError if the config shows that the model cannot be run exactly."""
+    if not isinstance(family := settings.get("model_type"), str) or family not in CONFIG_MAPPING:
+        raise cannot_run(model, f"its architecture is {family!r}, which transformers does not have")
+    if settings.get("rope_interleaved"):
+        raise cannot_run(model, "its RoPE is interleaved, which transformers ignores in this architecture")
     try:
         config: Any = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers raises many exception types
-        raise refuse(f"its config is not valid ({' '.join(str(error).split())})") from None
-    rope = config.rope_parameters
-    if config.hidden_act != "silu":
-        raise refuse(f"its activation is {config.hidden_act!r}, not 'silu'")
-    if rope.get("rope_type") not in _ROPE_TYPES:
-        raise refuse(f"its RoPE type is {rope.get('rope_type')!r}, and the supported ones are {', '.join(_ROPE_TYPES)}")
-    if (rope.get("partial_rotary_factor") or 1) != 1 or settings.get("rope_interleaved"):
-        raise refuse("its RoPE is partial or interleaved")
+        raise cannot_run(model, f"its config is not valid ({error})") from None
+    if _is_compact(config, settings):
+        return _compact(config)
+    from evoke_dist.model.modules.config import module_shape  # imports most of transformers
 
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return module_shape(model, config, settings)
+
+
+def common_fields(config: Any) -> dict[str, Any]:
+    """The fields of `Shape` that every config has under the same names."""
+    text, heads = config.get_text_config(), config.get_text_config().num_attention_heads
+    return {
+        "layers": text.num_hidden_layers,
+        "hidden": text.hidden_size,
+        "heads": heads,
+        "kv_heads": getattr(text, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(text, "head_dim", None) or text.hidden_size // heads,
+        "vocabulary": text.vocab_size,
+        "window_tokens": text.max_position_embeddings,
+        "stored_dtype": config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
+        "config": config,
+    }
+
+
+def needs_own_code(settings: dict[str, Any]) -> bool:
+    """Some checkpoints still name a copy of the code that transformers has since taken in."""
+    own = str((settings.get("auto_map") or {}).get("AutoModelForCausalLM", "")).rpartition(".")[2]
+    return bool(own) and own != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model_type"])
+
+
+def _is_compact(config: Any, settings: dict[str, Any]) -> bool:
+    if config.model_type not in FAMILIES or settings.get("quantization_config") or needs_own_code(settings):
+        return False
+    rope, is_causal = config.rope_parameters, all(it.endswith("ForCausalLM") for it in config.architectures or ())
+    is_whole_rope = rope.get("rope_type") in _ROPE_TYPES and (rope.get("partial_rotary_factor") or 1) == 1
+    return is_causal and is_whole_rope and config.hidden_act == "silu"
+
+
+def _compact(config: Any) -> Architecture:
+    common, rope = common_fields(config), config.rope_parameters
+    head_dim = common["head_dim"]
     if rope["rope_type"] == "default":
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    layer_width = 2 * (common["heads"] + common["kv_heads"]) * head_dim + 3 * config.intermediate_size
     return Architecture(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
+        **common,
+        parameters=config.hidden_size * (config.num_hidden_layers * layer_width + 2 * config.vocab_size),
+        stored_bits=0,
         intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        vocabulary=config.vocab_size,
         epsilon=config.rms_norm_eps,
-        window_tokens=config.max_position_embeddings,
         sliding_windows=_sliding_windows(config),
-        normalises_heads=family == "qwen3",
+        normalises_heads=config.model_type == "qwen3",
         biased=_biased(config),
         tied=config.tie_word_embeddings,
-        stored_dtype=config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
         rope_scale=float(scale),
         rope_frequencies=frequencies.float(),
     )
 
 
 def _sliding_windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type.startswith("qwen"):
-        return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
+    """Ministral's checkpoints say that they are Mistral, and list their layers' types."""
+    if config.model_type != "llama" and (kinds := getattr(config, "layer_types", None)):
+        return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
     return (config.sliding_window if config.model_type == "mistral" else None,) * int(config.num_hidden_layers)
 
 

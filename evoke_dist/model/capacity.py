@@ -6,7 +6,7 @@ import torch
 
 from evoke_dist.api.requests import CODECS
 from evoke_dist.blocks.format import HEADER_BYTES
-from evoke_dist.model.architecture import Architecture
+from evoke_dist.model.architecture import Shape
 from evoke_kernels import packed_bytes
 
 _BLOCK_TOKENS = 48  # the mean block length in prose
@@ -31,7 +31,7 @@ class Capacity:
     kv_bytes_per_token: int
     stored_bytes_per_token: int
     session_bytes: int  # the KV of one whole context, without tiering
-    weights_bytes: int
+    weights_bytes: int  # on each GPU
     hot_bytes_per_session: int
     hot_bytes: int
     warm_bytes: int  # enough to restore the active sessions without reading the disk
@@ -43,7 +43,7 @@ class Capacity:
     write_bytes_per_second: int  # out of an engine that is prefilling a document
 
 
-def capacity(shape: Architecture, dtype: torch.dtype, load: Workload) -> Capacity:
+def capacity(shape: Shape, dtype: torch.dtype, load: Workload, bits: int = 0, ranks: int = 1) -> Capacity:
     token_bytes, hot_tokens = shape.kv_bytes_per_token(dtype), min(load.budget_tokens, load.context_tokens)
     block_bytes = packed_bytes(shape.layers * shape.kv_heads, _BLOCK_TOKENS, shape.head_dim, dtype, CODECS[load.codec])
     stored_bytes = token_bytes if load.codec == "raw" else -(-(block_bytes + HEADER_BYTES) // _BLOCK_TOKENS)
@@ -52,7 +52,7 @@ def capacity(shape: Architecture, dtype: torch.dtype, load: Workload) -> Capacit
         kv_bytes_per_token=token_bytes,
         stored_bytes_per_token=stored_bytes,
         session_bytes=load.context_tokens * token_bytes,
-        weights_bytes=shape.parameters * dtype.itemsize,
+        weights_bytes=shape.weight_bytes(dtype, bits, ranks),
         hot_bytes_per_session=hot_tokens * token_bytes,
         hot_bytes=load.active_sessions * hot_tokens * token_bytes,
         warm_bytes=active_tokens * stored_bytes * load.replicas,

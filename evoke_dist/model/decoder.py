@@ -1,12 +1,18 @@
-"""The forward pass of Llama, Mistral, Qwen2 and Qwen3, over a paged KV cache whose keys are stored before RoPE."""
+"""The interface of a decoder, over a paged KV cache whose keys are stored before RoPE, and the compact decoder.
 
+The compact decoder is the fast path, for Llama, Mistral, Qwen2 and Qwen3. modules/ runs the other families.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from evoke_dist.model.architecture import Architecture
+from evoke_dist.blocks.keys import digest
+from evoke_dist.model.architecture import Architecture, Shape
+from evoke_dist.model.parallel import ONLY_RANK, Rank
 from evoke_dist.model.weights import Weights
 from evoke_kernels import Kernels, Layer, Linear, NativeKernels, NativeStack, PageTable, SlotView
 
@@ -32,36 +38,89 @@ class Step:
     logit_rows: Tensor | None  # the rows to compute logits for
 
 
-class Decoder:
-    def __init__(self, shape: Architecture, weights: Weights, kernels: Kernels, max_positions: int) -> None:
-        self.shape = shape
-        self.kernels = kernels
-        self.max_positions = max_positions
+class BaseDecoder(ABC):
+    """With tensor parallelism, every rank runs every step, and the pool has only that rank's KV heads."""
+
+    stack: NativeStack | None = None
+
+    def __init__(self, shape: Shape, kernels: Kernels, max_positions: int, rank: Rank) -> None:
+        self.shape, self.kernels, self.max_positions, self.rank = shape, kernels, max_positions, rank
+        self.kv_heads = len(rank.share(shape.kv_heads))
+        self.capturable = False  # whether a CUDA graph can capture its steps
+
+    @property
+    @abstractmethod
+    def identity(self) -> tuple[str, str]:
+        """What its KV depends on beside the weights: the settings of its layers, and those of RoPE."""
+
+    @abstractmethod
+    def forward(self, pool: Tensor, step: Step) -> Tensor | None:
+        """Writes the new tokens' KV into the pool. Returns logits [logit_rows, vocabulary], or None without any."""
+
+    def forward_stacked(
+        self, pool: Tensor, tokens: Tensor, positions: Tensor, views: Sequence[SlotView]
+    ) -> Tensor | None:
+        """Computes the same result as `forward` in one native call. Only a decoder with a `stack` has it."""
+        raise NotImplementedError
+
+    def attend(
+        self, pool: Tensor, step: Step, layer: int, queries: Tensor, turns: Tensor, window: int | None, cap: float = 0
+    ) -> Tensor:
+        """Rotates the queries [new, heads, head_dim], and gives each view's rows its own attention."""
+
+        def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
+            table, mass = view.tables[layer], view.mass[layer]
+            return self.kernels.attend(queries, positions, pool, table, turns, window, mass, view.peak, cap)
+
+        queries = self.kernels.rope(queries, step.positions, turns)
+        if len(step.views) == 1:
+            return attend(step.views[0], queries, step.positions)
+        return torch.cat([attend(view, queries[view.rows], step.positions[view.rows]) for view in step.views])
+
+
+class Decoder(BaseDecoder):
+    shape: Architecture
+
+    def __init__(
+        self,
+        shape: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        max_positions: int,
+        bits: int = 0,
+        rank: Rank = ONLY_RANK,
+    ) -> None:
+        super().__init__(shape, kernels, max_positions, rank)
+        self.capturable, self._bits = kernels.capturable and rank.size == 1, bits
         self._cos_sin = shape.turns(max_positions).to(kernels.device)
         self._layers = [self._load_layer(weights, index) for index in range(shape.layers)]
         self._final_norm = self._norm(weights, "model.norm", shape.hidden)
         embedding = weights.read("model.embed_tokens.weight", shape.vocabulary, shape.hidden)
         tied = shape.tied and "lm_head.weight" not in weights
-        self._head = kernels.linear(embedding if tied else weights.read("lm_head.weight", *embedding.shape), None)
+        head = embedding if tied else weights.read("lm_head.weight", *embedding.shape)
+        self._head = kernels.linear(head[:1] if rank.index else head, None, bits and 8)  # only rank 0 samples
         self._embedding = embedding.to(kernels.device, kernels.weight_dtype(embedding.dtype))
-        self.stack = None
-        if isinstance(kernels, NativeKernels):
+        if isinstance(kernels, NativeKernels) and rank.size == 1:
             self.stack = NativeStack(kernels, self._layers, (shape.heads, shape.kv_heads), self._cos_sin, shape.epsilon)
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        shape = self.shape
+        rope = f"{digest(shape.rope_frequencies.numpy().tobytes()).hex()} {shape.rope_scale!r}"
+        return f"{shape.heads} {shape.epsilon!r} {shape.sliding_windows}", rope
 
     @torch.inference_mode()
     def forward_stacked(
         self, pool: Tensor, tokens: Tensor, positions: Tensor, views: Sequence[SlotView]
     ) -> Tensor | None:
-        """Computes the same result as `forward`, but runs all layers in one native call."""
         assert self.stack
         x = self.stack(self._embedding[tokens].float(), positions, pool, views)
         return self._head(self.kernels.rms_norm(x, self._final_norm, self.shape.epsilon)) if len(x) else None
 
     @torch.inference_mode()
     def forward(self, pool: Tensor, step: Step) -> Tensor | None:
-        """Writes the new tokens' KV into the pool. Returns logits [logit_rows, vocabulary], or None without any."""
-        kernels, shape, turns = self.kernels, self.shape, self._cos_sin
-        split = (shape.heads, shape.kv_heads, shape.kv_heads)
+        kernels, shape = self.kernels, self.shape
+        split = (self.kv_heads * shape.heads // shape.kv_heads, self.kv_heads, self.kv_heads)
         x = self._embedding[step.tokens].to(kernels.activation_dtype)  # [new, hidden]
         for index, layer in enumerate(self._layers):
             projected = layer.qkv(kernels.rms_norm(x, layer.attention_norm, shape.epsilon))
@@ -73,35 +132,37 @@ class Decoder:
             last = index == shape.layers - 1
             if last and step.logit_rows is None and all(view.mass[index] is None for view in step.views):
                 return None
-            attended = self._attend(pool, step, index, kernels.rope(queries, step.positions, turns))
+            attended = self.attend(pool, step, index, queries, self._cos_sin, layer.window)
             if last:  # after the last layer, only the rows that need logits matter
                 if step.logit_rows is None:
                     return None
                 x, attended = x[step.logit_rows], attended[step.logit_rows]
-            x = layer.output(attended, x)
-            x = layer.down(kernels.swiglu(layer.gate_up(kernels.rms_norm(x, layer.mlp_norm, shape.epsilon))), x)
+            x = self._summed(layer.output, attended, x)
+            gated = kernels.swiglu(layer.gate_up(kernels.rms_norm(x, layer.mlp_norm, shape.epsilon)))
+            x = self._summed(layer.down, gated, x)
         return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))
 
-    def _attend(self, pool: Tensor, step: Step, layer: int, queries: Tensor) -> Tensor:
-        def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
-            table, mass, window = view.tables[layer], view.mass[layer], self._layers[layer].window
-            return self.kernels.attend(queries, positions, pool, table, self._cos_sin, window, mass, view.peak)
-
-        if len(step.views) == 1:
-            return attend(step.views[0], queries, step.positions)
-        return torch.cat([attend(view, queries[view.rows], step.positions[view.rows]) for view in step.views])
+    def _summed(self, linear: Linear, inputs: Tensor, residual: Tensor) -> Tensor:
+        """Each rank has some of the inputs."""
+        return self.rank.all_reduce(linear(inputs, None if self.rank.index else residual))
 
     def _load_layer(self, weights: Weights, index: int) -> Layer:
         shape, prefix = self.shape, f"model.layers.{index}"
         query_width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        queries, kv = (self.rank.columns(width, width // shape.kv_heads) for width in (query_width, kv_width))
+        inner = self.rank.columns(shape.intermediate)
+        own = {"q": queries, "k": kv, "v": kv, "o": queries, "gate": inner, "up": inner, "down": inner}
 
         def fused(module: str, inputs: int, **outputs: int) -> Linear:
-            names = {f"{prefix}.{module}.{name}_proj": width for name, width in outputs.items()}
-            weight = torch.cat([weights.read(f"{name}.weight", width, inputs) for name, width in names.items()])
-            if next(iter(outputs)) not in shape.biased:
-                return self.kernels.linear(weight, None)
-            bias = torch.cat([weights.read(f"{name}.bias", width) for name, width in names.items()])
-            return self.kernels.linear(weight, bias)
+            """A rank has some inputs of `o` and `down`, and some outputs of the others."""
+            is_summed, matrices, biases = bool(outputs.keys() & {"o", "down"}), [], []
+            for name, width in outputs.items():
+                weight = weights.read(f"{prefix}.{module}.{name}_proj.weight", width, inputs)
+                matrices.append(weight[:, own[name]] if is_summed else weight[own[name]])
+                if name in shape.biased:
+                    bias = weights.read(f"{prefix}.{module}.{name}_proj.bias", width)
+                    biases.append(bias * (not self.rank.index) if is_summed else bias[own[name]])
+            return self.kernels.linear(torch.cat(matrices), torch.cat(biases) if biases else None, self._bits)
 
         def head_norm(name: str) -> Tensor:
             return self._norm(weights, f"{prefix}.self_attn.{name}_norm", shape.head_dim)

@@ -16,29 +16,41 @@ _SUBFOLDERS = "[!1]*/*"  # all but an embedder's 1_Pooling
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def read_config(model: str) -> dict[str, Any]:
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Returns the model's config.json, and downloads nothing else."""
-    folder = _local_folder(model)
+    folder = _local_folder(model, revision)
     if folder is None:
-        with _download_errors(model):
-            folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
+        with _download_errors(model, revision):
+            folder = Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision)).parent
     return read_json(folder / "config.json")
 
 
-def fetch(model: str, on_download: Callable[[], None] = lambda: None) -> Path:
+def fetch(model: str, on_download: Callable[[], None] = lambda: None, revision: str | None = None) -> Path:
     """Returns a folder with the model's config, tokenizer and weights, and downloads them if needed."""
-    folder = _local_folder(model)
+    folder = _local_folder(model, revision)
     if folder is None or (_missing_file(folder) and not Path(model).expanduser().is_dir()):
         on_download()
-        with _download_errors(model):
+        with _download_errors(model, revision):
             # The config may have been checked already, so the other files come from its commit.
-            folder = folder or Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
+            folder = folder or Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision)).parent
             huggingface_hub.snapshot_download(
                 model, revision=folder.name, allow_patterns=_FILES, ignore_patterns=_SUBFOLDERS
             )
     if missing := _missing_file(folder):
         raise ModelError(f"model {model!r} has no {missing}")
     return folder
+
+
+def kv_bytes_estimate(config: dict[str, Any]) -> int:
+    """One token's 16-bit KV, or 0 if the config does not say. It is for processes that do not load transformers."""
+    text = config.get("text_config") or config
+    try:
+        head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+        return int(
+            4 * text["num_hidden_layers"] * (text.get("num_key_value_heads") or text["num_attention_heads"]) * head_dim
+        )
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+        return 0
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -50,7 +62,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_with_floats)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if not isinstance(content, dict):
@@ -58,12 +70,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _local_folder(model: str) -> Path | None:
+def _with_floats(fields: dict[str, Any]) -> Any:
+    """transformers writes an infinity as an object."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
+def _local_folder(model: str, revision: str | None) -> Path | None:
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if revision:
+            raise ModelError(f"model {model!r} is a folder, and has no revision {revision!r}: leave that out")
         return folder
     try:
-        config = huggingface_hub.try_to_load_from_cache(model, "config.json")
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
     except HFValidationError:
         return None
     return Path(config).parent if isinstance(config, str) else None
@@ -77,7 +96,7 @@ def _missing_file(folder: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def _download_errors(model: str) -> Iterator[None]:
+def _download_errors(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except GatedRepoError:
@@ -87,4 +106,6 @@ def _download_errors(model: str) -> Iterator[None]:
     except Exception as error:  # the hub client does not wrap the errors of its HTTP library
         reason = getattr(error, "strerror", None) or type(error).__name__
         reason = f"it is not a folder, not cached, and could not be downloaded ({reason})"
-        raise ModelError(f"unknown model {model!r}: {reason}") from None
+        raise ModelError(
+            f"unknown model {model!r}{f' at revision {revision!r}' if revision else ''}: {reason}"
+        ) from None

@@ -1,7 +1,7 @@
 """Loads a model. It first checks, from the config alone, that the model is supported and fits in memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoTokenizer
 
+from evoke_dist.api.requests import QUANTIZATIONS
 from evoke_dist.api.results import Progress
-from evoke_dist.blocks.keys import KeySpace, digest
+from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model import hub
-from evoke_dist.model.architecture import Architecture, read_architecture
-from evoke_dist.model.decoder import Decoder
+from evoke_dist.model.architecture import Architecture, Shape, read_architecture
+from evoke_dist.model.decoder import BaseDecoder, Decoder
+from evoke_dist.model.parallel import ONLY_RANK, Rank
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.weights import Weights
 from evoke_dist.telemetry import machine
@@ -29,17 +31,19 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MIN_HOT_TOKENS = 256
 _CPU_WINDOWS = 4  # full context windows; a CPU decodes too slowly to keep more busy
 _CPU_HOT_BYTES = 4 << 30
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    decoder: Decoder
+    decoder: BaseDecoder
     template: ChatTemplate
     dtype: torch.dtype
     end_tokens: frozenset[int]
     fingerprint: str
     hot_tokens: int  # the hot tier's capacity
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # from its generation_config.json
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
@@ -49,10 +53,10 @@ class Model:
         return GrammarCompiler(self.template.tokenizer, self.decoder.shape.vocabulary, self.end_tokens)
 
     def key_space(self, tenant: str, codec: str) -> KeySpace:
-        shape = self.decoder.shape
+        shape, (layers, rope) = self.decoder.shape, self.decoder.identity
         return KeySpace(
-            weights=f"{self.fingerprint} {shape.heads} {shape.epsilon!r} {shape.sliding_windows}",
-            rope=f"{digest(shape.rope_frequencies.numpy().tobytes()).hex()} {shape.rope_scale!r}",
+            weights=f"{self.fingerprint} {layers}",
+            rope=rope,
             dtype=str(self.dtype),
             layout=f"unrotated [{shape.layers}][{shape.kv_heads}][tokens][2][{shape.head_dim}]",
             codec=codec,
@@ -66,26 +70,53 @@ def load_model(
     device: str | None = None,
     hot_bytes: int | None = None,
     report: Callable[[Progress], None] = lambda _: None,
+    *,
+    revision: str | None = None,
+    quantization: str | None = None,
+    rank: Rank = ONLY_RANK,
+    hot_tokens: int | None = None,
 ) -> Model:
-    torch_device = _device(device)
+    """`hot_bytes` is for one rank. The other ranks are given rank 0's `hot_tokens`."""
+    torch_device = choose_device(device)
     name = name or DEFAULT_MODELS[torch_device.type]
-    shape = read_architecture(name, hub.read_config(name))
-    precision = choose_dtype(dtype, shape, torch_device)
+    shape = read_architecture(name, hub.read_config(name, revision))
+    precision, bits = choose_dtype(dtype, shape, torch_device), check_plan(name, shape, quantization, rank.size)
     kernels = best_kernels(torch_device, precision)
-    weight_bytes = shape.parameters * kernels.weight_dtype(shape.stored_dtype).itemsize
-    hot_tokens = _hot_tokens(name, shape, torch_device, weight_bytes, shape.kv_bytes_per_token(precision), hot_bytes)
+    weight_bytes = shape.weight_bytes(kernels.weight_dtype(shape.stored_dtype), bits, rank.size)
+    token_bytes = shape.kv_bytes_per_token(precision) * len(rank.share(shape.kv_heads)) // shape.kv_heads
+    sharing = rank.size if torch_device.type == "cpu" else 1
+    hot_tokens = hot_tokens or _hot_tokens(name, shape, torch_device, weight_bytes, token_bytes, hot_bytes, sharing)
 
-    folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")))
+    folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")), revision)
     report(Progress(f"Loading {name}"))
     tokenizer = load_tokenizer(name, folder)
     if len(tokenizer) > shape.vocabulary:
         raise ModelError(f"model {name!r} has {shape.vocabulary} embeddings for a tokenizer of {len(tokenizer)} tokens")
-    template = ChatTemplate(name, tokenizer)
-    weights = Weights(folder)
-    decoder = Decoder(shape, weights, kernels, min(shape.window_tokens, hot_tokens))
-    candidates = (tokenizer.eos_token_id, *template.end_tokens, *_configured_eos_ids(folder))
-    ends = frozenset(id for id in candidates if id is not None)
-    return Model(name, decoder, template, precision, ends, weights.fingerprint(), hot_tokens)
+    template, weights, positions = ChatTemplate(name, tokenizer), Weights(folder), min(shape.window_tokens, hot_tokens)
+    rank.join(hot_tokens)
+    if isinstance(shape, Architecture):
+        decoder: BaseDecoder = Decoder(shape, weights, kernels, positions, bits, rank)
+    else:
+        from evoke_dist.model.modules.decoder import ModuleDecoder  # imports most of transformers
+
+        weights.hash_all()
+        decoder = ModuleDecoder(name, folder, shape, kernels, precision, positions, bits, rank)
+    generation = _generation_config(folder)
+    candidates = (tokenizer.eos_token_id, *template.end_tokens, *_as_list(generation.get("eos_token_id")))
+    ends, fingerprint = frozenset(id for id in candidates if id is not None), weights.fingerprint()
+    fingerprint += f" {quantization}" if bits else ""
+    return Model(name, decoder, template, precision, ends, fingerprint, hot_tokens, _sampling_defaults(generation))
+
+
+def check_plan(name: str, shape: Shape, quantization: str | None, ranks: int) -> int:
+    """Raises if the model cannot run in this way. Returns the bits that its weights are quantized to, or 0."""
+    if quantization is not None and quantization not in QUANTIZATIONS:
+        raise InputError(f"unknown quantization {quantization!r}: choose from {', '.join(QUANTIZATIONS)}")
+    if shape.stored_bits and (quantization or ranks > 1):
+        raise ModelError(f"model {name!r} is quantized already, so it takes no quantization or tensor_parallel_size")
+    if ranks > shape.kv_heads:
+        raise ModelError(f"tensor_parallel_size is {ranks}, but model {name!r} has only {shape.kv_heads} KV heads")
+    return QUANTIZATIONS[quantization] if quantization else 0
 
 
 def load_tokenizer(name: str, folder: Path) -> Any:
@@ -95,7 +126,7 @@ def load_tokenizer(name: str, folder: Path) -> Any:
         raise ModelError(f"cannot load the tokenizer of {name!r}: {' '.join(str(error).split())}") from None
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     if name not in (None, "cpu", "cuda"):
         raise InputError(f"unknown device {name!r}: choose from cpu, cuda")
     if name == "cuda" and not torch.cuda.is_available():
@@ -103,7 +134,7 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def choose_dtype(name: str | None, shape: Architecture, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str | None, shape: Shape, device: torch.device) -> torch.dtype:
     if name is None:
         if device.type == "cuda" and shape.stored_dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
             return torch.float16
@@ -115,9 +146,16 @@ def choose_dtype(name: str | None, shape: Architecture, device: torch.device) ->
 
 
 def _hot_tokens(
-    name: str, shape: Architecture, device: torch.device, weight_bytes: int, token_bytes: int, hot_bytes: int | None
+    name: str,
+    shape: Shape,
+    device: torch.device,
+    weight_bytes: int,
+    token_bytes: int,
+    hot_bytes: int | None,
+    sharing: int,
 ) -> int:
-    free_bytes = torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.available_bytes()
+    """`sharing` is the number of ranks that use the same memory."""
+    free_bytes = (torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.available_bytes()) // sharing
     min_bytes = _MIN_HOT_TOKENS * token_bytes
     if hot_bytes is not None and hot_bytes < min_bytes:
         given, needed = format_bytes(hot_bytes), format_bytes(min_bytes)
@@ -125,7 +163,8 @@ def _hot_tokens(
     if weight_bytes + (hot_bytes or min_bytes) > free_bytes:
         raise ModelError(
             f"model {name!r} does not fit in {device.type} memory: it needs {format_bytes(weight_bytes)} for weights "
-            f"and {format_bytes(hot_bytes or min_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free"
+            f"and {format_bytes(hot_bytes or min_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free. "
+            "Try quantization, or a larger tensor_parallel_size on GPUs"
         )
     if hot_bytes is None:  # use half; activations and, on a CPU, the warm tier need the rest
         hot_bytes = (free_bytes - weight_bytes) // 2
@@ -134,7 +173,18 @@ def _hot_tokens(
     return max(hot_bytes, min_bytes) // token_bytes
 
 
-def _configured_eos_ids(folder: Path) -> list[int | None]:
-    paths = [path for path in (folder / "generation_config.json", folder / "config.json") if path.exists()]
-    ends = hub.read_json(paths[0]).get("eos_token_id")
-    return ends if isinstance(ends, list) else [ends]
+def _generation_config(folder: Path) -> dict[str, Any]:
+    return hub.read_json(
+        next(path for path in (folder / "generation_config.json", folder / "config.json") if path.exists())
+    )
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    """As in transformers, only the penalty applies without `do_sample`."""
+    names = ("repetition_penalty", *(_SAMPLING if generation.get("do_sample") else ()))
+    found = {name: generation[name] for name in names if generation.get(name) is not None}
+    return {"temperature": 1.0} | found if generation.get("do_sample") else found
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,6 +1,6 @@
 """Splits a reply into reasoning, content and tool calls, as a whole or while it is generated.
 
-It reads calls in Qwen's, Llama 3's and Mistral's formats. A reply's text has no special tokens.
+It reads calls in Qwen's, Llama 3's and Mistral's formats. A reply's text has no special tokens but MARKS.
 """
 
 import json
@@ -12,6 +12,7 @@ import regex
 
 THINK, THINK_END = "<think>", "</think>"
 CALL_TAG = "<tool_call>"
+MARKS = frozenset({THINK, THINK_END, CALL_TAG, "</tool_call>"})
 
 _SEPARATORS = r"(?:\s|;|</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)*"
 _NAMED = r"(?P<name>[\w.-]+)(?:\[ARGS\])?(?=\{)"  # Mistral's newer format

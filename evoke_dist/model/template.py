@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
@@ -20,7 +21,7 @@ from tokenizers import Tokenizer
 from evoke_dist.blocks.keys import Tokens, digest
 from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.detokenizer import Detokenizer
-from evoke_dist.model.replies import THINK, THINK_END
+from evoke_dist.model.replies import MARKS, THINK, THINK_END
 from evoke_dist.model.tokenizing import tokenize
 
 _FALLBACK_TEMPLATE = (
@@ -29,6 +30,7 @@ _FALLBACK_TEMPLATE = (
 )
 _FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
 _MAX_VARIANTS = 32
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MASK = "\ue000"  # a private-use character; it replaces the first character of a special token in user text
 
 
@@ -48,8 +50,10 @@ class ChatTemplate:
 
     def __init__(self, model: str, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._source = None if tokenizer.chat_template else _FALLBACK_TEMPLATE
+        self._source = str(tokenizer.get_chat_template()) if tokenizer.chat_template else _FALLBACK_TEMPLATE
         self._options: dict[str, Any] = {}
+        self._trailer = ""
+        self.undated = self  # what `on` was called on
         self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
         self._literal.encode_special_tokens = True
         added = self._markup.get_added_tokens_decoder()
@@ -65,15 +69,22 @@ class ChatTemplate:
         vocabulary = sorted(self._markup.get_vocab().items())
         self.fingerprint = digest(repr((vocabulary, self.openers, self.closers)).encode()).hex()
 
+        self.reply_tokenizer = self._with_visible_marks()
         self._variant = functools.lru_cache(_MAX_VARIANTS)(self._new_variant)
 
     def with_options(self, options: str | None) -> "ChatTemplate":
         """The template with these variables set, such as `enable_thinking`. `options` is a JSON object."""
         return self._variant(options) if options else self
 
+    def on(self, day: datetime) -> "ChatTemplate":
+        """The template as it renders on that day."""
+        dated = copy.copy(self)
+        dated._source = _DATE_CALL.sub(lambda call: json.dumps(day.strftime(call[2])), self._source)
+        return dated
+
     def _new_variant(self, options: str) -> "ChatTemplate":
         variant = copy.copy(self)
-        variant._options = self.masked_json(options)
+        variant._options, variant.undated = self.masked_json(options), variant
         reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         if taken := reserved & variant._options.keys():
             raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}")
@@ -101,6 +112,9 @@ class ChatTemplate:
         return self._encode_after(self.closers["user"], self._last_opener + self.masked(reply_start))
 
     def _find_framing(self) -> None:
+        self._trailer, end = "", str(self._tokenizer.eos_token)
+        if self._render(user=[_FIRST]).endswith(end) and end not in self._render(user=[_FIRST], prompt=True):
+            self._trailer = end  # Phi-3 ends a conversation with it, not a message
         single = self._render(user=[_FIRST])
         start, close_user = single.split(_FIRST)
         answered = self._render(user=[_FIRST], assistant=[_REPLY])
@@ -111,8 +125,7 @@ class ChatTemplate:
         open_user = _between(self._after_reply, close_assistant, _SECOND + close_user)
         self.openers = {"user": open_user, "assistant": _between(self._before_reply, single, "")}
         self.closers = {"user": close_user, "assistant": close_assistant}
-        self._start = start
-        self._preamble = _between(start, "", open_user)
+        _between(start, "", open_user)  # the first message must begin as the others do
         self._generation_prompt = _between(self._render(user=[_FIRST], prompt=True), single, "")
 
     def _find_markup(self) -> None:
@@ -163,9 +176,20 @@ class ChatTemplate:
     def is_special(self, token: int) -> bool:
         return token in self._special
 
+    def is_rendering_of(self, text: str, tokens: Tokens) -> bool:
+        """Whether the tokens spell the output of `render`. This is much quicker than tokenizing it."""
+        return bool(self._markup.decode(tokens.tolist(), skip_special_tokens=False) == self._unmasked(text))
+
     def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": prompt}
-        return str(self._tokenizer.apply_chat_template(messages, tools, **options, **self._options))
+        is_named = tools and isinstance(self._tokenizer.chat_template, dict)  # it may have a template for tools
+        options = {
+            "chat_template": None if is_named else self._source,
+            "tokenize": False,
+            "add_generation_prompt": prompt,
+        }
+        return str(self._tokenizer.apply_chat_template(messages, tools, **options, **self._options)).removesuffix(
+            self._trailer
+        )
 
     def preamble(self, system: str | None) -> Tokens:
         """The tokens before the first message: the BOS token and the system prompt (by default, the template's)."""
@@ -173,8 +197,9 @@ class ChatTemplate:
 
     def preamble_text(self, system: str | None) -> str:
         """If the template has no place for a system prompt, the prompt becomes a user message."""
+        default = self._render(user=[_FIRST]).partition(_FIRST)[0].removesuffix(self.openers["user"])  # it may be dated
         if system is None:
-            return self._preamble
+            return default
         try:
             probe = self._render(system=self.masked(system), user=[_FIRST, _SECOND], assistant=[_REPLY])
             start = probe.rsplit(_FIRST, 1)[0]
@@ -182,9 +207,7 @@ class ChatTemplate:
             start = ""
         if self.masked(system).strip() in start and start.endswith(self.openers["user"]):
             return start.removesuffix(self.openers["user"])
-        return (
-            self._preamble + self.openers["user"] + self.as_written("user", self.masked(system)) + self.closers["user"]
-        )
+        return default + self.openers["user"] + self.as_written("user", self.masked(system)) + self.closers["user"]
 
     def frame(self, role: str, text: str) -> TokenizedMessage:
         """Tokenizes one message. It gets the same tokens as it would inside a whole conversation."""
@@ -210,13 +233,24 @@ class ChatTemplate:
         return tokenize(self._literal, text)[0]
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._markup.decode(tokens, skip_special_tokens=True))
+        """The text that a reply of these tokens has."""
+        return str(self.reply_tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _with_visible_marks(self) -> Tokenizer:
+        """A tokenizer whose decoding skips special tokens, except those that mark tool calls and reasoning."""
+        if not MARKS.intersection(self._special.values()):
+            return self._markup
+        described = json.loads(self._markup.to_str())
+        for token in described["added_tokens"]:
+            token["special"] &= token["content"] not in MARKS
+        return Tokenizer.from_str(json.dumps(described))
 
     def as_written(self, role: str, text: str) -> str:
         """The text as the template renders it. Templates may trim a message, or drop an old reply's reasoning."""
         try:
             if role == "user":
-                return _between(self._render(user=[text]), self._start, self.closers["user"])
+                before, after = self._render(user=[_FIRST]).split(_FIRST)
+                return _between(self._render(user=[text]), before, after)
             rendered = self._render(user=[_FIRST, _SECOND], assistant=[text])
             return _between(rendered, self._before_reply, self._after_reply)
         except ValueError:

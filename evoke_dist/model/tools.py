@@ -5,6 +5,7 @@ The model's own chat template writes them if it can. Otherwise a prompt stands i
 
 import contextlib
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from evoke_dist.api.history import ChatMessage, ToolCall
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.errors import InputError
-from evoke_dist.model.replies import THINK_END, parse_reply
+from evoke_dist.model.replies import CALL_TAG, THINK_END, parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 
 _STAND_IN_PROMPT = """\
@@ -89,14 +90,40 @@ def preamble_text(template: ChatTemplate, system: str | None, tools: str | None)
     if call_format(template).is_native:
         with _template_errors():
             return _native_preamble(template, system, tools)
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in json.loads(tools))
-    return template.preamble_text("\n\n".join(filter(None, (system, _STAND_IN_PROMPT.format(listed)))))
+    return template.preamble_text(_with_stand_in_prompt(system, tools))
 
 
 def exchange(template: ChatTemplate, call: ChatMessage, results: Sequence[ChatMessage]) -> list[TokenizedMessage]:
     """Tokenizes an assistant's tool calls together with their results, because the framing of each depends on all."""
     with _template_errors():
         return _exchange(template, call, results, call_format(template).is_native)
+
+
+def conversation_text(
+    template: ChatTemplate, system: str | None, tools: str | None, sent: Sequence[ChatMessage]
+) -> str | None:
+    """A whole conversation as the template renders it, with the generation prompt. None if the template refuses it."""
+    is_native = (bool(tools) or any(each.calls for each in sent)) and call_format(template.undated).is_native
+    system = system if is_native else _with_stand_in_prompt(system, tools)
+    messages = [{"role": "system", "content": template.masked(system)}] if system else []
+    for at, each in enumerate(sent):
+        if each.calls:
+            results = list(
+                itertools.takewhile(lambda later: later.role == "tool", itertools.islice(sent, at + 1, None))
+            )
+            contents = [template.masked(result.text) for result in results]
+            messages += (_native_messages if is_native else _stand_in_messages)(template, each, results, contents)
+        elif each.role != "tool":
+            messages.append({"role": each.role, "content": template.masked(each.text)})
+    try:
+        return template.render(messages, template.masked_json(tools) if tools and is_native else None, prompt=True)
+    except Exception:  # for example, it wants the roles to alternate
+        return None
+
+
+def _with_stand_in_prompt(system: str | None, tools: str | None) -> str | None:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in json.loads(tools or "[]"))
+    return "\n\n".join(filter(None, (system, _STAND_IN_PROMPT.format(listed)))) if tools else system
 
 
 def _native_preamble(template: ChatTemplate, system: str | None, tools: str) -> str:
@@ -134,7 +161,8 @@ def _exchange(
 def _native_messages(
     template: ChatTemplate, call: ChatMessage, results: Sequence[ChatMessage], contents: Sequence[str]
 ) -> list[dict[str, Any]]:
-    ids = {each.id: f"call{number:05}" for number, each in enumerate(call.calls)}  # Mistral requires 9 characters
+    # Mistral's template writes the ids, and requires 9 characters.
+    ids = {it.id: it.id if len(it.id) == 9 and it.id.isalnum() else f"call{at:05}" for at, it in enumerate(call.calls)}
     functions = [
         {"name": template.masked(it.name), "arguments": template.masked_json(it.arguments)} for it in call.calls
     ]
@@ -146,7 +174,18 @@ def _native_messages(
         {"role": "tool", "tool_call_id": ids[result.call_id or ""], "content": content}
         for result, content in zip(results, contents, strict=False)
     ]
-    return [{"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}, *answers]
+    reply = {"role": "assistant", "content": template.masked(call.text), "tool_calls": calls}
+    if _leaves_calls_to_content(template.undated):
+        reply = _stand_in_messages(template, call, (), ())[0]
+    return [reply, *answers]
+
+
+@functools.lru_cache(64)
+def _leaves_calls_to_content(template: ChatTemplate) -> bool:
+    """SmolLM3's template tells the model to write calls between tags, but does not write those of a history."""
+    call = {"id": "call00000", "type": "function", "function": {"name": _NAME, "arguments": {}}}
+    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return _NAME not in template.render([_USER, reply]) and CALL_TAG in template.render([_USER], [probe_tool(_RESULT)])
 
 
 def _stand_in_messages(

@@ -34,8 +34,20 @@ class Weights:
         if tensor.shape != shape or not tensor.is_floating_point():
             found = f"{tensor.dtype} {tuple(tensor.shape)}"
             raise ModelError(f"tensor {name} in {self._folder} is {found}, but the config needs floats of {shape}")
-        self._digests[f"{name} {tensor.dtype}"] = xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
+        self._hash(name, tensor)
         return tensor
+
+    def hash_all(self) -> None:
+        """For weights that transformers reads."""
+        for path in dict.fromkeys(self._files.values()):
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    self._hash(name, file.get_tensor(name))
+
+    def _hash(self, name: str, tensor: Tensor) -> None:
+        self._digests[f"{name} {tensor.dtype}"] = xxhash.xxh3_128_digest(
+            tensor.flatten().view(torch.uint8).numpy().data
+        )
 
     def fingerprint(self) -> str:
         """A hash of every tensor read so far. It does not depend on how the checkpoint is sharded."""

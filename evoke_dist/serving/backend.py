@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import itertools
-from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from fastapi import Request
@@ -51,6 +51,7 @@ class Defaults:
     budget: int | None = None
     policy: str | None = None
     codec: str | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)
 
     def options(
         self, tenant: str, name: str, budget: int | None, policy: str | None, codec: str | None

@@ -48,6 +48,7 @@ class TritonKernels(ReferenceKernels):
         window: int | None = None,
         mass: Tensor | None = None,
         peak: bool = False,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
         tokens, heads, dim = queries.shape
@@ -63,7 +64,7 @@ class TritonKernels(ReferenceKernels):
             parts = (turns.new_empty(tokens * heads, splits, dim), turns.new_empty(tokens * heads, splits))
         inputs = (queries, positions, pool, pages, key_positions, turns)
         sizes = (rows, slots, *pages.stride()[:2], *key_positions.stride()[:2], window or 1 << 30)
-        fixed = (kv_heads, heads // kv_heads, *_widths(pool), _DOT_TYPES[queries.dtype], *tile)
+        fixed = (kv_heads, heads // kv_heads, *_widths(pool), _DOT_TYPES[queries.dtype], *tile, float(soft_cap))
         triton_attention.attend[triton.cdiv(rows, tile[0]), batch * kv_heads, splits](
             *inputs, *parts, *sizes, _SPLIT_SLOTS if few else slots, *fixed, num_stages=2
         )

@@ -47,8 +47,11 @@ class Kernels(Protocol):
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The dtype in which `linear` keeps weights whose checkpoint dtype is `stored`."""
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Builds a linear layer. It copies weight [outputs, inputs] into the layout that is fastest here."""
+    def linear(self, weight: Tensor, bias: Tensor | None, bits: int = 0) -> Linear:
+        """Builds a linear layer. It copies weight [outputs, inputs] into the layout that is fastest here.
+
+        `bits` is 8 or 4 to quantize it, which needs a multiple of 32 inputs. Other weights stay as they are.
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalises the last dimension."""
@@ -72,11 +75,13 @@ class Kernels(Protocol):
         window: int | None = None,
         mass: Tensor | None = None,
         peak: bool = False,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         """Causal attention of rotated queries [tokens, heads, head_dim] at ascending positions [tokens].
 
         A query sees the last `window` positions up to its own. Returns [tokens, heads * head_dim]. It adds each slot's
         attention weights from all queries to mass [kv_heads, slots]; with `peak`, it keeps the highest weight instead.
+        With `soft_cap`, each score becomes `soft_cap * tanh(score / soft_cap)`.
         """
 
     def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:

@@ -15,7 +15,7 @@ _ARGUMENTS = {
     "evoke_swiglu": "piip",
     "evoke_rope": "piiiippip",
     "evoke_write": "pipiiiippii",
-    "evoke_attend": "ppiiiipiipipiipiipiip",
+    "evoke_attend": "ppiiiipiipipiipiidpiip",
     "evoke_layers": "ppdppipipii",
     "evoke_convert": "piipiiiipi",
 }

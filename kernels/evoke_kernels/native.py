@@ -10,8 +10,10 @@ from torch.nn import functional
 from evoke_kernels import libraries
 from evoke_kernels.interface import Linear, PageTable
 from evoke_kernels.packing import payload_for
+from evoke_kernels.quantization import can_quantize, quantize
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_QUANTIZED_CODES = {8: 3, 4: 4}  # by bits
 NO_WINDOW = 1 << 40
 
 
@@ -19,6 +21,7 @@ NO_WINDOW = 1 << 40
 class NativeLinear:
     library: ctypes.CDLL
     panels: Tensor
+    dtype_code: int
     inputs: int
     outputs: int
     may_round: bool
@@ -31,7 +34,7 @@ class NativeLinear:
             raise ValueError(f"a {shape} weight does not fit the input {tuple(x.shape)} or its residual")
         out = torch.empty(rows, self.outputs)
         self.library.evoke_linear(
-            address(x), rows, depth, self.panels.data_ptr(), DTYPE_CODES[self.panels.dtype], self.outputs,
+            address(x), rows, depth, self.panels.data_ptr(), self.dtype_code, self.outputs,
             self.may_round, address(self.bias), address(residual), out.data_ptr(),
         )  # fmt: skip
         return out
@@ -52,17 +55,22 @@ class NativeKernels:
         # Converting to float32 is exact, so float32 arithmetic can read 16-bit weights at half the memory traffic.
         return stored if self._dtype == torch.float32 and stored in DTYPE_CODES else self._dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        outputs, inputs = weight.shape
+    def linear(self, weight: Tensor, bias: Tensor | None, bits: int = 0) -> Linear:
+        (outputs, inputs), width = weight.shape, self.library.evoke_panel_columns()
+        offset = None if bias is None else bias.to(torch.float32, copy=True)
+        if can_quantize(weight, bits):
+            words, scales = quantize(functional.pad(weight, (0, 0, 0, -outputs % width)), bits)
+            by_panel = (each.unflatten(0, (-1, width)).movedim(1, -1).flatten(2) for each in (scales[..., None], words))
+            panels = torch.cat([each.contiguous().view(torch.uint8) for each in by_panel], dim=2)
+            return NativeLinear(self.library, panels, _QUANTIZED_CODES[bits], inputs, outputs, False, offset)
         dtype = self.weight_dtype(weight.dtype)
         weight = weight.to(dtype)
         if dtype == torch.bfloat16 and inputs % 2:  # bfloat16 is packed in pairs
             weight = weight.float()
-        width, pair = self.library.evoke_panel_columns(), 2 if weight.dtype == torch.bfloat16 else 1
-        padded = functional.pad(weight, (0, 0, 0, -outputs % width))
+        padded, pair = functional.pad(weight, (0, 0, 0, -outputs % width)), 2 if weight.dtype == torch.bfloat16 else 1
         panels = padded.view(-1, width, inputs // pair, pair).transpose(1, 2).contiguous()
-        offset = None if bias is None else bias.to(torch.float32, copy=True)
-        return NativeLinear(self.library, panels, inputs, outputs, self._dtype == torch.bfloat16, offset)
+        may_round = self._dtype == torch.bfloat16
+        return NativeLinear(self.library, panels, DTYPE_CODES[panels.dtype], inputs, outputs, may_round, offset)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
@@ -106,6 +114,7 @@ class NativeKernels:
         window: int | None = None,
         mass: Tensor | None = None,
         peak: bool = False,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         tokens, heads, dim = queries.shape
         kv_heads, slots = table.pages.shape
@@ -115,7 +124,7 @@ class NativeKernels:
             address(pool, pool.dtype), pool.shape[0], DTYPE_CODES[pool.dtype],
             _rows(table.pages, torch.int32), table.pages.stride(0),
             _rows(table.positions, torch.int32), table.positions.stride(0), slots,
-            address(turns), turns.shape[0], window or NO_WINDOW,
+            address(turns), turns.shape[0], window or NO_WINDOW, soft_cap,
             None if mass is None else _rows(mass), 0 if mass is None else mass.stride(0), peak, out.data_ptr(),
         )  # fmt: skip
         if not done:

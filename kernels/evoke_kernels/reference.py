@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from evoke_kernels.interface import Linear, PageTable
 from evoke_kernels.packing import LEAST_STEP, payload_for, sections
+from evoke_kernels.quantization import can_quantize, dequantize, quantize
 
 
 class ReferenceKernels:
@@ -21,12 +22,16 @@ class ReferenceKernels:
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return self.activation_dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        matrix = weight.to(self._dtype).to(self.device, self.activation_dtype)
-        offset = None if bias is None else bias.to(self.device, self.activation_dtype)
+    def linear(self, weight: Tensor, bias: Tensor | None, bits: int = 0) -> Linear:
+        """A quantized weight is widened at every call, which saves memory and costs time."""
+        is_quantized, dtype = can_quantize(weight, bits), self.activation_dtype
+        kept = (
+            quantize(weight.to(self.device), bits) if is_quantized else (weight.to(self._dtype).to(self.device, dtype),)
+        )
+        offset = None if bias is None else bias.to(self.device, dtype)
 
         def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            product = functional.linear(x, matrix, offset)
+            product = functional.linear(x, dequantize(kept[0], kept[-1], dtype) if is_quantized else kept[0], offset)
             return product if residual is None else product.add_(residual)
 
         return multiply
@@ -54,6 +59,7 @@ class ReferenceKernels:
         window: int | None = None,
         mass: Tensor | None = None,
         peak: bool = False,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
         pages, key_positions = table.pages, table.positions
@@ -67,6 +73,7 @@ class ReferenceKernels:
         tokens = len(queries) // batch  # in each sequence
         grouped = queries.unflatten(0, (batch, tokens)).transpose(1, 2).reshape(batch, kv_heads, -1, dim)
         scores = (grouped.float() * dim**-0.5 @ _rotate(keys, turns).mT).view(batch, kv_heads, -1, tokens, slots)
+        scores = scores.div_(soft_cap).tanh_().mul_(soft_cap) if soft_cap else scores
         age = positions.view(batch, 1, 1, tokens, 1) - key_positions[..., None, None, :]
         hidden = age < 0 if window is None else (age < 0) | (age >= window)
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(batch, kv_heads, -1, slots)

@@ -50,5 +50,5 @@ def _layer_struct(layer: Layer) -> list[int]:
 
 def _weight_struct(linear: Linear) -> tuple[int, ...]:
     assert isinstance(linear, NativeLinear)
-    panels, bias = linear.panels, address(linear.bias)
-    return panels.data_ptr(), DTYPE_CODES[panels.dtype], linear.inputs, linear.outputs, linear.may_round, bias
+    sizes = linear.inputs, linear.outputs
+    return linear.panels.data_ptr(), linear.dtype_code, *sizes, linear.may_round, address(linear.bias)

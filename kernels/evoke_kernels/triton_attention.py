@@ -41,13 +41,16 @@ def _keys(
 @triton.jit
 def _scores(
     first: tl.tensor, second: tl.tensor, query_at: tl.tensor, key_first: tl.tensor, key_second: tl.tensor,
-    position: tl.tensor, window: tl.tensor, DIM: tl.constexpr,
+    position: tl.tensor, window: tl.tensor, DIM: tl.constexpr, CAP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     products = tl.dot(first, tl.trans(key_first), input_precision="ieee")
     products = tl.dot(second, tl.trans(key_second), products, input_precision="ieee")
     age = query_at[:, None] - position[None, :]
     seen = (age >= 0) & (age < window)
-    return tl.where(seen, products * (DIM**-0.5), _MASKED), seen
+    scores = products * (DIM**-0.5)
+    if CAP > 0:
+        scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
+    return tl.where(seen, scores, _MASKED), seen
 
 
 @triton.jit(do_not_specialize=[*(name for name in _UNSPECIALIZED if name != "mass"), "split_slots"])
@@ -56,7 +59,7 @@ def attend(
     turns: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
     pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
     split_slots: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr,
+    DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to one split of the context. Stores outputs [query heads, splits, DIM], and log-sum-exps in `totals`."""
     batch, head, split = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS, tl.program_id(2)
@@ -74,7 +77,7 @@ def attend(
         page = tl.load(pages + slot, slot < slots, 0).to(tl.int64)
         key_first, key_second = _keys(pool, page, position, visible, turns, DIM, HALF, DOT)
         values = tl.load(pool + page[:, None] * (2 * DIM) + DIM + column, visible[:, None] & (column < DIM), 0.0)
-        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM)
+        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM, CAP)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, rescale = tl.where(seen, tl.exp(scores - new_top[:, None]), 0.0), tl.exp(top - new_top)
         total, top = total * rescale + tl.sum(weights, 1), new_top
@@ -106,7 +109,7 @@ def gather_mass(
     turns: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
     pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
-    ROWS: tl.constexpr, SLOTS: tl.constexpr, PEAK: tl.constexpr,
+    ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr, PEAK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Accumulates the attention weights that a tile of slots received. It needs the log-sum-exps from `attend`."""
     batch, head = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS
@@ -120,7 +123,7 @@ def gather_mass(
     for start in range(0, rows, ROWS):
         row = start + tl.arange(0, ROWS)
         first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
-        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM)
+        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM, CAP)
         weights = tl.where(seen, tl.exp(scores - tl.load(totals + index, row < rows, 0.0)[:, None]), 0.0)
         gathered = tl.maximum(gathered, tl.max(weights, 0)) if PEAK else gathered + tl.sum(weights, 0)
     tl.store(mass, gathered, slot < slots)

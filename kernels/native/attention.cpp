@@ -21,8 +21,13 @@ struct Attention {
   float* mass;  // [heads][length], accumulates attention weights; may be null
   int64_t mass_stride;
   bool peak;  // mass keeps each slot's highest weight instead of the sum
+  float soft_cap;  // 0 for none
 
   INLINE float gather(float mass, float more) const { return peak ? std::max(mass, more) : mass + more; }
+  INLINE float capped(float score) const { return soft_cap ? soft_cap * std::tanh(score / soft_cap) : score; }
+  INLINE Floats capped(Floats scores) const {
+    return soft_cap ? soft_cap - 2 * soft_cap / (exponential(scores * (2 / soft_cap)) + 1.0f) : scores;
+  }
   float scale() const { return 1.0f / std::sqrt(static_cast<float>(dim)); }
   // How many of a head's keys lie before `position`.
   int64_t before(int64_t head, int64_t position) const {
@@ -70,7 +75,7 @@ template <class T> void decode(const Attention& a, const T* pool) {
     for (int64_t slot = first; slot < end; slot++) {
       head.key(slot, key);
       for (int64_t g = 0; g < a.group; g++)
-        part(g)[slot - base] = dot(a.queries + (h * a.group + g) * dim, key, dim) * scale;
+        part(g)[slot - base] = a.capped(dot(a.queries + (h * a.group + g) * dim, key, dim) * scale);
     }
     for (int64_t g = 0; g < a.group; g++) {
       float *weights = part(g), *out = weights + RUN, top = *std::max_element(weights, out);
@@ -165,7 +170,7 @@ template <class T> void prefill_panel(const Attention& a, const T* pool, int64_t
     for (int r = 0; r < height; r++)
       UNROLL for (int v = 0; v < VECTORS; v++) {
         Floats age = load(position + v * LANES) - static_cast<float>(head.positions[slot + r]);
-        Floats causal = age >= 0.0f ? tile.sums[r][v] : splat(MASKED);
+        Floats causal = age >= 0.0f ? a.capped(tile.sums[r][v]) : splat(MASKED);
         tile.sums[r][v] = age < static_cast<float>(a.window) ? causal : splat(MASKED);
       }
     tile.write_to(scores + (slot - first) * PANEL);
@@ -227,12 +232,14 @@ EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions
                             int64_t group, int64_t dim, void* pool, int64_t pool_pages, int64_t dtype,
                             const int32_t* pages, int64_t page_stride, const int32_t* positions,
                             int64_t position_stride, int64_t length, const float* turns, int64_t turn_count,
-                            int64_t window, float* mass, int64_t mass_stride, int64_t peak, float* out) {
+                            int64_t window, double soft_cap, float* mass, int64_t mass_stride, int64_t peak,
+                            float* out) {
   if (!within(pages, heads, page_stride, length, pool_pages) ||
       !within(positions, heads, position_stride, length, turn_count))
     return 0;
   Attention a{queries,     query_positions, tokens, heads, group,  dim, pages, positions,
-              page_stride, position_stride, length, turns, window, out, mass,  mass_stride, peak != 0};
+              page_stride, position_stride, length, turns, window, out, mass,  mass_stride, peak != 0,
+              static_cast<float>(soft_cap)};
   with_element(dtype, [&](auto* type) {
     if (tokens == 1) decode(a, static_cast<decltype(type)>(pool));
     else prefill(a, static_cast<decltype(type)>(pool));

@@ -3,6 +3,8 @@
 // Weights come in panels of PANEL output columns: [panels][depth][PANEL], or for bfloat16
 // [panels][depth / 2][PANEL][2], where one shift or mask widens a whole vector. Each output is summed in the
 // same order whatever the number of rows, so a row's result does not depend on its batch.
+//
+// A quantized panel is [depth / GROUP] of `Group`. A code times its scale is exact in float32.
 #include <algorithm>
 
 #include "kernels.h"
@@ -17,6 +19,32 @@ struct Product {
   int64_t rows, depth, columns;
   const float *bias, *residual;
   float* out;
+};
+
+constexpr int GROUP = 32;  // as in quantization.py
+
+// The next GROUP weights of each of a panel's columns. A word has several codes, the first in its lowest bits.
+template <int BITS> struct Group {
+  Float16 scales[PANEL];
+  uint32_t words[GROUP * BITS / 32][PANEL];
+
+  // Calls body(k, columns) with each of the group's rows, as floats.
+  template <class Body> INLINE void for_rows(Body body) const {
+    constexpr int CODES = 32 / BITS;
+    Floats scale[VECTORS], columns[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) scale[v] = load(scales + v * LANES);
+    for (int word = 0; word < GROUP / CODES; word++) {
+      for (int line = 0; line < PANEL * 4; line += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(words[word]) + PREFETCH_BYTES + line);
+      UNROLL for (int code = 0; code < CODES; code++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          Integers top = (Integers)(read<Words>(words[word] + v * LANES) << (32 - BITS * (code + 1)));
+          columns[v] = __builtin_convertvector(top >> (32 - BITS), Floats) * scale[v];
+        }
+        body(word * CODES + code, columns);
+      }
+    }
+  }
 };
 
 INLINE void prefetch_row(const void* row) {
@@ -38,6 +66,14 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const float* x, con
     UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = (Floats)(read<Words>(pairs + 2 * v * LANES) & 0xffff0000);
     tile.add(x + k + 1, depth, columns);
   }
+}
+
+template <int ROWS, int BITS>
+INLINE void accumulate(Tile<ROWS>& tile, const float* x, const Group<BITS>* panel, int64_t depth) {
+  for (int64_t k = 0; k < depth; k += GROUP)
+    panel[k / GROUP].for_rows([&](int row, auto& columns) __attribute__((always_inline)) {
+      tile.add(x + k + row, depth, columns);
+    });
 }
 
 #if defined(__AVX512BF16__)
@@ -91,13 +127,24 @@ void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column
   return wide;
 }
 
+template <int BITS> const float* widened(const Group<BITS>* panel, int64_t depth) {
+  static thread_local std::vector<float> buffer;
+  float* wide = scratch(buffer, depth * PANEL);
+  for (int64_t k = 0; k < depth; k += GROUP)
+    panel[k / GROUP].for_rows([&](int row, auto& columns) __attribute__((always_inline)) {
+      UNROLL for (int v = 0; v < VECTORS; v++) store(wide + (k + row) * PANEL + v * LANES, columns[v]);
+    });
+  return wide;
+}
+
 template <class X, class T> void multiply(const Product& p, const X* x, const T* weights) {
+  constexpr bool IS_QUANTIZED = sizeof(T) > sizeof(float);
   int64_t panels = (p.columns + PANEL - 1) / PANEL, bands = (p.rows + TASK_ROWS - 1) / TASK_ROWS;
   parallel_for(panels * bands, [&](int64_t task) {
     int64_t column = task % panels * PANEL, first = task / panels * TASK_ROWS, end = std::min(p.rows, first + TASK_ROWS);
-    const T* panel = weights + column * p.depth;
+    const T* panel = weights + column * p.depth / (IS_QUANTIZED ? GROUP * PANEL : 1);
     // With 16 registers, widening inside a full tile spills its sums: for many rows, widen the panel once.
-    if constexpr (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>)
+    if constexpr (IS_QUANTIZED || (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>))
       if (end - first > 2 * TILE_ROWS) return multiply_panel(p, x, widened(panel, p.depth), column, first, end);
     multiply_panel(p, x, panel, column, first, end);
   });
@@ -112,6 +159,8 @@ EXPORT void evoke_linear(const float* x, int64_t rows, int64_t depth, void* weig
                          int64_t columns, [[maybe_unused]] int64_t may_round, const float* bias,
                          const float* residual, float* out) {
   Product product{rows, depth, columns, bias, residual, out};
+  if (dtype == INT8) return multiply(product, x, static_cast<const Group<8>*>(weights));
+  if (dtype == INT4) return multiply(product, x, static_cast<const Group<4>*>(weights));
 #if defined(__AVX512BF16__)
   if (may_round && dtype == BFLOAT16) {
     static thread_local std::vector<BFloat16> buffer;

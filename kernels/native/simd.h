@@ -19,11 +19,12 @@ constexpr int LANES = 4;  // NEON or SSE2
 
 using Floats = float __attribute__((vector_size(LANES * 4)));
 using Words = uint32_t __attribute__((vector_size(LANES * 4)));
+using Integers = int32_t __attribute__((vector_size(LANES * 4)));
 using Halves = uint16_t __attribute__((vector_size(LANES * 2)));
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
-enum DType : int64_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2 };  // as in native.py
+enum DType : int64_t { FLOAT32 = 0, BFLOAT16 = 1, FLOAT16 = 2, INT8 = 3, INT4 = 4 };  // as in native.py
 
 // Calls body with a null pointer of the element type that dtype names.
 template <class Body> INLINE void with_element(int64_t dtype, Body body) {

@@ -157,3 +157,15 @@ def test_indices_outside_the_pool_are_refused(native):
         native.attend(x, zero[0], pool, PageTable(zero - 1, zero), turns(2, 8))
     with pytest.raises(IndexError):
         native.rope(x, zero[0] + 2, turns(2, 8))
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.007), (4, 0.1)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 960), (7, 32, 5), (150, 96, 100)])
+def test_quantized_linear_is_near_the_weights_and_does_not_depend_on_its_batch(
+    native, bits, error, rows, inputs, outputs
+):
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    weight[0] = 0
+    found, exact = (linear := native.linear(weight, bias, bits))(x), x @ weight.T + bias
+    torch.testing.assert_close(found, REFERENCE.linear(weight, bias, bits)(x), atol=2e-4, rtol=0)
+    assert 0 < (found - exact).norm() / exact.norm() < error * 1.3 and torch.equal(linear(x[-1:]), found[-1:])

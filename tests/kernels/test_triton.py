@@ -22,6 +22,14 @@ def on_the_device():
         yield
 
 
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_soft_cap(dtype, tokens):
+    pool, slots = 2 * torch.randn(40, 2, 32, dtype=dtype), torch.arange(40, dtype=torch.int32)
+    given = torch.randn(tokens, 2, 32, dtype=dtype), slots[-tokens:], pool, PageTable(slots[None], slots[None])
+    found, expected = (each.attend(*given, turns(40, 32), soft_cap=1.5) for each in (TRITON, REFERENCE))
+    torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
+
+
 def test_rowwise_kernels(dtype):
     x, positions, table = torch.randn(5, 7, 24, dtype=dtype), torch.randint(99, (5,), dtype=torch.int32), turns(99, 24)
     close = {"atol": TOLERANCES[dtype], "rtol": 0}

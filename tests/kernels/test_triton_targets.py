@@ -30,7 +30,8 @@ kernels.swiglu(x.view(64, -1))
 kernels.rope(x, pages[0], turns)
 kernels.write(pool, pages, x, x)
 for tokens in (1, 64):
-    kernels.attend(x[:tokens], pages[0], pool, PageTable(pages, pages), turns, None, pages.float(), tokens > 1)
+    table, soft_cap = PageTable(pages, pages), tokens // 2
+    kernels.attend(x[:tokens], pages[0], pool, table, turns, None, pages.float(), tokens > 1, soft_cap)
 for bits in (0, 8, 4):
     kernels.unpack(pool, pages[:, :50], kernels.pack(pool, pages[:, :50], bits), bits)
 """

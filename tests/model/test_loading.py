@@ -12,10 +12,12 @@ from tests.oracle import Oracle
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
-        ({"hidden_act": "gelu"}, "activation"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type is 'dynamic'"),
+        ({"model_type": "nothing"}, "architecture is 'nothing'"),
+        ({"model_type": "gpt2"}, "'gpt2', which has no RoPE"),
+        ({"model_type": "mamba"}, "'mamba', which has state-space"),
+        ({"model_type": "deepseek_v3"}, "'deepseek_v3', which has multi-head latent"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"], "mamba_n_heads": 4}, "state-space"),
+        ({"model_type": "gpt_oss"}, "'gpt_oss', which has learned attention sinks"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "needs custom code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         ({"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 200}, "does not fit in cpu memory"),

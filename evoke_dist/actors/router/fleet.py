@@ -10,10 +10,12 @@ from typing import Any, Generic, TypeVar
 import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayActorError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from evoke_dist.actors.engine_actor import EngineActor
 from evoke_dist.actors.protocol import Deployment, EngineState, StoreState
+from evoke_dist.actors.ranks import placement_group
 from evoke_dist.actors.remote import cause_of, kill
 from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.api.results import Progress
@@ -74,12 +76,16 @@ class Fleet:
         self._settled: Membership | None = None
         self._ready_names: set[str] = set()
         self._drains: dict[str, bool] = {}
+        self._groups: dict[str, PlacementGroup] = {}  # by engine name
+        self._too_few_gpus: ModelError | None = None
 
     def readiness(self) -> Progress | EvokeError | None:
         """Returns None once requests can be served. Until then, what the service waits for, or why it cannot start."""
         for members in (self.stores, self.engines):
             if (errors := [member.error for member in members.values()]) and all(errors):
                 return errors[0]
+        if self._too_few_gpus and not self.engines:
+            return self._too_few_gpus
         if self.ready_engines() and self.roster.addresses:
             return None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
@@ -134,9 +140,10 @@ class Fleet:
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
             for member in members:
                 kill(member.handle)
+        self._remove_groups()
 
     def _place(self, nodes: list[dict[str, Any]]) -> None:
-        stores, engines = {}, {}
+        stores, engines, groups, ranks = {}, {}, {}, self._deployment.settings.tensor_parallel_size
         environment = None if self._deployment.only_node else _ONE_HEAP  # a lone store has no UCX, and starts sooner
         for node in nodes:
             name = f"store-{node['NodeID']}"
@@ -144,12 +151,24 @@ class Fleet:
                 self.stores, StoreActor, name, node, StoreState(), max_concurrency=4, runtime_env=environment
             )
             gpus = 0 if self._deployment.settings.device == "cpu" else int(node["Resources"].get("GPU", 0))
-            for index in range(gpus or (node["Resources"].get("CPU", 0) > 0)):
-                name = f"engine-{node['NodeID']}-{index}"
+            for index in range(gpus // ranks if gpus else node["Resources"].get("CPU", 0) > 0):
+                name, placed = f"engine-{node['NodeID']}-{index}", dict[str, Any]()
+                if ranks > 1:
+                    place = f"{self._deployment.namespace}-{name}", node["NodeID"], ranks, bool(gpus)
+                    known = self._groups.pop(name) if name in self._groups else None
+                    groups[name] = known or placement_group(*place, is_detached=not self._deployment.only_node)
+                    placed["scheduling_strategy"] = PlacementGroupSchedulingStrategy(groups[name], 0)
                 engines[name] = self._member(
-                    self.engines, EngineActor, name, node, EngineState(), num_gpus=min(gpus, 1)
+                    self.engines, EngineActor, name, node, EngineState(), num_gpus=min(gpus, 1), **placed
                 )
-        self.stores, self.engines = stores, engines
+            if 0 < gpus < ranks:
+                self._too_few_gpus = ModelError(f"tensor_parallel_size is {ranks}, but a node has only {gpus} GPUs")
+        self._remove_groups()  # those of nodes that have gone
+        self.stores, self.engines, self._groups = stores, engines, groups
+
+    def _remove_groups(self) -> None:
+        while self._groups:
+            ray.util.remove_placement_group(self._groups.popitem()[1])
 
     def _member(
         self,
@@ -173,8 +192,7 @@ class Fleet:
                 max_restarts=-1,
                 num_cpus=0,
                 enable_task_events=False,  # or Ray's head would keep a record of every call
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-                **options,
+                **{"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)} | options,
             )
             .remote(self._deployment)
         )

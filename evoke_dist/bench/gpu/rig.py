@@ -14,7 +14,7 @@ from evoke_dist.api.results import Reply
 from evoke_dist.bench.gpu import stand_ins
 from evoke_dist.engine import calls
 from evoke_dist.engine.engine import Engine
-from evoke_dist.model.architecture import read_architecture
+from evoke_dist.model.architecture import Architecture, read_architecture
 from evoke_dist.model.decoder import Decoder
 from evoke_dist.model.loading import Model
 from evoke_dist.model.template import ChatTemplate
@@ -51,7 +51,7 @@ class Rig:
         kernels = best_kernels(DEVICE, dtype) if ON_CUDA else ReferenceKernels(DEVICE, dtype)
         kernels.capturable |= not ON_CUDA  # so that a CPU decodes through the graphs' buffers too
         self.shape, weights = read_architecture(shape, config), cast(Any, _Weights(self.peer.state_dict()))
-        decoder = Decoder(self.shape, weights, kernels, self.shape.window_tokens)
+        decoder = Decoder(cast(Architecture, self.shape), weights, kernels, self.shape.window_tokens)
         template = ChatTemplate(shape, stand_ins.tokenizer())
         model = Model(shape, decoder, template, dtype, frozenset(), "random", _HOT_TOKENS)
         with tempfile.TemporaryDirectory() as folder:

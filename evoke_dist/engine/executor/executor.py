@@ -3,31 +3,57 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from evoke_dist.engine.executor.forward import forward
+from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
 from evoke_dist.engine.executor.sampler import likeliest, sample, score
 from evoke_dist.engine.kv.hot_pages import HotPages
+from evoke_dist.engine.kv.sharded_pages import Follower
 from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork, PassOutput, Ranked, Rerank
 from evoke_dist.errors import ModelError
-from evoke_dist.model.decoder import Decoder
+from evoke_dist.model.decoder import BaseDecoder
 from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker
 
 _log = logging.getLogger(__name__)
 
 
+class RanksOutOfStepError(Exception):
+    """A forward pass failed half way, so the ranks' later sums would not match up."""
+
+
+def follow(decoder: BaseDecoder, pages: HotPages, passes: Sequence[ForwardPass]) -> list[list[NDArray[np.float32]]]:
+    """Runs the passes on a rank other than 0. Returns their attention mass."""
+    pages.wait_for_copies()
+    masses = forward(decoder, pages, passes)[1]
+    if pages.device.type == "cuda":
+        torch.cuda.current_stream().synchronize()
+    return masses
+
+
 class Executor:
-    def __init__(self, decoder: Decoder, pages: HotPages, embedder: Embedder, reranker: Reranker | None = None) -> None:
+    def __init__(
+        self,
+        decoder: BaseDecoder,
+        pages: HotPages,
+        embedder: Embedder,
+        reranker: Reranker | None = None,
+        followers: Sequence[Follower] = (),
+    ) -> None:
         self._decoder, self._pages, self._embedder, self._reranker = decoder, pages, embedder, reranker
-        self.graphs = DecodeGraphs(decoder, pages) if decoder.kernels.capturable else None
+        self._followers = followers
+        self.graphs = DecodeGraphs(decoder, pages) if decoder.capturable else None
         self.prefilled_tokens = 0
 
     def execute(self, step: Sequence[ModelWork]) -> Sequence[object]:
         """Returns each item's result, or the exception that it caused. Raises if the device can no longer be used."""
         try:
             return self._execute(step)
+        except RanksOutOfStepError:
+            raise
         except Exception as error:
             if self._pages.device.type == "cuda":
                 torch.cuda.synchronize()  # raises again after an error that has poisoned the CUDA context
@@ -59,8 +85,20 @@ class Executor:
         self.prefilled_tokens += sum(len(each.tokens) for each in passes.values() if len(each.tokens) > 1)
         return [results[index] for index in range(len(step))]
 
+    def _forward(self, passes: list[ForwardPass]) -> BatchOutput:
+        theirs = [follower.forward(passes) for follower in self._followers]
+        try:
+            logits, masses = forward(self._decoder, self._pages, passes)
+            for other in theirs:
+                masses = [list(map(np.add, *pair)) for pair in zip(masses, other.result(), strict=True)]
+        except Exception as error:
+            if theirs:
+                raise RanksOutOfStepError(repr(error)) from error
+            raise
+        return logits, masses
+
     def _run(self, passes: list[ForwardPass], graphs: DecodeGraphs | None) -> list[PassOutput | ModelError]:
-        logits, masses = graphs.forward(passes) if graphs else forward(self._decoder, self._pages, passes)
+        logits, masses = graphs.forward(passes) if graphs else self._forward(passes)
         params, scores = [each.sampling for each in passes if each.sampling], list[tuple[float, Ranked]]()
         if logits is not None and (scoring := passes[0].scoring):
             scores, logits = score(logits, scoring), logits[-1:]

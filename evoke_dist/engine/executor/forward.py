@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.scheduler.needs import ForwardPass, Mass
-from evoke_dist.model.decoder import Decoder, Step, View
+from evoke_dist.model.decoder import BaseDecoder, Step, View
 from evoke_kernels import PageTable, SlotView
 
 # The logits [rows, vocabulary] on the device, and each pass's attention mass on the host. A pass that samples has one
@@ -18,19 +18,19 @@ BatchOutput = tuple[Tensor | None, list[list[NDArray[np.float32]]]]
 _DeviceOutput = tuple[Tensor | None, list[Sequence[Tensor | None]]]
 
 
-def forward(decoder: Decoder, pages: HotPages, passes: Sequence[ForwardPass]) -> BatchOutput:
+def forward(decoder: BaseDecoder, pages: HotPages, passes: Sequence[ForwardPass]) -> BatchOutput:
     is_plain = all(not each.compacted and not each.scoring and each.mass in (None, Mass.TOTAL) for each in passes)
     logits, masses = (_in_one_call if decoder.stack and is_plain else _layer_by_layer)(decoder, pages, passes)
     return logits, [_to_host(mass, each.mass) for each, mass in zip(passes, masses, strict=True)]
 
 
-def _in_one_call(decoder: Decoder, pages: HotPages, passes: Sequence[ForwardPass]) -> _DeviceOutput:
+def _in_one_call(decoder: BaseDecoder, pages: HotPages, passes: Sequence[ForwardPass]) -> _DeviceOutput:
     views = [
         SlotView(
             len(each.tokens),
             bool(each.sampling),
             torch.from_numpy(each.slots),
-            torch.zeros(decoder.shape.kv_heads, len(each.slots)) if each.mass else None,
+            torch.zeros(decoder.kv_heads, len(each.slots)) if each.mass else None,
         )
         for each in passes
     ]
@@ -39,11 +39,11 @@ def _in_one_call(decoder: Decoder, pages: HotPages, passes: Sequence[ForwardPass
     return decoder.forward_stacked(pages.tensor, tokens, positions, views), [[view.mass] for view in views]
 
 
-def _layer_by_layer(decoder: Decoder, pages: HotPages, passes: Sequence[ForwardPass]) -> _DeviceOutput:
+def _layer_by_layer(decoder: BaseDecoder, pages: HotPages, passes: Sequence[ForwardPass]) -> _DeviceOutput:
     def tensor(values: NDArray[np.int32]) -> Tensor:
         return torch.from_numpy(values).to(pages.device)
 
-    layers, first_pages = decoder.shape.layers, tensor(pages.first_pages).view(-1, decoder.shape.kv_heads, 1)
+    layers, first_pages = decoder.shape.layers, tensor(pages.first_pages).view(-1, decoder.kv_heads, 1)
     views, positions, row = [], [], 0
     for each in passes:
         tables = list((first_pages + tensor(each.slots)).unbind())

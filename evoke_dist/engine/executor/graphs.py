@@ -13,7 +13,7 @@ from torch import Tensor
 from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.scheduler.needs import ForwardPass, Mass
-from evoke_dist.model.decoder import Decoder, Step, View
+from evoke_dist.model.decoder import BaseDecoder, Step, View
 from evoke_kernels import PageTable
 
 _MIN_SLOTS = 512
@@ -27,7 +27,7 @@ def is_decode(each: ForwardPass) -> bool:
 class DecodeGraphs:
     """Keeps a graph for each batch size and length, both rounded up to a power of two, with and without mass."""
 
-    def __init__(self, decoder: Decoder, pages: HotPages) -> None:
+    def __init__(self, decoder: BaseDecoder, pages: HotPages) -> None:
         self._decoder, self._pages = decoder, pages
         self._memory = torch.cuda.graph_pool_handle() if pages.device.type == "cuda" else None
         self.graphs: dict[tuple[int, int, bool], _Graph | None] = {}  # None where the capture failed
@@ -68,7 +68,7 @@ class _Graph:
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: BaseDecoder,
         pages: HotPages,
         batch: int,
         slots: int,

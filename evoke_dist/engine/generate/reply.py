@@ -48,7 +48,7 @@ class ReplyGenerator:
         self._template, self._end_tokens, self._kv, self._attended = model.template, model.end_tokens, kv, attended
         self._layout, self._may_evict = builder.layout, builder.policy.bounded
         self._prompt, self._question, self._options, self._sampler = prompt, question, options, options.sampler
-        self._detokenizer = Detokenizer(model.template.tokenizer, question.stop)
+        self._detokenizer = Detokenizer(model.template.reply_tokenizer, question.stop)
         self._recent, self._passages = list(prompt.recent), list(prompt.passages)  # those still in the working set
         self._last_recalled: list[Part] = []  # the passage that the reply itself recalled last
         self._blocks: list[Part] = []  # the reply's own

@@ -12,13 +12,15 @@ from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
 from evoke_dist.model.loading import Model
 from evoke_kernels import packed_bytes
 
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # payloads are only read
+warnings.filterwarnings(
+    "ignore", "The given buffer is not writable", module=__package__ or ""
+)  # payloads are only read
 
 
 class HotPages:
     def __init__(self, model: Model) -> None:
         shape, self._kernels = model.decoder.shape, model.decoder.kernels
-        self.device, heads = self._kernels.device, shape.layers * shape.kv_heads
+        self.device, heads = self._kernels.device, shape.layers * model.decoder.kv_heads
         self.tensor = torch.empty(heads * model.hot_tokens, 2, shape.head_dim, dtype=model.dtype, device=self.device)
         self.first_pages = np.arange(heads, dtype=np.int32)[:, None] * model.hot_tokens
         self.token_bytes = shape.kv_bytes_per_token(model.dtype)

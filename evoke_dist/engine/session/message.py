@@ -94,7 +94,7 @@ class MessageFactory:
         self._next_id = next_id
 
     def system(self, prompt: str | None, tool_list: str | None = None) -> Message:
-        message = Message(self._id(), "system", pinned=True)
+        message = Message(self._id(), "system", pinned=True, time=int(time.time()))
         message.opener = self._framing(message, tools.preamble(self._template, prompt, tool_list))
         return message
 

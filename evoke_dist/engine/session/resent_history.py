@@ -47,6 +47,9 @@ class ResentHistory:
     def count_tokens(self) -> int:
         """The size of the whole prompt."""
         history, template = self.history, self.template
+        is_plain = not self.question.reply_start and not any(sent.file for sent in self.messages)
+        if is_plain and (text := tools.conversation_text(template, history.system, history.tools, self.messages)):
+            return len(template.rendered_tokens(text))
         tokens = len(tools.preamble(template, history.system, history.tools))
         for at, sent in enumerate(self.messages):
             framed = self._frame(at) or template.frame(sent.role, sent.text)

@@ -73,8 +73,9 @@ class Sampling(Body):
     policy: str | None = None
     codec: str | None = None
 
-    def question(self, text: str, max_tokens: int, **others: Any) -> Question:
+    def question(self, text: str, max_tokens: int, defaults: Defaults, **others: Any) -> Question:
         given = {name: getattr(self, name) for name in Sampling.model_fields if name in Question.__dataclass_fields__}
+        given |= {name: value for name, value in defaults.sampling.items() if name not in self.model_fields_set}
         given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         given["seed"] = secrets.randbits(63) if self.seed is None else self.seed  # so that a retry samples the same
         given["logit_bias"] = tuple(self.logit_bias.items())
@@ -110,7 +111,7 @@ class Chatting(Sampling):
         text, sources = history.messages[-1].text, None if self.sources is None else tuple(self.sources)
         others |= {"scope": self.scope, "sources": sources, "reply_start": reply_start}
         others["schema"] = None if schema is None else schema_text(schema)
-        question = self.question(text if text.strip() else "(nothing)", max_tokens, **others)
+        question = self.question(text if text.strip() else "(nothing)", max_tokens, defaults, **others)
         name = request.headers.get("x-evoke-session")
         return ChatRequest(
             self.options(request, name or "unnamed", defaults), bool(name), history, question, self.stream

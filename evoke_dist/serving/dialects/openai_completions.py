@@ -37,6 +37,7 @@ class CompletionBody(Common):
             question = self.question(
                 text,
                 self.max_tokens + self.only_echoes,
+                defaults,
                 remember=False,
                 logprobs=None if self.logprobs is None or self.logprobs is False else int(self.logprobs),
                 tells_tokens=self.counts_continuously,

@@ -73,6 +73,7 @@ class Generate(Body):
         return given.question(
             self.inputs,
             given.max_new_tokens,
+            Defaults(),  # TGI has its own rule for when to sample
             remember=False,
             temperature=(given.temperature or 1.0) if given.samples else 0.0,
             tells_tokens=streamed or given.has_details or given.best_of > 1,

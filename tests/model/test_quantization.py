@@ -1,0 +1,71 @@
+"""Weights that are quantized at load, and checkpoints that were quantized before."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from safetensors.torch import load_file, save_file
+
+from evoke_dist.errors import ModelError
+from evoke_dist.model.loading import load_model
+from tests import tiny
+from tests.oracle import Oracle
+
+
+def first_logits(start, folder, sampled, **settings):
+    sampled.clear()
+    start(folder, dtype="float32", **settings).session(str(settings)).ask(tiny.text(100), remember=False)
+    return sampled[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_quantized_weights_give_nearly_the_same_logits(start, tmp_path, sampled, family):
+    folder = tiny.checkpoint(tmp_path / "model", family)
+    exact, int8, int4 = (first_logits(start, folder, sampled, quantization=each) for each in (None, "int8", "int4"))
+    assert 0 < (int8 - exact).norm() / exact.norm() < 0.04 < (int4 - exact).norm() / exact.norm() < 0.8
+
+
+def compressed_tensors(folder, scheme):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.data.fill_(module.weight.abs().max() / (7 if scheme.startswith("W4") else 127))
+    (compressor := ModelCompressor.from_pretrained_model(model)).compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def block_fp8(folder, _):
+    tensors, config = load_file(path := Path(folder, "model.safetensors")), Path(folder, "config.json")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scale = tensors[name].abs().max() / 400
+        tensors[f"{name}_scale_inv"] = scale.expand([size // 128 for size in tensors[name].shape]).contiguous()
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+    save_file(tensors, path, {"format": "pt"})
+    described = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": described}))
+
+
+@pytest.mark.parametrize(
+    ("write", "scheme"), [(compressed_tensors, "W4A16"), (compressed_tensors, "FP8_DYNAMIC"), (block_fp8, "fp8")]
+)
+def test_a_quantized_checkpoint_gives_what_transformers_gives(start, tmp_path, sampled, write, scheme):
+    folder = tiny.checkpoint(tmp_path / "model", hidden_size=128, intermediate_size=128, head_dim=64)
+    write(folder, scheme)
+    oracle = Oracle(folder)
+    expected = oracle.logits(oracle.prompt(("user", tiny.text(100))))[-1]
+    assert torch.cosine_similarity(first_logits(start, folder, sampled), expected, dim=0) > 0.98
+    with pytest.raises(ModelError, match="quantized already"):
+        load_model(folder, quantization="int8")
+
+
+def test_a_missing_library_is_named(tmp_path):
+    config = Path(tiny.checkpoint(tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}}))
+    with pytest.raises(ModelError, match="gptqmodel"):
+        load_model(str(tmp_path))
