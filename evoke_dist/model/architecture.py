@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from evoke_dist.errors import ModelError
 from evoke_kernels.quantization import GROUP
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
@@ -59,6 +59,9 @@ class Architecture(Shape):
     normalises_heads: bool  # whether queries and keys get an RMSNorm per head (Qwen3)
     biased: tuple[str, ...]  # the projections that have a bias
     tied: bool  # whether the output layer shares the input embedding
+    fused_mlp: bool  # whether its checkpoint has the gate and up projections as one (Granite 4)
+    embedding_scale: float
+    logit_scale: float
     rope_scale: float
     rope_frequencies: Tensor = field(compare=False, repr=False)  # [head_dim / 2]
 
@@ -114,6 +117,10 @@ def needs_own_code(settings: dict[str, Any]) -> bool:
 def _is_compact(config: Any, settings: dict[str, Any]) -> bool:
     if config.model_type not in FAMILIES or settings.get("quantization_config") or needs_own_code(settings):
         return False
+    if config.model_type == "granitemoehybrid":
+        is_dense = not config.num_local_experts and set(config.layer_types or "?") <= {"attention", "full_attention"}
+        if not is_dense or config.position_embedding_type != "rope":
+            return False
     rope, is_causal = config.rope_parameters, all(it.endswith("ForCausalLM") for it in config.architectures or ())
     is_whole_rope = rope.get("rope_type") in _ROPE_TYPES and (rope.get("partial_rotary_factor") or 1) == 1
     return is_causal and is_whole_rope and config.hidden_act == "silu"
@@ -126,20 +133,37 @@ def _compact(config: Any) -> Architecture:
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    layer_width = 2 * (common["heads"] + common["kv_heads"]) * head_dim + 3 * config.intermediate_size
+    fused_mlp, (embedding, attention, residual, logits) = config.model_type == "granitemoehybrid", _multipliers(config)
+    intermediate = config.shared_intermediate_size if fused_mlp else config.intermediate_size
+    layer_width = 2 * (common["heads"] + common["kv_heads"]) * head_dim + 3 * intermediate
     return Architecture(
         **common,
         parameters=config.hidden_size * (config.num_hidden_layers * layer_width + 2 * config.vocab_size),
         stored_bits=0,
-        intermediate=config.intermediate_size,
-        epsilon=config.rms_norm_eps,
+        intermediate=intermediate,
+        epsilon=config.rms_norm_eps / residual**2,
+        fused_mlp=fused_mlp,
+        embedding_scale=embedding / residual,
+        logit_scale=1 / logits,
         sliding_windows=_sliding_windows(config),
         normalises_heads=config.model_type == "qwen3",
         biased=_biased(config),
         tied=config.tie_word_embeddings,
-        rope_scale=float(scale),
+        rope_scale=float(scale) * attention**0.5,
         rope_frequencies=frequencies.float(),
     )
+
+
+def _multipliers(config: Any) -> tuple[float, float, float, float]:
+    """Granite's, for embeddings, attention scores, each layer's output, and the divisor of the logits.
+
+    They need no kernel. The residual stream is kept divided by the third, which a norm does not notice if its epsilon
+    is scaled too. The second goes into the RoPE table, which multiplies both queries and keys.
+    """
+    if not config.model_type.startswith("granite"):
+        return 1.0, 1.0, 1.0, 1.0
+    attention = config.attention_multiplier * common_fields(config)["head_dim"] ** 0.5
+    return config.embedding_multiplier, attention, config.residual_multiplier, config.logits_scaling
 
 
 def _sliding_windows(config: Any) -> tuple[int | None, ...]:
@@ -153,4 +177,4 @@ def _biased(config: Any) -> tuple[str, ...]:
     if config.model_type == "qwen2":
         return ("q", "k", "v")
     attention = ("q", "k", "v", "o") if config.model_type != "mistral" and config.attention_bias else ()
-    return attention + (("gate", "up", "down") if config.model_type == "llama" and config.mlp_bias else ())
+    return attention + (("gate", "up", "down") if config.model_type in ("llama", "granite") and config.mlp_bias else ())

@@ -1,6 +1,6 @@
 """The interface of a decoder, over a paged KV cache whose keys are stored before RoPE, and the compact decoder.
 
-The compact decoder is the fast path, for Llama, Mistral, Qwen2 and Qwen3. modules/ runs the other families.
+The compact decoder is the fast path, for the Llama family and those like it. modules/ runs the other families.
 """
 
 from abc import ABC, abstractmethod
@@ -94,7 +94,7 @@ class Decoder(BaseDecoder):
         self.capturable, self._bits = kernels.capturable and rank.size == 1, bits
         self._cos_sin = shape.turns(max_positions).to(kernels.device)
         self._layers = [self._load_layer(weights, index) for index in range(shape.layers)]
-        self._final_norm = self._norm(weights, "model.norm", shape.hidden)
+        self._final_norm = self._norm(weights, "model.norm", shape.hidden) * shape.logit_scale
         embedding = weights.read("model.embed_tokens.weight", shape.vocabulary, shape.hidden)
         tied = shape.tied and "lm_head.weight" not in weights
         head = embedding if tied else weights.read("lm_head.weight", *embedding.shape)
@@ -107,21 +107,22 @@ class Decoder(BaseDecoder):
     def identity(self) -> tuple[str, str]:
         shape = self.shape
         rope = f"{digest(shape.rope_frequencies.numpy().tobytes()).hex()} {shape.rope_scale!r}"
-        return f"{shape.heads} {shape.epsilon!r} {shape.sliding_windows}", rope
+        scale = "" if shape.embedding_scale == 1 else f" {shape.embedding_scale!r}"
+        return f"{shape.heads} {shape.epsilon!r} {shape.sliding_windows}{scale}", rope
 
     @torch.inference_mode()
     def forward_stacked(
         self, pool: Tensor, tokens: Tensor, positions: Tensor, views: Sequence[SlotView]
     ) -> Tensor | None:
         assert self.stack
-        x = self.stack(self._embedding[tokens].float(), positions, pool, views)
+        x = self.stack(self._embedded(tokens), positions, pool, views)
         return self._head(self.kernels.rms_norm(x, self._final_norm, self.shape.epsilon)) if len(x) else None
 
     @torch.inference_mode()
     def forward(self, pool: Tensor, step: Step) -> Tensor | None:
         kernels, shape = self.kernels, self.shape
         split = (self.kv_heads * shape.heads // shape.kv_heads, self.kv_heads, self.kv_heads)
-        x = self._embedding[step.tokens].to(kernels.activation_dtype)  # [new, hidden]
+        x = self._embedded(step.tokens)  # [new, hidden]
         for index, layer in enumerate(self._layers):
             projected = layer.qkv(kernels.rms_norm(x, layer.attention_norm, shape.epsilon))
             queries, keys, values = projected.view(-1, sum(split), shape.head_dim).split_with_sizes(split, 1)
@@ -142,6 +143,10 @@ class Decoder(BaseDecoder):
             x = self._summed(layer.down, gated, x)
         return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))
 
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        x = self._embedding[tokens].to(self.kernels.activation_dtype)
+        return x if self.shape.embedding_scale == 1 else x * self.shape.embedding_scale
+
     def _summed(self, linear: Linear, inputs: Tensor, residual: Tensor) -> Tensor:
         """Each rank has some of the inputs."""
         return self.rank.all_reduce(linear(inputs, None if self.rank.index else residual))
@@ -153,11 +158,18 @@ class Decoder(BaseDecoder):
         inner = self.rank.columns(shape.intermediate)
         own = {"q": queries, "k": kv, "v": kv, "o": queries, "gate": inner, "up": inner, "down": inner}
 
+        def read(module: str, name: str, outputs: int, inputs: int) -> Tensor:
+            if module != "mlp" or not shape.fused_mlp:
+                return weights.read(f"{prefix}.{module}.{name}_proj.weight", outputs, inputs)
+            if name == "down":
+                return weights.read(f"{prefix}.shared_mlp.output_linear.weight", outputs, inputs)
+            return weights.read(f"{prefix}.shared_mlp.input_linear.weight", 2 * outputs, inputs).chunk(2)[name == "up"]
+
         def fused(module: str, inputs: int, **outputs: int) -> Linear:
             """A rank has some inputs of `o` and `down`, and some outputs of the others."""
             is_summed, matrices, biases = bool(outputs.keys() & {"o", "down"}), [], []
             for name, width in outputs.items():
-                weight = weights.read(f"{prefix}.{module}.{name}_proj.weight", width, inputs)
+                weight = read(module, name, width, inputs)
                 matrices.append(weight[:, own[name]] if is_summed else weight[own[name]])
                 if name in shape.biased:
                     bias = weights.read(f"{prefix}.{module}.{name}_proj.bias", width)

@@ -32,8 +32,8 @@ class Rank:
         """Joins the ranks' columns. A sum with zeros is exact, and unlike a gather takes parts of unequal size."""
         if self.size == 1:
             return x
-        whole = x.new_zeros(len(x), width)
-        whole[:, own] = x
+        whole = x.new_zeros(*x.shape[:-1], width)
+        whole[..., own] = x
         return self.all_reduce(whole)
 
 

@@ -17,7 +17,7 @@ class PageTable:
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias + residual`, for x of [tokens, inputs]."""
+        """`x @ weight.T + bias + residual`, for x of [..., inputs]."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The SIMD, multi-threaded CPU kernels. Activations are float32; weights and KV keep their stored dtype."""
 
 import ctypes
+import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -27,16 +29,17 @@ class NativeLinear:
     may_round: bool
     bias: Tensor | None
 
+    @functools.cached_property
+    def _weights(self) -> tuple[int, ...]:
+        return self.inputs, self.panels.data_ptr(), self.dtype_code, self.outputs, self.may_round, address(self.bias)
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows, depth = x.shape
-        if depth != self.inputs or (residual is not None and residual.shape != (rows, self.outputs)):
+        *leading, depth = x.shape
+        if depth != self.inputs or (residual is not None and residual.shape != (*leading, self.outputs)):
             shape = f"{self.outputs} x {self.inputs}"
             raise ValueError(f"a {shape} weight does not fit the input {tuple(x.shape)} or its residual")
-        out = torch.empty(rows, self.outputs)
-        self.library.evoke_linear(
-            address(x), rows, depth, self.panels.data_ptr(), self.dtype_code, self.outputs,
-            self.may_round, address(self.bias), address(residual), out.data_ptr(),
-        )  # fmt: skip
+        out = torch.empty(*leading, self.outputs)
+        self.library.evoke_linear(address(x), math.prod(leading), *self._weights, address(residual), out.data_ptr())
         return out
 
 

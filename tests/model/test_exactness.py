@@ -10,7 +10,20 @@ from tests.oracle import Oracle
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"rope_theta": 10000.0, "original_max_position_embeddings": 256}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+DENSE = {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "mamba_n_heads": 4,
+}
 MODELS = {
+    "granite": ("granite", GRANITE | {"mlp_bias": True}),
+    "granite 4": ("granitemoehybrid", GRANITE | DENSE | {"shared_intermediate_size": 80}),
+    "mistral with layer types": (
+        "mistral",
+        {"sliding_window": 50, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "llama": ("llama", {}),
     "llama 3 rope, tied, bfloat16 weights": (
         "llama",

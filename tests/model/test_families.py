@@ -8,13 +8,13 @@ from evoke_dist.model.loading import load_model
 from evoke_dist.model.modules import probe
 from evoke_dist.model.modules.decoder import ModuleDecoder
 from tests import tiny
+from tests.model.test_exactness import GRANITE
 from tests.oracle import Oracle
 
 FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"
 MIXED = {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LONG = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6, "rope_theta": 1e4}
-GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 FAMILIES = {
     "gemma2": MIXED | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 20},
     "gemma3_text": MIXED | {"stored": torch.bfloat16},
@@ -25,9 +25,9 @@ FAMILIES = {
         "rope_parameters": LONG | {"partial_rotary_factor": 0.75},
         "sliding_window": 200,
     },
-    "granite": GRANITE,
+    "granite": GRANITE | {"hidden_act": "gelu"},  # with SiLU and no experts, the compact decoder runs Granite
     "granitemoehybrid": GRANITE
-    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 0, "mamba_n_heads": 4},
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 2, "mamba_n_heads": 4},
     "olmo2": {},
     "smollm3": {"no_rope_layers": [1, 0]},
     "mixtral": {"num_local_experts": 4, "sliding_window": 60},
@@ -67,6 +67,6 @@ def test_a_model_that_differs_with_paged_attention_is_refused_by_name(tmp_path, 
 
 
 def test_settings_that_change_the_kv_change_the_keys(tmp_path):
-    folders = [tiny.checkpoint(tmp_path / str(scale), "granite", residual_multiplier=scale) for scale in (1.0, 0.5)]
+    folders = [tiny.checkpoint(tmp_path / str(scale), "granitemoe", residual_multiplier=scale) for scale in (1.0, 0.5)]
     models = [*map(load_model, folders), *(load_model(folders[0], quantization=it) for it in ("int8", "int4"))]
     assert len({model.key_space("default", "raw").key_prefix for model in models}) == 4

@@ -1,4 +1,4 @@
-"""A real model of another family, which runs as transformers' modules."""
+"""A real model of another family."""
 
 import json
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from evoke_dist.blocks.keys import digest
 from evoke_dist.model.architecture import Shape, cannot_run
 from evoke_dist.model.decoder import BaseDecoder, Step, View
-from evoke_dist.model.modules.linears import replace_linears
+from evoke_dist.model.modules.linears import replace_linears, replace_norms
 from evoke_dist.model.modules.probe import UnsupportedError, probe_layers
 from evoke_dist.model.parallel import Rank
 from evoke_kernels import Kernels, PageTable
@@ -52,11 +52,11 @@ class ModuleDecoder(BaseDecoder):
     ) -> None:
         super().__init__(shape, kernels, max_positions, rank)
         self._call: _Call | None = None
-        self._turns = functools.cache(self._new_turns)
-        self._order = functools.cache(self._new_order)
+        turns = functools.cache(self._new_turns)
         try:
             self._model = self._load(folder, dtype, bits)
             self._layers = probe_layers(self._model, shape, kernels.device)
+            self._placed = [(each, self._new_order(each.order), turns(each.frequencies)) for each in self._layers]
             self._check()
         except UnsupportedError as error:
             raise cannot_run(name, f"its architecture is {shape.config.model_type!r}, which {error}") from None
@@ -82,22 +82,23 @@ class ModuleDecoder(BaseDecoder):
     def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From each [1, heads, new, head_dim], to [1, new, heads, head_dim]. The layers call it in their order."""
         assert self._call
-        call, shape, layer = self._call, self.shape, self._layers[self._call.layer]
-        own_queries, own_kv = (self.rank.columns(it, it // shape.kv_heads) for it in (shape.heads, shape.kv_heads))
-        queries, keys, values = (
-            x[0, own].transpose(0, 1).to(self.kernels.activation_dtype)
-            for x, own in ((query, own_queries), (key, own_kv), (value, own_kv))
-        )
-        if (order := self._order(layer.order)) is not None:
+        call, kernels, (layer, order, turns) = self._call, self.kernels, self._placed[self._call.layer]
+        if self.rank.size > 1:
+            query, key, value = (x[:, self._own(x.shape[1])] for x in (query, key, value))
+        queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
+        if order is not None:
             queries, keys = queries[..., order], keys[..., order]
-        self.kernels.write(call.pool, call.step.new_pages[call.layer], keys.contiguous(), values.contiguous())
-        queries = (queries * (layer.scale * shape.head_dim**0.5)).contiguous()  # the kernels divide by that root
-        mixed = self.attend(
-            call.pool, call.step, call.layer, queries, self._turns(layer.frequencies), layer.window, layer.soft_cap
-        )
-        call.layer, width = call.layer + 1, shape.heads * shape.head_dim
-        mixed = self.rank.all_gather(mixed, self.rank.columns(width, width // shape.kv_heads), width)
-        return mixed.view(1, -1, shape.heads, shape.head_dim).to(query.dtype)
+        kernels.write(call.pool, call.step.new_pages[call.layer], keys.contiguous(), values.contiguous())
+        queries = (queries * (layer.scale * (dim := self.shape.head_dim) ** 0.5)).contiguous()  # kernels divide by that
+        mixed = self.attend(call.pool, call.step, call.layer, queries, turns, layer.window, layer.soft_cap)
+        call.layer += 1
+        if self.rank.size > 1:
+            mixed = self.rank.all_gather(mixed, self._own(self.shape.heads * dim), self.shape.heads * dim)
+        return mixed.view(1, -1, self.shape.heads, dim)
+
+    def _own(self, width: int) -> slice:
+        """This rank's part of a dimension that goes by KV heads."""
+        return self.rank.columns(width, width // self.shape.kv_heads)
 
     def _load(self, folder: Path, dtype: torch.dtype, bits: int) -> Any:
         """The weights are mapped from their files, and each is copied once, into the kernels' layout."""
@@ -132,6 +133,7 @@ class ModuleDecoder(BaseDecoder):
         self._model.set_attn_implementation("eager")
         expected = self._model(tokens[None], use_cache=False).logits[0].float()
         self._model.set_attn_implementation(_NAME)
+        replace_norms(self._model, self.kernels)
         pages = torch.arange(shape.layers * self.kv_heads * count, dtype=torch.int32, device=device)
         pool = torch.zeros(len(pages), 2, shape.head_dim, dtype=self.kernels.activation_dtype, device=device)
         by_layer, positions = pages.view(shape.layers, self.kv_heads, count).unbind(), pages[:count]

@@ -1,9 +1,10 @@
-"""Replaces a model's linear layers and experts with our kernels, which keep weights 16-bit or quantized.
+"""Replaces a model's linear layers, experts and norms with our kernels, which keep weights 16-bit or quantized.
 
 With tensor parallelism, each rank computes some columns of every product, and then the ranks join them. That takes more
 exchanges than the compact decoder's split, but needs no knowledge of the family.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -20,9 +21,19 @@ class KernelLinear(nn.Module):
         self._multiply = kernels.linear(weight[self._own], None if bias is None else bias[self._own], bits)
         self.weight = torch.empty(0, dtype=kernels.activation_dtype, device=kernels.device)  # models read its dtype
 
-    def forward(self, x: Tensor) -> Tensor:
-        product = self._multiply(x.reshape(-1, x.shape[-1]).to(self.weight.dtype).contiguous())
-        return self._rank.all_gather(product, self._own, self._width).view(*x.shape[:-1], self._width)
+    def __call__(self, x: Tensor) -> Tensor:
+        """It skips torch's hooks, as the other classes here do: while decoding, each microsecond counts."""
+        product = self._multiply(x.contiguous())
+        return product if self._rank.size == 1 else self._rank.all_gather(product, self._own, self._width)
+
+
+class KernelNorm(nn.Module):
+    def __init__(self, weight: Tensor, epsilon: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.weight, self._epsilon, self._norm = weight, epsilon, kernels.rms_norm
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._norm(x, self.weight, self._epsilon)
 
 
 class KernelExperts(nn.Module):
@@ -30,7 +41,7 @@ class KernelExperts(nn.Module):
         super().__init__()
         self._gate_ups, self._downs, self._gate = gate_ups, downs, gate
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         mixed = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():
             tokens, choices = torch.where(top_k_index == expert)
@@ -57,6 +68,19 @@ def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bi
             weights = [list(map(linear, each)) for each in (module.gate_up_proj, module.down_proj)]
             del module.gate_up_proj, module.down_proj
             model.set_submodule(name, KernelExperts(weights[0], weights[1], module._apply_gate))
+
+
+def replace_norms(model: Any, kernels: Kernels) -> None:
+    """Replaces each module that a trial shows to be RMSNorm, with its weight as it is or plus one."""
+    for name, module in list(model.named_modules()):
+        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+        is_simple = [own for own, _ in module.named_parameters()] == ["weight"] and module.weight.dim() == 1
+        if is_simple and epsilon and len(inspect.signature(module.forward).parameters) == 1:
+            weight = module.weight.data
+            x = torch.linspace(-0.02, 0.05, len(weight)).to(weight)[None]
+            for norm in (KernelNorm(each, epsilon, kernels) for each in (weight, weight + 1)):
+                if weight.dtype == torch.float32 and torch.allclose(norm(x), module(x), rtol=1e-5, atol=1e-7):
+                    model.set_submodule(name, norm)
 
 
 def _submodule(model: Any, name: str) -> Any:
