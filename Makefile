@@ -20,7 +20,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-chaos test-clients test-cluster test-gpu test-install test-operations test-soak test-targets test-vllm lint protos clean
+.PHONY: setup demo test test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -59,6 +59,10 @@ FAULTS ?= 200
 SEED ?= 0
 test-chaos: setup
 	FAULTS=$(FAULTS) SEED=$(SEED) tests/isolated $(BIN)/pytest -q -s tests/chaos/test_faults.py
+
+LOG_FAULTS ?= 10000
+test-log-chaos: setup
+	LOG_FAULTS=$(LOG_FAULTS) SEED=$(SEED) $(BIN)/pytest -q -s tests/store/logs/test_chaos.py
 
 MINUTES ?= 20
 test-soak: setup

@@ -1,5 +1,6 @@
 # EVOKE on three GPU instances at AWS. With boto3 installed and credentials set, from the checkout's root:
 #
+#   aws cloudformation deploy --stack-name evoke --template-file cluster/aws-role.yaml --capabilities CAPABILITY_NAMED_IAM
 #   ray up cluster/aws.yaml
 #
 # `ray down` stops the instances and keeps their disks, so the data folder lasts. Terminating them erases it.
@@ -15,7 +16,10 @@ auth:
   ssh_user: ubuntu
 
 available_node_types:
-  head:
+  worker:
+    # To follow the load, raise max_workers here and above, and give `evoke deploy` --min-engines.
+    min_workers: 2
+    max_workers: 2
     resources: {}
     node_config: &gpu_node
       InstanceType: g6.2xlarge
@@ -24,12 +28,11 @@ available_node_types:
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
-  worker:
-    # Equal, so that the autoscaler never takes an idle-looking store away.
-    min_workers: 2
-    max_workers: 2
+  head:
     resources: {}
-    node_config: *gpu_node
+    node_config:
+      <<: *gpu_node
+      IamInstanceProfile: {Name: evoke-head}
 head_node_type: head
 
 file_mounts:

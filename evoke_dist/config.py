@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from evoke_dist.documents.files import read_text
 from evoke_dist.errors import InputError
@@ -18,7 +18,8 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 CLIENT_SETTINGS = frozenset(
     {"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds", "cors_origins"}
 )
-GRPC_PORT = 50051
+HTTP_SETTINGS = frozenset({"budget", "policy", "codec", "idle_seconds", "cors_origins"})  # HTTP replicas need them too
+GRPC_PORT, HTTP_PORT = 50051, 8000
 _PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
 
 
@@ -38,6 +39,12 @@ def _parse_origins(value: Any) -> Any:
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin) for origin in origins):
         raise ValueError("write origins such as http://localhost:3000, with commas between them, or * for all")
     return origins
+
+
+def _check_labels(value: str) -> str:
+    if value and not all(re.fullmatch(r"\s*[^=\s]+\s*=\s*[^=\s]*\s*", pair) for pair in value.split(",")):
+        raise ValueError("write labels such as team=search, with commas between them")
+    return value
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -78,6 +85,14 @@ class Settings(BaseModel):
     idle_seconds: Seconds = 86_400
     cors_origins: Annotated[tuple[str, ...], BeforeValidator(_parse_origins)] = ()
     grpc_address: str | None = None
+    http_address: str | None = None
+    http_replicas: Count = 2
+    store_port: Annotated[int, Field(ge=0, le=65535)] = 0
+    node_labels: Annotated[str, AfterValidator(_check_labels)] = ""
+    gpus_per_node: Count | None = None
+    min_engines: Count | None = None
+    max_engines: Count | None = None
+    scale_down_seconds: Seconds = 300
     keys_file: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -87,6 +102,11 @@ class Settings(BaseModel):
     budget: Count | None = None
     policy: str | None = None
     codec: str | None = None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        pairs = (pair.partition("=") for pair in self.node_labels.split(",") if pair)
+        return {name.strip(): value.strip() for name, _, value in pairs}
 
     def data_folder(self) -> Path:
         return (self.data_dir or _user_folder("XDG_DATA_HOME", ".local/share")).expanduser().absolute()

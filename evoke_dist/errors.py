@@ -77,5 +77,9 @@ class UnavailableError(EvokeError):
     """A part of the service did not answer within its deadline."""
 
 
+class RerouteError(UnavailableError):
+    """A client's cached route is out of date. Nothing was done, and the client asks the router."""
+
+
 class CancelledError(EvokeError):
     """The caller cancelled the request. The session is unchanged."""

@@ -18,14 +18,14 @@ PORTS = range(25_000, 32_000)  # the system gives none of these to another proce
 PROGRAM = """
 import sys
 from ray.cluster_utils import Cluster
-small = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_log_monitor": False}
+small = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_log_monitor": False, "labels": {"team": "ours"}}
 head = {"ray_client_server_port": int(sys.argv[1]), "include_dashboard": False, "no_monitor": True}
 cluster = Cluster(True, head_node_args=small | head)
 nodes = []
 print("done", flush=True)
 for line in sys.stdin:
-    if line.strip() == "add":
-        nodes.append(cluster.add_node(**small))
+    if line.startswith("add"):
+        nodes.append(cluster.add_node(**small | {"labels": {"team": line[3:].strip() or "ours"}}))
     else:
         cluster.remove_node(nodes.pop(), allow_graceful=False)
     print("done", flush=True)
@@ -58,7 +58,7 @@ class Nodes:
         until(lambda: listens("127.0.0.1", port), 60, "Ray Client's server, which starts after its node")
 
     def tell(self, command):
-        """`add` starts a node, and `kill` kills the last."""
+        """`add [TEAM]` starts a node, and `kill` kills the last."""
         print(command, file=self._process.stdin, flush=True)
         self._wait()
 

@@ -1,6 +1,7 @@
 """The ways to get a service: start a private one, attach to another command's, or deploy or reach one on a cluster."""
 
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -23,14 +24,16 @@ from evoke_dist.actors.remote import get, get_first, kill
 from evoke_dist.actors.router.router import Router
 from evoke_dist.actors.service import Service
 from evoke_dist.api.results import Progress, ServiceInfo
-from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, Settings, split_address
+from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, HTTP_PORT, HTTP_SETTINGS, Settings, split_address
 from evoke_dist.errors import InputError, ModelError, StoreError, UnavailableError
+from evoke_dist.policies import check_policy
 from evoke_dist.serving.access import Access, load_access
 
 _ROUTER_THREADS = 32
-_CLOSE_SECONDS = 660.0
+_CLOSE_SECONDS, _HTTP_SECONDS = 660.0, 60.0
 _CLIENT_SCHEME, _CLIENT_PORT = "ray://", 10001
 _REACH_SECONDS = 5.0
+_CLUSTER_ONLY = {"http_address": None, "node_labels": ""}  # a config file may be shared with `evoke deploy`
 # The process that a head forks for each client sometimes dies at once, unless gRPC's fork handlers are off there.
 _CRASH_SIGNS = ("Starting Ray client server failed", "in start_specific_server")
 
@@ -45,7 +48,7 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
     """Runs the same actors as a cluster does, on this machine, until the `with` block ends."""
     if _clients:
         raise InputError(f"this process is connected to {_clients[0]}: close that client first")
-    settings, home = settings.on_this_machine(), os.path.expanduser("~")
+    settings, home = settings.on_this_machine().model_copy(update=_CLUSTER_ONLY), os.path.expanduser("~")
     access, folders = _checked_access(settings), import_path.user_folders()
     with local_ray():
         node_id = ray.get_runtime_context().get_node_id()
@@ -86,7 +89,10 @@ def deploy(
     """Leaves the service running. One that runs with other settings is stopped cleanly and replaced."""
     from huggingface_hub import get_token
 
-    own = {name: getattr(Settings(), name) for name in CLIENT_SETTINGS}
+    own = {
+        name: getattr(Settings(), name)
+        for name in CLIENT_SETTINGS - (HTTP_SETTINGS if settings.http_address else set())
+    }
     settings = settings.model_copy(update=own | {"grpc_address": settings.grpc_address or f"127.0.0.1:{GRPC_PORT}"})
     access = _checked_access(settings)
     with _cluster(address):
@@ -112,7 +118,14 @@ def deploy(
             raise
         if forget_absent:
             service.ask_router(lambda router: router.forget_absent_stores.remote())
-        return service.info()
+        deadline = time.monotonic() + _HTTP_SECONDS
+        while (
+            not ((info := service.info()).http_urls or info.errors)
+            and settings.http_address
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.5)
+        return info
 
 
 def undeploy(address: str) -> None:
@@ -125,6 +138,12 @@ def _checked_access(settings: Settings) -> Access:
     access = load_access(settings)
     if settings.grpc_address:
         access.check_host(split_address(settings.grpc_address, GRPC_PORT)[0])
+    if settings.http_address:
+        access.check_host(split_address(settings.http_address, HTTP_PORT)[0])
+        if settings.policy:
+            check_policy(settings.policy)
+    if (settings.min_engines or 1) > (settings.max_engines or math.inf):
+        raise InputError(f"min_engines is {settings.min_engines}, which is more than max_engines")
     return access
 
 

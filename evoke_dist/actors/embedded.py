@@ -139,6 +139,8 @@ def init_ray(variables: dict[str, str], **options: Any) -> None:
     saved = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     _forget_token()
+    # Under `uv run`, Ray would upload the working folder, and start each actor in a new environment.
+    follows_uv, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV, False
     try:
         with warnings.catch_warnings(action="ignore"):
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
@@ -146,6 +148,7 @@ def init_ray(variables: dict[str, str], **options: Any) -> None:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination or signal.getsignal(signal.SIGTERM))
     finally:
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = follows_uv
         for name, value in saved.items():
             if value is None:
                 del os.environ[name]

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 
 from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.mailboxes import Mailboxes
-from evoke_dist.actors.protocol import Attempt, Deployment, EngineState, Update
+from evoke_dist.actors.protocol import Attempt, ClusterNews, Deployment, EngineState, Route, Update
 from evoke_dist.actors.ranks import Leader, load_rank, prepare_process
 from evoke_dist.actors.remote import in_background, remote_method
 from evoke_dist.api.requests import CODECS, Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.engine.calls import ReadSegment
-from evoke_dist.engine.scheduler.request import RequestInfo
-from evoke_dist.errors import BusyError, EvokeError, ModelError, UnavailableError
+from evoke_dist.engine.scheduler.request import RequestInfo, State
+from evoke_dist.errors import BusyError, EvokeError, ModelError, RerouteError, UnavailableError
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
@@ -40,26 +40,35 @@ class EngineActor:
         self._settings, self._quotas_bytes = deployment.settings, deployment.access.quotas_bytes
         self._journal = journal.Journal()
         self._stores = StorePool(Roster({}), self._settings.transport)
-        self._peers, self._idle_peers = EngineConnections(deployment.namespace), list[str]()
+        self._peers = EngineConnections(deployment.namespace)
+        self._news, self._excess = ClusterNews(Roster({}), None, [], False, 0), 0
         self._mailboxes = Mailboxes()
         self._inspector: EngineInspector | None = None  # once the engine is ready
         self._state = EngineState(progress=Progress("Starting the engine"))
         threading.Thread(target=self._load, name="evoke-load", daemon=True).start()
 
     @remote_method
-    async def sync(self, roster: Roster, local_store: str | None, idle_peers: list[str]) -> EngineState:
+    async def sync(self, news: ClusterNews) -> EngineState:
         """The router calls this every second, to tell the engine about the cluster and to hear its state."""
-        self._stores.update(roster, local_store)
-        self._idle_peers = idle_peers
+        self._stores.update(news.roster, news.local_store)
+        self._news, self._excess = news, news.excess
         self._mailboxes.drop_abandoned()
         state = self._state
         if self._inspector:
-            state = EngineState(self._inspector.info(), requests=len(self._inspector.engine.scheduler.requests))
+            (engine := self._inspector.engine).compact_logs()
+            requests = engine.scheduler.requests.copy()
+            load = sum(request.state is not State.WAITING_FOR_SESSION for request in requests)
+            state = EngineState(self._inspector.info(), requests=len(requests), load=load)
         return dataclasses.replace(state, entries=self._journal.take())
 
     @remote_method
     async def start(self, attempt: Attempt, polls: bool) -> dict[str, Update]:
-        engine, request = self._ready().engine, RequestInfo(attempt.request_id, attempt.route_epoch)
+        engine, route, options = self._ready().engine, attempt.route, attempt.call.options
+        may_move = self._excess > 0 and (options.tenant, options.name) not in engine.open_sessions.busy
+        if route.is_cached and (self._news.is_draining or may_move):
+            self._excess -= 1
+            return {attempt.id: Update(done=True, error=RerouteError("the engine is busy or draining"), is_shed=True)}
+        request = RequestInfo(attempt.request_id, route.epoch, route.is_cached)
         try:
             self._mailboxes.start(attempt, lambda emit: engine.submit(attempt.call, emit, request))
         except BusyError as error:
@@ -108,7 +117,7 @@ class EngineActor:
     def _ask_peer(self, peer: str, space: KeySpace, segment: "Segment") -> Future[int]:
         async def read() -> int:
             call = ReadSegment(SessionOptions("a shared document", tenant=space.tenant), space, segment)
-            if (last := await self._peers.attempt(peer, call, uuid.uuid4().hex, "", None)).error:
+            if (last := await self._peers.attempt(Route(peer, ""), call, uuid.uuid4().hex, None)).error:
                 raise last.error
             return int(last.result)
 
@@ -152,7 +161,7 @@ class EngineActor:
                 settings.embedder,
                 report,
                 settings.prefetch_bytes,
-                helpers=lambda: [functools.partial(self._ask_peer, peer) for peer in self._idle_peers],
+                helpers=lambda: [functools.partial(self._ask_peer, peer) for peer in self._news.idle_peers],
                 quotas_bytes=self._quotas_bytes,
                 on_failure=lambda: os._exit(1),  # only a new process gets a new CUDA context, and Ray starts one
                 reranker=settings.reranker,

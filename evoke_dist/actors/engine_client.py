@@ -1,8 +1,12 @@
-"""Sends each request to its session's engine, and tries it again on another engine if that one fails."""
+"""Sends each request to its session's engine, and tries it again on another engine if that one fails.
+
+It asks the router only for a session that it does not know, or after a failure.
+"""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import math
 import time
 import uuid
@@ -16,7 +20,7 @@ from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import Identity
 from evoke_dist.api.results import CountedReply, Event, Reply, Token
 from evoke_dist.engine.calls import Call, Delete, Release
-from evoke_dist.errors import EvokeError, FencedError, UnavailableError
+from evoke_dist.errors import EvokeError, FencedError, RerouteError, UnavailableError
 
 T = TypeVar("T")
 
@@ -24,10 +28,11 @@ _FAILOVER_SECONDS = 120.0
 _MAX_OUTAGES = 4
 _RETRY_SECONDS = 0.25
 _CLOSE_SECONDS = 4.0
+_CACHED_ROUTES = 10_000
 
 
 class Routing(Protocol):
-    async def find_route(self, session: Identity, avoid: str | None) -> Route | None:
+    async def find_route(self, session: Identity, avoid: str | None, prefix: bytes | None) -> Route | None:
         """Returns None while no engine is running."""
 
     async def drop_route(self, session: Identity) -> None: ...
@@ -41,6 +46,7 @@ class EngineClient:
     def __init__(self, namespace: str, routing: Routing, guard: CallGuard = contextlib.nullcontext) -> None:
         self._routing, self._guard, self._engines = routing, guard, EngineConnections(namespace, guard)
         self._running: set[RequestHandle[Any]] = set()
+        self._routes: dict[Identity, Route] = {}  # the least recently used first
 
     def submit(
         self, call: Call[T], emit: Callable[[Event], None] | None = None, request_id: str | None = None
@@ -62,26 +68,30 @@ class EngineClient:
     async def _run(self, call: Call[T], emit: Callable[[Event], None] | None, request_id: str) -> T:
         session, backoff, avoid = (call.options.tenant, call.options.name), Backoff(), None
         stream = _ResumedStream(emit) if emit else None
+        ends_route = isinstance(call, Release | Delete)
+        cached = None if ends_route else self._routes.get(session)
         while True:
-            route: Route | None = None
+            route, cached = cached, None
             try:
-                if (route := await self._routing.find_route(session, avoid)) is None:
+                if not (route := route or await self._routing.find_route(session, avoid, call.prefix)):
                     raise UnavailableError("no engine is running")
-                receive = stream.begin() if stream else None
-                last = await self._engines.attempt(route.engine, call, request_id, route.epoch, receive)
+                last = await self._engines.attempt(route, call, request_id, stream.begin() if stream else None)
+                if isinstance(last.error, RerouteError):
+                    avoid = route.engine if last.is_shed else None
+                    continue
+                self._cache(session, None if ends_route else route)
                 if last.error:
                     route = None  # the engine itself works, so the next attempt need not avoid it
                     with self._guard():
                         raise last.error
-                if stream and isinstance(
-                    last.result, Reply | CountedReply
-                ):  # a result from the log comes without events
+                if stream and isinstance(last.result, Reply | CountedReply):  # one from the log has no events
                     stream.continue_with(last.result.text)
-                if isinstance(call, Release | Delete):
+                if ends_route:
                     with contextlib.suppress(UnavailableError):  # a restarted router has no routes anyway
                         await self._routing.drop_route(session)
                 return cast(T, last.result)
             except (UnavailableError, FencedError) as error:
+                self._cache(session, None)
                 try:
                     await asyncio.sleep(backoff.delay_after(error))
                 except EvokeError as final:
@@ -90,6 +100,13 @@ class EngineClient:
                             await self._routing.report_abandoned(session, request_id, str(final))
                     raise
                 avoid = route.engine if route else None
+
+    def _cache(self, session: Identity, route: Route | None) -> None:
+        self._routes.pop(session, None)
+        if route:
+            self._routes[session] = dataclasses.replace(route, is_cached=True)
+            if len(self._routes) > _CACHED_ROUTES:
+                del self._routes[next(iter(self._routes))]
 
 
 class Backoff:

@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
-from evoke_dist.actors.protocol import Attempt, Update
-from evoke_dist.actors.remote import CallGuard, RemoteActor
+from evoke_dist.actors.protocol import Attempt, Route, Update
+from evoke_dist.actors.remote import ANSWER_SECONDS, CallGuard, RemoteActor
 from evoke_dist.api.results import Event
-from evoke_dist.engine.calls import Call
+from evoke_dist.engine.calls import Add, Call
 from evoke_dist.errors import EvokeError
 
 if TYPE_CHECKING:
+    from ray import ObjectRef
+
     from evoke_dist.actors.engine_actor import EngineActor
 
 _CANCEL_SECONDS = 3.0
+_SILENT_SECONDS = 6.0  # an engine answers a poll within 2 s, even without news
 
 
 class EngineConnections:
@@ -26,19 +29,24 @@ class EngineConnections:
         self._connections: dict[str, _Connection] = {}
 
     async def attempt(
-        self, engine: str, call: Call[Any], request_id: str, route_epoch: str, emit: Callable[[Event], None] | None
+        self, route: Route, call: Call[Any], request_id: str, emit: Callable[[Event], None] | None
     ) -> Update:
-        """Runs the call once on the named engine, and returns its last update. Raises if the engine is unreachable."""
-        if engine not in self._connections or self._connections[engine].failed:
-            self._connections[engine] = _Connection(RemoteActor(engine, self._namespace, self._guard))
-        connection = self._connections[engine]
-        attempt = Attempt(uuid.uuid4().hex, connection.mailbox, request_id, route_epoch, call, emit is not None)
+        """Runs the call once on the route's engine, and returns its last update. Raises if that is unreachable."""
+        if not (old := self._connections.get(route.engine)) or old.failed:
+            patience = min(2 * old.patience_seconds, ANSWER_SECONDS) if old else _SILENT_SECONDS
+            self._connections[route.engine] = _Connection(
+                RemoteActor(route.engine, self._namespace, self._guard), patience
+            )
+        connection = self._connections[route.engine]
+        attempt = Attempt(uuid.uuid4().hex, connection.mailbox, request_id, route, call, emit is not None)
         return await connection.run(attempt, emit or (lambda _: None))
 
 
 class _Connection:
-    def __init__(self, engine: RemoteActor["EngineActor"]) -> None:
+    def __init__(self, engine: RemoteActor["EngineActor"], patience_seconds: float) -> None:
         self._engine, self.mailbox, self.failed = engine, uuid.uuid4().hex, False
+        self.patience_seconds = patience_seconds  # it doubles after a failure, in case the engine was only slow
+        self._uploads = 0  # documents on their way, which delay every other call
         self._updates: dict[str, asyncio.Queue[Update | Exception]] = {}  # by attempt
         self._started: set[str] = set()  # the attempts that the engine has accepted, and not finished
         self._tasks: set[asyncio.Task[None]] = set()  # asyncio keeps only weak references to them
@@ -46,8 +54,7 @@ class _Connection:
 
     async def run(self, attempt: Attempt, emit: Callable[[Event], None]) -> Update:
         updates = self._updates[attempt.id] = asyncio.Queue()
-        self._tasks.add(task := asyncio.create_task(self._start(attempt, polls=not self._is_polling)))
-        task.add_done_callback(self._tasks.discard)
+        self._spawn(self._start(attempt, polls=not self._is_polling))
         self._is_polling = True
         try:
             while isinstance(update := await updates.get(), Update):
@@ -58,15 +65,37 @@ class _Connection:
             raise update
         except (Exception, asyncio.CancelledError):
             self._forget(attempt.id)
-            with contextlib.suppress(EvokeError, TimeoutError):
-                async with asyncio.timeout(_CANCEL_SECONDS):
-                    await self._engine.call_async(lambda engine: engine.cancel.remote(self.mailbox, attempt.id))
+            cancelling = self._spawn(self._cancel(attempt.id))
+            if not self.failed:  # a silent engine must not delay the retry
+                await cancelling
             raise
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _cancel(self, attempt_id: str) -> None:
+        with contextlib.suppress(EvokeError):
+            await self._engine.call_async(
+                lambda engine: engine.cancel.remote(self.mailbox, attempt_id), _CANCEL_SECONDS
+            )
+
+    async def _ask(
+        self, method: Callable[..., "ObjectRef[dict[str, Update]]"], uploads: bool = False
+    ) -> dict[str, Update]:
+        self._uploads += uploads
+        try:
+            news = await self._engine.call_async(method, ANSWER_SECONDS if self._uploads else self.patience_seconds)
+        finally:
+            self._uploads -= uploads
+        self.patience_seconds = _SILENT_SECONDS
+        return news
 
     async def _start(self, attempt: Attempt, polls: bool) -> None:
         """With `polls`, the call is also the first poll, and this task polls until the connection has no attempts."""
         try:
-            news = await self._engine.call_async(lambda engine: engine.start.remote(attempt, polls))
+            news = await self._ask(lambda engine: engine.start.remote(attempt, polls), isinstance(attempt.call, Add))
             if attempt.id in self._updates:
                 self._started.add(attempt.id)
             while True:
@@ -74,7 +103,7 @@ class _Connection:
                     self._deliver(id, update)
                 if not polls or not self._updates:
                     break
-                news = await self._engine.call_async(lambda engine: engine.poll.remote(self.mailbox, [*self._started]))
+                news = await self._ask(lambda engine: engine.poll.remote(self.mailbox, [*self._started]))
         except Exception as error:  # a lost poll may have held any attempt's tokens, so all of them fail
             self.failed |= polls
             for id in list(self._updates) if polls else [attempt.id]:

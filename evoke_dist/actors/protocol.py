@@ -13,7 +13,8 @@ from evoke_dist.engine.calls import Call
 from evoke_dist.errors import EvokeError
 from evoke_dist.policies.names import PolicyFinder
 from evoke_dist.serving.access import Access
-from evoke_dist.store.folder import Membership
+from evoke_dist.store.members import Roster
+from evoke_dist.store.membership import Membership
 from evoke_dist.telemetry.journal import Entry
 
 NAMESPACE, ROUTER = "evoke", "router"
@@ -45,6 +46,7 @@ class Deployment:
 class Route:
     engine: str  # the actor's name
     epoch: str  # changes whenever the session may have been on another engine
+    is_cached: bool = False  # the client remembered it, and did not ask the router
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Attempt:
     id: str
     mailbox: str
     request_id: str
-    route_epoch: str
+    route: Route
     call: Call[Any]
     streams: bool  # whether the client wants its events
 
@@ -67,6 +69,18 @@ class Update:
     done: bool = False
     result: Any = None
     error: EvokeError | None = None
+    is_shed: bool = False  # the engine is overloaded or draining, so the session should move
+
+
+@dataclass(frozen=True)
+class ClusterNews:
+    """What the router tells an engine in each round."""
+
+    roster: Roster
+    local_store: str | None
+    idle_peers: list[str]
+    is_draining: bool
+    excess: int  # how many idle sessions it should send elsewhere, as their next requests arrive
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,7 @@ class EngineState:
     progress: Progress | None = None
     error: EvokeError | None = None
     requests: int = 0
+    load: int = 0  # those of them that do not just wait for another request of their session
     entries: Sequence[Entry] = ()  # its events since the last round
 
 
@@ -83,5 +98,12 @@ class StoreState:
     store_id: str = ""
     address: str = ""
     membership: Membership = field(default_factory=Membership)
+    error: EvokeError | None = None
+    entries: Sequence[Entry] = ()
+
+
+@dataclass(frozen=True)
+class HttpState:
+    url: str = ""  # once it is serving
     error: EvokeError | None = None
     entries: Sequence[Entry] = ()

@@ -32,7 +32,7 @@ T = TypeVar("T")
 # Wraps each call through Ray. It may raise an error that explains better than Ray's why the service has gone.
 CallGuard = Callable[[], contextlib.AbstractContextManager[None]]
 
-_ANSWER_SECONDS = 30.0
+ANSWER_SECONDS = 30.0
 _START_SECONDS = 180.0
 _starting = threading.Lock()
 
@@ -49,10 +49,12 @@ class RemoteActor(Generic[Actor]):
         with self._connected() as handle:
             return get(method(handle), self._who)
 
-    async def call_async(self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"]) -> T:
+    async def call_async(
+        self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"], timeout_seconds: float = ANSWER_SECONDS
+    ) -> T:
         with self._connected() as handle, _translating_errors(self._who):
             reference = method(handle)
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(timeout_seconds):
                 # Ray Client learns the reference's id a round trip later, and `future()` would block until then.
                 if id_arrives := getattr(reference, "_id_future", None):
                     await _shielded(id_arrives)
@@ -88,7 +90,7 @@ def kill(actor: ActorProxy[Any]) -> None:
     ray.kill(cast("ActorHandle[Any]", actor))
 
 
-def get(reference: "ObjectRef[T]", who: str, timeout_seconds: float = _ANSWER_SECONDS) -> T:
+def get(reference: "ObjectRef[T]", who: str, timeout_seconds: float = ANSWER_SECONDS) -> T:
     with _translating_errors(who):
         return ray.get(reference, timeout=timeout_seconds)
 

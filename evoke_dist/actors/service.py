@@ -75,8 +75,8 @@ class Service:
             yield from iter(events.get, None)
             return handle.result()
 
-    async def find_route(self, session: Identity, avoid: str | None) -> Route | None:
-        return await self._router.call_async(lambda router: router.route.remote(session, avoid))
+    async def find_route(self, session: Identity, avoid: str | None, prefix: bytes | None) -> Route | None:
+        return await self._router.call_async(lambda router: router.route.remote(session, avoid, prefix))
 
     async def drop_route(self, session: Identity) -> None:
         await self._router.call_async(lambda router: router.unroute.remote(session))
@@ -129,6 +129,12 @@ class Service:
 
     def sessions(self, tenant: str) -> list[str]:
         return self.ask_router(lambda router: router.sessions.remote(tenant))
+
+    def has_session(self, tenant: str, name: str) -> bool:
+        return self.ask_router(lambda router: router.has_session.remote(tenant, name))
+
+    def routed_sessions(self, tenant: str, folder: str) -> list[str]:
+        return self.ask_router(lambda router: router.routed_sessions.remote(tenant, folder))
 
     def record_events(self, entries: list[Entry]) -> None:
         self.ask_router(lambda router: router.record_events.remote(entries))

@@ -1,6 +1,7 @@
 """A node's store as a Ray actor. Ray only starts and stops it: blocks and logs go through its own port."""
 
 import contextlib
+import socket
 import threading
 import time
 
@@ -11,8 +12,9 @@ from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.tier_sizes import store_limits
 from evoke_dist.errors import FolderInUseError, StoreError
 from evoke_dist.store import upkeep
-from evoke_dist.store.folder import Membership
+from evoke_dist.store.folder import folder_of_host
 from evoke_dist.store.members import Members, Roster
+from evoke_dist.store.membership import Membership
 from evoke_dist.store.server import StoreServer
 from evoke_dist.telemetry import machine
 from evoke_dist.telemetry.journal import Journal
@@ -23,10 +25,9 @@ _SCRUB_SECONDS = 24 * 3600.0
 class StoreActor:
     def __init__(self, deployment: Deployment) -> None:
         deployment.set_up_hub()
-        self._settings = deployment.settings
+        self._settings, self._is_in_cluster = deployment.settings, not deployment.only_node
         self._journal = Journal()
         self._server: StoreServer | None = None
-        self._membership = Membership()
         self._syncing, self._rebalancing = threading.Lock(), threading.Lock()
 
     @remote_method
@@ -42,12 +43,9 @@ class StoreActor:
                 failure = error if isinstance(error, StoreError) else StoreError(f"the store failed: {error}")
                 return StoreState(error=failure, entries=self._journal.take())
             server.secret = secret  # it changes when the service is deployed again
-            if membership.version > self._membership.version:
-                with contextlib.suppress(OSError):  # on a full disk it can still serve, and the next round tries again
-                    server.folder.save_membership(membership)
-                    self._membership = membership
+            server.adopt(membership)
         machine.return_free_memory()
-        return StoreState(server.folder.store_id, server.address, self._membership, entries=self._journal.take())
+        return StoreState(server.folder.store_id, server.address, server.membership, entries=self._journal.take())
 
     @remote_method
     def rebalance(self, roster: Roster) -> bool:
@@ -74,13 +72,13 @@ class StoreActor:
         return True
 
     def _open(self, nodes_on_host: int, secret: str) -> StoreServer:
-        settings = self._settings
+        settings, host = self._settings, ray.util.get_node_ip_address()
         for slot in range(nodes_on_host):  # nodes that share a host share the data folder, a subfolder each
-            path, host = settings.data_folder() / f"store-{slot}", ray.util.get_node_ip_address()
+            path, port = settings.data_folder() / f"store-{slot}", settings.store_port and settings.store_port + slot
+            if self._is_in_cluster and machine.is_on_network(path):
+                path = folder_of_host(path, socket.gethostname())
             with contextlib.suppress(FolderInUseError):
-                server = StoreServer(path, store_limits(settings, path, nodes_on_host), host, secret)
-                self._membership = server.membership
-                return server
+                return StoreServer(path, store_limits(settings, path, nodes_on_host), host, secret, port)
         raise FolderInUseError(
             f"the data folder {settings.data_folder()} is in use by another EVOKE: stop it, or use another"
         )

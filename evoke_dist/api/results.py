@@ -211,3 +211,4 @@ class ServiceInfo:
     whole: bool  # whether every block and log has all its replicas, on the right stores
     errors: list[str]  # of the engines and stores that could not start
     inspection_address: str | None = None  # where `evoke inspect` reaches it, if it was given one
+    http_urls: list[str] = field(default_factory=list)  # of the HTTP replicas that are serving

@@ -8,32 +8,21 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
-
-import torch
-import transformers
 
 from evoke_dist.api.results import Progress
-from evoke_dist.bench import corpus
+from evoke_dist.bench import corpus, tiny_models
 from evoke_dist.bench.report import Bar, Report, ShowProgress, spread, tokenizer_of
 from evoke_dist.client import connect
 from evoke_dist.errors import EvokeError
 
-_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT_TOKENS = 50_000
 
 
 def run(blocks: int, repeats: int, show: ShowProgress) -> Report:
     """Builds a real session with stored blocks. Tiny random models are enough, because a listing reads no KV."""
-    tokenizer, seconds = tokenizer_of(_TOKENIZER), defaultdict[str, list[float]](list)
+    tokenizer, seconds = tokenizer_of(tiny_models.TOKENIZER), defaultdict[str, list[float]](list)
     with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
-        shape = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-        kinds: dict[str, Any] = {"llama": transformers.AutoModelForCausalLM, "bert": transformers.AutoModel}
-        for name, kind in kinds.items():
-            torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(name, num_attention_heads=1, **shape)
-            kind.from_config(config).save_pretrained(Path(folder, name))
-            tokenizer.save_pretrained(Path(folder, name))
+        model, embedder = tiny_models.save(Path(folder))
 
         def inspect(*arguments: str) -> str:
             command = [sys.executable, "-m", "evoke_dist", "inspect", *arguments, "--data-dir", folder]
@@ -41,7 +30,7 @@ def run(blocks: int, repeats: int, show: ShowProgress) -> Report:
                 raise EvokeError(done.stderr.strip())
             return done.stdout
 
-        with connect("", model=Path(folder, "llama"), embedder=Path(folder, "bert"), data_dir=folder) as client:
+        with connect("", model=model, embedder=embedder, data_dir=folder) as client:
             session, held = client.session("long", 1024), 0
             while held < blocks:
                 show(Progress("Reading", held, blocks))

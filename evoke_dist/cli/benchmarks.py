@@ -144,6 +144,33 @@ def prefetch(path: LocomoPath, model: Model = SMALL_MODEL, turns: TimedTurns = 1
 
 
 @app.command()
+def scale(
+    small: Annotated[int, Option(min=5, help="Stores in the small pool.")] = 10,
+    large: Annotated[int, Option(min=5, help="Stores in the large pool.")] = 100,
+    sessions: Annotated[int, Option(min=10)] = 1000,
+    as_json: Json = False,
+) -> Report:
+    """Count the calls to the stores in a small pool and a large one, and try a join and silent stores."""
+    return _run("cluster.scale:run", as_json, (small, large), sessions)
+
+
+@app.command()
+def age(repeats: Count = 5, as_json: Json = False) -> Report:
+    """Time requests after many rewrites, deletions and turns, compared with the same requests at first."""
+    return _run("cluster.age:run", as_json, repeats)
+
+
+@app.command()
+def trace(
+    path: Annotated[Path, Argument(help="A trace in Mooncake's JSON Lines format, or a folder of such files.")],
+    requests: Annotated[int | None, Option(min=1, help="Replay only this many.")] = None,
+    as_json: Json = False,
+) -> Report:
+    """Replay a production trace on three engines, and compare hit rates with and without the store pool."""
+    return _run("cluster.trace:run", as_json, path, requests)
+
+
+@app.command()
 def locomo(
     path: LocomoPath,
     model: Model = ANSWERING_MODEL,
@@ -194,16 +221,21 @@ def qa(
 def everything(
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     locomo_path: Annotated[Path | None, Option("--locomo", metavar="PATH", help="Needed for `prefetch`.")] = None,
+    trace_path: Annotated[Path | None, Option("--trace", metavar="PATH", help="Needed for `trace`.")] = None,
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
 ) -> None:
     """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
-    standalone += [search, listing, read, share, transfer, recall, weights]
+    standalone += [search, listing, read, share, transfer, recall, weights, scale, age]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if locomo_path:
         known["prefetch"] = lambda: prefetch(locomo_path)
+    if trace_path:
+        known["trace"] = lambda: trace(trace_path)
     for name in set(only or ()) - known.keys():
-        raise InputError(f"cannot run {name!r}: choose from {', '.join(known)}, or give --locomo for prefetch")
+        raise InputError(
+            f"cannot run {name!r}: choose from {', '.join(known)}, or give --locomo for prefetch or --trace for trace"
+        )
     failed = False
     for name in only or known:
         try:

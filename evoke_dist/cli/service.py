@@ -15,11 +15,11 @@ from evoke_dist.telemetry.machine import format_bytes
 
 _CHECK_SECONDS = 2.0
 _SECURITY = ("keys_file", "tls_cert", "tls_key")
+_CLUSTER = ("store_port", "node_labels", "gpus_per_node", "min_engines", "max_engines", "http_address", "http_replicas")
+_HTTP = ("budget", "policy", "codec", "idle_seconds", "cors_origins")
 
 
-@options.with_flags(
-    *_SECURITY, "budget", "policy", "codec", "idle_seconds", "cors_origins", *options.MODEL_FLAGS, "data_dir", "address"
-)
+@options.with_flags(*_SECURITY, *_HTTP, *options.MODEL_FLAGS, "data_dir", "address")
 def serve(
     host: Annotated[str, Option(help="The address to listen on. On a cluster, one of the head node's.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
@@ -43,7 +43,7 @@ def serve(
                 served.check()
 
 
-@options.with_flags(*options.MODEL_FLAGS, "data_dir", "replicas", *_SECURITY)
+@options.with_flags(*options.MODEL_FLAGS, "data_dir", "replicas", *_SECURITY, *_CLUSTER, *_HTTP)
 def deploy(
     address: Annotated[str, Option(metavar="ray://HOST:PORT", help="Or `auto`, on a node of the cluster.")] = "auto",
     grpc_address: Annotated[
@@ -69,6 +69,8 @@ def deploy(
     for store in info.stores:
         warm, cold = format_bytes(store.warm.limit_bytes), format_bytes(store.cold.limit_bytes)
         print(f"store at {store.address}: {warm} warm, {cold} cold")
+    for url in info.http_urls:
+        print(f"HTTP at {url}")
     if info.inspection_address:
         print(f"inspection on the head at {info.inspection_address}")
     for error in info.errors:

@@ -35,7 +35,7 @@ from evoke_dist.jobs.spec import Document, JobSpec, JobStatus
 from evoke_dist.policies import check_policy
 
 if TYPE_CHECKING:
-    from evoke_dist.actors.http_actor import Served
+    from evoke_dist.actors.http.client_server import Served
 
 _SESSION_SETTINGS = ("budget", "policy", "codec")
 _log = logging.getLogger(__name__)
@@ -207,7 +207,7 @@ class Client:
 
         With a `grpc_port`, or several to try in turn, it serves inspection at the result's `grpc_address` too.
         """
-        from evoke_dist.actors.http_actor import http_server  # imports FastAPI
+        from evoke_dist.actors.http.client_server import http_server  # imports FastAPI
         from evoke_dist.serving.backend import Defaults
         from evoke_dist.serving.server import Listening
 
@@ -245,7 +245,9 @@ class Client:
     ) -> SessionOptions:
         defaults, owner = self._settings, self._owner_settings
         offered = {key: getattr(owner, key) for key in _SESSION_SETTINGS if getattr(defaults, key) is None}
-        if any(offered.values()) and (is_new or name not in self.sessions()):  # a stored session keeps its own
+        if any(offered.values()) and (
+            is_new or not self._service().has_session(self.tenant, name)
+        ):  # a stored one keeps its own
             defaults = defaults.model_copy(update=offered)
         if policy := policy or defaults.policy:
             check_policy(policy)

@@ -1,5 +1,6 @@
 """Everything that can be asked of an engine, as typed messages. Clients import this module, so it needs no torch."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
@@ -18,12 +19,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_PREFIX_CHARACTERS = 1024
+
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
     """A call whose result is a T. The session's name and tenant choose the engine."""
 
     options: SessionOptions
+
+    @property
+    def prefix(self) -> bytes | None:
+        """A digest of how its prompt begins. A new session goes to the engine that saw it last, unless that is busy."""
+        return None
 
     async def run(self, engine: "Engine", request: "RequestInfo") -> T:
         """Runs on the engine's scheduler. By default it locks the session, opens it if need be, and calls `apply`."""
@@ -128,9 +136,12 @@ class Release(Call[None]):
         await engine.release(self.options)
 
 
+@dataclass(frozen=True)
 class Delete(Call[None]):
+    idle_seconds: float = 0  # a session with a newer message than this is kept
+
     async def run(self, engine: "Engine", request: "RequestInfo") -> None:
-        await engine.delete(self.options, request)
+        await engine.delete(self.options, request, self.idle_seconds)
 
 
 @dataclass(frozen=True)
@@ -139,6 +150,12 @@ class Chat(Call[CountedReply]):
 
     history: History
     question: Question
+
+    @property
+    def prefix(self) -> bytes:
+        texts = (self.history.system or "", self.history.tools or "", self.history.messages[0].text)
+        beginning = "".join(text[:_PREFIX_CHARACTERS] for text in texts)[:_PREFIX_CHARACTERS]
+        return hashlib.sha256(beginning.encode(errors="replace")).digest()[:16]
 
     async def run(self, engine: "Engine", request: "RequestInfo") -> CountedReply:
         return await engine.chat(self.options, self.history, self.question, request)

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import logging
+import math
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
@@ -43,7 +45,7 @@ from evoke_dist.engine.scheduler.scheduler import Scheduler
 from evoke_dist.engine.scheduler.workers import Workers
 from evoke_dist.engine.session.durable import DurableSession, Encoding
 from evoke_dist.engine.session.message import Message, MessageFactory
-from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
+from evoke_dist.engine.session.resent_history import ResentHistory, last_use, read_transcript, turns_of
 from evoke_dist.engine.session.standing import TOPICS
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.engine.session_handler import SessionHandler
@@ -55,6 +57,7 @@ from evoke_dist.errors import (
     EvokeError,
     InputError,
     ModelError,
+    RerouteError,
     StoreError,
     StoreFullError,
     UnavailableError,
@@ -77,6 +80,7 @@ _READING_DAY = datetime(2024, 7, 26)  # some templates write the date into the t
 _QUEUE_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # a busy engine does not help
 _CLOSE_SECONDS = 20.0
+_KEEP_REMOVED_SECONDS = 300.0  # a compaction costs the whole session, so removals are gathered for this long
 _OUTCOMES = {CancelledError: "cancelled", InputError: "refused", StoreFullError: "refused"}
 _log = logging.getLogger(__name__)
 
@@ -143,13 +147,31 @@ class Engine:
         self.scheduler.submit(request := Request(coroutine, emit))
         return RequestHandle(request.future, functools.partial(self.scheduler.cancel, request))
 
+    def compact_logs(self, after_seconds: float = _KEEP_REMOVED_SECONDS) -> list[RequestHandle[None]]:
+        """Starts to compact the open sessions' logs that have had removed text for this long. Call it regularly."""
+
+        async def compact(identity: Identity, session: SessionHandler) -> None:
+            await LockSession(identity, _QUEUE_SECONDS)
+            if self.open_sessions.sessions.get(identity) is session:
+                await Offload(Lane.BULK, session.durable.compact)
+
+        started, before = [], time.monotonic() - after_seconds
+        for identity, session in self.open_sessions.sessions.copy().items():
+            if (session.durable.removed_at or math.inf) <= before and not self._closed:
+                session.durable.removed_at = time.monotonic()  # so that it is not started again while it waits
+                started.append(self.start(compact(identity, session)))
+        return started
+
     def close(self) -> None:
-        """Fails the requests in progress, and sends the store the blocks that are still queued."""
-        self._closed = True
+        """Fails the requests in progress, sends the store the queued blocks, and takes removed text out of the logs."""
+        self._closed, deadline = True, time.monotonic() + 3 * _CLOSE_SECONDS
         self.scheduler.close()
         self._loop.join(_CLOSE_SECONDS)
         self.store.close()
         self._workers.close()
+        for session in self.open_sessions.sessions.copy().values():
+            if session.durable.removed_at and time.monotonic() < deadline:
+                session.durable.compact()
 
     @asynccontextmanager
     async def session(
@@ -161,6 +183,8 @@ class Engine:
     ) -> AsyncIterator[SessionHandler]:
         """Locks the session and opens it if need be. The options are applied on opening, or if `configures`."""
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        if request.has_cached_route:
+            await self.open_sessions.confirm(identity, request.route_epoch)
         with self.open_sessions.using(identity, request.route_epoch) as opened:
             session = opened or await self._load(identity)
             is_new = session.transcript.setup is None
@@ -204,10 +228,18 @@ class Engine:
 
     async def release(self, options: SessionOptions) -> None:
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        session = self.open_sessions.sessions.get(identity)
         self.open_sessions.close(identity)
+        if session and session.durable.removed_at:
+            await Offload(Lane.BULK, session.durable.compact)
 
-    async def delete(self, options: SessionOptions, request: RequestInfo) -> None:
+    async def delete(self, options: SessionOptions, request: RequestInfo, idle_seconds: float = 0) -> None:
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        if (
+            idle_seconds
+            and time.time() - await Offload(Lane.STORE, lambda: last_use(self._storage, *identity)) < idle_seconds
+        ):
+            return
         with self.open_sessions.using(identity, request.route_epoch) as opened:
             self.open_sessions.close(identity)
         try:
@@ -295,6 +327,9 @@ class Engine:
             try:
                 result, outcome = await call.run(self, request), "done"
                 return result
+            except RerouteError:
+                outcome = "rerouted"
+                raise
             except EvokeError as error:
                 outcome = next((label for kind, label in _OUTCOMES.items() if isinstance(error, kind)), outcome)
                 journal.log_event(outcome, f"{name}: {error}")

@@ -6,6 +6,7 @@ import itertools
 
 from evoke_dist.api.history import after_trimming
 from evoke_dist.api.results import CountedReply
+from evoke_dist.engine.ingest.placement import Arrival, batch_length
 from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change
@@ -66,11 +67,21 @@ async def _sync(session: SessionHandler, resent: ResentHistory, request: Request
             copying = map(session.factory().copy, [edit.moved[at] for at in places])
             copies = await Offload(Lane.CPU, functools.partial(list[Message], copying), abandonable=True)
             await commit(f"{request.id}/{places[0]}", Change(messages=copies))
-        for at in () if is_moved else places:
-            build = functools.partial(resent.build, session.factory(), at)
-            message = await process_text(len(resent.messages[at].text), build)
-            sent = resent.messages[: at + 1] if session.transcript.tokens < session.budget_tokens else ()
-            prefilled += (await session.append(message, None, True, f"{request.id}/{at}", sent=sent)).prefilled_tokens
+        else:
+            prefilled += await _append(session, resent, places, request)
+    return prefilled
+
+
+async def _append(session: SessionHandler, resent: ResentHistory, places: list[int], request: RequestInfo) -> int:
+    """Prefills and logs these messages of the history, many at a time. Returns the number of tokens prefilled."""
+    building = map(functools.partial(resent.build, session.factory()), places)
+    characters = sum(len(resent.messages[at].text) for at in places)
+    turns, done, prefilled = await process_text(characters, lambda: list(building)), 0, 0
+    while (start := done) < len(turns):
+        done += batch_length(turns, start, session.transcript, budget := session.budget_tokens)
+        sent = resent.messages[: places[done - 1] + 1] if session.transcript.tokens < budget else ()
+        added = await session.append(Arrival(turns[start:done], True, sent=sent), f"{request.id}/{places[start]}")
+        prefilled += added.prefilled_tokens
     return prefilled
 
 

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 
 from evoke_dist.api.requests import Identity
 from evoke_dist.engine.generate.trace import Trace
+from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.scheduler.page_pool import PagePool
 from evoke_dist.engine.session_handler import SessionHandler
+from evoke_dist.errors import RerouteError
 
 _MAX_SESSIONS = 256  # beyond this, the least recently used is closed; it is opened again from its log
 _MAX_TRACES = 1024
@@ -34,6 +36,17 @@ class OpenSessions:
                 self.sessions[identity] = self.sessions.pop(identity)
             if len(self.sessions) > _MAX_SESSIONS:
                 self.close(next((idle for idle in self.sessions if idle not in self._in_use), identity))
+
+    async def confirm(self, identity: Identity, route_epoch: str) -> None:
+        """Raises unless the session is open here, and nobody has taken it over. Only the router may move a session."""
+        session = self.sessions.get(identity) if self._route_epochs.get(identity) == route_epoch else None
+        if not session or not await Offload(Lane.STORE, session.durable.log.is_current, abandonable=True):
+            raise RerouteError(f"session {identity[1]!r} may be on another engine")
+
+    @property
+    def busy(self) -> frozenset[Identity]:
+        """Any thread may read it."""
+        return frozenset(self._in_use)
 
     def add(self, identity: Identity, session: SessionHandler, route_epoch: str) -> None:
         self.sessions[identity], self._route_epochs[identity] = session, route_epoch

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from collections.abc import AsyncIterator, Sequence
 
-from evoke_dist.api.history import ChatMessage
 from evoke_dist.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
 from evoke_dist.api.results import Added, Attachment, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey, Tokens
@@ -15,18 +14,18 @@ from evoke_dist.documents.formats import visible_text
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.agent import agent_queries, choose_preamble
-from evoke_dist.engine.generate.exact import exact_prefix, make_exact
+from evoke_dist.engine.generate.exact import make_exact
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.map_reduce import MapReduce
-from evoke_dist.engine.generate.prompt import PromptBuilder, too_long
+from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.reply import ReplyOptions
 from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.generate.trace import Trace
-from evoke_dist.engine.generate.turn import run_turn
-from evoke_dist.engine.ingest.progress import ReadProgress
+from evoke_dist.engine.generate.turn import logged_reply, run_turn
+from evoke_dist.engine.ingest.placement import Arrival, fold, prefill
 from evoke_dist.engine.ingest.reader import DocumentReader
 from evoke_dist.engine.kv.manager import KVManager, KVTiers
-from evoke_dist.engine.kv.parts import Origin, Part, in_order, parts, protected_parts, tokens_in, with_sink
+from evoke_dist.engine.kv.parts import Origin, Part, parts, protected_parts
 from evoke_dist.engine.kv.prefetcher import Prefetcher
 from evoke_dist.engine.kv.session_prefetcher import SessionPrefetcher
 from evoke_dist.engine.kv.working_set import working_set
@@ -47,7 +46,6 @@ from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import process_name, return_free_memory
 
 _ADMISSION_SECONDS = 600.0
-_TURN_CONTEXT_TOKENS = 256
 
 
 class SessionHandler:
@@ -148,35 +146,27 @@ class SessionHandler:
         else:
             if stored and not file:  # the new text is not the file's, so reading its folder must not remove it
                 file = SourceFile(text_digest(addition.text), names=stored.names)
-            added = await self.append(message, old, addition.role is not None, request.id, file)
+            added = await self.append(Arrival([message], addition.role is not None, old), request.id, file)
         journal.log_event(
             "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
         )
         return added
 
-    async def append(
-        self,
-        message: Message,
-        old: Message | None,
-        is_turn: bool,
-        request_id: str,
-        file: SourceFile | None = None,
-        sent: Sequence[ChatMessage] = (),
-    ) -> Added:
-        """Computes and logs a message, which replaces `old`. `sent` is any resent history that ends with it."""
-        context_tokens = self.transcript.tokens + message.tokens - (old.tokens if old else 0)
-        protected = self.transcript.protected(old) + ([message] if message.pinned else [])
+    async def append(self, arrival: Arrival, request_id: str, file: SourceFile | None = None) -> Added:
+        """Computes the messages' KV, and logs them."""
+        messages, old, context_tokens = arrival.messages, arrival.replaces, arrival.context_tokens(self.transcript)
+        protected = self.transcript.protected(old) + [message for message in messages if message.pinned]
         await self.durable.check_room(context_tokens)
         async with self._reserved(request_id, protected, context_tokens + BLOCK_TOKENS) as (kv, compressor):
-            await self._prefill(kv, compressor, message, old, context_tokens, is_turn, sent)
+            await prefill(kv, compressor, self._reader, self.template, arrival)
             await kv.store.flush(kv.saved)
-            added = Added(message.tokens, kv.stats.prefilled_tokens, context_tokens)
-            change = Change(removed=[old.id] if old else [], messages=[message], outcome=dataclasses.asdict(added))
-            change.files = {message.name: file} if message.name and file else {}
+            added = Added(arrival.tokens, kv.stats.prefilled_tokens, context_tokens)
+            change = Change(removed=[old.id] if old else [], messages=messages, outcome=dataclasses.asdict(added))
+            change.files = {messages[0].name: file} if messages[0].name and file else {}
             await self._commit(request_id, change, compressor)
-        if is_turn:
-            await self.prefetcher.after_turn((), [message])
-        if len(message.segment_starts) > 1:
+        if arrival.is_turn:
+            await self.prefetcher.after_turn((), messages[-1:])
+        if len(messages[0].segment_starts) > 1:
             await Offload(Lane.CPU, return_free_memory, abandonable=True)
         return added
 
@@ -235,7 +225,7 @@ class SessionHandler:
         transcript, template, factory = self.transcript, self.template, self.factory()
         header = await process_text(len(question.reply_start), lambda: template.reply_header(question.reply_start))
         if outcome := self.durable.outcomes.get(request.id):
-            reply = Reply.from_dict(outcome)
+            reply = logged_reply(outcome, transcript)
             return reply, reply.stats.context_tokens - next(reversed(transcript.messages.values())).tokens + len(header)
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
         asked = await process_text(
@@ -271,8 +261,7 @@ class SessionHandler:
             reply, change = await run_turn(self._model, kv, builder, prompt, question, options, request)
             if question.remember:
                 if compressor:
-                    await self._fold(compressor, transcript.in_order() + change.messages)
-                change.outcome = dataclasses.asdict(reply)
+                    await fold(compressor, transcript.in_order() + change.messages, self.budget_tokens)
                 await self._commit(request.id, change, compressor)
         self.last_trace = change.trace
         with contextlib.suppress(CancelledError):  # the turn is complete, and perhaps logged
@@ -314,50 +303,6 @@ class SessionHandler:
         if compressor:
             return await builder.compressed(compressor)
         return await builder.recalling(functools.partial(self._reader.read, kv), self.durable.standing.best())
-
-    async def _prefill(
-        self,
-        kv: KVManager,
-        compressor: Compressor | None,
-        message: Message,
-        old: Message | None,
-        context_tokens: int,
-        is_turn: bool,
-        sent: Sequence[ChatMessage],
-    ) -> None:
-        """Computes a new message's KV in the way that its size and the policy call for."""
-        transcript, progress = self.transcript, ReadProgress(message.name, message.tokens)
-        room = kv.budget_tokens - sum(each.tokens for each in transcript.protected(old))
-
-        async def on_prefill(chunk: list[Part]) -> None:
-            await progress.advance(tokens_in(part for part in chunk if part.span.message == message.id))
-
-        if context_tokens <= kv.budget_tokens:
-            before = in_order(transcript, old)
-            if exact := await exact_prefix(self.template, transcript, message, old, sent, kv.budget_tokens):
-                with working_set(kv) as attended:
-                    await attended.extend(exact, on_prefill=on_prefill)
-                return
-        elif not kv.policy.bounded:
-            raise too_long(context_tokens, kv.budget_tokens)
-        elif compressor:
-            if message.pinned:
-                await self._reader.read(kv, message, room)
-            if old and transcript.has_folded(old):
-                compressor.folded = None
-            return await self._fold(compressor, [*transcript.in_order(old), message])
-        elif is_turn and message.tokens <= room - BLOCK_TOKENS:
-            recent = transcript.latest(min(room - message.tokens, _TURN_CONTEXT_TOKENS), lambda each: each is not old)
-            before = protected_parts(transcript.protected(old)) + parts(transcript.framed(recent), Origin.STORED)
-        else:
-            return await self._reader.read(kv, message, room)
-        with working_set(kv) as attended:
-            await attended.extend(with_sink(before) + parts(message.spans, Origin.IN_PLACE), on_prefill=on_prefill)
-
-    async def _fold(self, compressor: Compressor, history: list[Message]) -> None:
-        if sum(each.tokens for each in history) > self.budget_tokens:
-            async with compressor.folding(history):
-                pass
 
     async def _make_hot(self, unprotected: list[Part], request: RequestInfo) -> None:
         protected = self.transcript.protected()

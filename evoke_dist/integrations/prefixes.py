@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import threading
+import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,10 +45,11 @@ class RemotePool(WriteBehindStore):
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as reply:
                 self._pool.update(Roster(**json.load(reply)))
         except (OSError, ValueError, TypeError) as error:
-            _log.warning("cannot get the list of stores from EVOKE at %s: %s", self._url, error)
+            cause = error.read().decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else error
+            _log.warning("cannot get the list of stores from EVOKE at %s: %s", self._url, cause)
 
 
-def contexts(request: Any, block_tokens: int) -> list[bytes]:
+def contexts(request: Any, block_tokens: int, generation: bytes = b"") -> list[bytes]:
     """Hashes each full block of a vLLM request's prompt, with everything in the request that affects the block's KV.
 
     Returns nothing if some input cannot be hashed: prompt embeddings, or a LoRA adapter that is not a local folder.
@@ -56,7 +58,7 @@ def contexts(request: Any, block_tokens: int) -> list[bytes]:
     adapter = fingerprint(Path(lora.lora_path), ("adapter_config.json", *_WEIGHT_FILES)) if lora else ""
     if tokens is None or request.prompt_embeds is not None or adapter is None:
         return []
-    found, context = [], digest(adapter.encode(), repr(request.cache_salt).encode())
+    found, context = [], digest(adapter.encode(), repr(request.cache_salt).encode() + generation)
     for end in range(block_tokens, len(tokens) + 1, block_tokens):
         media = [
             (each.identifier, place.offset, place.length)

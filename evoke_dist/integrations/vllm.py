@@ -3,7 +3,10 @@
 vLLM creates one instance in its scheduler, which looks blocks up, and one in each worker, which loads and saves them.
 """
 
+import logging
 import os
+import re
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,12 +20,14 @@ from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_paral
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from evoke_dist.api.requests import DEFAULT_TENANT
-from evoke_dist.api.results import Tier
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.errors import InputError
 from evoke_dist.integrations.prefixes import RemotePool, contexts, fingerprint
 
 Block = tuple[int, bytes]  # vLLM's block id, and the block's prefix hash
+
+_TESTED_VLLM = (0, 35)
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,6 +45,11 @@ class Handshake(base.KVConnectorHandshakeMetadata):
 
 class EvokeConnector(base.KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        version = tuple(int(number) for number in re.findall(r"\d+", vllm.__version__)[:2])
+        if version < _TESTED_VLLM:
+            raise InputError(f"EvokeConnector needs vLLM 0.35 or later, and this is {vllm.__version__}")
+        if version > _TESTED_VLLM:
+            _log.warning("EvokeConnector was tested with vLLM 0.35, and this is %s", vllm.__version__)
         super().__init__(vllm_config, role, kv_cache_config)
         self._config, self._cache_config = vllm_config, kv_cache_config
         transfer, groups = vllm_config.kv_transfer_config, kv_cache_config.kv_cache_groups
@@ -61,9 +71,12 @@ class EvokeConnector(base.KVConnectorBase_V1):
         self._next = Transfers()
         self._layers: list[torch.Tensor] = []  # each [blocks, ...]
         self._failed: set[int] = set()
-        self._received: set[str] = set()
+        self._generation = b""  # random after a reset, so that no earlier block is found
+        self._fetcher = ThreadPoolExecutor(4, "evoke-load")
+        self._fetching: dict[str, Future[dict[int, bytearray | None]]] = {}  # by request id
 
     def shutdown(self) -> None:
+        self._fetcher.shutdown()
         self._pool.close()
 
     # In the scheduler
@@ -75,7 +88,7 @@ class EvokeConnector(base.KVConnectorBase_V1):
         """Loads are asynchronous, because vLLM cannot undo a forward pass that ran on blocks that failed to load."""
         id, size = request.request_id, self._block_tokens
         if id not in self._contexts:
-            self._contexts[id] = contexts(request, size)
+            self._contexts[id] = contexts(request, size, self._generation)
         if not self._spaces or id in self._loaded or num_computed_tokens % size:
             return 0, False
         first = self._first_block[id] = num_computed_tokens // size
@@ -100,6 +113,12 @@ class EvokeConnector(base.KVConnectorBase_V1):
             if found := self._contexts.get(id, [])[completed]:
                 transfers.saves += zip(self._kv_cache_manager.get_block_ids(id)[0][completed], found, strict=False)
         return transfers
+
+    def reset_cache(self) -> bool:
+        """vLLM calls this when its weights have changed in memory, where the keys' fingerprint cannot see it."""
+        self._generation = os.urandom(16)
+        self._contexts = {id: [] for id in self._contexts}  # their KV may be from either weights
+        return True
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         self._contexts.pop(request.request_id, None)
@@ -135,11 +154,14 @@ class EvokeConnector(base.KVConnectorBase_V1):
 
     def start_load_kv(self, forward_context: Any, **_: Any) -> None:
         for request_id, blocks in self._get_connector_metadata().loads.items():
-            self._load({self._spaces[0].prefix(context): id for id, context in blocks})
-            self._received.add(request_id)
+            wanted = {self._spaces[0].prefix(context): id for id, context in blocks}
+            self._fetching[request_id] = self._fetcher.submit(self._fetch, wanted)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        received, self._received = self._received, set()
+        """Copies the blocks that have arrived into the KV cache. Steps go on while the others are on their way."""
+        received = {id for id, fetching in self._fetching.items() if fetching.done()}
+        for id in received:
+            self._load(self._fetching.pop(id).result())
         return None, received
 
     def get_block_ids_with_load_errors(self) -> set[int]:
@@ -152,18 +174,22 @@ class EvokeConnector(base.KVConnectorBase_V1):
             payload = torch.cat([layer[id].flatten().view(torch.uint8) for layer in self._layers])
             self._pool.save(self._spaces[0].prefix(context), payload.cpu().numpy().data)
 
-    def _load(self, missing: dict[BlockKey, int]) -> None:
+    def _fetch(self, wanted: dict[BlockKey, int]) -> dict[int, bytearray | None]:
+        """Returns the payloads by vLLM's block id."""
+        found: dict[int, bytearray | None] = dict.fromkeys(wanted.values())
+        self._pool.get(list(wanted), lambda key, _, payload: found.update({wanted[key]: bytearray(payload)}))
+        return found
+
+    @torch.inference_mode()
+    def _load(self, payloads: dict[int, bytearray | None]) -> None:
         sizes = [layer[0].nbytes for layer in self._layers]
-
-        @torch.inference_mode()
-        def deliver(key: BlockKey, _: Tier, payload: memoryview) -> None:
-            if len(payload) == sum(sizes):
-                id, data = missing.pop(key), torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-                for layer, piece in zip(self._layers, data.to(self._layers[0].device).split(sizes), strict=True):
-                    layer[id] = piece.view(layer.dtype).view(layer.shape[1:])
-
-        self._pool.get(list(missing), deliver)
-        self._failed.update(missing.values())
+        for id, payload in payloads.items():
+            if payload is None or len(payload) != sum(sizes):
+                self._failed.add(id)
+                continue
+            pieces = torch.frombuffer(payload, dtype=torch.uint8).to(self._layers[0].device).split(sizes)
+            for layer, piece in zip(self._layers, pieces, strict=True):
+                layer[id] = piece.view(layer.dtype).view(layer.shape[1:])
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Nothing to do: all layers of a block are loaded before the forward pass."""

@@ -36,10 +36,14 @@ class _Term(NamedTuple):
 
 
 class SummaryIndex:
-    """Append-only. A removed passage keeps its row, but is excluded from all scores and statistics."""
+    """A removed passage is excluded from all scores and statistics. Its row is freed once most rows are like it."""
 
     def __init__(self, width: int) -> None:
-        self._width, self._embeddings, self._embedded = width, list[Scores](), 0  # slabs with a row for each block
+        self._width = width
+        self._clear()
+
+    def _clear(self) -> None:
+        self._embeddings, self._embedded = list[Scores](), 0  # slabs with a row for each block
         self._rows: dict[Summary, int] = {}
         # The rest have a row for each passage.
         self._passages: list[list[Summary]] = []
@@ -82,6 +86,10 @@ class SummaryIndex:
         for block in blocks:
             if (row := self._rows.pop(block, None)) is not None:
                 self._passages[row], self._priorities[row] = [], 0
+        if self._embedded > 2 * len(self._rows) + _SLAB_ROWS:
+            kept = list(self._rows)
+            self._clear()
+            self.add(kept)
 
     def passages_with(self, term: str, most: int) -> list[list[Summary]]:
         """Returns the passages that contain the term, or nothing if more than `most` contain it."""
@@ -125,7 +133,9 @@ class SummaryIndex:
         scores = np.where(scores > 0, scores * priorities[live], scores / priorities[live])
         rows, count = np.flatnonzero(live), min(_MAX_SORTED, len(scores))
         best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-        best = best[np.lexsort((-best, -scores[best]))]  # on a tie, the newest first
+        best = best[
+            np.lexsort((-best, -np.array(self._messages)[rows[best]], -scores[best]))
+        ]  # on a tie, the newest first
         best = best[np.sort(np.unique(np.array(self._hashes)[rows[best]], return_index=True)[1])[:limit]]
         holds = np.array([term.counts[rows[best]] > 0 for term in present]).reshape(-1, len(best)).T.tolist()
         matches = list[Match]()

@@ -43,6 +43,11 @@ class Backend(Protocol):
 
     def sessions(self, tenant: str) -> list[str]: ...
 
+    def has_session(self, tenant: str, name: str) -> bool: ...
+
+    def routed_sessions(self, tenant: str, folder: str) -> list[str]:
+        """The latest few sessions named `FOLDER/...` that any client has used."""
+
 
 @dataclass(frozen=True)
 class Defaults:

@@ -1,5 +1,6 @@
 """Guesses which session a resent history continues. The engine checks every message, so a wrong guess is safe."""
 
+import asyncio
 import contextlib
 import itertools
 import logging
@@ -11,6 +12,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from evoke_dist.api.history import TAIL_TURNS, after_trimming
 from evoke_dist.api.requests import SessionOptions
@@ -60,11 +62,14 @@ class Conversations:
             await self._read(self._by_opening.get(opening, ()))
         if len(earlier) > 1 and self._from_before and not self._most_similar(opening, earlier)[1]:
             await self._read([self._from_before.pop() for _ in self._from_before[:_READ_AT_ONCE]])
-        with self._lock:
-            similar, is_continued = self._most_similar(opening, earlier)
-            found = (similar if is_continued else self._trimmed(earlier)) or self._fork(opening, similar)
-            found.busy, found.keys = True, list(keys)  # the caller adds the reply's
+        if found := self._take(opening, keys, may_fork=not earlier):
             return found
+        names = await asyncio.to_thread(self._backend.routed_sessions, self._tenant, f"{PREFIX}{opening}")
+        with self._lock:  # another server may have begun the conversation
+            unknown = [name for name in names if name not in self._by_name]
+            added = [self._add(Conversation(name, opening, None, time.monotonic())) for name in unknown]
+        await self._read(added)
+        return cast(Conversation, self._take(opening, keys, may_fork=True))
 
     def claim_named(self, name: str, is_continued: bool) -> Conversation:
         """That conversation if it is idle and to be continued from its end, or else a fork of it."""
@@ -94,10 +99,21 @@ class Conversations:
             for conversation in expired:
                 self._remove(conversation)
         for conversation in expired:
-            try:
-                self._backend.submit(Delete(SessionOptions(conversation.name, tenant=self._tenant))).result()
+            try:  # the engine keeps one that another server has used since
+                options = SessionOptions(conversation.name, tenant=self._tenant)
+                self._backend.submit(Delete(options, self._idle_seconds)).result()
             except EvokeError as error:  # the next server to start finds it again
                 _log.warning("the idle session %s was not erased: %s", conversation.name, error)
+
+    def _take(self, opening: str, keys: Sequence[bytes], may_fork: bool) -> Conversation | None:
+        with self._lock:
+            similar, is_continued = self._most_similar(opening, earlier := keys[:-1])
+            found = (similar if is_continued else self._trimmed(earlier)) or (
+                self._fork(opening, similar) if may_fork else None
+            )
+            if found:
+                found.busy, found.keys = True, list(keys)  # the caller adds the reply's
+            return found
 
     def _most_similar(self, opening: str, keys: Sequence[bytes]) -> tuple[Conversation | None, bool]:
         """The conversation with the longest prefix in common, and whether it is idle and has nothing else."""

@@ -32,7 +32,12 @@ _COUNTERS = {  # the engine's counter -> the metric's name and help text
 _LABELLED = {
     "blocks": ("needed_blocks", "Blocks that were needed, by where they were found.", "tier", TIERS),
     "evictions": ("evictions", "Blocks that left the hot tier.", "reason", ("budget", "pool", "released", "asked")),
-    "requests": ("requests", "Requests that have ended.", "outcome", ("done", "refused", "cancelled", "failed")),
+    "requests": (
+        "requests",
+        "Requests that have ended.",
+        "outcome",
+        ("done", "refused", "cancelled", "failed", "rerouted"),
+    ),
 }
 _ROUTER_COUNTERS = {
     "requests/abandoned": ("abandoned_requests", "Requests that failed after all their attempts."),

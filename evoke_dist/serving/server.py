@@ -1,5 +1,6 @@
 """The HTTP server, its health, stores and metrics routes, and its error responses."""
 
+import ipaddress
 import logging
 import socket
 import tempfile
@@ -95,6 +96,11 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
         request.state.caller.require_admin()
         roster = backend.roster()
         addresses = {id: roster.addresses[id] for id in roster.serving}
+        is_remote = request.client and not ipaddress.ip_address(request.client.host).is_loopback
+        if is_remote and any(address.startswith("127.") for address in addresses.values()):
+            raise InputError(
+                "this service's store listens only on its own host: run vLLM there, or use `evoke deploy`"
+            )
         return {"addresses": addresses, "replicas": roster.replicas, "secret": roster.secret}
 
     @app.get("/metrics")

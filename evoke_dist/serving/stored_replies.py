@@ -39,8 +39,8 @@ class StoredReplies:
 
     async def load(self, id: str) -> StoredReply | None:
         name = _session_of(id)
-        if name not in self._conversations and name not in await asyncio.to_thread(
-            self._backend.sessions, self._tenant
+        if name not in self._conversations and not await asyncio.to_thread(
+            self._backend.has_session, self._tenant, name
         ):
             return None
         call = ReadAttachment(SessionOptions(name, tenant=self._tenant), id)

@@ -7,23 +7,13 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from evoke_dist.errors import FolderInUseError, StoreError
+from evoke_dist.store.membership import Membership
 
-FORMAT = 1
+FORMAT = 2
 _MEMBERSHIP = "membership.json"
-
-
-@dataclass(frozen=True)
-class Membership:
-    """The stores that may hold logs. Every store saves this list, so that a new router can tell which are missing."""
-
-    version: int = 0
-    stores: tuple[str, ...] = ()
-    log_copies: int = 1
-    draining: tuple[str, ...] = ()  # stores being emptied; the engines on their nodes get no sessions
 
 
 class DataFolder:
@@ -31,7 +21,7 @@ class DataFolder:
         self.path = path
         self._manifest = path / "store.json"
         try:
-            self._read_id()  # rejects a newer format before anything is written
+            self._read_manifest()  # rejects a newer format before anything is written
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (path / "owner.lock").open("a")
             try:
@@ -39,7 +29,9 @@ class DataFolder:
             except BlockingIOError:
                 self._lock.close()
                 raise FolderInUseError(f"the data folder {path} is in use by another store") from None
-            self.store_id = self._read_id() or self.assign_new_id()
+            stored_format, self.store_id = self._read_manifest() or (FORMAT, self.assign_new_id())
+            if stored_format < FORMAT:  # its data is read as it is; this keeps an older release from opening the folder
+                self._write_manifest(self.store_id)
         except OSError as error:
             raise StoreError(f"cannot use the data folder {path}: {error.strerror}") from None
 
@@ -59,22 +51,34 @@ class DataFolder:
             return Membership()
         try:
             saved = json.loads(path.read_bytes())
-            stores, draining = tuple(saved["stores"]), tuple(saved.get("draining", ()))
-            return Membership(saved["version"], stores, saved["log_copies"], draining)
-        except (OSError, ValueError, KeyError, TypeError):
+            lists = {name: tuple(saved.get(name, ())) for name in ("draining", "settled")}
+            version, stores = saved["version"], tuple(saved["stores"])
+            lost_version = saved.get("lost_version", version if version > 1 else 0)  # format 1 did not record losses
+            return Membership(
+                version,
+                stores,
+                saved["log_copies"],
+                lists["draining"],
+                lists["settled"],
+                saved.get("replicas", 1),
+                lost_version,
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise StoreError(f"{path} is damaged: copy it from another store, or delete it if there is none") from None
 
     def save_membership(self, membership: Membership) -> None:
         self._write_atomically(_MEMBERSHIP, json.dumps(dataclasses.asdict(membership)).encode())
 
     def assign_new_id(self) -> str:
-        store_id = uuid.uuid4().hex
-        self._write_atomically(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
+        self._write_manifest(store_id := uuid.uuid4().hex)
         self.store_id = store_id
         return store_id
 
     def close(self) -> None:
         self._lock.close()
+
+    def _write_manifest(self, store_id: str) -> None:
+        self._write_atomically(self._manifest.name, json.dumps({"format": FORMAT, "store_id": store_id}).encode())
 
     def _write_atomically(self, name: str, content: bytes) -> None:
         temporary = self.path / f"{name}.new"
@@ -85,19 +89,28 @@ class DataFolder:
         temporary.replace(self.path / name)
         fsync_folder(self.path)
 
-    def _read_id(self) -> str | None:
+    def _read_manifest(self) -> tuple[int, str] | None:
+        """Returns the format and the store's id."""
         if not self._manifest.exists():
             return None
         try:
             manifest = json.loads(self._manifest.read_bytes())
-            if manifest["format"] != FORMAT:
+            if manifest["format"] not in range(1, FORMAT + 1):
                 raise StoreError(
-                    f"the data folder {self.path} has format {manifest['format']}, and this release reads {FORMAT}: "
-                    "upgrade evoke-dist"
+                    f"the data folder {self.path} has format {manifest['format']}, and this release reads up to "
+                    f"{FORMAT}: upgrade evoke-dist"
                 )
-            return str(manifest["store_id"])
+            return manifest["format"], str(manifest["store_id"])
         except (ValueError, KeyError, TypeError):
             raise StoreError(f"{self._manifest} is damaged, or is not an EVOKE file: use another data folder") from None
+
+
+def folder_of_host(shared: Path, host: str) -> Path:
+    """A store's folder on a file system that several hosts share. The first host to ask inherits the shared one."""
+    if not (own := shared.with_name(f"{shared.name}-{host}")).exists():
+        with contextlib.suppress(FileNotFoundError):
+            shared.rename(own)
+    return own
 
 
 def fsync_folder(folder: Path) -> None:

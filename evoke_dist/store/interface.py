@@ -1,6 +1,6 @@
 """The interface that an engine uses to reach the store pool. Importing it needs neither gRPC nor LMDB."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from evoke_dist.blocks.format import Buffer
@@ -17,7 +17,13 @@ class SessionLog(Protocol):
     def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes], kv_bytes: int = 0) -> None:
         """Returns once the entry is durable. After any error except StoreFullError, the caller must reopen the log."""
 
+    def replace(self, payloads: Iterable[bytes]) -> None:
+        """Atomically replaces all entries, and keeps their references. After an error, the log must be reopened."""
+
     def delete(self) -> None: ...
+
+    def is_current(self) -> bool:
+        """Whether every replica confirms that no other writer has opened the log."""
 
 
 class Storage(Protocol):
@@ -34,8 +40,11 @@ class Storage(Protocol):
     def moved_bytes(self) -> dict[str, int]:
         """Returns the bytes transferred, by transport name. After a fallback to gRPC, the name includes the reason."""
 
-    def stored_bytes(self, tenant: str) -> int:
-        """Returns what counts toward the tenant's quota: its logs, and each session's KV in full, without replicas."""
+    def charge(self, tenant: str, more_bytes: int, quota_bytes: int) -> int:
+        """Returns what counts toward the tenant's quota so far: its logs, and each session's KV in full, once.
+
+        The figure may be a few seconds old, unless `more_bytes` would bring it near the quota.
+        """
 
     def open_log(self, tenant: str, name: str) -> SessionLog:
         """Creates the log, or takes it over from its previous writer."""

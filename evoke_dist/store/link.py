@@ -12,6 +12,7 @@ from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import AccessError, DiskError, UnavailableError
+from evoke_dist.transport import node_tls
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.interface import Deliver, Transport
@@ -19,6 +20,7 @@ from evoke_dist.transport.same_host import SameHost
 from evoke_dist.transport.ucx import Ucx
 from evoke_dist.transport.ucx_connection import UcxError
 
+QUICK_SECONDS = 2.0  # for a small read that another store can answer too
 CONTROL_SECONDS = 5.0
 BULK_SECONDS = 60.0
 _SECONDS_PER_BLOCK = 0.05
@@ -93,7 +95,7 @@ class Link:
                 return SameHost(self.channel, store)
             if self.channel.address.startswith("127."):  # UCX gains little on loopback, and needs Linux
                 return self.channel
-        return Ucx(self.channel)
+        return self.channel if node_tls.is_on() else Ucx(self.channel)  # UCX has no encryption
 
     def _fall_back(self, error: UcxError) -> None:
         name = f"{self.channel.name} ({error})"

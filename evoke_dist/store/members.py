@@ -22,6 +22,9 @@ class Roster:
     log_copies: int = 1  # every log has at least this many copies; if as many stores are down, a log may be hidden
     draining: frozenset[str] = frozenset()  # stores that still serve reads, but get no new data
     secret: str = field(default="", repr=False)
+    settled: frozenset[str] = frozenset()  # the stores over which the last repair spread the logs, unless they drain
+    version: int = 0  # of the membership; 0 if the roster was not made from one
+    lost_version: int = 0  # as in Membership
 
     @property
     def serving(self) -> list[str]:
@@ -30,6 +33,27 @@ class Roster:
     def homes(self, key: bytes) -> list[str]:
         """Returns the ids of the stores that should hold this key."""
         return placement.ranked(key, self.serving)[: self.replicas]
+
+    def group(self, log_id: bytes) -> list[str]:
+        """Returns the stores, running or not, that may hold this log. Its replicas are a majority of a settled group.
+
+        A store that has joined or begun to drain since the last repair widens the group, and takes nobody's place. The
+        group therefore covers wherever any roster since that repair has put the log.
+        """
+        group, missing = [], self._group_size
+        for id in placement.ranked(log_id, {*self.addresses, *self.absent}):
+            group.append(id)
+            if not (missing := missing - (id in self.settled)):
+                break
+        return group
+
+    def writable(self, group: list[str]) -> list[str]:
+        """Returns the stores of a group that may become replicas. They stay in the group after the next repair."""
+        return [id for id in group if id not in self.draining][: self._group_size]
+
+    @property
+    def _group_size(self) -> int:
+        return 2 * max(self.replicas, self.log_copies) - 1
 
 
 @dataclass
@@ -66,6 +90,10 @@ class Members:
 
     def responsive(self) -> list[Link]:
         return [link for link in self.links.values() if link.responsive]
+
+    def links_to(self, ids: Iterable[str]) -> list[Link]:
+        """Leaves out the stores that are not running."""
+        return list(filter(None, map(self.links.get, ids)))
 
     def ranked(self, key: bytes) -> list[Link]:
         """Returns the responsive stores that accept new data, sorted by preference for this key."""

@@ -9,7 +9,7 @@ from evoke_dist.transport import store_pb2 as pb
 
 
 def log_id(log: pb.LogName) -> bytes:
-    return digest(log.tenant.encode(), log.name.encode())
+    return log.id or digest(log.tenant.encode(), log.name.encode())
 
 
 def ranked(key: bytes, store_ids: Iterable[str]) -> list[str]:

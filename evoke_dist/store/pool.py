@@ -1,6 +1,7 @@
 """The client of the store pool. It writes blocks and logs to their replicas, and reads from stores in parallel."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,7 +9,7 @@ from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.errors import StoreError
-from evoke_dist.store import survey
+from evoke_dist.store import placement, survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.members import Members, Roster
@@ -16,6 +17,7 @@ from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.interface import Deliver
 
 _EXTRA_CANDIDATES = 2  # until the pool is rebalanced, a block may still be on a lower-ranked store
+_USAGE_SECONDS, _NEAR_QUOTA = 10.0, 0.9  # measuring asks every store, so it is not done for every turn
 _log = logging.getLogger(__name__)
 
 
@@ -23,6 +25,7 @@ class StorePool:
     def __init__(self, roster: Roster, transport: str = "auto") -> None:
         self.members = Members(roster, transport)
         self._local_store: str | None = None
+        self._usage: dict[str, tuple[int, float]] = {}  # by tenant: its bytes, and when they were measured
 
     def update(self, roster: Roster, local_store: str | None = None) -> None:
         """Switches to a new roster. Reads try `local_store` first, if it is one of the block's replicas."""
@@ -70,6 +73,13 @@ class StorePool:
     def moved_bytes(self) -> dict[str, int]:
         return dict(self.members.moved_bytes)
 
+    def charge(self, tenant: str, more_bytes: int, quota_bytes: int) -> int:
+        used_bytes, measured_at = self._usage.get(tenant, (quota_bytes, 0.0))
+        if used_bytes + more_bytes > _NEAR_QUOTA * quota_bytes or time.monotonic() - measured_at > _USAGE_SECONDS:
+            used_bytes, measured_at = self.stored_bytes(tenant), time.monotonic()
+        self._usage[tenant] = used_bytes + more_bytes, measured_at
+        return used_bytes
+
     def stored_bytes(self, tenant: str) -> int:
         request = pb.LogName(tenant=tenant)
         answers = self.members.ask(self.members.responsive(), lambda link: link.call("MeasureTenant", request))
@@ -93,11 +103,13 @@ class StorePool:
         """Asks each key's first-ranked store, then the next one, until `ask` has added the key to `found`."""
         replicas = self.members.roster.replicas
         candidates = {key: self.members.ranked(key)[: replicas + _EXTRA_CANDIDATES] for key in keys}
-        draining = [link for id, link in self.members.links.items() if id in self.members.roster.draining]
-        for links in candidates.values():
+        draining = self.members.links_to(self.members.roster.draining)
+        for key, links in candidates.items():
+            ids = [link.store_id for link in links + draining]
+            ranked_high = placement.ranked(key, ids)[: replicas + _EXTRA_CANDIDATES] if draining else ()
             links[:replicas] = sorted(links[:replicas], key=lambda link: link.store_id != self._local_store)
-            if draining:  # the block may move off a draining store meanwhile, so ask its first replica again
-                links += draining + links[:1]
+            if leaving := [link for link in draining if link.store_id in ranked_high]:
+                links += leaving + links[:1]  # the block may move off one meanwhile, so ask its first replica again
         batches = defaultdict[Link, list[BlockKey]](list)
         while candidates := {key: links for key, links in candidates.items() if links and key not in found}:
             batches.clear()

@@ -5,7 +5,7 @@ import ipaddress
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from evoke_dist.errors import AccessError, StoreError
 from evoke_dist.store.disk.recovery import check_databases, mark_broken
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs.local import LocalLogs
+from evoke_dist.store.membership import Membership
 from evoke_dist.store.tiers.cache import BlockLocation, TieredCache
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
 from evoke_dist.store.ucx_service import UcxService
-from evoke_dist.transport import rpc, wire
+from evoke_dist.transport import node_tls, rpc, wire
 from evoke_dist.transport import store_pb2 as pb
 
 _THREADS = 64
@@ -37,17 +38,18 @@ class Limits:
 
 
 class StoreServer:
-    def __init__(self, path: Path, limits: Limits, host: str = "127.0.0.1", secret: str = "") -> None:
+    def __init__(self, path: Path, limits: Limits, host: str = "127.0.0.1", secret: str = "", port: int = 0) -> None:
         if not secret and not ipaddress.ip_address(host).is_loopback:
             raise StoreError(f"a store will not listen on {host} without the cluster's secret")
         self.secret = secret
         self.scrub_at = 0.0  # when the logs are next checked, in time.monotonic() seconds
         with ExitStack() as resources:
             self.folder = resources.enter_context(closing(DataFolder(path)))
-            self.membership = self.folder.load_membership()  # as of start-up
+            self.membership = self.folder.load_membership()  # as it is saved
             check_databases(self.folder)
             resources.enter_context(self.folder.in_use())
             self.logs = resources.enter_context(closing(LocalLogs(path / "logs", limits.log_bytes)))
+            self.logs.refuse_rosters_before(self.membership.version)
             cold = ColdTier(path / "blocks", limits.cold_bytes)
             self.tiers = resources.enter_context(closing(TieredCache(WarmTier(limits.warm_bytes), cold)))
             self._ucx = resources.enter_context(closing(UcxService(self.tiers, host)))
@@ -56,7 +58,7 @@ class StoreServer:
                 wire.SERVICE, lambda name: lambda request, _: getattr(self, name)(request), wire.SERIALIZERS
             )
             server = grpc.server(threads, [handlers], [rpc.AuthInterceptor(self._authenticate)], rpc.OPTIONS)
-            self.address = f"{host}:{server.add_insecure_port(f'{host}:0')}"
+            self.address = f"{host}:{node_tls.listen(server, host, port)}"
             server.start()
             resources.callback(lambda: server.stop(_SHUTDOWN_SECONDS).wait())
             self._resources = resources.pop_all()
@@ -65,6 +67,14 @@ class StoreServer:
     def needs_restart(self) -> bool:
         """Whether an LMDB file is corrupt. Closing the store and opening it again replaces that file."""
         return self.tiers.cold.broken or self.logs.broken
+
+    def adopt(self, membership: Membership) -> None:
+        """Saves the membership if it is newer. On a full disk the store still serves, and a later call tries again."""
+        if membership.version > self.membership.version:
+            self.logs.refuse_rosters_before(membership.version)
+            with suppress(OSError):
+                self.folder.save_membership(membership)
+                self.membership = membership
 
     def close(self) -> None:
         """Flushes the warm tier to disk, and unlocks the data folder."""
@@ -112,6 +122,8 @@ class StoreServer:
         return pb.Keys(keys=[ticket for ticket in _keys(tickets) if not self.tiers.commit(ticket)])
 
     def ConnectUcx(self, peer: pb.UcxPeer) -> pb.UcxPeer:
+        if node_tls.is_on():
+            raise StoreError("this store uses TLS, so it does not send blocks over UCX, which has no encryption")
         return self._ucx.connect(peer)
 
     def SendBlocks(self, transfer: pb.Transfer) -> pb.Locations:
@@ -167,8 +179,9 @@ class StoreServer:
     def GetLogHeader(self, log: pb.LogName) -> pb.LogHeader:
         return self.logs.header(log)
 
-    def ListLogs(self, _: pb.Empty) -> Iterator[pb.LogHeader]:
-        yield from self.logs.headers()
+    def ListLogs(self, listing: pb.Listing) -> Iterator[pb.LogHeader]:
+        self.logs.refuse_rosters_before(listing.roster_version)
+        yield from self.logs.live_headers(listing.tenant) if listing.HasField("tenant") else self.logs.headers()
 
     def ReadLog(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
         yield from self.logs.entries(log)
@@ -178,7 +191,7 @@ class StoreServer:
 
     def InstallLog(self, parts: Iterator[pb.LogPart]) -> pb.Empty:
         first = next(parts)
-        self.logs.install(first.header, first.kept_entries, (part.entry for part in parts))
+        self.logs.install(first.header, first.kept_entries, (part.entry for part in parts), first.roster_version)
         return pb.Empty()
 
     def AppendLog(self, request: pb.Append) -> pb.Empty:
@@ -187,6 +200,10 @@ class StoreServer:
 
     def DropLog(self, request: pb.Seal) -> pb.Empty:
         self.logs.drop(request.log, request.epoch)
+        return pb.Empty()
+
+    def FreeLogs(self, headers: Iterator[pb.LogHeader]) -> pb.Empty:
+        self.logs.free(headers)
         return pb.Empty()
 
     def _authenticate(self, _: str, authorization: str) -> None:

@@ -7,6 +7,7 @@ from evoke_dist.api.results import StoreInfo, TierUse
 from evoke_dist.errors import DamagedError, UnavailableError
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
+from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
 
 Copies = dict[str, pb.LogHeader]  # the headers of one log's copies, by store id
@@ -21,16 +22,37 @@ def describe(members: Members) -> list[StoreInfo]:
     return stores
 
 
-def log_copies(members: Members, links: Collection[Link] | None = None) -> tuple[dict[bytes, Copies], int]:
+def log_headers(members: Members, links: Collection[Link], listing: pb.Listing) -> dict[str, list[pb.LogHeader]]:
+    """Returns the headers of each store that answers."""
+    return members.ask(links, lambda link: list(link.stream("ListLogs", listing))).results
+
+
+def log_copies(
+    members: Members, links: Collection[Link] | None = None, listing: pb.Listing | None = None
+) -> tuple[dict[bytes, Copies], int]:
     """Returns the copies of every log, by log id, and the number of stores that did not answer."""
-    asked = members.reachable() if links is None else links
-    answers = members.ask(asked, lambda link: list(link.stream("ListLogs", pb.Empty())))
+    listed = log_headers(members, members.reachable() if links is None else links, listing or pb.Listing())
     copies: dict[bytes, Copies] = {}
-    for store_id, headers in answers.results.items():
+    for store_id, headers in listed.items():
         for header in headers:
             if header.epoch:
                 copies.setdefault(header.id, {})[store_id] = header
-    return copies, len(members.links) - len(answers.results) + len(members.roster.absent)
+    return copies, len(members.links) - len(listed) + len(members.roster.absent)
+
+
+def session_names(members: Members, tenant: str) -> list[str]:
+    """Lists no tombstones, so a copy that may have been left behind by a deletion is checked against its group."""
+    names = []
+    for copies in log_copies(members, listing=pb.Listing(tenant=tenant))[0].values():
+        best = newest(copies)
+        unsealed = {id for id, header in copies.items() if header.epoch == header.sealed_epoch == best.epoch}
+        if unsealed == set(best.replicas) or newest(copies | copies_of(members, best.log)).length:
+            names.append(best.log.name)
+    return sorted(names)
+
+
+def has_log(members: Members, log: pb.LogName) -> bool:
+    return bool((copies := copies_of(members, log)) and newest(copies).length)
 
 
 def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
@@ -53,7 +75,8 @@ def stat(members: Members, links: Collection[Link], keys: Sequence[bytes]) -> di
 
 def copies_of(members: Members, log: pb.LogName, links: Collection[Link] | None = None) -> Copies:
     if links is None:
-        links = members.responsive() or members.links.values()
+        group = members.links_to(members.roster.group(log_id(log)))
+        links = [link for link in group if link.responsive] or group
     return members.ask(links, lambda link: link.call("GetLogHeader", log)).results
 
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import grpc
-
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.transport import rpc, wire
+from evoke_dist.transport import node_tls, rpc, wire
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.interface import Deliver
 
@@ -16,7 +14,7 @@ class Channel(rpc.Stub):
 
     def __init__(self, address: str, secret: str = "") -> None:
         self.address, self.secret = address, secret
-        self._channel = grpc.insecure_channel(address, rpc.OPTIONS)
+        self._channel = node_tls.channel(address)
         super().__init__(self._channel, wire.SERVICE, f"the store at {address}", secret, wire.SERIALIZERS)
 
     def read(self, keys: Sequence[BlockKey], deliver: Deliver, timeout_seconds: float) -> None:

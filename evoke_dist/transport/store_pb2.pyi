@@ -160,15 +160,25 @@ class Findings(_message.Message):
     def __init__(self, blocks: _Optional[int] = ..., logs: _Optional[int] = ..., damaged_blocks: _Optional[_Iterable[bytes]] = ..., damaged_logs: _Optional[_Iterable[_Union[LogHeader, _Mapping]]] = ..., log_file_is_broken: _Optional[bool] = ...) -> None: ...
 
 class LogName(_message.Message):
-    __slots__ = ("tenant", "name")
+    __slots__ = ("tenant", "name", "id")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     name: str
-    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    id: bytes
+    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., id: _Optional[bytes] = ...) -> None: ...
+
+class Listing(_message.Message):
+    __slots__ = ("tenant", "roster_version")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    roster_version: int
+    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ...) -> None: ...
 
 class LogHeader(_message.Message):
-    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes")
+    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes", "created_version")
     LOG_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SEALED_EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +188,7 @@ class LogHeader(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CREATED_VERSION_FIELD_NUMBER: _ClassVar[int]
     log: LogName
     epoch: int
     sealed_epoch: int
@@ -187,7 +198,8 @@ class LogHeader(_message.Message):
     id: bytes
     log_bytes: int
     kv_bytes: int
-    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ...) -> None: ...
+    created_version: int
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., created_version: _Optional[int] = ...) -> None: ...
 
 class LogEntry(_message.Message):
     __slots__ = ("epoch", "sequence", "request_id", "payload", "references", "kv_bytes")
@@ -221,14 +233,16 @@ class Seal(_message.Message):
     def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class LogPart(_message.Message):
-    __slots__ = ("header", "kept_entries", "entry")
+    __slots__ = ("header", "kept_entries", "entry", "roster_version")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     KEPT_ENTRIES_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     header: LogHeader
     kept_entries: int
     entry: LogEntry
-    def __init__(self, header: _Optional[_Union[LogHeader, _Mapping]] = ..., kept_entries: _Optional[int] = ..., entry: _Optional[_Union[LogEntry, _Mapping]] = ...) -> None: ...
+    roster_version: int
+    def __init__(self, header: _Optional[_Union[LogHeader, _Mapping]] = ..., kept_entries: _Optional[int] = ..., entry: _Optional[_Union[LogEntry, _Mapping]] = ..., roster_version: _Optional[int] = ...) -> None: ...
 
 class Append(_message.Message):
     __slots__ = ("log", "entry")

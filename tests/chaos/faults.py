@@ -111,6 +111,14 @@ def lose_node(site, random, load):
     site.join(host)
 
 
+def drain_and_return(site, random, load):
+    """Every log's group changes twice, while the sessions go on."""
+    node = random.choice(site.workers).address
+    list(site.operator.stream("Drain", pb.DrainRequest(node=node)))
+    load.wait_for_every_session()
+    list(site.operator.stream("Drain", pb.DrainRequest(node=node, undo=True)))
+
+
 def restart_all(site, random, load):
     with load.interrupted():
         for host in site.hosts:
@@ -135,6 +143,7 @@ FAULTS = {  # and how often each comes in a long run
     "break the structure of logs": (damage("logs", break_pages), 6),
     "truncate blocks": (damage("blocks", truncate), 4),
     "truncate logs": (damage("logs", truncate), 3),
+    "drain a node and take it back": (drain_and_return, 4),
     "lose a node": (lose_node, 3),
     "restart everything": (restart_all, 1),
 }

@@ -80,6 +80,8 @@ class Load:
             self.requests.append(request)
             try:
                 session = self.client.session(name, budget)
+                if budget == OVERFLOWING and chance.random() < 0.4:
+                    session.add(f"Draft {step}.", "draft")  # the release below then compacts the log
                 if chance.random() < 0.5:
                     session.release()  # so that it comes back from the stores, on any engine
                 if is_question:

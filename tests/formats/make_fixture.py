@@ -18,7 +18,7 @@ from evoke_dist.jobs.records import JobKey, JobRecord
 from evoke_dist.jobs.spec import JobSpec
 from evoke_dist.serving.inspection import archive
 from evoke_dist.store import survey
-from evoke_dist.store.folder import Membership
+from evoke_dist.store.membership import Membership
 from evoke_dist.transport import store_pb2 as pb
 from tests import tiny
 from tests.rig import Rig

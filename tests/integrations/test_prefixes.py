@@ -5,7 +5,7 @@ import pytest
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.integrations.prefixes import contexts
-from evoke_dist.store import upkeep
+from evoke_dist.store import collection
 
 
 def request(lora=None, salt=None, image=None, embeds=None):
@@ -37,5 +37,5 @@ def test_collection_leaves_prefix_blocks_alone(rig):
     keys = [space.prefix(b"context"), space.derived("unreferenced")]
     rig.pool.put([pack(key, b"payload") for key in keys])
     rig.store.tiers.flush()
-    assert upkeep.collect(rig.pool.members, 1e-9)
+    assert collection.collect(rig.pool.members, 1e-9)
     assert rig.pool.has(keys) == {keys[0]}

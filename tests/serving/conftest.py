@@ -10,6 +10,7 @@ from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.server import HttpServer, Listening
 from evoke_dist.store import survey
+from evoke_dist.transport import store_pb2 as pb
 
 
 class Direct:
@@ -29,6 +30,12 @@ class Direct:
 
     def sessions(self, tenant=None):
         return [header.log.name for header in survey.live_logs(self.rig.pool.members)]
+
+    def has_session(self, tenant, name):
+        return survey.has_log(self.rig.pool.members, pb.LogName(tenant=tenant, name=name))
+
+    def routed_sessions(self, tenant, folder):
+        return []
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from evoke_dist.errors import FencedError
-from evoke_dist.store import upkeep
+from evoke_dist.store import collection, upkeep
 from evoke_dist.telemetry.counters import Counters
 from tests.store.pools import BLOCKS, KEYS, holders, homes, log_holders, pool, read
 
@@ -52,20 +52,20 @@ def test_only_unreferenced_blocks_past_their_grace_are_collected_and_never_while
     log.append("two", b"", {3: b""})
     for store in stores:
         store.tiers.flush()
-    assert upkeep.collect(client.members, 3600)
-    assert not upkeep.collect(pool(*stores[1:], absent=frozenset("x")).members, 1e-9)
+    assert collection.collect(client.members, 3600)
+    assert not collection.collect(pool(*stores[1:], absent=frozenset("x")).members, 1e-9)
     assert all(len(holders(stores, key)) == 2 for key in KEYS)
     for store in stores:  # two hours pass
         uses = store.tiers.cold._uses
         uses.update({key: use._replace(touched=use.touched - 7200) for key, use in uses.items()})
     client.has(KEYS[4:5])
-    assert upkeep.collect(client.members, 3600)
+    assert collection.collect(client.members, 3600)
     assert read(client) == {*KEYS[:3], KEYS[4]}
 
 
 def test_collections_that_keep_failing_are_logged_counted_and_then_an_error(stores, caplog):
     members = pool(*stores, absent=frozenset("x")).members
-    collector = upkeep.Collector(members, 3600, counters := Counters())
+    collector = collection.Collector(members, 3600, counters := Counters())
     assert (collector.collect(pool_is_whole=False), collector.collect(), collector.error) == (False, False, None)
     assert not collector.collect() and "3 times in a row: 1 of the stores did not answer" in collector.error
     assert caplog.text.count("unused blocks were not collected") == 3

@@ -69,8 +69,10 @@ llm = vllm.LLM(
     ),
 )
 for line in sys.stdin:
+    if (request := json.loads(line)).pop("reset", False):
+        assert llm.reset_prefix_cache(reset_connector=True)
     (output,) = llm.generate(
-        json.loads(line), vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True), use_tqdm=False
+        request, vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True), use_tqdm=False
     )
     print(f"\n>{json.dumps([output.outputs[0].text, output.num_cached_tokens])}", flush=True)
 llm.llm_engine.engine_core.shutdown()

@@ -66,5 +66,7 @@ def test_a_second_vllm_loads_the_prefix_and_writes_the_same_text_whatever_befall
             assert generate(prompt) == (text, cached)  # the block has been stored anew
 
             assert generate(prompt, cache_salt="another tenant") == (text, 0)
+            assert generate(prompt, reset=True) == (text, 0)
+            until(lambda: generate(prompt) == (text, cached))
             store.kill()
             assert generate(prompt) == (text, 0)

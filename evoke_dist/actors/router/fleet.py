@@ -1,65 +1,35 @@
-"""Keeps a store on every node and an engine on every GPU, and tells the engines which stores there are."""
+"""Keeps the stores, engines and HTTP replicas running, and tells the engines which stores there are."""
 
-import dataclasses
-import time
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import ray
 from ray.actor import ActorProxy
-from ray.exceptions import RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from evoke_dist.actors.engine_actor import EngineActor
-from evoke_dist.actors.protocol import Deployment, EngineState, StoreState
+from evoke_dist.actors.http.replica import HttpReplica
+from evoke_dist.actors.protocol import ClusterNews, Deployment, EngineState, HttpState, StoreState
 from evoke_dist.actors.ranks import placement_group
-from evoke_dist.actors.remote import cause_of, kill
+from evoke_dist.actors.remote import kill
+from evoke_dist.actors.router import layout
+from evoke_dist.actors.router.layout import RayNode
+from evoke_dist.actors.router.member import Actor, Member, State, ask
 from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.api.results import Progress
-from evoke_dist.errors import EvokeError, ModelError, StoreError
-from evoke_dist.store.folder import Membership
+from evoke_dist.config import Settings
+from evoke_dist.errors import EvokeError, InputError, ModelError
 from evoke_dist.store.members import Roster
+from evoke_dist.store.membership import Membership
 from evoke_dist.telemetry import journal
 
-_ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
-_SILENT_SECONDS = 10.0
 _CLOSE_SECONDS = 300.0
-_MAX_FALSE_STARTS = 3
-_SAME_DEATH_SECONDS = 2.0  # one death can fail the calls of several rounds
+_TOLERATED_IMBALANCE = 8  # running requests; moving a session costs a replay of its log
 # glibc never trims the top of a thread's own heap, where UCX connections that come and go leave megabytes.
 _ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
-
-Actor = TypeVar("Actor")
-State = TypeVar("State", EngineState, StoreState)
-
-
-@dataclass
-class Member(Generic[Actor, State]):
-    handle: ActorProxy[Actor]
-    node_id: str
-    host: str
-    state: State
-    pending: Any = None  # the call to `sync` that it has not answered yet
-    asked_at: float = 0.0
-    failed: bool = False
-    false_starts: int = 0  # how often in a row it has died before it was ready
-    died_at: float = 0.0
-    cause: str = ""  # of its last failure
-
-    @property
-    def error(self) -> EvokeError | None:
-        """Why it cannot start. It is started again all the same, because the cause may pass."""
-        if self.state.error or self.false_starts < _MAX_FALSE_STARTS:
-            return self.state.error
-        kind, who = (ModelError, "engine") if isinstance(self.state, EngineState) else (StoreError, "store")
-        return kind(f"the {who} did not start: {self.cause}")
-
-    @property
-    def answering(self) -> bool:
-        return not self.failed and (self.pending is None or time.monotonic() - self.asked_at < _SILENT_SECONDS)
 
 
 class Fleet:
@@ -69,23 +39,28 @@ class Fleet:
         self._deployment = deployment
         self.stores: dict[str, Member[StoreActor, StoreState]] = {}  # by actor name
         self.engines: dict[str, Member[EngineActor, EngineState]] = {}
+        self.http_replicas: dict[str, Member[HttpReplica, HttpState]] = {}
+        self.nodes: dict[str, RayNode] = {}  # the usable ones, by id
+        self.released: set[str] = set()  # ids of nodes that are to have no actors
         self.membership = Membership()
         self.roster = Roster({})
         self.hosts: dict[str, str] = {}  # of every store that has run, by its id
         self.store_ids: dict[str, str] = {}  # by node id: the last store that ran there, even while it restarts
-        self._settled: Membership | None = None
+        self._repaired: Roster | None = None
+        self._forgotten = frozenset[str]()
+        self._inherited = set() if deployment.only_node else set(ray.util.list_named_actors())  # from an earlier router
         self._ready_names: set[str] = set()
         self._drains: dict[str, bool] = {}
         self._groups: dict[str, PlacementGroup] = {}  # by engine name
-        self._too_few_gpus: ModelError | None = None
+        self._obstacle: EvokeError | None = None  # why no engine can be placed
 
     def readiness(self) -> Progress | EvokeError | None:
         """Returns None once requests can be served. Until then, what the service waits for, or why it cannot start."""
         for members in (self.stores, self.engines):
             if (errors := [member.error for member in members.values()]) and all(errors):
                 return errors[0]
-        if self._too_few_gpus and not self.engines:
-            return self._too_few_gpus
+        if self._obstacle and not self.engines:
+            return self._obstacle
         if self.ready_engines() and self.roster.addresses:
             return None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
@@ -95,29 +70,31 @@ class Fleet:
 
     def serving_engines(self) -> dict[str, Member[EngineActor, EngineState]]:
         """The engines that may get work: the ready ones, except on nodes that are being drained."""
-        draining = {store.node_id for store in self.stores.values() if store.state.store_id in self.roster.draining}
+        draining = self.draining_nodes()
         ready = self.ready_engines()
         return {name: engine for name, engine in ready.items() if engine.node_id not in draining} or ready
 
+    def draining_nodes(self) -> set[str]:
+        return {store.node_id for store in self.stores.values() if store.state.store_id in self.roster.draining}
+
+    def loads(self) -> dict[str, int]:
+        return {name: engine.state.load for name, engine in self.serving_engines().items()}
+
     def reconcile(self) -> list[journal.Entry]:
         """Starts missing actors and exchanges state with all of them. Returns their events since the last round."""
-        only = self._deployment.only_node
-        nodes = [node for node in ray.nodes() if node["Alive"] and only in (None, node["NodeID"])]
-        on_host = Counter(node["NodeManagerAddress"] for node in nodes)
+        deployment = self._deployment
+        nodes = layout.usable_nodes(ray.nodes(), deployment.settings)
+        self.released &= {node.id for node in nodes}
+        nodes = [node for node in nodes if deployment.only_node in (None, node.id) and node.id not in self.released]
         self._place(nodes)
-        secret = self._deployment.secret
-        entries = _ask(
+        on_host, secret = Counter(node.host for node in nodes), deployment.secret
+        entries = ask(
             self.stores.values(), lambda store: store.handle.sync.remote(self.membership, on_host[store.host], secret)
         )
         self._learn_stores()
-        idle = [name for name, engine in self.serving_engines().items() if not engine.state.requests]
-        local = {store.node_id: store.state.store_id for store in self.stores.values()}
-        entries += _ask(
-            self.engines.values(),
-            lambda engine: engine.handle.sync.remote(
-                self.roster, local.get(engine.node_id), [name for name in idle if self.engines[name] is not engine]
-            ),
-        )
+        news, is_ready = self._news(), self.readiness() is None
+        entries += ask(self.engines.values(), lambda engine: engine.handle.sync.remote(news[id(engine)]))
+        entries += ask(self.http_replicas.values(), lambda replica: replica.handle.sync.remote(is_ready))
         self._ready_names = _log_changes(
             "engine", self._ready_names, [e.state.info.name for e in self.ready_engines().values() if e.state.info]
         )
@@ -127,44 +104,68 @@ class Fleet:
         """Takes effect in the next round. It must not be called during a round."""
         self._drains[store_id] = draining
 
-    def settle(self, stores: tuple[str, ...], log_copies: int) -> None:
-        """Records that every log has this many copies on these stores, so that no other store is waited for."""
-        self._settled = Membership(0, stores, log_copies)
+    def record_repair(self, roster: Roster) -> None:
+        """Records that every log is on its homes in this roster, so that no other store is waited for."""
+        self._repaired = roster
+
+    def forget_absent(self) -> None:
+        self._forgotten = self.roster.absent
 
     def close(self) -> None:
         """Engines hand their last blocks to the stores, and the stores write theirs to disk."""
-        for members in (list(self.engines.values()), list(self.stores.values())):
-            closing = [
-                member.handle.close.remote() for member in members if member.answering and _holds_data(member.state)
-            ]
-            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
-            for member in members:
-                kill(member.handle)
+        for members in (self.http_replicas, self.engines, self.stores):
+            _stop(list(members.values()))
         self._remove_groups()
 
-    def _place(self, nodes: list[dict[str, Any]]) -> None:
-        stores, engines, groups, ranks = {}, {}, {}, self._deployment.settings.tensor_parallel_size
-        environment = None if self._deployment.only_node else _ONE_HEAP  # a lone store has no UCX, and starts sooner
+    def _news(self) -> dict[int, ClusterNews]:
+        """By the `id` of each engine's Member."""
+        serving, loads = self.serving_engines(), self.loads()
+        idle, least = (
+            [name for name, engine in serving.items() if not engine.state.requests],
+            min(loads.values(), default=0),
+        )
+        local, news = {store.node_id: store.state.store_id for store in self.stores.values()}, {}
+        for name, engine in self.engines.items():
+            is_draining, more = (
+                engine.is_started and engine.answering and name not in serving,
+                loads.get(name, 0) - least,
+            )
+            peers, excess = [peer for peer in idle if peer != name], more // 2 * (more > _TOLERATED_IMBALANCE)
+            news[id(engine)] = ClusterNews(self.roster, local.get(engine.node_id), peers, is_draining, excess)
+        return news
+
+    def _place(self, nodes: list[RayNode]) -> None:
+        deployment, settings = self._deployment, self._deployment.settings
+        running, draining = {*self._inherited, *self.engines, *self.http_replicas}, self.draining_nodes()
+        stores, engines, groups, ranks = {}, {}, {}, settings.tensor_parallel_size
+        environment = None if deployment.only_node else _ONE_HEAP  # a lone store has no UCX, and starts sooner
         for node in nodes:
-            name = f"store-{node['NodeID']}"
+            name = f"store-{node.id}"
             stores[name] = self._member(
                 self.stores, StoreActor, name, node, StoreState(), max_concurrency=4, runtime_env=environment
             )
-            gpus = 0 if self._deployment.settings.device == "cpu" else int(node["Resources"].get("GPU", 0))
-            for index in range(gpus // ranks if gpus else node["Resources"].get("CPU", 0) > 0):
-                name, placed = f"engine-{node['NodeID']}-{index}", dict[str, Any]()
-                if ranks > 1:
-                    place = f"{self._deployment.namespace}-{name}", node["NodeID"], ranks, bool(gpus)
-                    known = self._groups.pop(name) if name in self._groups else None
-                    groups[name] = known or placement_group(*place, is_detached=not self._deployment.only_node)
-                    placed["scheduling_strategy"] = PlacementGroupSchedulingStrategy(groups[name], 0)
-                engines[name] = self._member(
-                    self.engines, EngineActor, name, node, EngineState(), num_gpus=min(gpus, 1), **placed
-                )
-            if 0 < gpus < ranks:
-                self._too_few_gpus = ModelError(f"tensor_parallel_size is {ranks}, but a node has only {gpus} GPUs")
-        self._remove_groups()  # those of nodes that have gone
-        self.stores, self.engines, self._groups = stores, engines, groups
+        for name, node in layout.engines(nodes, settings, running, draining).items():
+            placed = dict[str, Any]()
+            if ranks > 1:
+                place = f"{deployment.namespace}-{name}", node.id, ranks, bool(node.gpus)
+                known = self._groups.pop(name) if name in self._groups else None
+                groups[name] = known or placement_group(*place, is_detached=not deployment.only_node)
+                placed["scheduling_strategy"] = PlacementGroupSchedulingStrategy(groups[name], 0)
+            engines[name] = self._member(
+                self.engines, EngineActor, name, node, EngineState(), num_gpus=min(node.gpus, 1), **placed
+            )
+        replicas = {
+            name: self._member(self.http_replicas, HttpReplica, name, node, HttpState())
+            for name, node in layout.http_replicas(nodes, settings, running, draining).items()
+        }
+        self._obstacle = _obstacle(nodes, settings)
+        before: dict[str, Member[Any, Any]] = {**self.http_replicas, **self.engines, **self.stores}
+        self.nodes = {node.id: node for node in nodes}
+        self.stores, self.engines, self.http_replicas, self._inherited = stores, engines, replicas, set()
+        for name in before.keys() - {*stores, *engines, *replicas}:
+            threading.Thread(target=_stop, args=([before[name]],), name="evoke-stop", daemon=True).start()
+        self._remove_groups()  # those of engines that have gone
+        self._groups = groups
 
     def _remove_groups(self) -> None:
         while self._groups:
@@ -175,7 +176,7 @@ class Fleet:
         known: dict[str, Member[Actor, State]],
         kind: type[Actor],
         name: str,
-        node: dict[str, Any],
+        node: RayNode,
         state: State,
         **options: Any,
     ) -> Member[Actor, State]:
@@ -192,11 +193,11 @@ class Fleet:
                 max_restarts=-1,
                 num_cpus=0,
                 enable_task_events=False,  # or Ray's head would keep a record of every call
-                **{"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)} | options,
+                **{"scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False)} | options,
             )
             .remote(self._deployment)
         )
-        member = Member(handle, node["NodeID"], node["NodeManagerAddress"], state)
+        member = Member(handle, node.id, node.host, state)
         if old := known.get(name):
             member.false_starts, member.died_at, member.cause = old.false_starts, old.died_at, old.cause
         return member
@@ -205,57 +206,35 @@ class Fleet:
         running = [store.state for store in self.stores.values() if store.state.store_id and store.answering]
         known = [self.membership, *(state.membership for state in running)]
         newest = max(known, key=lambda membership: membership.version)
-        stores, copies = {*newest.stores}, newest.log_copies
-        if self._settled:
-            stores, copies, self._settled = {*self._settled.stores}, self._settled.log_copies, None
-        drains, self._drains = dict.fromkeys(newest.draining, True) | self._drains, {}
-        draining = frozenset(id for id in drains if drains[id])
+        repaired, forgotten, drains = self._repaired, self._forgotten, self._drains
+        self._repaired, self._forgotten, self._drains = None, frozenset(), {}
         addresses = {state.store_id: state.address for state in running}
-        stores.update(addresses.keys() - draining)
-        replicas = self._deployment.settings.replicas
-        if draining:
-            replicas = max(min(replicas, len(stores - draining)), 1)
-        wanted = Membership(newest.version, tuple(sorted(stores)), min(copies, replicas), tuple(sorted(draining)))
-        self.membership = newest if wanted == newest else dataclasses.replace(wanted, version=newest.version + 1)
+        newest = (newest.repaired(repaired) if repaired else newest).without(forgotten)
+        if running or newest.version:  # or this router's empty record could outrank those that the stores have saved
+            self.membership = newest.revised(addresses, self._deployment.settings.replicas, drains)
         opened = [store for store in self.stores.values() if store.state.store_id]
         self.hosts = self.hosts | {store.state.store_id: store.host for store in opened}
         self.store_ids = self.store_ids | {store.node_id: store.state.store_id for store in opened}
         _log_changes("store", set(self.roster.addresses.values()), addresses.values())
-        absent = frozenset(stores) - addresses.keys()
-        self.roster = Roster(addresses, replicas, absent, wanted.log_copies, draining, self._deployment.secret)
+        self.roster = self.membership.roster(addresses, self._deployment.secret)
+
+
+def _obstacle(nodes: list[RayNode], settings: Settings) -> EvokeError | None:
+    if not nodes and settings.labels:
+        return InputError(f"no node has the labels {settings.node_labels}: start one with `ray start --labels`")
+    if few := [node.gpus for node in nodes if 0 < node.gpus < settings.tensor_parallel_size]:
+        return ModelError(f"tensor_parallel_size is {settings.tensor_parallel_size}, but a node has only {few[0]} GPUs")
+    return None
+
+
+def _stop(members: list[Member[Any, Any]]) -> None:
+    closing = [member.handle.close.remote() for member in members if member.answering and member.is_started]
+    ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+    for member in members:
+        kill(member.handle)
 
 
 def _log_changes(kind: str, before: set[str], now: Iterable[str]) -> set[str]:
     for name in sorted(before ^ (now := set(now))):
         journal.log_event(kind, f"the {kind} {name} {'has joined' if name in now else 'has gone, or does not answer'}")
     return now
-
-
-def _holds_data(state: EngineState | StoreState) -> bool:
-    return bool(state.info if isinstance(state, EngineState) else state.store_id)
-
-
-def _ask(members: Iterable[Member[Actor, State]], call: Callable[[Member[Actor, State]], Any]) -> list[journal.Entry]:
-    members, entries = list(members), []
-    for member in members:
-        if member.pending is None:
-            member.pending, member.asked_at = call(member), time.monotonic()
-    awaited = [member.pending for member in members if member.answering]
-    ray.wait(awaited, num_returns=len(awaited), timeout=_ANSWER_SECONDS)
-    for member in members:
-        if ray.wait([member.pending], timeout=0)[0]:
-            answer, member.pending = member.pending, None
-            try:
-                member.state, member.failed = ray.get(answer), False
-            except RayError as error:
-                member.failed, member.cause = True, cause_of(error)
-                if time.monotonic() - member.died_at > _SAME_DEATH_SECONDS:
-                    member.died_at = time.monotonic()
-                    member.false_starts += not _holds_data(member.state)
-                if isinstance(error, RayActorError) and error.actor_init_failed:  # it would raise again
-                    member.false_starts = _MAX_FALSE_STARTS
-                continue
-            entries += member.state.entries
-            if _holds_data(member.state):
-                member.false_starts = 0
-    return entries

@@ -54,14 +54,14 @@ class ClusterView:
     ) -> None:
         self._fleet, self._engines, self.access = fleet, engines, access
         self._routes, self.set_draining, self.repair_again = routes, set_draining, upkeep.again
-        self._collector, self.counters = upkeep.collector, counters
+        self._upkeep, self.counters = upkeep, counters
         self._pool, self._lock = StorePool(fleet.roster), threading.Lock()
 
     def metrics(self) -> bytes:
         return metrics.exposition(describe(self, brief=True))
 
     def errors(self) -> list[str]:
-        return [error] if (error := self._collector.error) else []
+        return self._upkeep.errors
 
     def pool(self) -> StorePool:
         """A separate pool from the router's, because inspection gives up on a store sooner."""

@@ -13,6 +13,7 @@ from evoke_dist.actors.protocol import Deployment, Route
 from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
+from evoke_dist.actors.router.scaler import Scaler
 from evoke_dist.actors.router.upkeep import Upkeep
 from evoke_dist.api.requests import Identity
 from evoke_dist.api.results import Progress, ServiceInfo
@@ -27,6 +28,7 @@ from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters
 from evoke_dist.telemetry.journal import Entry, Journal
+from evoke_dist.transport import store_pb2 as pb
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.2
 _JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
@@ -41,7 +43,7 @@ class Router:
         self._deployment, self._journal, counters = deployment, Journal(), Counters()
         self._node_id = str(ray.get_runtime_context().get_node_id())
         self._fleet = Fleet(deployment)
-        self._routes, self._pool = RoutingTable(self._fleet, counters), StorePool(self._fleet.roster)
+        self._routes, self._pool = RoutingTable(self._fleet.loads, counters), StorePool(self._fleet.roster)
         engines = EngineClient(deployment.namespace, self._routes)
         self._board = JobBoard(self._pool, engines.submit, counters)
         self._board_loaded, self._loading = False, threading.Lock()
@@ -49,6 +51,7 @@ class Router:
         self._view = ClusterView(
             self._fleet, self._routes, engines, deployment.access, self._drain, self._upkeep, counters
         )
+        self._scaler = None if deployment.only_node else Scaler(self._fleet, deployment.settings)
         self._listeners = Listeners(self._view, self._fleet, deployment)
         self._reconciling, self._closing = threading.Lock(), threading.Event()
         for task in (self._reconcile, self._upkeep.step, self._tend_jobs):
@@ -75,8 +78,8 @@ class Router:
         return self._fleet.roster
 
     @remote_method
-    def route(self, session: Identity, avoid: str | None) -> Route | None:
-        return self._routes.route(session, avoid)
+    def route(self, session: Identity, avoid: str | None, prefix: bytes | None) -> Route | None:
+        return self._routes.route(session, avoid, prefix)
 
     @remote_method
     def unroute(self, session: Identity) -> None:
@@ -93,7 +96,15 @@ class Router:
 
     @remote_method
     def sessions(self, tenant: str) -> list[str]:
-        return sorted(header.log.name for header in survey.live_logs(self._pool.members) if header.log.tenant == tenant)
+        return survey.session_names(self._pool.members, tenant)
+
+    @remote_method
+    def has_session(self, tenant: str, name: str) -> bool:
+        return survey.has_log(self._pool.members, pb.LogName(tenant=tenant, name=name))
+
+    @remote_method
+    def routed_sessions(self, tenant: str, folder: str) -> list[str]:
+        return self._routes.sessions_in(tenant, folder)
 
     @remote_method
     def info(self) -> ServiceInfo:
@@ -101,6 +112,7 @@ class Router:
         fleet, stores = self._fleet, survey.describe(self._pool.members)
         errors: list[tuple[str, object]] = [(member.host, member.error) for member in fleet.engines.values()]
         errors += [(member.host, member.error) for member in fleet.stores.values()]
+        errors += [(member.host, member.error) for member in fleet.http_replicas.values()]
         errors += [("the head", error) for error in (self._listeners.error, *self._view.errors())]
         return ServiceInfo(
             engines=[engine.state.info for engine in fleet.ready_engines().values() if engine.state.info],
@@ -109,9 +121,11 @@ class Router:
             whole=self._upkeep.whole
             and len(stores) == len(fleet.roster.addresses)  # one may have died since the last round
             and not fleet.roster.absent
+            and fleet.roster.settled == set(fleet.roster.serving)
             and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
             errors=[f"{host}: {error}" for host, error in errors if error],
             inspection_address=self._listeners.address,
+            http_urls=[each.state.url for each in fleet.http_replicas.values() if each.answering and each.state.url],
         )
 
     @remote_method
@@ -154,7 +168,7 @@ class Router:
     @remote_method
     def forget_absent_stores(self) -> None:
         """Stops waiting for the absent stores. Data that only they had is lost."""
-        self._fleet.settle(tuple(self._fleet.roster.serving), log_copies=1)
+        self._fleet.forget_absent()
         self._reconcile()
 
     @remote_method
@@ -164,6 +178,8 @@ class Router:
         with self._reconciling:
             try:
                 self._listeners.close()
+                if self._scaler:
+                    self._scaler.close()
                 self._listeners.events.add(self._fleet.reconcile() + self._journal.take())
             finally:
                 self._fleet.close()
@@ -212,3 +228,5 @@ class Router:
                 self._listeners.tend(self._node_id)
                 self._listeners.events.add(entries + self._journal.take())
                 self._routes.new_sessions.clear()
+                if self._scaler:
+                    self._scaler.step(self._upkeep.whole)

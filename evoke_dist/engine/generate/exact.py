@@ -45,17 +45,18 @@ async def make_exact(
 async def exact_prefix(
     template: ChatTemplate,
     transcript: Transcript,
-    new: Message,
+    new: list[Message],
     old: Message | None,
     sent: Sequence[ChatMessage],
     budget_tokens: int,
 ) -> list[Part] | None:
-    """The parts to prefill for a new message that fits, if they are not just the session's spans and then its own."""
-    messages, after = [*transcript.in_order(old)[1:], new], scratch(template.generation_prompt)
-    if new.role == "assistant":  # a template may write the last reply differently from earlier ones
+    """The parts to prefill for new messages that fit, if they are not just the session's spans and then their own."""
+    messages, after = [*transcript.in_order(old)[1:], *new], scratch(template.generation_prompt)
+    if new[-1].role == "assistant":  # a template may write the last reply differently from earlier ones
         messages.append(question := MessageFactory(template, 0).message("user", "?"))
         after, sent = question.spans + after, sent and [*sent, ChatMessage("user", "?")]
-    placed = in_order(transcript, old) + parts(new.spans, Origin.IN_PLACE) + parts(after, Origin.FRESH)
+    own = [span for message in new for span in message.spans]
+    placed = in_order(transcript, old) + parts(own, Origin.IN_PLACE) + parts(after, Origin.FRESH)
     wanted = await _rendered(template, transcript, messages, sent, placed)
     prefix = [] if wanted is None else [part for part in _aligned(placed, wanted) if part.origin is Origin.IN_PLACE]
     return prefix if prefix and tokens_in(prefix) <= budget_tokens else None

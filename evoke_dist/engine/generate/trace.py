@@ -1,9 +1,13 @@
-"""Records what a turn recalled and evicted, and why. A trace has the fields of `Explanation` in inspection.proto."""
+"""Records what a turn recalled and evicted, and why.
+
+A trace has the fields of `Explanation` in inspection.proto, but names the session's blocks by id: see `with_blocks`.
+"""
 
 import dataclasses
 import itertools
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from evoke_dist.api.requests import Question
@@ -11,6 +15,7 @@ from evoke_dist.api.results import Reply
 from evoke_dist.blocks.summary import Match, Summary
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.scheduler.request import RequestInfo
+from evoke_dist.engine.session.change import MENTIONS
 from evoke_dist.engine.session.message import PREAMBLE, Message
 
 Trace = dict[str, Any]
@@ -41,8 +46,16 @@ def trace_blocks(
     planned: Sequence[Summary],
     focus: Message | None,
     evicted: Mapping[Summary, float | None],
+    is_logged: Callable[[Summary], bool],
 ) -> Trace:
     """The turn's blocks. `planned` are those that were recalled before the reply began."""
+
+    def mention(block: Summary, reason: str, match: Match | None = None, **others: Any) -> dict[str, Any]:
+        if match:
+            meaning, words = rounded(match.meaning), rounded(match.words)
+            others |= {"score": rounded(match.score), "meaning": meaning, "words": words, "terms": match.terms[:4]}
+        return {**({"span": block.id} if is_logged(block) else _described(block)), "reason": reason, **others}
+
     matches = {match.block.id: match for match in (prompt.search.found if prompt.search else ())}
     attended = {part.span.id for part in prompt.parts + prompt.recalled}
 
@@ -60,25 +73,39 @@ def trace_blocks(
     recalled = zip((part.span for part in prompt.recalled if part.key), reply.recalled, strict=True)
     others = (match for id, match in matches.items() if id not in attended)
     return {
-        "recalled": [_mention(block, why(block), matches.get(block.id), tier=told.tier) for block, told in recalled],
+        "recalled": [mention(block, why(block), matches.get(block.id), tier=told.tier) for block, told in recalled],
         "passed_over": [
-            _mention(match.block, prompt.passed_over.get(match.block, "the policy did not choose it"), match)
+            mention(match.block, prompt.passed_over.get(match.block, "the policy did not choose it"), match)
             for match in itertools.islice(others, _MAX_PASSED_OVER)
         ],
         "evicted": [
-            _mention(block, "it came first in the policy's order", score=score or 0.0)
+            mention(block, "it came first in the policy's order", score=rounded(score or 0.0))
             for block, score in itertools.islice(evicted.items(), _MAX_EVICTED)
         ],
         "evicted_blocks": len(evicted),
     }
 
 
+def with_blocks(trace: Trace, spans: Mapping[int, Summary]) -> Trace:
+    """Replaces each block's id by its key, source and text. Blocks that have been removed since are left out."""
+
+    def filled(mentions: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for mention in map(dict, mentions):
+            if (id := mention.pop("span", None)) is None or id in spans:
+                yield mention if id is None else mention | _described(spans[id])
+
+    return trace | {name: list(filled(trace.get(name, ()))) for name in MENTIONS}
+
+
+def rounded(number: float) -> float:
+    """Keeps 13 significant bits, so that the log's compression removes the other bytes."""
+    mantissa, exponent = math.frexp(number)
+    return math.ldexp(round(mantissa * 8192), exponent - 13) if math.isfinite(number) else number
+
+
 def _excerpt(text: str) -> str:
     return text if len(text) <= _EXCERPT_CHARACTERS else text[: _EXCERPT_CHARACTERS - 1] + "\u2026"
 
 
-def _mention(block: Summary, reason: str, match: Match | None = None, **others: Any) -> dict[str, Any]:
-    known = {"key": (block.key or b"").hex(), "source": block.source or "", "text": _excerpt(block.text)}
-    if match:
-        others |= {"score": match.score, "meaning": match.meaning, "words": match.words, "terms": match.terms[:4]}
-    return {**known, "reason": reason, **others}
+def _described(block: Summary) -> dict[str, Any]:
+    return {"key": (block.key or b"").hex(), "source": block.source or "", "text": _excerpt(block.text)}

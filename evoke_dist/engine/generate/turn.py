@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from typing import Any
 
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Recalled, Reply, Stats, Tier
@@ -9,12 +10,13 @@ from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.reply import ReplyGenerator, ReplyOptions
-from evoke_dist.engine.generate.trace import trace_blocks, trace_turn
+from evoke_dist.engine.generate.trace import rounded, trace_blocks, trace_turn
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, attention_shares
 from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Scores
+from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.loading import Model
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import format_count
@@ -61,7 +63,14 @@ async def run_turn(
     ending = generator.finish_reason, generator.stop_string
     reply = Reply(generator.text, stats, recalled, *ending, logprobs, prompt_logprobs=generator.prompt_logprobs)
     change.trace = trace_turn(request, question, reply, kv.admitted - request.arrived, search_seconds)
-    change.trace |= trace_blocks(prompt, reply, planned, transcript.focus, evicted)
+    new = {span for message in change.messages for span in message.spans}
+    change.trace |= trace_blocks(
+        prompt, reply, planned, transcript.focus, evicted, lambda block: transcript.holds(block) or block in new
+    )
+    if question.remember:
+        cited = zip((part.span.id for part in prompt.recalled if part.key), recalled, strict=True)
+        change.outcome = dataclasses.asdict(dataclasses.replace(reply, recalled=[]))
+        change.outcome["recalled"] = [(id, block.tier) for id, block in cited]
     kv.counters.observe("first_token_seconds", stats.first_token_seconds)
     kv.counters.add("work/generated_tokens", stats.generated_tokens)
     journal.log_event(
@@ -71,6 +80,16 @@ async def run_turn(
         f"recomputed {stats.recomputed_tokens}; first token in {stats.first_token_seconds:.3f} s",
     )
     return reply, change
+
+
+def logged_reply(outcome: dict[str, Any], transcript: Transcript) -> Reply:
+    """The reply that a turn gave, for a retry. Format 1 quoted the recalled blocks; later ones give id and tier."""
+    quoted = [each for each in outcome["recalled"] if isinstance(each, dict)]
+    named = [each for each in outcome["recalled"] if not isinstance(each, dict) and each[0] in transcript.spans]
+    reply = Reply.from_dict(outcome | {"recalled": quoted})
+    return dataclasses.replace(
+        reply, recalled=reply.recalled + [_cited(transcript.spans[id], tier) for id, tier in named]
+    )
 
 
 def _cited(block: Summary, tier: Tier) -> Recalled:
@@ -83,7 +102,7 @@ def _cited(block: Summary, tier: Tier) -> Recalled:
 def _scores(prompt: Prompt) -> Scores:
     matches = prompt.search.found[:_LOGGED_MATCHES] if prompt.search else ()
     return Scores(
-        attention={span.id: share for span, share in attention_shares(prompt.parts).items()},
-        matches={match.block.id: match.score for match in matches if match.score > 0},
+        attention={span.id: rounded(share) for span, share in attention_shares(prompt.parts).items()},
+        matches={match.block.id: rounded(match.score) for match in matches if match.score > 0},
         recalled=[part.span.id for part in prompt.recalled],
     )

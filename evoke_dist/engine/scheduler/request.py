@@ -17,6 +17,7 @@ from evoke_dist.engine.scheduler.needs import Need
 class RequestInfo:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # a retry has the same id
     route_epoch: str = ""  # changes whenever the session may have been on another engine in between
+    has_cached_route: bool = False  # the router was not asked, so the epoch may be out of date
     arrived: float = field(default_factory=time.perf_counter)
 
 

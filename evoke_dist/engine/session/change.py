@@ -1,5 +1,6 @@
 """A log entry's payload: everything that one request changed. docs/formats.md describes the encoding."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, field
@@ -17,9 +18,20 @@ from evoke_dist.engine.session.folded_history import FoldedHistory
 from evoke_dist.engine.session.message import Message
 from evoke_dist.errors import DamagedError, StoreError
 
-VERSION = 1
+VERSION = 2
+MENTIONS = ("recalled", "passed_over", "evicted")  # the lists of blocks in a trace
 _PARTS = ("opener", "title", "blocks", "closer")
 _CACHES_ID = 2**63  # the id under which an entry refers to a token policy's caches
+_LARGEST_REPORT_BYTES = 1 << 28
+# What most turns' reports say, for zlib to refer to. It is part of the stored format, so it must never change.
+_REPORT_WORDS = (
+    b"request_id time question answer remembered seconds waiting search restore prefill decode other evicted_blocks "
+    b"context_tokens prefilled_tokens restored_tokens prefetched_tokens recomputed_tokens generated_tokens "
+    b"peak_hot_tokens first_token_seconds restore_seconds prefill_seconds decode_seconds context_share stats text "
+    b"finish_reason length stop_string logprobs prompt_logprobs others attention matches recalled passed_over evicted "
+    b"it came first in the policy's order the policy did not choose it the policy chose it it matches the question "
+    b"span reason tier score meaning words terms"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,20 @@ class Scores:
     recalled: list[int]
 
 
+@dataclass(frozen=True)
+class Carried:
+    """What a snapshot carries over from the entries that it replaces. The field names are part of the stored format."""
+
+    turns: int
+    next_id: int
+    traced_reply: int | None
+    turn_numbers: list[int]  # of the messages, in order
+    pinned: list[int]  # message ids, in the order of the working set
+    usage: dict[int, tuple[Any, ...]]  # the fields of `Usage`, by span id
+    standing: list[tuple[int, float]]  # as in StandingTurns
+    outcomes: dict[str, dict[str, Any]]  # by request id
+
+
 @dataclass
 class Change:
     setup: Setup | None = None
@@ -69,9 +95,8 @@ class Change:
     trace: dict[str, Any] | None = None  # of a turn, for operators
     outcome: dict[str, Any] | None = None  # the request's result, which a retry gets again
     labels: dict[str, str] = field(default_factory=dict)  # for operators: `user` and `parent`
-    attachments: dict[str, tuple[int, bytes] | None] = field(
-        default_factory=dict
-    )  # a reply's id and data; None deletes
+    attachments: dict[str, tuple[int, bytes] | None] = field(default_factory=dict)  # a reply's id and data, or None
+    carried: Carried | None = None  # in a snapshot's last entry
 
     def references(self, gone: list[Message]) -> dict[int, bytes]:
         """The block keys that the store must keep, by span or message id. An empty value releases an id's keys."""
@@ -86,22 +111,24 @@ class Change:
         return references
 
     def encode(self) -> bytes:
+        report = {"scores": self.scores and vars(self.scores), "trace": self.trace, "outcome": self.outcome}
+        packer = zlib.compressobj(zdict=_REPORT_WORDS)
         fields = {
             "version": VERSION,
             "setup": self.setup and asdict(self.setup),
             "removed": self.removed,
             "messages": [_encode_message(message) for message in self.messages],
             "remaps": self.remaps,
-            "scores": self.scores and asdict(self.scores),
             "focus": self.focus,
             "folded": self.folded and self.folded.encode(),
             "pins": self.pins,
             "files": {name: asdict(file) for name, file in self.files.items()},
-            "trace": self.trace,
-            "outcome": self.outcome,
+            "labels": self.labels,
+            "attachments": self.attachments,
+            "carried": self.carried and vars(self.carried),
+            "report": packer.compress(msgpack.packb(report)) + packer.flush(),
         }
-        optional = {"labels": self.labels, "attachments": self.attachments}
-        return bytes(msgpack.packb(fields | {name: value for name, value in optional.items() if value}))
+        return bytes(msgpack.packb({name: value for name, value in fields.items() if value or value == 0}))
 
     @staticmethod
     def decode(payload: bytes) -> "Change":
@@ -110,23 +137,25 @@ class Change:
 
     @staticmethod
     def _from(fields: dict[str, Any]) -> "Change":
-        if fields["version"] != VERSION:
-            raise StoreError(f"a session's log has format {fields['version']!r:.20}, not {VERSION}: upgrade evoke-dist")
+        if (version := fields["version"]) not in range(1, VERSION + 1):
+            raise StoreError(f"a session's log has format {version!r:.20}, newer than {VERSION}: upgrade evoke-dist")
+        report = fields if version == 1 else _decode_report(fields["report"])
         return Change(
-            setup=fields["setup"] and Setup(**fields["setup"]),
-            removed=fields["removed"],
-            messages=[_decode_message(message) for message in fields["messages"]],
-            remaps=fields["remaps"],
-            scores=fields["scores"] and Scores(**fields["scores"]),
-            focus=fields["focus"],
+            setup=Setup(**fields["setup"]) if fields.get("setup") else None,
+            removed=fields.get("removed", []),
+            messages=[_decode_message(message) for message in fields.get("messages", ())],
+            remaps=fields.get("remaps", {}),
+            scores=report["scores"] and Scores(**report["scores"]),
+            focus=fields.get("focus"),
             folded=FoldedHistory.decode(fields["folded"]) if fields.get("folded") else None,
-            pins=fields["pins"],
+            pins=fields.get("pins", {}),
+            carried=Carried(**fields["carried"]) if fields.get("carried") else None,
             files={
                 name: SourceFile(**file | {"names": tuple(file["names"])})
                 for name, file in fields.get("files", {}).items()
             },
-            trace=fields["trace"],
-            outcome=fields["outcome"],
+            trace=report["trace"],
+            outcome=report["outcome"],
             labels={name: str(value) for name, value in fields.get("labels", {}).items()},
             attachments={name: it and (int(it[0]), bytes(it[1])) for name, it in fields.get("attachments", {}).items()},
         )
@@ -137,10 +166,15 @@ def validating() -> Iterator[None]:
     """Turns any error that a malformed entry causes into DamagedError."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException, zlib.error) as error:
         raise DamagedError(
             f"an entry of a session's log is not valid ({type(error).__name__}: {error!s:.80})"
         ) from None
+
+
+def _decode_report(packed: bytes) -> Any:
+    unpacked = zlib.decompressobj(zdict=_REPORT_WORDS).decompress(packed, _LARGEST_REPORT_BYTES)
+    return msgpack.unpackb(unpacked, strict_map_key=False)
 
 
 def _encode_message(message: Message) -> dict[str, Any]:
@@ -148,9 +182,10 @@ def _encode_message(message: Message) -> dict[str, Any]:
         embedding = None if span.embedding is None else span.embedding.astype("<f2").tobytes()
         return [span.id, span.tokens.astype("<i4").tobytes(), None if span.framing else span.text, span.key, embedding]
 
-    head = {name: getattr(message, name) for name in ("id", "role", "name", "pinned", "priority", "mark", "time")}
-    head |= {"outline": astuple(message.outline)} | ({"file": message.file} if message.file else {})
-    return head | {part: [encode(span) for span in getattr(message, part)] for part in _PARTS}
+    head = {name: getattr(message, name) for name in ("name", "pinned", "priority", "mark", "time", "file")}
+    head |= {"outline": astuple(message.outline) if message.outline != Outline() else None}
+    head |= {part: [encode(span) for span in getattr(message, part)] or None for part in _PARTS}
+    return {"id": message.id, "role": message.role} | {name: it for name, it in head.items() if it is not None}
 
 
 def _decode_message(fields: dict[str, Any]) -> Message:

@@ -1,5 +1,8 @@
 """A session's log, with the transcript and the search index that follow from it. Both change only by a commit."""
 
+import logging
+import threading
+import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,14 +16,18 @@ from evoke_dist.api.requests import Identity
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import Change, validating
 from evoke_dist.engine.session.embedding import embed_blocks
+from evoke_dist.engine.session.snapshot import snapshot
 from evoke_dist.engine.session.standing import StandingTurns
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import QuotaError, SessionLengthError
+from evoke_dist.errors import EvokeError, QuotaError, SessionLengthError
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.store.interface import Storage
 from evoke_dist.telemetry.machine import format_bytes
 
 _KEPT_OUTCOMES = 256
+_SPANS_PER_ENTRY = 4  # replaying an entry costs about as much as replaying this many spans
+_LEAST_WASTE_SPANS = 128
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,9 @@ class DurableSession:
         self.preamble_index = SummaryIndex(encoding.embedding_width)  # of a tiered system prompt and tools
         self.standing = StandingTurns(encoding.standing_topics)
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by request id
+        self.removed_at: float | None = None  # since when the log has had text that the session has not
+        self._waste_spans = 0  # what replaying the log costs beyond replaying a snapshot
+        self._writing = threading.Lock()
         self.log = storage.open_log(*identity)
         for request_id, payload in self.log.read():
             with validating():
@@ -57,6 +67,15 @@ class DurableSession:
         await embed_blocks([block for message in change.messages for block in message.blocks])
         await Offload(Lane.STORE, lambda: self._commit(request_id, change))
 
+    def compact(self) -> None:
+        """Replaces the log by a snapshot. This blocks. If it fails, nothing is lost, and the next commit is retried."""
+        with self._writing:
+            self.removed_at, self._waste_spans = None, 0
+            try:
+                self.log.replace(change.encode() for change in snapshot(self.transcript, self.standing, self.outcomes))
+            except EvokeError as error:
+                _log.info("the log of %r was not compacted: %s", self.name, error)
+
     def _commit(self, request_id: str, change: Change) -> None:
         transcript = self.transcript
         change.remaps = {span.id: span.key for span in transcript.rekeyed if span.key}
@@ -64,9 +83,12 @@ class DurableSession:
         tokens = transcript.tokens + sum(each.tokens for each in change.messages) - sum(each.tokens for each in gone)
         if change.messages:
             self._check_room(tokens, len(payload))
-        self.log.append(request_id, payload, change.references(gone), self._kv_bytes(tokens))
-        transcript.rekeyed.clear()
-        self._apply(request_id, change)
+        with self._writing:
+            self.log.append(request_id, payload, change.references(gone), self._kv_bytes(tokens))
+            transcript.rekeyed.clear()
+            self._apply(request_id, change)
+        if self._waste_spans > max(len(transcript.spans) // 2, _LEAST_WASTE_SPANS):  # so the total cost is linear
+            self.compact()
 
     def _check_room(self, context_tokens: int, log_bytes: int) -> None:
         if (growth := context_tokens - self.transcript.tokens) < 0:
@@ -77,7 +99,8 @@ class DurableSession:
                 f"{limits.SESSION_TOKENS:,}: remove a source, or begin another session"
             )
         if self._quota_bytes is not None:
-            used_bytes, more_bytes = self._storage.stored_bytes(self.tenant), self._kv_bytes(growth) + log_bytes
+            more_bytes = self._kv_bytes(growth) + log_bytes
+            used_bytes = self._storage.charge(self.tenant, more_bytes, self._quota_bytes)
             if used_bytes + more_bytes > self._quota_bytes:
                 raise QuotaError(
                     f"tenant {self.tenant!r} stores {format_bytes(used_bytes)} of its quota of "
@@ -95,6 +118,10 @@ class DurableSession:
             self.index.remove(transcript.messages[id].blocks)
         for id in change.removed:
             self.standing.forget(transcript.messages[id])
+            self._waste_spans += len(transcript.messages[id].spans)
+        self._waste_spans += _SPANS_PER_ENTRY
+        if change.removed or None in change.attachments.values():
+            self.removed_at = self.removed_at or time.monotonic()
         transcript.apply(change)
         if transcript.setup and transcript.setup.dialect == self.encoding.dialect:  # or they are about to be replaced
             added = [*change.messages, *(transcript.messages[id] for id in change.pins)]
@@ -106,7 +133,10 @@ class DurableSession:
             for reply in change.messages:
                 if said := transcript.answered_by(reply):
                     self.standing.observe(said, reply)
+        if change.carried:
+            self.standing.scores = {transcript.messages[id]: score for id, score in change.carried.standing}
+            self.outcomes, self._waste_spans = OrderedDict(change.carried.outcomes), 0
         if change.outcome is not None:
-            self.outcomes[request_id] = change.outcome
+            self.outcomes[request_id] = change.outcome | ({"reply": transcript.traced_reply} if change.scores else {})
             if len(self.outcomes) > _KEPT_OUTCOMES:
                 self.outcomes.popitem(last=False)

@@ -10,7 +10,7 @@ from evoke_dist.api.requests import Question
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.engine.session.message import Message, MessageFactory, title_tokens
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import UnavailableError
+from evoke_dist.errors import DamagedError, UnavailableError
 from evoke_dist.model import tools
 from evoke_dist.model.replies import parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
@@ -126,6 +126,14 @@ def read_transcript(storage: Storage, tenant: str, name: str) -> Transcript:
         return Transcript.replayed(storage.peek_log(tenant, name))
     except UnavailableError:
         return Transcript()
+
+
+def last_use(storage: Storage, tenant: str, name: str) -> int:
+    """When the session's newest message arrived, in seconds since 1970. 0 if its log does not say."""
+    try:
+        return max((each.time or 0 for each in read_transcript(storage, tenant, name).messages.values()), default=0)
+    except DamagedError:
+        return 0
 
 
 def _is_result(sent: ChatMessage) -> bool:

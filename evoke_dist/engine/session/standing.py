@@ -27,21 +27,21 @@ _MOST = 32
 class StandingTurns:
     def __init__(self, topics: NDArray[np.float32]) -> None:
         """`topics` are the embeddings of TOPICS."""
-        self._topics, self._scores = topics, dict[Message, float]()
+        self._topics, self.scores = topics, dict[Message, float]()
 
     def observe(self, said: Message, reply: Message) -> None:
         """The first exchange always stands, since it often sets the task."""
-        if not self._scores:
-            self._scores[said] = np.inf
+        if not self.scores:
+            self.scores[said] = np.inf
         elif count_tokens(said.blocks) <= _MAX_STATEMENT_TOKENS and not is_question(said.text):
             meaning = max((float((self._topics @ np.asarray(each.embedding)).max()) for each in said.blocks), default=0)
             score = meaning + _BRIEF_REPLY * (count_tokens(reply.blocks) <= _MAX_BRIEF_REPLY_TOKENS)
             if score >= _LEAST_SCORE and len(terms(said.text)) > 1:
-                self._scores[said] = score
+                self.scores[said] = score
 
     def forget(self, message: Message) -> None:
-        self._scores.pop(message, None)
+        self.scores.pop(message, None)
 
     def best(self) -> list[Message]:
         """The user's messages, the likeliest first."""
-        return heapq.nlargest(_MOST, reversed(self._scores), key=self._scores.__getitem__)
+        return heapq.nlargest(_MOST, reversed(self.scores), key=self.scores.__getitem__)

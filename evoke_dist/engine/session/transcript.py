@@ -8,8 +8,8 @@ from typing import Any
 
 from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.blocks.summary import Summary, count_tokens
-from evoke_dist.engine.session.change import Change, Scores, Setup, validating
+from evoke_dist.blocks.summary import Summary, Usage, count_tokens
+from evoke_dist.engine.session.change import Carried, Change, Scores, Setup, validating
 from evoke_dist.engine.session.folded_history import FoldedHistory
 from evoke_dist.engine.session.message import PREAMBLE, Message
 
@@ -30,6 +30,7 @@ class Transcript:
         self.focus: Message | None = None  # until the next remembered turn
         self.folded: FoldedHistory | None = None
         self.trace: dict[str, Any] | None = None  # of the last remembered turn
+        self.traced_reply: int | None = None  # the id of that turn's reply
         self.labels: dict[str, str] = {}
         self.attachments: dict[str, tuple[int, bytes]] = {}  # as in Change
         self.tokens = 0
@@ -71,6 +72,9 @@ class Transcript:
         self.files |= {name: file for name, file in change.files.items() if name in self.named}
         if change.scores:
             self._score(change.scores)
+            self.traced_reply = change.messages[-1].id if change.messages else None
+        if change.carried:
+            self._carry(change.carried)
         if change.focus is not None:
             self.focus = self.messages[change.focus]
         elif self.focus and (change.scores or self.focus.id not in self.messages):
@@ -222,6 +226,15 @@ class Transcript:
         self.pinned = [each for each in self.in_order()[1:] if each.pinned]
         if self.folded and message.id < self.folded.through:
             self.folded = None
+
+    def _carry(self, carried: Carried) -> None:
+        self.turns, self.next_id, self.traced_reply = int(carried.turns), int(carried.next_id), carried.traced_reply
+        self.pinned = [self.messages[id] for id in carried.pinned]
+        for message, number in zip(self.messages.values(), carried.turn_numbers, strict=True):
+            message.turn = number
+        for id, (*numbers, links) in carried.usage.items():
+            self.spans[id].usage = usage = Usage(*numbers)
+            usage.links = tuple(links)
 
     def _score(self, scores: Scores) -> None:
         for id, share in scores.attention.items():

@@ -13,7 +13,7 @@ from evoke_dist.errors import DamagedError, InputError, NotFoundError, Unavailab
 from evoke_dist.serving.inspection import archive, integrity, view
 from evoke_dist.serving.inspection.drain import drain
 from evoke_dist.serving.inspection.methods import Methods
-from evoke_dist.store import survey, upkeep
+from evoke_dist.store import collection, survey
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import format_count
@@ -71,7 +71,7 @@ class Admin(Methods):
         self.cluster.call(calls.Delete(SessionOptions(name, tenant=tenant)))
         self.catalog.forget()
         spaces |= self.cluster.forget(identity)
-        if (erased := upkeep.purge(self.cluster.pool().members, spaces, self.cluster.keys_in_use)) is None:
+        if (erased := collection.purge(self.cluster.pool().members, spaces, self.cluster.keys_in_use)) is None:
             raise UnavailableError(
                 f"the log of {name!r} is erased, but not its blocks, since a store is silent or has a damaged log: "
                 "delete it again once `evoke inspect verify` passes"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from evoke_dist.api.results import SessionSnapshot
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.engine.generate.trace import with_blocks
 from evoke_dist.engine.session.change import validating
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, NotFoundError
@@ -132,7 +133,7 @@ def scored(view: View, block: Summary) -> pb.Block:
 def explanation(view: View) -> pb.Explanation:
     if not (traces := [trace for trace in (view.transcript.trace, view.snapshot.trace) if trace]):
         raise NotFoundError(f"session {view.header.log.name!r} has had no turn")
-    return pb.Explanation(**max(traces, key=lambda trace: trace["time"]))
+    return pb.Explanation(**with_blocks(max(traces, key=lambda trace: trace["time"]), view.transcript.spans))
 
 
 def _add_blocks(page: pb.Blocks, view: View, blocks: list[Summary]) -> None:

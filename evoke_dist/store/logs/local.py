@@ -1,7 +1,7 @@
 """The copies of session logs that one store keeps. They have their own LMDB file, and are never evicted."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +11,7 @@ import lmdb
 import xxhash
 
 from evoke_dist.blocks.keys import KEY_BYTES
-from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError
+from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError, UnavailableError
 from evoke_dist.store.disk.database import DATA_FILE, LMDB_ERRORS, is_corruption, open_database
 from evoke_dist.store.disk.pages import PageReader
 from evoke_dist.store.placement import log_id
@@ -20,6 +20,7 @@ from evoke_dist.transport import store_pb2 as pb
 
 TABLES = HEADERS, ENTRIES = "headers", "entries"
 _CHECKSUM_BYTES = _SEQUENCE_BYTES = 8
+_FREED = pb.LogName()  # its header has the highest seal of all freed headers, which holds for every log without one
 
 
 class LocalLogs:
@@ -28,10 +29,11 @@ class LocalLogs:
         self._environment, self._headers, self._entries = open_database(folder, limit_bytes, *TABLES)
         self._path = folder / DATA_FILE
         self._lock = threading.Lock()
+        self._roster_version = 0  # installs from older rosters are refused
         self._tenant_bytes = Counter[str]()
-        self._pending_tenant_bytes = Counter[str]()  # changes made by the open write transaction
-        for header in self.headers():
-            self._tenant_bytes.update(_quota_share(header))
+        self._live = defaultdict[str, dict[bytes, pb.LogHeader]](dict)  # of the logs with entries, by tenant and id
+        self._written: list[pb.LogHeader] = []  # by the open write transaction
+        self._index(self.headers())
 
     @property
     def used_bytes(self) -> int:
@@ -45,6 +47,15 @@ class LocalLogs:
     def headers(self) -> list[pb.LogHeader]:
         """Returns the headers that are not damaged."""
         return [header for _, header in self._all_headers() if header is not None]
+
+    def live_headers(self, tenant: str) -> list[pb.LogHeader]:
+        return list(self._live.get(tenant, {}).copy().values())
+
+    def refuse_rosters_before(self, version: int) -> None:
+        """A writer with an older roster could put a log where no later group looks for it."""
+        if version > self._roster_version:
+            with self._lock:
+                self._roster_version = max(self._roster_version, version)
 
     def tenant_bytes(self, tenant: str) -> int:
         """Returns this store's share of a tenant's usage. The shares of all stores add up to one copy."""
@@ -71,11 +82,10 @@ class LocalLogs:
         listed += [(id, None) for id in self._orphaned_ids()]
         return len(listed), [header or pb.LogHeader(id=id) for id, header in listed if not self._is_intact(header)]
 
-    def entries(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
-        for sequence in range(self.header(log).length):
-            with self._reading() as transaction:  # one for each entry: a long transaction makes the file grow
-                entry = self._entry(transaction, log, sequence)
-            yield entry
+    def entries(self, log: pb.LogName) -> list[pb.LogEntry]:
+        """Reads them in one transaction, because a compaction may replace them all at any time."""
+        with self._reading() as transaction:
+            return [self._entry(transaction, log, at) for at in range(self._header(transaction, log).length)]
 
     def references(self, log: pb.LogName) -> list[bytes]:
         latest: dict[int, bytes] = {}
@@ -91,14 +101,19 @@ class LocalLogs:
             self._put_header(transaction, header)
             return header
 
-    def install(self, new: pb.LogHeader, kept_entries: int, entries: Iterable[pb.LogEntry]) -> None:
+    def install(
+        self, new: pb.LogHeader, kept_entries: int, entries: Iterable[pb.LogEntry], roster_version: int = 0
+    ) -> None:
         entries = list(entries)  # receive them before locking, so that a slow sender delays no other session
         with self._writing() as transaction:
+            if 0 < roster_version < self._roster_version:
+                raise UnavailableError(f"the stores have changed, and the writer of {new.log.name!r} has not heard yet")
             try:
                 old = self._header(transaction, new.log)
             except DamagedError:
                 old = pb.LogHeader(log=new.log)
             _check_epoch(old, new.epoch)
+            new.log.tenant = new.log.tenant or old.log.tenant  # a tombstone that moves by its id has none
             if kept_entries > old.length or new.length != kept_entries + len(entries):
                 raise StoreError(f"cannot install the log of session {new.log.name!r}: some entries are missing")
             self._truncate(transaction, log_id(new.log), kept_entries)
@@ -131,7 +146,18 @@ class LocalLogs:
             _check_epoch(old, epoch)
             if old.epoch < epoch:
                 self._truncate(transaction, log_id(log), 0)
-                self._put_header(transaction, pb.LogHeader(log=log, sealed_epoch=max(epoch, old.sealed_epoch)))
+                self._put_header(transaction, pb.LogHeader(log=old.log, sealed_epoch=max(epoch, old.sealed_epoch)))
+
+    def free(self, listed: Iterable[pb.LogHeader]) -> None:
+        """Deletes the headers that have no entries, and are still as they were listed."""
+        listed = [header for header in listed if header.id != log_id(_FREED) and not header.length]
+        with self._writing() as transaction:
+            floor = self._freed_seal(transaction)
+            for header in listed:
+                if _decode_header(header.id, transaction.get(header.id, b"", db=self._headers)) == header:
+                    floor = max(floor, header.sealed_epoch)
+                    transaction.delete(header.id, db=self._headers)
+            self._put_header(transaction, pb.LogHeader(log=_FREED, sealed_epoch=floor))
 
     def drop_damaged(self, ids: Iterable[bytes]) -> None:
         """Deletes each of these logs whose header is damaged, with its entries."""
@@ -140,6 +166,9 @@ class LocalLogs:
                 if _decode_header(id, transaction.get(id, b"", db=self._headers)) is None:
                     transaction.delete(id, db=self._headers)
                     self._truncate(transaction, id, 0)
+                    self._written += (
+                        pb.LogHeader(log=logs[id].log, id=id) for logs in self._live.values() if id in logs
+                    )
 
     def close(self) -> None:
         self._environment.close()
@@ -157,15 +186,25 @@ class LocalLogs:
     def _writing(self) -> Iterator[Any]:
         try:
             with self._lock:
-                self._pending_tenant_bytes.clear()
+                self._written.clear()
                 with self._environment.begin(write=True) as transaction:
                     yield transaction
-                self._tenant_bytes.update(self._pending_tenant_bytes)
+                self._index(self._written)
         except lmdb.MapFullError:
             raise self._full_error() from None
         except LMDB_ERRORS as error:
             self.broken |= is_corruption(error)
             raise DiskError(f"cannot write a session log: the disk is full or failing ({error})") from None
+
+    def _index(self, headers: Iterable[pb.LogHeader]) -> None:
+        for header in headers:
+            if old := (live := self._live[header.log.tenant]).get(header.id):
+                self._tenant_bytes.subtract(_quota_share(old))
+            if header.length:
+                live[header.id] = header
+                self._tenant_bytes.update(_quota_share(header))
+            else:
+                live.pop(header.id, None)
 
     def _all_headers(self) -> list[tuple[bytes, pb.LogHeader | None]]:
         with self._reading() as transaction:
@@ -182,18 +221,23 @@ class LocalLogs:
 
     def _is_intact(self, header: pb.LogHeader | None) -> bool:
         try:
-            return header is not None and all(entry is not None for entry in self.entries(header.log))
-        except DamagedError:  # not damage if another writer replaced the log during the read
-            return header is not None and self.header(header.log).epoch != header.epoch
+            return header is not None and self.entries(header.log) is not None
+        except DamagedError:
+            return False
 
     def _header(self, transaction: Any, log: pb.LogName) -> pb.LogHeader:
-        value = transaction.get(log_id(log), db=self._headers)
-        if value is None and not _seek(transaction.cursor(self._entries), log_id(log), 0):
-            return pb.LogHeader(log=log)
-        if (body := verify_checksum(log_id(log), value or b"")) is None:
+        value = transaction.get(id := log_id(log), db=self._headers)
+        if value is None and not _seek(transaction.cursor(self._entries), id, 0):
+            return pb.LogHeader(log=log, sealed_epoch=self._freed_seal(transaction))
+        if (body := verify_checksum(id, value or b"")) is None:
             raise DamagedError(f"the log of session {log.name!r} has a damaged header")
-        (header := pb.LogHeader.FromString(body)).log.CopyFrom(log)
+        if not (header := pb.LogHeader.FromString(body)).log.name:
+            header.log.CopyFrom(log)
         return header
+
+    def _freed_seal(self, transaction: Any) -> int:
+        header = _decode_header(id := log_id(_FREED), transaction.get(id, b"", db=self._headers))
+        return header.sealed_epoch if header else 0
 
     def _entry(self, transaction: Any, log: pb.LogName, sequence: int) -> pb.LogEntry:
         key = _entry_key(log_id(log), sequence)
@@ -209,12 +253,12 @@ class LocalLogs:
 
     def _put_header(self, transaction: Any, header: pb.LogHeader) -> None:
         id, kept = log_id(header.log), pb.LogHeader.FromString(header.SerializeToString())
+        kept.log.id = b""
         if not header.length:
             kept.log.name = ""
-        if old := _decode_header(id, transaction.get(id, b"", db=self._headers)):
-            self._pending_tenant_bytes.subtract(_quota_share(old))
-        self._pending_tenant_bytes.update(_quota_share(header))
         transaction.put(id, _with_checksum(id, kept.SerializeToString()), db=self._headers)
+        kept.id = id
+        self._written.append(kept)
 
     def _put_entry(self, transaction: Any, header: pb.LogHeader, sequence: int, entry: pb.LogEntry) -> None:
         value = _with_checksum(key := _entry_key(log_id(header.log), sequence), entry.SerializeToString())

@@ -1,53 +1,57 @@
-"""Replicates a session's log over several stores, with one writer at a time.
+"""Replicates a session's log over a few stores of its group, with one writer at a time.
 
 An entry is acknowledged once every replica has synced it, so any one replica has all acknowledged entries. Each writer
-has a higher epoch than the last. Sealing a replica with that epoch makes it reject the previous writer.
+has a higher epoch than the last. Sealing a store with that epoch makes it reject the previous writer. A takeover seals
+all but fewer than `log_copies` stores of the group, so it meets a replica, and any takeover that runs at the same time.
 """
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from evoke_dist.errors import DamagedError, DiskError, EvokeError, FencedError, StoreFullError, UnavailableError
-from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, Link
+from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, QUICK_SECONDS, Link
 from evoke_dist.store.members import CallResults, Members
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
 
 _SLOWEST_BYTES_PER_SECOND = 2 << 20
+_EPOCH_BITS = 32  # the membership's version stands above them, so a copy on a store that was given up on never wins
 
 T = TypeVar("T")
 
 
 class ReplicatedLog:
     def __init__(self, members: Members, log: pb.LogName, replicas: int | None = None, erase: bool = False) -> None:
-        """Takes the log over: finds its newest copies, seals them, and copies the log to a full set of replicas.
+        """Takes the log over: seals its group, finds its newest copy, and copies that to a full set of replicas.
 
         With `erase`, it deletes the log without reading it, so that a damaged log can be deleted too.
         """
-        self._members, self._log, self._erase = members, log, erase
-        links, headers, damaged = self._fetch_headers()
-        self.epoch = 1 + max(header.sealed_epoch for header in headers.values())
-        newest = max(header.epoch for header in headers.values())
-        wanted = replicas or min(members.roster.replicas, len(members.roster.addresses) + len(members.roster.absent))
-        candidates = [link for link in members.ranked(log_id(log)) if link.store_id in headers.keys() | damaged]
-        if len(candidates) < wanted:
+        self._members, self._roster, self._log, self._erase = members, members.roster, log, erase
+        roster, self._group = self._roster, self._roster.group(log_id(log))
+        links = {link.store_id: link for link in members.links_to(self._group)}
+        headers, damaged = self._fetch_headers(links)
+        self.epoch = 1 + max(roster.version << _EPOCH_BITS, *(header.sealed_epoch for header in headers.values()))
+        wanted = replicas or min(roster.replicas, len(roster.addresses) + len(roster.absent))
+        answering = [links[id] for id in roster.writable(self._group) if id in headers.keys() | damaged]
+        if len(candidates := [link for link in answering if link.responsive]) < wanted:
             raise UnavailableError(f"{log.name!r} needs {wanted} stores for its log, but {len(candidates)} answer")
         self._replicas = candidates[:wanted]
-        holders = [links[id] for id, header in headers.items() if header.epoch == newest > 0]
-
-        seal = pb.Seal(log=log, epoch=self.epoch)
-        involved = [link for link in dict.fromkeys(holders + self._replicas) if link.store_id not in damaged]
-        sealed: dict[str, pb.LogHeader] = self._require_all(
-            members.ask(involved, lambda link: link.call("SealLog", seal))
-        )
-        if max(header.epoch for header in (pb.LogHeader(), *sealed.values())) != newest:
+        sealed = self._seal_group([links[id] for id in headers.keys() - damaged], len(damaged) if erase else 0)
+        copies = {id: header for id, header in sealed.items() if header.epoch}
+        newest = max((header.epoch for header in copies.values()), default=0)
+        if newest != max(header.epoch for header in headers.values()):
             raise FencedError(f"session {log.name!r} is being taken over by another writer")
+        self._log = next((header.log for header in copies.values() if header.log.name), log)
+        self._created_version = min((header.created_version for header in copies.values()), default=roster.version)
+        holders = [links[id] for id, header in copies.items() if header.epoch == newest]
         self._entries: list[pb.LogEntry] | None
         self._entries, complete = self._longest_copy([] if erase else holders)
         self._length = len(self._entries)
-        self._install(self._entries, complete, deleted=erase)
+        is_deleted = erase or (not log.name and not self._length and any(each.deleted for each in copies.values()))
+        self._install(self.epoch, self._length, self._entries, complete, roster.version, is_deleted)
         # The former replicas drop their copies only now, when the new replicas have every entry.
-        former = [links[id] for id, header in headers.items() if header.epoch and links[id] not in self._replicas]
+        former, seal = [links[id] for id in copies if links[id] not in self._replicas], self._seal(self.epoch)
         for error in members.ask(former, lambda link: link.call("DropLog", seal)).errors.values():
             if isinstance(error, FencedError):  # a competing writer with another roster may have chosen other replicas
                 raise error
@@ -65,52 +69,84 @@ class ReplicatedLog:
         seconds = CONTROL_SECONDS + len(payload) / _SLOWEST_BYTES_PER_SECOND
         answers = self._members.ask(self._replicas, lambda link: link.call("AppendLog", request, seconds))
         if answers.results and any(isinstance(error, StoreFullError) for error in answers.errors.values()):
-            self._install([], {link.store_id for link in self._replicas})  # rolls the entry back on every replica
+            self._install(self.epoch, self._length, [], {link.store_id for link in self._replicas})  # rolls it back
         self._require_all(answers)
         self._length += 1
+
+    def replace(self, payloads: Iterable[bytes]) -> None:
+        references, entries = dict[int, bytes](), [pb.LogEntry(payload=payload) for payload in payloads]
+        for old in self._longest_copy(self._replicas[:1])[0]:
+            references.update(old.references)
+            entries[-1].kv_bytes = old.kv_bytes
+        entries[-1].references.update({id: keys for id, keys in references.items() if keys})
+        self._rewrite(entries)
 
     def fill(self, entries: list[pb.LogEntry]) -> bool:
         """Writes all the entries of an empty log at once. Returns False if the log is not empty."""
         if self._length:
             return False
-        for sequence, entry in enumerate(entries):
-            entry.epoch, entry.sequence = self.epoch, sequence
-        self._entries, self._length = entries, len(entries)
-        self._install(entries, set())
+        self._rewrite(entries)
         return True
 
     def delete(self) -> None:
-        self.epoch, self._length = self.epoch + 1, 0
-        seal = pb.Seal(log=self._log, epoch=self.epoch)  # this fails if another writer has taken the log over
-        self._require_all(self._members.ask(self._replicas, lambda link: link.call("SealLog", seal)))
-        self._install([], set(), deleted=True)
+        self._rewrite([], deleted=True)
 
-    def _fetch_headers(self) -> tuple[dict[str, Link], dict[str, pb.LogHeader], set[str]]:
-        """Returns the links, each store's header, and the ids of the stores whose header is damaged.
-
-        A store with a damaged header counts as unreachable, but can still receive a copy. Stores that failed recently
-        are asked only if the others are not enough to be sure of the newest copy.
-        """
-        links, roster = self._members.links, self._members.roster
-        headers: dict[str, pb.LogHeader] = {}
-        errors: dict[str, EvokeError] = {}
-        for asked in ([link for link in links.values() if link.responsive], list(links.values())):
-            unasked = [link for link in asked if link.store_id not in headers | errors]
-            answers = self._members.ask(unasked, lambda link: link.call("GetLogHeader", self._log))
-            headers |= answers.results
-            errors |= answers.errors
-            unreachable = len(links) + len(roster.absent) - len(headers)
-            damaged = {id for id, error in errors.items() if isinstance(error, DamagedError)}
-            usable = (headers.keys() | damaged) - roster.draining
-            if headers and unreachable < roster.log_copies and len(usable) >= min(roster.replicas, len(roster.serving)):
-                return links, headers, damaged
-        if self._erase and unreachable == len(damaged):
-            return links, headers or {id: pb.LogHeader() for id in damaged}, damaged
-        if len(damaged) >= roster.log_copies:
-            raise errors[damaged.pop()]
-        raise UnavailableError(
-            f"cannot open {self._log.name!r} safely: {unreachable} of {len(headers) + unreachable} stores do not answer"
+    def is_current(self) -> bool:
+        if not all(link.responsive for link in self._replicas):
+            return False
+        answers = self._members.ask(self._replicas, lambda link: link.call("GetLogHeader", self._log, QUICK_SECONDS))
+        return not answers.errors and all(
+            each.epoch == each.sealed_epoch == self.epoch for each in answers.results.values()
         )
+
+    def _rewrite(self, entries: list[pb.LogEntry], deleted: bool = False) -> None:
+        """It takes a new epoch, because two copies of one epoch must differ only in length."""
+        seal = self._seal(self.epoch + 1)  # this fails if another writer has taken the log over
+        self._require_all(self._members.ask(self._replicas, lambda link: link.call("SealLog", seal)))
+        for sequence, entry in enumerate(entries):
+            entry.epoch, entry.sequence = seal.epoch, sequence
+        self._install(seal.epoch, len(entries), entries, set(), deleted=deleted)
+        self.epoch, self._length, self._entries = seal.epoch, len(entries), None
+
+    def _seal(self, epoch: int) -> pb.Seal:
+        return pb.Seal(log=self._log, epoch=epoch)
+
+    def _fetch_headers(self, links: dict[str, Link]) -> tuple[dict[str, pb.LogHeader], set[str]]:
+        """Returns the header that each store of the group has, and the ids of the stores whose header is damaged.
+
+        A store with a damaged header counts as unreachable, but can still receive a copy. Stores that failed recently,
+        or are slow, are waited for only if the others are not enough to be sure of the newest copy.
+        """
+        roster, headers, damaged = self._roster, dict[str, pb.LogHeader](), dict[str, EvokeError]()
+        for seconds in (QUICK_SECONDS, CONTROL_SECONDS):
+            unknown = [link for id, link in links.items() if id not in headers.keys() | damaged.keys()]
+            asked = [link for link in unknown if link.responsive or seconds == CONTROL_SECONDS]
+            ask = functools.partial(Link.call, method="GetLogHeader", request=self._log, timeout_seconds=seconds)
+            answers = self._members.ask(asked, ask)
+            headers |= answers.results
+            damaged |= {id: error for id, error in answers.errors.items() if isinstance(error, DamagedError)}
+            unreachable = len(self._group) - len(headers)
+            usable = (headers.keys() | damaged.keys()) & {*roster.writable(self._group)}
+            if headers and unreachable < roster.log_copies and len(usable) >= min(roster.replicas, len(roster.serving)):
+                return headers, set(damaged)
+        if self._erase and damaged and unreachable == len(damaged):
+            return headers or {id: pb.LogHeader() for id in damaged}, set(damaged)
+        if len(damaged) >= roster.log_copies:
+            raise damaged.popitem()[1]
+        raise UnavailableError(
+            f"cannot open {self._log.name!r} safely: {unreachable} of {len(self._group)} stores do not answer"
+        )
+
+    def _seal_group(self, links: list[Link], excused: int) -> dict[str, pb.LogHeader]:
+        """Returns the sealed headers. A store that is not to be a replica may fail, if enough others do not."""
+        answers = self._members.ask(links, lambda link: link.call("SealLog", self._seal(self.epoch)))
+        if (
+            len(self._group) - len(answers.results) - excused >= self._roster.log_copies
+            or any(link.store_id in answers.errors for link in self._replicas)
+            or any(isinstance(error, FencedError) for error in answers.errors.values())
+        ):
+            self._require_all(answers)
+        return answers.results
 
     def _longest_copy(self, holders: list[Link]) -> tuple[list[pb.LogEntry], set[str]]:
         """Returns the entries of the longest copy, and the ids of the stores that have all of them undamaged."""
@@ -121,13 +157,23 @@ class ReplicatedLog:
         longest = max(copies.results.values(), key=len, default=[])
         return longest, {id for id, entries in copies.results.items() if len(entries) == len(longest)}
 
-    def _install(self, entries: list[pb.LogEntry], complete: set[str], deleted: bool = False) -> None:
-        replicas = [link.store_id for link in self._replicas]
-        header = pb.LogHeader(log=self._log, epoch=self.epoch, replicas=replicas, length=self._length, deleted=deleted)
+    def _install(
+        self,
+        epoch: int,
+        length: int,
+        entries: list[pb.LogEntry],
+        complete: set[str],
+        roster_version: int = 0,
+        deleted: bool = False,
+    ) -> None:
+        """The replicas in `complete` keep their own first `length` entries. Only a takeover needs a current roster."""
+        header = pb.LogHeader(log=self._log, epoch=epoch, length=length, deleted=deleted)
+        header.created_version = self._created_version
+        header.replicas.extend(link.store_id for link in self._replicas)
 
         def install(link: Link) -> None:
-            kept = self._length if link.store_id in complete else 0
-            parts = [pb.LogPart(header=header, kept_entries=kept)]
+            kept = length if link.store_id in complete else 0
+            parts = [pb.LogPart(header=header, kept_entries=kept, roster_version=roster_version)]
             parts += [pb.LogPart(entry=entry) for entry in entries[kept:]]
             link.call("InstallLog", iter(parts), BULK_SECONDS)
 
@@ -143,9 +189,8 @@ class ReplicatedLog:
 
     def _has_spare_store(self) -> bool:
         """Whether enough stores can take the log. Recently failed ones are probed with a seal, a harmless write."""
-        members, id = self._members, log_id(self._log)
-        if len(members.ranked(id)) < len(self._replicas):
-            seal, draining = pb.Seal(log=self._log, epoch=self.epoch), members.roster.draining
-            spares = [link for name, link in members.links.items() if name not in draining]
-            members.ask({*spares} - {*self._replicas}, lambda link: link.call("SealLog", seal))
-        return len(members.ranked(id)) >= len(self._replicas)
+        group = (roster := self._members.roster).group(log_id(self._log))
+        writable, seal = self._members.links_to(roster.writable(group)), self._seal(self.epoch + 1)
+        if sum(link.responsive for link in writable) < len(self._replicas):
+            self._members.ask({*writable} - {*self._replicas}, lambda link: link.call("SealLog", seal))
+        return sum(link.responsive for link in writable) >= len(self._replicas)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from evoke_dist.errors import InputError, StoreFullError, UnavailableError
-from evoke_dist.store import upkeep
+from evoke_dist.store import collection
 from tests import tiny
 from tests.rig import LIMITS
 
@@ -203,7 +203,7 @@ def test_collection_keeps_what_sessions_refer_to_and_takes_what_was_superseded(r
     session.ask(QUESTION, max_tokens=100)
     rig.engine.store.flush(span.key for span in session.inner.transcript.spans.values())
     rig.store.tiers.flush()
-    assert upkeep.collect(rig.pool.members, 1e-9)
+    assert collection.collect(rig.pool.members, 1e-9)
     assert not rig.pool.has(list(old))
     assert all(rig.store.tiers.keeps(span.key) for span in session.inner.transcript.spans.values())
     assert rig.session("second", budget=600).add(DOCUMENT).prefilled_tokens == 0

@@ -1,0 +1,21 @@
+# From the checkout's root:  docker build --file cluster/Dockerfile --tag evoke .
+# PyTorch's wheel brings its own CUDA libraries, so a host needs only NVIDIA's driver and container toolkit.
+FROM python:3.12-slim
+
+# Triton compiles a launcher when an engine starts, so the compiler stays in the image.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
+
+COPY . /opt/evoke/checkout
+RUN PIP_NO_CACHE_DIR=1 /opt/evoke/checkout/cluster/install.sh /opt/evoke/venv
+# KubeRay's operator and autoscaler use Ray's dashboard and its agent.
+RUN /opt/evoke/venv/bin/pip install --no-cache-dir --constraint /opt/evoke/checkout/constraints.txt 'ray[default]'
+# KubeRay starts Ray in a login shell, which resets PATH.
+RUN echo 'PATH=/opt/evoke/venv/bin:$PATH' > /etc/profile.d/evoke.sh
+
+# cluster/start.sh explains these.
+ENV PATH=/opt/evoke/venv/bin:$PATH \
+    RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 GRPC_ENABLE_FORK_SUPPORT=0 \
+    RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=5
+ENV EVOKE_DATA_DIR=/var/lib/evoke/data HF_HOME=/var/lib/evoke/models
+VOLUME /var/lib/evoke
+CMD ["evoke", "--help"]

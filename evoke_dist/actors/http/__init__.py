@@ -1,0 +1,1 @@
+"""The HTTP server as an actor: one that a client owns, and the replicas that a deployment keeps."""

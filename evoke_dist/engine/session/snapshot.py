@@ -1,0 +1,63 @@
+"""Writes a session's present state as a few log entries, which replace its whole log. Removed text is not in them."""
+
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from evoke_dist.blocks.summary import Usage
+from evoke_dist.engine.session.change import MENTIONS, Carried, Change
+from evoke_dist.engine.session.message import Message
+from evoke_dist.engine.session.standing import StandingTurns
+from evoke_dist.engine.session.transcript import Transcript
+
+_SPANS_PER_ENTRY = 1024
+_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Usage)))
+
+
+def snapshot(
+    transcript: Transcript, standing: StandingTurns, outcomes: Mapping[str, dict[str, Any]]
+) -> Iterator[Change]:
+    """Replaying these changes gives the same state as replaying the log."""
+    messages, spans = list[Message](), 0
+    yield Change(transcript.setup)
+    for message in transcript.messages.values():
+        messages.append(message)
+        if (spans := spans + len(message.spans)) >= _SPANS_PER_ENTRY:
+            yield Change(messages=messages)
+            messages, spans = [], 0
+    carried = Carried(
+        turns=transcript.turns,
+        next_id=transcript.next_id,
+        traced_reply=transcript.traced_reply,
+        turn_numbers=[message.turn for message in transcript.messages.values()],
+        pinned=[message.id for message in transcript.pinned],
+        usage={id: _fields(span.usage) for id, span in transcript.spans.items()},
+        standing=[(message.id, score) for message, score in standing.scores.items()],
+        outcomes={id: kept for id, each in outcomes.items() if (kept := _outcome(each, transcript)) is not None},
+    )
+    yield Change(
+        messages=messages,
+        focus=transcript.focus.id if transcript.focus else None,
+        files=transcript.files,
+        folded=transcript.folded,
+        trace=transcript.trace and _trace(transcript.trace, transcript),
+        labels=transcript.labels,
+        attachments=dict(transcript.attachments),
+        carried=carried,
+    )
+
+
+def _outcome(outcome: dict[str, Any], transcript: Transcript) -> dict[str, Any] | None:
+    """A removed reply's outcome goes with it. Format 1 quoted the recalled text, which may have been removed since."""
+    if "recalled" not in outcome:
+        return outcome
+    cited = [each for each in outcome["recalled"] if not isinstance(each, dict)]
+    return outcome | {"recalled": cited} if outcome["reply"] in transcript.messages else None
+
+
+def _trace(trace: dict[str, Any], transcript: Transcript) -> dict[str, Any]:
+    kept = trace | {
+        name: [each for each in trace.get(name, ()) if each.get("span") in transcript.spans] for name in MENTIONS
+    }
+    return kept if transcript.traced_reply in transcript.messages else kept | {"question": "", "answer": ""}

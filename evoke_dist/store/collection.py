@@ -1,0 +1,140 @@
+"""Garbage collection: removes the blocks that no log refers to, and the headers of logs that are gone."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_dist.store import survey
+from evoke_dist.store.link import BULK_SECONDS, Link
+from evoke_dist.store.members import Members
+from evoke_dist.telemetry.counters import Counters
+from evoke_dist.transport import store_pb2 as pb
+
+_MARK_ATTEMPTS = 3
+_FAILURES_BEFORE_ERROR = 3
+_log = logging.getLogger(__name__)
+
+Marks = NDArray[np.uint64]  # the last 8 bytes of keys; a collision only keeps a block that could have gone
+
+
+class Collector:
+    """Removes blocks that no log refers to. Each failure is logged and counted, and several in a row are an error."""
+
+    def __init__(self, members: Members, grace_seconds: float, counters: Counters) -> None:
+        self._members, self._grace_seconds, self._counters = members, grace_seconds, counters
+        self._failures, self._cause = 0, ""
+        self._empty: set[tuple[bytes, int]] = set()  # the ids and seals of the headers that were freeable last time
+
+    @property
+    def error(self) -> str | None:
+        message = f"unused blocks were not collected {self._failures} times in a row: {self._cause}"
+        return message if self._failures >= _FAILURES_BEFORE_ERROR else None
+
+    def collect(self, pool_is_whole: bool = True) -> bool:
+        """Returns False if a store is unreachable or the pool awaits repair: an unseen log may need any block."""
+        try:
+            if not pool_is_whole:
+                raise UnavailableError("the pool's repair has not finished")
+            _mark_and_sweep(self._members, (), lambda: pb.Sweep(grace_seconds=self._grace_seconds))
+            self._free_headers()
+            self._failures = 0
+        except EvokeError as error:
+            self._failures, self._cause = self._failures + 1, str(error)
+            _log.warning("unused blocks were not collected: %s", error)
+        self._counters.add("collections/failed" if self._failures else "collections/done")
+        return not self._failures
+
+    def _free_headers(self) -> None:
+        """Frees the headers without entries that two collections in a row have seen, unless one hides an older copy.
+
+        A store that was given up on may return with a copy of any log that existed then, so those tombstones stay.
+        """
+        members, lost_version = self._members, self._members.roster.lost_version
+        listed = survey.log_headers(members, links := members.links.values(), pb.Listing())
+        if len(listed) < len(links):
+            raise UnavailableError(f"{len(links) - len(listed)} of the stores did not list their logs")
+        headers = [header for own in listed.values() for header in own]
+        needed = {each.id for each in headers if each.length or (each.epoch and each.created_version < lost_version)}
+        empty = {(each.id, each.sealed_epoch) for each in headers if not each.epoch or each.id not in needed}
+        due, self._empty = empty & self._empty, empty
+
+        def free(link: Link) -> None:
+            own = (each for each in listed[link.store_id] if not each.epoch or each.id not in needed)
+            if freed := [each for each in own if (each.id, each.sealed_epoch) in due]:
+                link.call("FreeLogs", iter(freed), BULK_SECONDS)
+
+        members.ask(links, free).all()
+
+
+def collect(members: Members, grace_seconds: float) -> bool:
+    return Collector(members, grace_seconds, Counters()).collect()
+
+
+def purge(members: Members, spaces: Collection[bytes], in_use: Callable[[], Iterable[bytes]]) -> int | None:
+    """Garbage-collects these key spaces now. Returns the number of blocks removed, or None if a store is unreachable.
+
+    Running requests have blocks that no log refers to yet. `in_use` lists those that exist, and blocks written after
+    that call are kept because of their timestamps.
+    """
+    links = members.reachable()
+    if len(links) < len(members.links) or not spaces:
+        return None
+    before = survey.block_copies(members, links)  # also flushes warm blocks to disk, which gives them timestamps
+    started = time.monotonic()
+    try:
+        _mark_and_sweep(members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces))
+    except EvokeError as error:
+        _log.warning("a deleted session's blocks were not erased: %s", error)
+        return None
+    return len(before.keys() - survey.block_copies(members, links).keys())
+
+
+def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Callable[[], pb.Sweep]) -> None:
+    links, found = members.links.values(), [_marks(keep)]
+
+    def mark(link: Link) -> None:
+        found.extend([_marks(part.keys) for part in link.stream("ListReferences", pb.Empty())])
+
+    def holders() -> dict[bytes, set[str]]:
+        logs, unreachable = survey.log_copies(members)
+        if unreachable:
+            raise UnavailableError(f"{unreachable} of the stores did not answer, and their logs may need any block")
+        return {id: set(copies) for id, copies in logs.items()}
+
+    for _ in range(_MARK_ATTEMPTS):  # marking can miss a log that moves between stores, so repeat if one did
+        before = holders()
+        members.ask(links, mark).all()
+        after = holders()
+        if all(stores & after[id] for id, stores in before.items() if id in after):
+            break
+    else:
+        raise UnavailableError("logs kept moving between the stores")
+
+    referenced = np.unique(np.concatenate(found))
+
+    def sweep(link: Link) -> None:
+        """Tells a store only of the keys that it has. A block that arrives after the listing is too new to remove."""
+        parts, listed_at = [], time.monotonic()
+        for part in link.stream("ListBlocks", pb.Empty()):
+            marks = _marks(part.keys)
+            is_kept = referenced.searchsorted(marks, "right") > referenced.searchsorted(marks)
+            parts.append(pb.Sweep(referenced=itertools.compress(part.keys, is_kept)))
+
+        def messages() -> Iterator[pb.Sweep]:
+            yield from parts
+            last = final_message()
+            last.grace_seconds = max(last.grace_seconds, time.monotonic() - listed_at)
+            yield last
+
+        link.call("SweepBlocks", messages(), BULK_SECONDS)
+
+    members.ask(links, sweep).all()
+
+
+def _marks(keys: Iterable[bytes]) -> Marks:
+    return np.frombuffer(b"".join(key[-8:].ljust(8) for key in keys), np.uint64)

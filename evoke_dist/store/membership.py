@@ -1,0 +1,69 @@
+"""Which stores may hold logs. The router revises this record, and every store saves it for the next router."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from evoke_dist.store.members import Roster
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The field names are part of the stored format."""
+
+    version: int = 0
+    stores: tuple[str, ...] = ()
+    log_copies: int = 1
+    draining: tuple[str, ...] = ()  # stores being emptied; the engines on their nodes get no sessions
+    settled: tuple[str, ...] = ()  # as in Roster
+    replicas: int = 1
+    lost_version: int = 0  # the last version that gave up on an absent store
+
+    def revised(self, running: Collection[str], replicas: int, drains: Mapping[str, bool]) -> "Membership":
+        """Adds the stores that have joined. `drains` starts or undoes the drain of some stores."""
+        draining = {id for id in (*self.draining, *drains) if drains.get(id, True)}
+        stores = {*self.stores, *({*running} - draining)}
+        if draining:
+            replicas = max(min(replicas, len(stores - draining)), 1)
+        return self._with(
+            stores=tuple(sorted(stores)),
+            log_copies=min(self.log_copies, replicas),
+            draining=tuple(sorted(draining)),
+            settled=tuple(sorted({*self.settled} - draining)) if replicas == self.replicas else (),
+            replicas=replicas,
+        )
+
+    def repaired(self, roster: Roster) -> "Membership":
+        """Records that a repair has moved every log to its homes in this roster. It is void if that is outdated."""
+        if roster.version != self.version:
+            return self
+        serving, lost = tuple(sorted(roster.serving)), self.version + 1 if roster.absent else self.lost_version
+        return self._with(
+            stores=serving, settled=serving, log_copies=min(self.replicas, len(serving)), lost_version=lost
+        )
+
+    def without(self, absent: Collection[str]) -> "Membership":
+        """Gives up on absent stores before a repair, so a log may have only one copy left."""
+        stores, settled = (tuple(id for id in ids if id not in absent) for ids in (self.stores, self.settled))
+        return (
+            self._with(stores=stores, settled=settled, log_copies=1, lost_version=self.version + 1) if absent else self
+        )
+
+    def roster(self, addresses: Mapping[str, str], secret: str = "") -> Roster:
+        """`addresses` are those of the running stores."""
+        return Roster(
+            addresses,
+            self.replicas,
+            frozenset(self.stores) - addresses.keys(),
+            self.log_copies,
+            frozenset(self.draining),
+            secret,
+            frozenset(self.settled),
+            self.version,
+            self.lost_version,
+        )
+
+    def _with(self, **fields: Any) -> "Membership":
+        wanted = dataclasses.replace(self, **fields)
+        return self if wanted == self else dataclasses.replace(wanted, version=self.version + 1)
