@@ -14,7 +14,7 @@ BY_FILE := --dist loadfile --no-loadscope-reorder
 CAN_ISOLATE = $(shell [ $(WORKERS) != 0 ] && tests/isolated true 2>/dev/null && echo yes)
 ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(BIN)/python'
 
-SERVICE_TESTS := tests/actors/test_cluster.py tests/bench/quality/test_locomo.py
+SERVICE_TESTS := tests/actors/test_cluster.py tests/cli/test_commands.py tests/bench/quality/test_locomo.py
 GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 
 # The tests start hundreds of Python processes, and each would compile what it imports again.

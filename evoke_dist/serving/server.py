@@ -98,9 +98,7 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
         addresses = {id: roster.addresses[id] for id in roster.serving}
         is_remote = request.client and not ipaddress.ip_address(request.client.host).is_loopback
         if is_remote and any(address.startswith("127.") for address in addresses.values()):
-            raise InputError(
-                "this service's store listens only on its own host: run vLLM there, or use `evoke deploy`"
-            )
+            raise InputError("this service's store listens only on its own host: run vLLM there, or use `evoke deploy`")
         return {"addresses": addresses, "replicas": roster.replicas, "secret": roster.secret}
 
     @app.get("/metrics")

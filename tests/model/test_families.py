@@ -63,7 +63,7 @@ def test_a_model_that_differs_with_paged_attention_is_refused_by_name(tmp_path, 
     folder, describe = tiny.checkpoint(tmp_path, "gemma2", **FAMILIES["gemma2"]), probe._describe
     monkeypatch.setattr(probe, "_describe", lambda *given: describe(*given[:-1], given[-1] | {"softcap": None}))
     with pytest.raises(ModelError, match="'gemma2', which gives logits that differ"):
-        load_model(folder)
+        load_model(folder, dtype="float32")
 
 
 def test_settings_that_change_the_kv_change_the_keys(tmp_path):

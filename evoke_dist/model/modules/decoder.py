@@ -142,7 +142,7 @@ class ModuleDecoder(BaseDecoder):
         assert found is not None
         errors = (found - expected).norm(dim=-1) / (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
         # Rounded activations can change a token's experts, or its codes in a layer that quantizes them.
-        is_rounded = shape.stored_bits or "bf16" in self.kernels.name
+        is_rounded = shape.stored_bits or self.kernels.weight_dtype(torch.float32) == torch.bfloat16
         if not errors.median() <= _TOLERANCES[torch.bfloat16 if is_rounded else pool.dtype]:
             raise UnsupportedError(f"gives logits that differ by {errors.median():.1%} with paged attention")
 

@@ -69,6 +69,8 @@ def test_a_compaction_keeps_the_references_and_a_replaced_writer_cannot_compact(
     assert log.is_current() and payloads(pool) == [b"a", b"b", b"c"] and not log.is_current()
     with pytest.raises(FencedError):
         log.replace([b"x"])
+    for store in pool.stores.values():
+        store.tiers.flush()  # a block that reaches the disk during a collection is too new for it
     assert collection.collect(pool.client.members, 1e-9) and pool.client.has(KEYS[:3]) == {KEYS[0], KEYS[2]}
 
 
