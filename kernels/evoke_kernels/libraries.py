@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import os
 
 _BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "portable")
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double, "s": ctypes.c_char_p}
@@ -22,11 +23,13 @@ _ARGUMENTS = {
 
 
 def runnable_builds() -> list[str]:
-    """The installed builds that this processor can run, fastest first."""
+    """The installed builds that this processor can run, fastest first. EVOKE_CPU_KERNELS names the best to use."""
     if _path("portable") is None:
         return []
     runs = load("portable").evoke_cpu_runs
-    return [build for build in _BEST_FIRST if _path(build) and runs(build.encode())]
+    if (best := os.environ.get("EVOKE_CPU_KERNELS") or _BEST_FIRST[0]) not in _BEST_FIRST:
+        raise ValueError(f"EVOKE_CPU_KERNELS is {best!r}: choose from {', '.join(_BEST_FIRST)}")
+    return [build for build in _BEST_FIRST[_BEST_FIRST.index(best) :] if _path(build) and runs(build.encode())]
 
 
 @functools.cache

@@ -65,7 +65,8 @@ class NativeKernels:
             words, scales = quantize(functional.pad(weight, (0, 0, 0, -outputs % width)), bits)
             by_panel = (each.unflatten(0, (-1, width)).movedim(1, -1).flatten(2) for each in (scales[..., None], words))
             panels = torch.cat([each.contiguous().view(torch.uint8) for each in by_panel], dim=2)
-            return NativeLinear(self.library, panels, _QUANTIZED_CODES[bits], inputs, outputs, False, offset)
+            may_round = self._dtype != torch.float32
+            return NativeLinear(self.library, panels, _QUANTIZED_CODES[bits], inputs, outputs, may_round, offset)
         dtype = self.weight_dtype(weight.dtype)
         weight = weight.to(dtype)
         if dtype == torch.bfloat16 and inputs % 2:  # bfloat16 is packed in pairs

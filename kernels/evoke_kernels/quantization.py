@@ -1,9 +1,9 @@
-"""Weight-only quantization. Each group of a row's weights is a float16 scale times small signed integers."""
+"""Quantizes weights. Each group of a row's weights is a float16 scale times small signed integers."""
 
 import torch
 from torch import Tensor
 
-GROUP = 32  # as in native/linear.cpp
+GROUP = 32  # as in native/product.h
 
 
 def can_quantize(weight: Tensor, bits: int) -> bool:

@@ -10,7 +10,8 @@ EXPORT int64_t evoke_cpu_runs(const char* build) {
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (!strcmp(build, "avx2")) return avx2;
   if (!strcmp(build, "avx512")) return avx512;
-  if (!strcmp(build, "avx512_bf16")) return avx512 && __builtin_cpu_supports("avx512bf16");
+  if (!strcmp(build, "avx512_bf16"))
+    return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #endif
   return !strcmp(build, "portable");
 }

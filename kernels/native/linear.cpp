@@ -5,51 +5,26 @@
 // same order whatever the number of rows, so a row's result does not depend on its batch.
 //
 // A quantized panel is [depth / GROUP] of `Group`. A code times its scale is exact in float32.
-#include <algorithm>
-
 #include "kernels.h"
-#include "tile.h"
+#include "product.h"
 
 namespace {
 
-constexpr int64_t TASK_ROWS = 128;
-constexpr int64_t PREFETCH_BYTES = 2048;
-
-struct Product {
-  int64_t rows, depth, columns;
-  const float *bias, *residual;
-  float* out;
-};
-
-constexpr int GROUP = 32;  // as in quantization.py
-
-// The next GROUP weights of each of a panel's columns. A word has several codes, the first in its lowest bits.
-template <int BITS> struct Group {
-  Float16 scales[PANEL];
-  uint32_t words[GROUP * BITS / 32][PANEL];
-
-  // Calls body(k, columns) with each of the group's rows, as floats.
-  template <class Body> INLINE void for_rows(Body body) const {
-    constexpr int CODES = 32 / BITS;
-    Floats scale[VECTORS], columns[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) scale[v] = load(scales + v * LANES);
-    for (int word = 0; word < GROUP / CODES; word++) {
-      for (int line = 0; line < PANEL * 4; line += 64)
-        __builtin_prefetch(reinterpret_cast<const char*>(words[word]) + PREFETCH_BYTES + line);
-      UNROLL for (int code = 0; code < CODES; code++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-          Integers top = (Integers)(read<Words>(words[word] + v * LANES) << (32 - BITS * (code + 1)));
-          columns[v] = __builtin_convertvector(top >> (32 - BITS), Floats) * scale[v];
-        }
-        body(word * CODES + code, columns);
+// Calls body(k, columns) with each of the group's rows, as floats.
+template <int BITS, class Body> INLINE void for_rows(const Group<BITS>& group, Body body) {
+  constexpr int CODES = 32 / BITS;
+  Floats scale[VECTORS], columns[VECTORS];
+  UNROLL for (int v = 0; v < VECTORS; v++) scale[v] = load(group.scales + v * LANES);
+  for (int word = 0; word < GROUP / CODES; word++) {
+    prefetch_row(group.words[word]);
+    UNROLL for (int code = 0; code < CODES; code++) {
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        Integers top = (Integers)(read<Words>(group.words[word] + v * LANES) << (32 - BITS * (code + 1)));
+        columns[v] = __builtin_convertvector(top >> (32 - BITS), Floats) * scale[v];
       }
+      body(word * CODES + code, columns);
     }
   }
-};
-
-INLINE void prefetch_row(const void* row) {
-  for (int line = 0; line < PANEL * 4; line += 64)
-    __builtin_prefetch(static_cast<const char*>(row) + PREFETCH_BYTES + line);
 }
 
 template <int ROWS, class T> INLINE void accumulate(Tile<ROWS>& tile, const float* x, const T* panel, int64_t depth) {
@@ -71,7 +46,7 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const float* x, con
 template <int ROWS, int BITS>
 INLINE void accumulate(Tile<ROWS>& tile, const float* x, const Group<BITS>* panel, int64_t depth) {
   for (int64_t k = 0; k < depth; k += GROUP)
-    panel[k / GROUP].for_rows([&](int row, auto& columns) __attribute__((always_inline)) {
+    for_rows(panel[k / GROUP], [&](int row, auto& columns) __attribute__((always_inline)) {
       tile.add(x + k + row, depth, columns);
     });
 }
@@ -92,16 +67,6 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, 
 }
 #endif
 
-INLINE void finish_row(const Product& p, const float* sums, int64_t row, int64_t column) {
-  int64_t width = std::min<int64_t>(PANEL, p.columns - column), at = row * p.columns + column;
-  int64_t c = 0;
-  for (; c + LANES <= width; c += LANES)
-    store(p.out + at + c, load(sums + c) + (p.bias ? load(p.bias + column + c) : Floats{}) +
-                              (p.residual ? load(p.residual + at + c) : Floats{}));
-  for (; c < width; c++)
-    p.out[at + c] = sums[c] + (p.bias ? p.bias[column + c] : 0.0f) + (p.residual ? p.residual[at + c] : 0.0f);
-}
-
 template <class X, class T>
 void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column, int64_t first, int64_t end) {
   for_tiles(first, end, [&](int64_t row, auto height) {
@@ -109,7 +74,7 @@ void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column
     accumulate(tile, x + row * p.depth, panel, p.depth);
     float sums[height * PANEL];
     tile.write_to(sums);
-    for (int r = 0; r < height; r++) finish_row(p, sums + r * PANEL, row + r, column);
+    for (int r = 0; r < height; r++) p.finish(sums + r * PANEL, row + r, column);
   });
 }
 
@@ -131,7 +96,7 @@ template <int BITS> const float* widened(const Group<BITS>* panel, int64_t depth
   static thread_local std::vector<float> buffer;
   float* wide = scratch(buffer, depth * PANEL);
   for (int64_t k = 0; k < depth; k += GROUP)
-    panel[k / GROUP].for_rows([&](int row, auto& columns) __attribute__((always_inline)) {
+    for_rows(panel[k / GROUP], [&](int row, auto& columns) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < VECTORS; v++) store(wide + (k + row) * PANEL + v * LANES, columns[v]);
     });
   return wide;
@@ -139,9 +104,7 @@ template <int BITS> const float* widened(const Group<BITS>* panel, int64_t depth
 
 template <class X, class T> void multiply(const Product& p, const X* x, const T* weights) {
   constexpr bool IS_QUANTIZED = sizeof(T) > sizeof(float);
-  int64_t panels = (p.columns + PANEL - 1) / PANEL, bands = (p.rows + TASK_ROWS - 1) / TASK_ROWS;
-  parallel_for(panels * bands, [&](int64_t task) {
-    int64_t column = task % panels * PANEL, first = task / panels * TASK_ROWS, end = std::min(p.rows, first + TASK_ROWS);
+  p.for_panels([&](int64_t column, int64_t first, int64_t end) {
     const T* panel = weights + column * p.depth / (IS_QUANTIZED ? GROUP * PANEL : 1);
     // With 16 registers, widening inside a full tile spills its sums: for many rows, widen the panel once.
     if constexpr (IS_QUANTIZED || (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>))
@@ -154,11 +117,15 @@ template <class X, class T> void multiply(const Product& p, const X* x, const T*
 
 EXPORT int64_t evoke_panel_columns() { return PANEL; }
 
-// out[rows][columns] = x[rows][depth] * weights + bias + residual. With `may_round`, x may be rounded to bfloat16.
+// out[rows][columns] = x[rows][depth] * weights + bias + residual. With `may_round`, x may be rounded to bfloat16, or to
+// 8 bits for quantized weights.
 EXPORT void evoke_linear(const float* x, int64_t rows, int64_t depth, void* weights, int64_t dtype,
                          int64_t columns, [[maybe_unused]] int64_t may_round, const float* bias,
                          const float* residual, float* out) {
   Product product{rows, depth, columns, bias, residual, out};
+#if defined(__AVX2__)
+  if (may_round && dtype >= INT8) return multiply_integers(product, x, weights, dtype);
+#endif
   if (dtype == INT8) return multiply(product, x, static_cast<const Group<8>*>(weights));
   if (dtype == INT4) return multiply(product, x, static_cast<const Group<4>*>(weights));
 #if defined(__AVX512BF16__)

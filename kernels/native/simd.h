@@ -105,6 +105,38 @@ INLINE float sum(Floats value) {
 #endif
 }
 
+INLINE float highest(Floats value) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(value);
+#else
+  float found = value[0];
+  for (int lane = 1; lane < LANES; lane++) found = value[lane] > found ? value[lane] : found;
+  return found;
+#endif
+}
+
+INLINE Integers lane_numbers() {
+  static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Integers>(NUMBERS);
+}
+
+// Lane i of the result is the sum of vectors[i]. That takes a third of the instructions of summing each alone.
+template <int COUNT = LANES> INLINE Floats sum_each(const Floats* vectors) {
+  if constexpr (COUNT == 1) return vectors[0];
+  else {
+    Floats a = sum_each<COUNT / 2>(vectors), b = sum_each<COUNT / 2>(vectors + COUNT / 2);
+#if defined(__AVX512F__)
+    __m512i evens = (__m512i)(2 * lane_numbers()), odds = (__m512i)(2 * lane_numbers() + 1);
+    return _mm512_permutex2var_ps(a, evens, b) + _mm512_permutex2var_ps(a, odds, b);
+#elif defined(__AVX2__)
+    if (COUNT < LANES) return _mm256_hadd_ps(a, b);  // within each half, which the last step adds up
+    return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
+#else
+    return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
+#endif
+  }
+}
+
 // e^x to about 2e-7, as 2^n times a Taylor series of the remainder. Exactly 0 below -87.
 INLINE Floats exponential(Floats x) {
   const Floats low = splat(-87.0f), high = splat(88.0f), rounder = splat(0x1.8p23f);

@@ -18,21 +18,26 @@ constexpr int TILE_ROWS = 4;  // 12 of 16
 template <int ROWS> struct Tile {
   Floats sums[ROWS][VECTORS] = {};
 
-  // Adds the outer product of a[0], a[stride], ... with one row of the panel.
-  INLINE void add(const float* a, int64_t stride, const Floats (&columns)[VECTORS]) {
+  // Adds the outer product of a[0], a[stride], ... with one row of the panel. With a PACKING of 2, each word of both
+  // is two bfloat16, and both products are added.
+  template <int PACKING = 1> INLINE void add(const float* a, int64_t stride, const Floats (&columns)[VECTORS]) {
     UNROLL for (int r = 0; r < ROWS; r++) {
-      Floats scalar = splat(a[r * stride]);
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += scalar * columns[v];
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        if constexpr (PACKING == 1) sums[r][v] += splat(a[r * stride]) * columns[v];
+#if defined(__AVX512BF16__)
+        else sums[r][v] = _mm512_dpbf16_ps(sums[r][v], (__m512bh)(read<uint32_t>(a + r * stride) + Words{}), (__m512bh)columns[v]);
+#endif
+      }
     }
   }
 
   // Adds A times the panel [depth][PANEL], where A(r, k) is a[r * row_stride + k * depth_stride].
-  template <class T>
+  template <int PACKING = 1, class T>
   INLINE void multiply(const float* a, int64_t row_stride, int64_t depth_stride, const T* panel, int64_t depth) {
     for (int64_t k = 0; k < depth; k++) {
       Floats columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = load(panel + k * PANEL + v * LANES);
-      add(a + k * depth_stride, row_stride, columns);
+      add<PACKING>(a + k * depth_stride, row_stride, columns);
     }
   }
 

@@ -111,15 +111,17 @@ def test_attention_and_its_mass(native, dtype, window, tokens, slots, kv_heads, 
     table = PageTable(pages, torch.stack(kept).int())
     arguments = (torch.randn(tokens, kv_heads * group, dim) * 2, own.int(), pool, table, turns(700, dim), window)
     ours, expected = torch.ones(kv_heads, slots), torch.ones(kv_heads, slots)
-    torch.testing.assert_close(
-        native.attend(*arguments, ours), REFERENCE.attend(*arguments, expected), atol=3e-5, rtol=0
-    )
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
-    assert ours.sum().item() == pytest.approx(kv_heads * (slots + tokens * group), rel=1e-4)
+    rounding = 0.03 * (dtype == torch.bfloat16 and tokens > 1 and native.name.endswith("bf16"))
+    found = native.attend(*arguments, ours)
+    torch.testing.assert_close(found, REFERENCE.attend(*arguments, expected), atol=3e-5 + rounding, rtol=0)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=rounding)
+    assert ours.sum().item() == pytest.approx(kv_heads * (slots + tokens * group), rel=1e-4 + rounding / 10)
+    if tokens > 5:  # a prefill may be split anywhere
+        assert torch.equal(native.attend(arguments[0][3:], own[3:].int(), *arguments[2:]), found[3:])
     ours, expected = torch.zeros(kv_heads, slots), torch.zeros(kv_heads, slots)
     native.attend(*arguments, ours, peak=True)
     REFERENCE.attend(*arguments, expected, peak=True)
-    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=rounding)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -169,3 +171,22 @@ def test_quantized_linear_is_near_the_weights_and_does_not_depend_on_its_batch(
     found, exact = (linear := native.linear(weight, bias, bits))(x), x @ weight.T + bias
     torch.testing.assert_close(found, REFERENCE.linear(weight, bias, bits)(x), atol=2e-4, rtol=0)
     assert 0 < (found - exact).norm() / exact.norm() < error * 1.3 and torch.equal(linear(x[-1:]), found[-1:])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 960), (7, 32, 5), (150, 96, 100)])
+def test_a_16_bit_model_multiplies_quantized_weights_by_8_bit_activations(build, bits, rows, inputs, outputs):
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    x[0, :32], x[-1, -32:], weight[0] = 0, -3, -4  # the largest codes, which could overflow a 16-bit sum
+    linear = NativeKernels(build, torch.bfloat16).linear(weight, bias, bits)
+    found, expected = linear(x), REFERENCE.linear(weight, bias, bits)(x)
+    assert (found - expected).norm() / expected.norm() < 0.008
+    assert torch.equal(found, torch.cat([linear(row[None]) for row in x]))
+
+
+def test_a_variable_limits_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("EVOKE_CPU_KERNELS", "portable")
+    assert evoke_kernels.best_kernels(CPU, torch.bfloat16).name == "native portable"
+    monkeypatch.setenv("EVOKE_CPU_KERNELS", "sse")
+    with pytest.raises(ValueError, match="choose from"):
+        libraries.runnable_builds()
