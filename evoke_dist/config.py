@@ -67,6 +67,7 @@ class Settings(BaseModel):
     quantization: Literal["int8", "int4"] | None = None
     tensor_parallel_size: Count = 1
     model_sampling: bool = False
+    draft_tokens: Annotated[int, Field(ge=0, le=63)] = 7
     embedder: str | None = None
     reranker: str | None = None
     dtype: str | None = None

@@ -166,6 +166,7 @@ class EngineActor:
                 on_failure=lambda: os._exit(1),  # only a new process gets a new CUDA context, and Ray starts one
                 reranker=settings.reranker,
                 followers=self._leader.followers,
+                draft_tokens=settings.draft_tokens,
             )
             self._inspector = EngineInspector(engine)
         except EvokeError as error:

@@ -75,7 +75,7 @@ from evoke_dist.telemetry.machine import return_free_memory
 
 T = TypeVar("T")
 
-_STEP_LIMITS = {"cpu": StepLimits(256, 96), "cuda": StepLimits(512, 512)}
+_STEP_LIMITS = {"cpu": StepLimits(256, 96), "cuda": StepLimits(512, 512, cheap_rows=64)}
 _READING_DAY = datetime(2024, 7, 26)  # some templates write the date into the text that documents are read after
 _QUEUE_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # a busy engine does not help
@@ -100,6 +100,7 @@ class Engine:
         on_failure: Callable[[], None] = lambda: None,
         reranker: str | None = None,
         followers: Sequence[Follower] = (),
+        draft_tokens: int = 0,
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
 
@@ -117,7 +118,8 @@ class Engine:
         self.store = WriteBehindStore(storage, prefetch_bytes)
         self.executor, self._workers = Executor(model.decoder, self.pages, encoder, cross_encoder, followers), Workers()
         self.scheduler = Scheduler(self.pool, _STEP_LIMITS[device.type], self.executor.execute, self._workers.submit)
-        self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, _STEP_LIMITS[device.type].prefill_tokens)
+        chunk_tokens = _STEP_LIMITS[device.type].prefill_tokens
+        self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, chunk_tokens, draft_tokens)
         self.open_sessions = OpenSessions(self.pool)
         self._reader = DocumentReader(model.template.on(_READING_DAY).preamble(None), encoder.fingerprint, helpers)
         raw_bits = 8 * model.dtype.itemsize

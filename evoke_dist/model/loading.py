@@ -31,6 +31,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MIN_HOT_TOKENS = 256
 _CPU_WINDOWS = 4  # full context windows; a CPU decodes too slowly to keep more busy
 _CPU_HOT_BYTES = 4 << 30
+_GPU_WORKING_BYTES = 10 << 30  # for activations, logits, CUDA graphs and the embedder
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 
 
@@ -166,10 +167,11 @@ def _hot_tokens(
             f"and {format_bytes(hot_bytes or min_bytes)} for the hot tier, and {format_bytes(free_bytes)} is free. "
             "Try quantization, or a larger tensor_parallel_size on GPUs"
         )
-    if hot_bytes is None:  # use half; activations and, on a CPU, the warm tier need the rest
-        hot_bytes = (free_bytes - weight_bytes) // 2
-        if device.type == "cpu":
-            hot_bytes = min(hot_bytes, _CPU_HOT_BYTES, _CPU_WINDOWS * shape.window_tokens * token_bytes)
+    spare_bytes = free_bytes - weight_bytes
+    if hot_bytes is None and device.type == "cpu":  # activations and the warm tier need the rest
+        hot_bytes = min(spare_bytes // 2, _CPU_HOT_BYTES, _CPU_WINDOWS * shape.window_tokens * token_bytes)
+    elif hot_bytes is None:
+        hot_bytes = max(spare_bytes // 2, spare_bytes - _GPU_WORKING_BYTES)
     return max(hot_bytes, min_bytes) // token_bytes
 
 

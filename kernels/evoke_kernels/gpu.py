@@ -1,9 +1,11 @@
-"""The CUDA kernels: Triton for everything that touches KV pages, and torch for matmuls and norms."""
+"""The CUDA kernels: Triton for everything that touches KV pages, and torch for matmuls, norms and plain prefill."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
 
 from evoke_kernels import triton_attention, triton_pages
 from evoke_kernels.interface import PageTable
@@ -12,6 +14,7 @@ from evoke_kernels.reference import ReferenceKernels
 
 _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _SPLIT_SLOTS = 128  # a few queries cannot fill a GPU, so their context is split across programs (split-KV)
+_MOST_SPLITS = 32  # `merge` keeps them all in registers
 _FEW_ROWS = 16
 _COPIED_PAGES = 16
 
@@ -56,7 +59,10 @@ class TritonKernels(ReferenceKernels):
         batch, kv_heads, slots = pages.shape
         rows = tokens // batch * heads // kv_heads
         few, wide = rows <= _FEW_ROWS, queries.itemsize * dim > 256
-        splits = triton.cdiv(slots, _SPLIT_SLOTS) if few else 1
+        if table.ends_with_queries and not few and mass is None and not soft_cap and (window or slots) >= slots:
+            return _fused_attention(queries, pool, table, turns)
+        split_slots = _SPLIT_SLOTS * triton.cdiv(slots, _SPLIT_SLOTS * _MOST_SPLITS) if few else slots
+        splits = triton.cdiv(slots, split_slots)
         tile = (_FEW_ROWS if few else 32 if wide else 64, 32 if wide else 64)  # query rows, KV slots
         outputs, totals = queries.new_empty(tokens, heads * dim), turns.new_empty(tokens * heads)
         parts = (outputs, totals)
@@ -66,11 +72,10 @@ class TritonKernels(ReferenceKernels):
         sizes = (rows, slots, *pages.stride()[:2], *key_positions.stride()[:2], window or 1 << 30)
         fixed = (kv_heads, heads // kv_heads, *_widths(pool), _DOT_TYPES[queries.dtype], *tile, float(soft_cap))
         triton_attention.attend[triton.cdiv(rows, tile[0]), batch * kv_heads, splits](
-            *inputs, *parts, *sizes, _SPLIT_SLOTS if few else slots, *fixed, num_stages=2
+            *inputs, *parts, *sizes, split_slots, *fixed, num_stages=2, num_warps=8
         )
         if splits > 1:
-            padded_splits = max(triton.next_power_of_2(splits), 16)
-            triton_attention.merge[tokens * heads,](*parts, outputs, totals, splits, *_widths(pool), padded_splits)
+            triton_attention.merge[tokens * heads,](*parts, outputs, totals, splits, *_widths(pool), _MOST_SPLITS)
         if mass is not None:
             triton_attention.gather_mass[triton.cdiv(slots, tile[1]), batch * kv_heads](
                 *inputs, mass, totals, *sizes, *fixed, peak, num_stages=2
@@ -90,12 +95,26 @@ class TritonKernels(ReferenceKernels):
         if bits:
             padded_tokens = max(triton.next_power_of_2(tokens), 64)
             triton_pages.convert[rows,](
-                pool, pages, *sections(payload, pages, pool), tokens, *_widths(pool), padded_tokens, bits, unpacking
-            )
+                pool, pages, *sections(payload, pages, pool), tokens, *_widths(pool), padded_tokens, bits, unpacking,
+                num_warps=16,
+            )  # fmt: skip
         else:
             triton_pages.copy[triton.cdiv(rows * tokens, _COPIED_PAGES),](
                 pool, pages, payload.view(pool.dtype), rows * tokens, *_widths(pool), _COPIED_PAGES, unpacking
             )
+
+
+def _fused_attention(queries: Tensor, pool: Tensor, table: PageTable, turns: Tensor) -> Tensor:
+    """Rotates each key once, into a scratch copy, so that torch's FlashAttention can run."""
+    kv_heads, slots = table.pages.shape
+    keys, values = queries.new_empty(2, 1, kv_heads, slots, queries.shape[2])
+    strides = table.pages.stride(0), table.positions.stride(0)
+    triton_attention.gather_rotated[triton.cdiv(slots, _COPIED_PAGES), kv_heads](
+        pool, table.pages, table.positions, turns, keys, values, slots, *strides, *_widths(pool), _COPIED_PAGES
+    )
+    by_head, mask = queries.transpose(0, 1)[None], causal_lower_right(len(queries), slots)
+    mixed = functional.scaled_dot_product_attention(by_head, keys, values, mask, enable_gqa=True)
+    return mixed[0].transpose(0, 1).reshape(len(queries), -1)
 
 
 def _widths(x: Tensor) -> tuple[int, int]:

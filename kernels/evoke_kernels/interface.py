@@ -13,6 +13,7 @@ class PageTable:
 
     pages: Tensor  # [kv_heads, slots] int32, indices into the pool
     positions: Tensor  # [kv_heads, slots] int32, ascending along each head
+    ends_with_queries: bool = False  # a promise that the queries are its last slots, and that positions have no gaps
 
 
 class Linear(Protocol):

@@ -88,6 +88,28 @@ def attend(
     tl.store(outputs + part[:, None] * DIM + column, acc / total[:, None], (row < rows)[:, None] & (column < DIM))
 
 
+@triton.jit(do_not_specialize=["pages", "positions", "slots", "pages_head", "positions_head"])
+def gather_rotated(
+    pool: tl.tensor, pages: tl.tensor, positions: tl.tensor, turns: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    slots: tl.tensor, pages_head: tl.tensor, positions_head: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copies a tile of slots into keys and values [kv_heads, slots, DIM], and rotates the keys."""
+    head, slot = tl.program_id(1), tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
+    page = tl.load(pages + head * pages_head + slot, slot < slots, 0).to(tl.int64)
+    position = tl.load(positions + head * positions_head + slot, slot < slots, 0)
+    first, second = _keys(pool, page, position, slot < slots, turns, DIM, HALF, tl.float32)
+    half, column, row = (
+        tl.arange(0, HALF)[None, :],
+        tl.arange(0, 2 * HALF)[None, :],
+        (head * slots + slot)[:, None] * DIM,
+    )
+    tl.store(keys + row + half, first, (slot < slots)[:, None] & (half < DIM // 2))
+    tl.store(keys + row + DIM // 2 + half, second, (slot < slots)[:, None] & (half < DIM // 2))
+    inside = (slot < slots)[:, None] & (column < DIM)
+    tl.store(values + row + column, tl.load(pool + page[:, None] * (2 * DIM) + DIM + column, inside), inside)
+
+
 @triton.jit(do_not_specialize=["splits"])
 def merge(
     parts: tl.tensor, part_totals: tl.tensor, outputs: tl.tensor, totals: tl.tensor, splits: tl.tensor,

@@ -30,6 +30,20 @@ def test_a_soft_cap(dtype, tokens):
     torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
 
 
+@pytest.mark.parametrize(("tokens", "slots", "dim", "window"), [(20, 20, 32, None), (9, 70, 80, None), (9, 70, 32, 37)])
+def test_a_prefill_at_the_end_of_its_table_is_fused_unless_a_window_hides_keys(dtype, tokens, slots, dim, window):
+    pool, pages = torch.randn(200, 2, dim, dtype=dtype), torch.randperm(200, dtype=torch.int32)[: 2 * slots].view(2, -1)
+    positions = torch.arange(5, 5 + slots, dtype=torch.int32)
+    given = (
+        torch.randn(tokens, 6, dim, dtype=dtype),
+        positions[-tokens:],
+        pool,
+        PageTable(pages, positions.expand(2, -1), True),
+    )
+    found, expected = (each.attend(*given, turns(80, dim), window) for each in (TRITON, REFERENCE))
+    torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
+
+
 def test_rowwise_kernels(dtype):
     x, positions, table = torch.randn(5, 7, 24, dtype=dtype), torch.randint(99, (5,), dtype=torch.int32), turns(99, 24)
     close = {"atol": TOLERANCES[dtype], "rtol": 0}

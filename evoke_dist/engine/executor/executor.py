@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice, takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +15,22 @@ from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
 from evoke_dist.engine.executor.sampler import likeliest, sample, score
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.kv.sharded_pages import Follower
-from evoke_dist.engine.scheduler.needs import Embed, ForwardPass, ModelWork, PassOutput, Ranked, Rerank
+from evoke_dist.engine.scheduler.needs import (
+    Embed,
+    ForwardPass,
+    Mass,
+    ModelWork,
+    PassOutput,
+    Ranked,
+    Rerank,
+    SamplingParams,
+)
 from evoke_dist.errors import ModelError
 from evoke_dist.model.decoder import BaseDecoder
 from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker
 
+_WARM_UP_TOKENS = 64
 _log = logging.getLogger(__name__)
 
 
@@ -47,6 +60,8 @@ class Executor:
         self._followers = followers
         self.graphs = DecodeGraphs(decoder, pages) if decoder.capturable else None
         self.prefilled_tokens = 0
+        if self.graphs:
+            self._warm_up(self.graphs)
 
     def execute(self, step: Sequence[ModelWork]) -> Sequence[object]:
         """Returns each item's result, or the exception that it caused. Raises if the device can no longer be used."""
@@ -61,6 +76,14 @@ class Executor:
                 return [error]
             _log.warning("a step failed, so its %d requests are run one at a time: %r", len(step), error)
         return [result for work in step for result in self.execute([work])]  # a pass can safely be repeated
+
+    @torch.inference_mode()
+    def _warm_up(self, graphs: DecodeGraphs) -> None:
+        """Compiles the kernels of a document's prefill and of a question's, and captures the graphs of decoding."""
+        first = np.arange(min(_WARM_UP_TOKENS, self._decoder.max_positions), dtype=np.int32)
+        for mass in (None, Mass.TOTAL):
+            self._run([ForwardPass(np.zeros_like(first), first, first, SamplingParams(), mass)], None)
+        graphs.warm_up()
 
     @torch.inference_mode()
     def _execute(self, step: Sequence[ModelWork]) -> list[object]:
@@ -79,7 +102,7 @@ class Executor:
         eager = {index: each for index, each in others.items() if index not in replayed}
         for batch, graphs in ((replayed, self.graphs), (eager, None), *scoring):
             if batch:
-                results |= zip(batch, self._run(list(batch.values()), graphs), strict=True)
+                results |= zip(batch, self._run_with_drafts(list(batch.values()), graphs), strict=True)
         if self._pages.device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # other threads copy the new pages as soon as the step ends
         self.prefilled_tokens += sum(len(each.tokens) for each in passes.values() if len(each.tokens) > 1)
@@ -96,6 +119,18 @@ class Executor:
                 raise RanksOutOfStepError(repr(error)) from error
             raise
         return logits, masses
+
+    def _run_with_drafts(self, passes: list[ForwardPass], graphs: DecodeGraphs | None) -> list[object]:
+        """A layer writes the KV of all rows before any attends, so a drafted token runs as an ordinary decode."""
+        outputs, found = (
+            iter(self._run([row for each in passes for row in (each, *each.draft)], graphs)),
+            list[object](),
+        )
+        for each in passes:
+            first, *later = islice(outputs, 1 + len(each.draft))
+            draft: list[Any] = list(takewhile(lambda output: isinstance(output, PassOutput), later))
+            found.append(replace(first, draft=draft) if draft and isinstance(first, PassOutput) else first)
+        return found
 
     def _run(self, passes: list[ForwardPass], graphs: DecodeGraphs | None) -> list[PassOutput | ModelError]:
         logits, masses = graphs.forward(passes) if graphs else self._forward(passes)

@@ -62,7 +62,8 @@ def _layer_by_layer(decoder: BaseDecoder, pages: HotPages, passes: Sequence[Forw
             mass = [torch.zeros(tables[0].shape, device=pages.device)] * layers
         elif each.mass:
             mass = [torch.zeros(table.shape, device=pages.device) for table in tables]
-        placed = [PageTable(table, aligned[length]) for table, length in zip(tables, lengths, strict=True)]
+        is_last = bool(each.positions[0] == len(each.slots) - len(each.tokens))
+        placed = [PageTable(table, aligned[length], is_last) for table, length in zip(tables, lengths, strict=True)]
         views.append(View(slice(row, row := row + len(each.tokens)), placed, mass, each.mass is Mass.PEAKS))
     logit_rows = [
         row

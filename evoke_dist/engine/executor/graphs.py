@@ -3,10 +3,12 @@
 On a CPU the same buffers are filled and the step is run again in place of a replay, so that tests can check them.
 """
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from evoke_dist.model.decoder import BaseDecoder, Step, View
 from evoke_kernels import PageTable
 
 _MIN_SLOTS = 512
+_WARM_SLOTS, _WARM_BATCH = 8192, 256  # larger graphs are captured when they are first needed
 _log = logging.getLogger(__name__)
 
 
@@ -32,8 +35,24 @@ class DecodeGraphs:
         self._memory = torch.cuda.graph_pool_handle() if pages.device.type == "cuda" else None
         self.graphs: dict[tuple[int, int, bool], _Graph | None] = {}  # None where the capture failed
 
+    def warm_up(self) -> None:
+        """Captures the sizes that fit the hot tier, largest first, so that the others reuse that one's memory.
+
+        It writes slot 0, so no session may have pages yet.
+        """
+        longest, zeros = min(self._decoder.max_positions, _WARM_SLOTS), np.zeros(_WARM_SLOTS, np.int32)
+        batches = [1 << power for power in range(_WARM_BATCH.bit_length())]
+        lengths = [_MIN_SLOTS << power for power in range(((longest - 1) // _MIN_SLOTS).bit_length() + 1)]
+        for batch, slots, mass in itertools.product(batches[::-1], lengths[::-1], (Mass.TOTAL, None)):
+            if batch * slots <= 2 * self._pages.slots:
+                self._graph([ForwardPass(zeros[:1], zeros[:1], zeros[:slots], mass=mass)] * batch)
+
     def forward(self, decodes: list[ForwardPass]) -> BatchOutput:
         """The logits are valid until the next call."""
+        graph = self._graph(decodes)
+        return graph.replay(decodes) if graph else forward(self._decoder, self._pages, decodes)
+
+    def _graph(self, decodes: list[ForwardPass]) -> "_Graph | None":
         slots = max(_MIN_SLOTS, *(len(each.slots) for each in decodes))
         size = (1 << (len(decodes) - 1).bit_length(), 1 << (slots - 1).bit_length(), any(d.mass for d in decodes))
         if size not in self.graphs:
@@ -44,8 +63,7 @@ class DecodeGraphs:
                 self.graphs[size] = None
                 if self._memory:  # torch refuses a memory pool whose last graph has been deleted
                     self._memory = torch.cuda.graph_pool_handle()
-        graph = self.graphs[size]
-        return graph.replay(decodes) if graph else forward(self._decoder, self._pages, decodes)
+        return self.graphs[size]
 
 
 class _LazyTables(Sequence[PageTable]):

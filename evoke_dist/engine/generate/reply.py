@@ -1,22 +1,26 @@
 """Generates a reply of any length within the budget."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Logprob, PromptSize, Token
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.documents.cutting import BLOCK_TOKENS, ends_block
+from evoke_dist.engine.generate.drafts import draft
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.engine.scheduler.needs import Emit, PassOutput, process_text
+from evoke_dist.engine.scheduler.needs import Emit, PassOutput, SamplingParams, process_text
 from evoke_dist.engine.session.message import Message, joined
 from evoke_dist.model.detokenizer import Detokenizer
 from evoke_dist.model.loading import Model
@@ -143,13 +147,20 @@ class ReplyGenerator:
                     return
                 await self._close_block()  # a block's key names one context, so the context changes only between blocks
                 self._make_room(1)
-            sampled = await attended.decode(token, sampler.params())
+            sampled = await attended.decode(token, sampler.params(), functools.partial(self._guess_after, token))
             self.last_token_at = time.perf_counter()
             if ends_block(len(written := attended.open_tokens), piece):
                 await self._close_block()
                 if search:
                     passage = self._template.decode(written)
                     await self._recall(await search.resembling(passage, [part.span for part in attended.parts]))
+
+    def _guess_after(self, token: int) -> list[tuple[int, SamplingParams]]:
+        most_tokens = min(self._kv.draft_tokens, self._question.max_tokens - self.tokens - 1)
+        if most_tokens < 1 or not self._sampler.can_look_ahead:
+            return []
+        guessed = draft(np.append(self._attended.tokens, token), most_tokens)
+        return [(id, self._sampler.params(ahead)) for ahead, id in enumerate(guessed, 1)]
 
     async def _recite(self, tokens: list[int]) -> None:
         self.finish_reason = "stop" if len(tokens) <= self._question.max_tokens else "length"

@@ -27,6 +27,7 @@ class ReplySampler:
     def __init__(self, model: Model, question: Question) -> None:
         self._model, self._question = model, question
         self._random = np.random.default_rng(None if question.seed is None else question.seed % 2**64)
+        self._uniforms: list[float] = []  # one for each token of the reply, so drafts change no draw
         self._bias, self._counts = dict(question.logit_bias), Counter[int]()
         self._first_bias: dict[int, float] = {}
         self._repeated: Tokens | None = None
@@ -76,8 +77,17 @@ class ReplySampler:
     def was_cut_short(self) -> bool:
         return self._closing is not None
 
-    def params(self) -> SamplingParams:
-        question, bias = self._question, self._bias
+    @property
+    def can_look_ahead(self) -> bool:
+        """Whether the parameters of later tokens are known already. A penalty or a grammar depends on each token."""
+        question = self._question
+        return not (self._matcher or question.presence_penalty or question.frequency_penalty) and self._repeated is None
+
+    def params(self, ahead: int = 0) -> SamplingParams:
+        """For the next token, or for the one that comes `ahead` tokens after it."""
+        question, bias, index = self._question, self._bias, self._counts.total() + ahead
+        while len(self._uniforms) <= index:
+            self._uniforms.append(self._random.random())
         if question.presence_penalty or question.frequency_penalty:
             bias = bias | {
                 token: bias.get(token, 0) - question.presence_penalty - question.frequency_penalty * count
@@ -85,14 +95,14 @@ class ReplySampler:
             }
         if self._first_bias and not self._counts:
             bias = self._first_bias | bias
-        if self._counts.total() < question.min_tokens:
+        if index < question.min_tokens:
             bias = bias | dict.fromkeys(self._model.end_tokens, -np.inf)
         allowed = self._matcher.compute_bitmask() if self._matcher and not self._closing else None
         self._check_grammar()
         return SamplingParams(
             question.temperature,
             question.top_p,
-            self._random.random(),
+            self._uniforms[index],
             wants_logprob=question.tells_tokens or question.logprobs is not None,
             top_logprobs=question.logprobs or 0,
             top_k=question.top_k,

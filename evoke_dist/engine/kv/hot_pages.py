@@ -23,7 +23,7 @@ class HotPages:
         self.device, heads = self._kernels.device, shape.layers * model.decoder.kv_heads
         self.tensor = torch.empty(heads * model.hot_tokens, 2, shape.head_dim, dtype=model.dtype, device=self.device)
         self.first_pages = np.arange(heads, dtype=np.int32)[:, None] * model.hot_tokens
-        self.token_bytes = shape.kv_bytes_per_token(model.dtype)
+        self.slots, self.token_bytes = model.hot_tokens, shape.kv_bytes_per_token(model.dtype)
         # Torch reuses the streams of each priority in turn, and graphs are captured on one of the default priority.
         self._copies = torch.cuda.Stream(priority=-1) if self.device.type == "cuda" else None
 

@@ -41,6 +41,7 @@ class KVTiers:
     store: BlockStore
     counters: Counters
     chunk_tokens: int  # a request prefills and saves this many at a time
+    draft_tokens: int = 0  # the most that a reply decodes ahead
     managers: set["KVManager"] = field(default_factory=set)  # of the requests that hold a lease
 
     @asynccontextmanager
@@ -72,7 +73,7 @@ class KVManager:
     ) -> None:
         self.pages, self.store, self.chunk_tokens = tiers.pages, tiers.store, tiers.chunk_tokens
         self.lease, self.allocator, self.space, self.transcript = lease, allocator, space, transcript
-        self.budget_tokens, self.policy = lease.budget_tokens, policy
+        self.budget_tokens, self.draft_tokens, self.policy = lease.budget_tokens, tiers.draft_tokens, policy
         self.counters, self._account = tiers.counters, lease.account
         self.stats, self.admitted = KVStats(), time.perf_counter()
         self.found_in: dict[BlockKey, Tier] = {}  # for the blocks that were not hot

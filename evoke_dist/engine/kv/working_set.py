@@ -1,12 +1,15 @@
 """The ordered parts that a forward pass attends to. A token's position is its index in this order."""
 
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
 
+from evoke_dist.api.requests import CODECS
 from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, extend_context
 from evoke_dist.blocks.summary import SCRATCH, Summary, adjacent_runs, count_tokens
 from evoke_dist.engine.kv.manager import KVManager
@@ -23,6 +26,7 @@ def working_set(kv: KVManager) -> Iterator["WorkingSet"]:
     opened = WorkingSet(kv)
     with kv.allocator.holding(opened.parts):
         yield opened
+        opened.discard_draft()
 
 
 class WorkingSet:
@@ -33,6 +37,7 @@ class WorkingSet:
         self.parts: list[Part] = []
         self.open_tokens: list[int] = []  # generated, and not yet part of a block
         self._open_slots: Slots = np.empty(0, np.int32)
+        self._draft = deque[tuple[ForwardPass, PassOutput]]()  # guessed tokens that have been decoded ahead
 
     @property
     def room_tokens(self) -> int:
@@ -42,6 +47,10 @@ class WorkingSet:
     @property
     def slots(self) -> Slots:
         return np.concatenate([*_slots(self.parts), self._open_slots])
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.concatenate([*(part.span.tokens for part in self.parts), np.array(self.open_tokens, np.int32)])
 
     async def extend(
         self,
@@ -53,6 +62,7 @@ class WorkingSet:
 
         No FRESH part may come before an IN_PLACE one. With `sampling`, the last part must be FRESH.
         """
+        self.discard_draft()
         kv, output = self._kv, PassOutput()
         stored, in_place, fresh = ([part for part in new if part.origin is origin] for origin in Origin)
         self.parts += new
@@ -100,14 +110,29 @@ class WorkingSet:
 
     def drop(self, gone: Collection[Part]) -> None:
         """Removes parts, so later parts get earlier positions. Their blocks stay hot until the room is needed."""
+        self.discard_draft()
         self.parts[:] = [part for part in self.parts if part not in gone]
 
-    async def decode(self, token: int, sampling: SamplingParams) -> PassOutput:
-        """Appends one generated token, and samples the next."""
-        self._open_slots = np.concatenate((self._open_slots, self._allocator.allocate(1)))
+    async def decode(
+        self, token: int, sampling: SamplingParams, guess: Callable[[], Sequence[tuple[int, SamplingParams]]]
+    ) -> PassOutput:
+        """Appends one generated token, and samples the next. It takes no step if the token was drafted.
+
+        If it takes a step, the tokens that `guess` returns are decoded in that step too.
+        """
+        if not self._draft or self._draft[0][0].tokens[0] != token:
+            self.discard_draft()
+            await self._decode_ahead([(token, sampling), *guess()][: max(self.room_tokens, 1)])
+        work, output = self._draft.popleft()
+        self._open_slots = np.concatenate((self._open_slots, work.slots[-1:]))
         self.open_tokens.append(token)
-        position = np.array([len(slots := self.slots) - 1], np.int32)
-        return await self._forward(np.array([token], np.int32), position, slots, sampling, True)
+        self._add_mass(output)
+        return output
+
+    def discard_draft(self) -> None:
+        if self._draft:
+            self._kv.lease.free(self._draft[-1][0].slots[-len(self._draft) :])
+            self._draft.clear()
 
     def close_block(self) -> Part:
         """Turns the open tokens into a block. Its key is only valid if no part was dropped since they began."""
@@ -115,10 +140,13 @@ class WorkingSet:
         self.parts.append(part)
         self._assign_keys(self.parts)
         self._keep(part, self._open_slots)
+        if part.slots is not self._open_slots or CODECS[self._kv.space.codec]:  # another copy is used, or it is rounded
+            self.discard_draft()
         self.open_tokens, self._open_slots = [], self._open_slots[:0]
         return part
 
     def discard_open(self) -> None:
+        self.discard_draft()
         self._kv.lease.free(self._open_slots)
         self.open_tokens, self._open_slots = [], self._open_slots[:0]
 
@@ -146,14 +174,29 @@ class WorkingSet:
         visible = self.parts[: self.parts.index(chunk[-1]) + 1]
         is_new = np.repeat([part in chunk for part in visible], [len(part.span) for part in visible])
         positions = np.flatnonzero(is_new).astype(np.int32)
-        output = await self._forward(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply, scoring)
+        output = await self._pass(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply, scoring)
+        self._add_mass(output)
         for part, piece in zip(chunk, pieces, strict=True):
             self._keep(part, piece)
         self._kv.stats.prefilled_tokens += len(tokens)
         self._kv.stats.prefill_seconds += time.perf_counter() - started
         return output
 
-    async def _forward(
+    async def _decode_ahead(self, tokens: Sequence[tuple[int, SamplingParams]]) -> None:
+        slots = np.concatenate((self.slots, self._allocator.allocate(len(tokens))))
+        start = len(slots) - len(tokens)
+        ids, positions = np.array([[id for id, _ in tokens], range(start, len(slots))], np.int32)[:, :, None]
+        first = self._pass(ids[0], positions[0], slots[: start + 1], tokens[0][1], True)
+        later = [
+            replace(first, tokens=ids[at], positions=positions[at], slots=slots[: start + at + 1], sampling=sampling)
+            for at, (_, sampling) in enumerate(tokens[1:], 1)
+        ]
+        output = await (replace(first, draft=later) if later else first)
+        self._draft.extend(zip((first, *later), (output, *output.draft), strict=False))
+        if len(skipped := slots[start + len(self._draft) :]):
+            self._kv.lease.free(skipped)
+
+    def _pass(
         self,
         tokens: Tokens,
         positions: Slots,
@@ -161,19 +204,22 @@ class WorkingSet:
         sampling: SamplingParams | None,
         is_reply: bool,
         scoring: Scoring | None = None,
-    ) -> PassOutput:
-        """If the policy asks for it, the attention of a question and its reply is added to each part's mass."""
-        ends, compacted = np.cumsum([len(part.span.tokens) for part in self.parts]), None
-        for at, part in enumerate(self.parts):
-            if part.tables is not None and ends[at] <= positions[0]:
-                compacted = Compacted(ends[at] - len(part.span), ends[at], part.tables)
+    ) -> ForwardPass:
+        """If the policy asks for it, the attention of a question and its reply is measured."""
+        end, compacted = 0, None
+        for part in self.parts:
+            end += len(part.span.tokens)
+            if part.tables is not None and end <= positions[0]:
+                compacted = Compacted(end - len(part.span), end, part.tables)
         kind = Mass.TOTAL if is_reply and self._kv.policy.uses_attention and not compacted else None
-        output = await ForwardPass(tokens, positions, slots, sampling, kind, compacted, scoring)
-        if output.mass:
-            totals = [0.0, *output.mass[0].cumsum(dtype=np.float64)[ends[ends <= len(slots)] - 1].tolist()]
+        return ForwardPass(tokens, positions, slots, sampling, kind, compacted, scoring)
+
+    def _add_mass(self, output: PassOutput) -> None:
+        for mass in output.mass:
+            ends = np.cumsum([len(part.span.tokens) for part in self.parts])
+            totals = [0.0, *mass.cumsum(dtype=np.float64)[ends[ends <= len(mass)] - 1].tolist()]
             for part, before, after in zip(self.parts, totals, totals[1:], strict=False):
                 part.mass += after - before
-        return output
 
     def _keep(self, part: Part, slots: Slots) -> None:
         assert part.key

@@ -1,7 +1,7 @@
 """Chooses the work of each step: continuous batching with chunked prefill."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evoke_dist.engine.scheduler.needs import ForwardPass, ModelWork
 from evoke_dist.engine.scheduler.request import Request
@@ -15,6 +15,7 @@ class StepLimits:
     prefill_tokens: int  # in a step that no other request's reply waits for
     shared_prefill_tokens: int  # in any other step
     decodes: int = 256
+    cheap_rows: int = 16  # up to this many decodes, memory bounds a step, so drafts may fill it
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,12 @@ class Batcher:
         is_shared = self._replying and len(self._replying | self._prefills.keys()) > 1
         room = self._limits.shared_prefill_tokens if is_shared else self._limits.prefill_tokens
         decoding = list(itertools.islice(self._decodes, self._limits.decodes))
-        step = [Scheduled(request, self._decodes.pop(request)) for request in decoding]
+        step, spare_rows = [], max(self._limits.cheap_rows - len(decoding), 0)
+        for request in decoding:
+            work = self._decodes.pop(request)
+            work = replace(work, draft=work.draft[:spare_rows]) if len(work.draft) > spare_rows else work
+            spare_rows -= len(work.draft)
+            step.append(Scheduled(request, work))
         if not self._prefills:
             return step
         oldest, *others = self._prefills

@@ -137,6 +137,7 @@ class PassOutput:
     mass: Sequence[NDArray[np.float32]] = ()  # for each layer [kv_heads, its slots]; for TOTAL, one [slots]
     top: Ranked = ()
     scores: Sequence[tuple[float, Ranked]] = ()  # for each token of `Scoring.following`
+    draft: Sequence["PassOutput"] = ()  # for the first passes of `ForwardPass.draft`; a full step runs fewer
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class ForwardPass(Need[PassOutput]):
     mass: Mass | None = None
     compacted: Compacted | None = None
     scoring: Scoring | None = None
+    draft: Sequence["ForwardPass"] = ()  # decodes of guessed tokens, each after the last, to run in the same batch
 
     def part(self, start: int, end: int) -> "ForwardPass":
         """The pass for tokens [start, end). Only the last part samples."""
