@@ -20,7 +20,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm lint protos clean
+.PHONY: setup demo test test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -93,6 +93,13 @@ test-vllm: setup .venv-vllm/.installed
 	PYTHON=$(PYTHON) tests/vllm/install.sh .venv-vllm
 	touch $@
 
+# llama.cpp, built for this processor, for `evoke bench llama` and `evoke bench turns`. It needs cmake.
+peers: .venv-peers/.installed
+
+.venv-peers/.installed: tests/peers/install.sh
+	PYTHON=$(PYTHON) tests/peers/install.sh .venv-peers
+	touch $@
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -103,4 +110,4 @@ protos: $(VENV)/.installed
 	$(PROTOC) --python_out=. --pyi_out=.
 
 clean:
-	rm -rf $(VENV) .venv-clients .venv-vllm build kernels/evoke_kernels/*.so
+	rm -rf $(VENV) .venv-clients .venv-peers .venv-vllm build kernels/evoke_kernels/*.so

@@ -1,9 +1,10 @@
 """The cost of ingesting documents: how it grows with their length, and how much of it other sessions can reuse."""
 
+import statistics
 import time
 
 from evoke_dist.bench import corpus
-from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, token_counter
+from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, token_counter, tokenizer_of
 
 _BUDGET = 1024
 _EDITS = 5
@@ -12,7 +13,7 @@ _EDITS = 5
 def cost_per_token(model: str, short_tokens: int, long_tokens: int, budget: int, show: ShowProgress) -> Report:
     """Checks that the time and the engine's memory per token do not grow with the length of the text."""
     count_tokens = token_counter(model)
-    costs, growths = [], []
+    tokenizer, costs, growths, plain_costs = tokenizer_of(model), [], [], []
     with fresh_service(model) as client:
         report = Report(f"Reading at a budget of {budget:,} ({setting(client)})")
         engine = client.info().engines[0]
@@ -31,8 +32,13 @@ def cost_per_token(model: str, short_tokens: int, long_tokens: int, budget: int,
                 row["its KV, MB"] = round(added.tokens * engine.kv_bytes_per_token / 1e6)
                 report.rows.append(row | {"peak hot": session.info().peak_hot_tokens})
             session.release()
+            alone = client.session(f"plain-{seed}", 2 * budget)
+            stats = alone.ask(corpus.exactly(seed, budget, tokenizer), max_tokens=1, remember=False).stats
+            plain_costs.append(stats.prefill_seconds / stats.prefilled_tokens)
+            alone.delete()
     report.bars = [
         Bar("cost of a token, long / short", costs[1] / ((costs[0] + costs[2]) / 2), 1.2, at_least=False),
+        Bar("the long text's rate / a plain prefill's", statistics.median(plain_costs) / costs[1], 0.85),
         Bar("engine growth / the long text's KV", growths[1] / engine.kv_bytes_per_token, 0.02, at_least=False),
     ]
     return report

@@ -65,7 +65,8 @@ def figure(path: Path, height_inches: float = 3.8) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def fresh_service(model: str, **settings: Any) -> Iterator["Client"]:
-    """Starts an embedded service with an empty data folder."""
+    """Starts an embedded service with an empty data folder. Drafts are off: looping replies would flatter them."""
+    settings = {"draft_tokens": 0} | settings
     with (
         tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder,
         evoke_dist.connect("", model=model, data_dir=folder, **settings) as client,

@@ -26,6 +26,7 @@ from evoke_dist.store.pool import StorePool
 
 _SETTLE_SECONDS = 1.0  # for the store to finish copying to disk, which would slow whichever side came next
 _BLOCK_TOKENS = 48  # as in prose
+_COPY = "limit: copying in memory"
 _PREFILL, _WARM, _COLD, _SAVE = (
     "prefill",
     "restore from the warm tier",
@@ -49,7 +50,7 @@ def run(model: str, tokens: int, repeats: int, show: Callable[[Progress], None])
                 session.release()
                 time.sleep(_SETTLE_SECONDS)
                 seconds[_WARM].append(_restore(session, tokens))
-                seconds["limit: copying in memory"].append(limits.copy_seconds(size_bytes))
+                seconds[_COPY].append(limits.copy_seconds(size_bytes))
                 session.release()
         (file,) = Path(folder).glob("*/blocks/data.mdb")
         seconds["limit: reading the disk"] = [limits.disk_seconds(file, size_bytes) for _ in range(repeats + 1)]
@@ -70,6 +71,8 @@ def run(model: str, tokens: int, repeats: int, show: Callable[[Progress], None])
         Bar("prefill / restore from warm", medians[_PREFILL] / medians[_WARM], 80),
         Bar("prefill / restore from cold", medians[_PREFILL] / medians[_COLD], 30),
         Bar("prefill / save and restore", medians[_PREFILL] / (medians[_SAVE] + medians[_WARM]), 30),
+        Bar("restore from warm / a copy", medians[_WARM] / medians[_COPY], 2.5, at_least=False),
+        Bar("save / a copy", medians[_SAVE] / medians[_COPY], 4, at_least=False),
     ]
     return report
 

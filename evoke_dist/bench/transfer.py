@@ -29,8 +29,7 @@ from evoke_dist.transport.same_host import SameHost
 from evoke_dist.transport.ucx import Ucx
 from evoke_dist.transport.ucx_connection import UcxError
 
-_BATCHES = {"32 x 720 KiB": (32, 720 << 10, 1.5), "8 x 8 MiB": (8, 8 << 20, 2.0)}  # blocks, bytes, UCX target
-_GRPC_BAR = 0.6
+_BATCHES = {"32 x 720 KiB": (32, 720 << 10), "8 x 8 MiB": (8, 8 << 20)}  # blocks, and the bytes of each
 _LIMIT = "limit: a bare TCP socket"
 _SETTLE_SECONDS, _IDLE_SECONDS, _TIMEOUT_SECONDS = 2.0, 5.0, 60.0
 
@@ -45,7 +44,7 @@ def run(repeats: int, show: ShowProgress) -> Report:
         contextlib.ExitStack() as opened,
     ):
         transports = _transports(channel)
-        for done, (batch, (count, size, _)) in enumerate(_BATCHES.items()):
+        for done, (batch, (count, size)) in enumerate(_BATCHES.items()):
             show(Progress(f"Reading {batch}", done, len(_BATCHES)))
             blocks = {BlockKey(os.urandom(32)): os.urandom(size) for _ in range(count)}
             channel.write([pack(key, payload) for key, payload in blocks.items()], _TIMEOUT_SECONDS)
@@ -68,11 +67,11 @@ def run(repeats: int, show: ShowProgress) -> Report:
         report.rows.append({"transport": name} | {batch: spread(runs, 2) for batch, runs in found.items()})
     first = next(iter(_BATCHES))
     report.plotted, report.unit = {name: found[first] for name, found in speeds.items()}, f"GB/s for {first}"
-    for batch, (_, _, ucx_bar) in _BATCHES.items():
+    for batch in _BATCHES:
         medians = {name: statistics.median(found[batch]) for name, found in speeds.items()}
         best = max(speed for name, speed in medians.items() if name.startswith(peer))
-        for name, bar in (("ucx", ucx_bar), ("grpc", _GRPC_BAR)):
-            report.bars.append(Bar(f"{name} / {peer}'s best, {batch}", medians[name] / best, bar))
+        report.bars.append(Bar(f"ucx / a bare socket, {batch}", medians["ucx"] / medians[_LIMIT], 0.9))
+        report.bars.append(Bar(f"grpc / {peer}'s best, {batch}", medians["grpc"] / best, 1))
     report.bars.append(Bar("percent of a core that both ends use while idle", 100 * idle_share, 2, at_least=False))
     return report
 

@@ -17,12 +17,14 @@ from evoke_dist.errors import EvokeError, InputError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWERING_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_PEERS = Path(".venv-peers")
 
 Model = Annotated[str, Option(metavar="ID_OR_DIR")]
 Count = Annotated[int, Option(min=1)]
 TextTokens = Annotated[int, Option(min=4000)]
 Lengths = Annotated[list[int] | None, Option(min=1, help="Repeatable. [default: 512 and 2048]")]
 TimedTurns = Annotated[int, Option(min=1, help="How many turns to time.")]
+PeerFolder = Annotated[Path, Option(metavar="DIR", help="The folder that `make peers` has built.")]
 LocomoPath = Annotated[Path, Argument(help="LoCoMo's JSON file, or a folder of such files.")]
 
 app = Typer(help="Measure speed and recall against their targets.", no_args_is_help=True, rich_markup_mode=None)
@@ -57,6 +59,36 @@ def restore(model: Model = SMALL_MODEL, tokens: Count = 1024, repeats: Count = 7
 def engine(model: Model = SMALL_MODEL, tokens: Lengths = None, repeats: Count = 3, as_json: Json = False) -> Report:
     """Time prefill and decode, compared with transformers."""
     return _run("engine:run", as_json, model, tokens or (512, 2048), repeats)
+
+
+@app.command()
+def llama(
+    peers: PeerFolder = _PEERS,
+    model: Model = ANSWERING_MODEL,
+    tokens: Lengths = None,
+    repeats: Count = 3,
+    as_json: Json = False,
+) -> Report:
+    """Time prefill, decode and a batch of eight, compared with llama.cpp."""
+    return _run("peers.rates:run", as_json, peers, model, tokens or (512, 2048), repeats)
+
+
+@app.command()
+def turns(
+    peers: PeerFolder = _PEERS,
+    model: Model = ANSWERING_MODEL,
+    sessions: Count = 16,
+    tokens: Count = 7000,
+    as_json: Json = False,
+) -> Report:
+    """Have long sessions take turns in KV memory that holds two of them, compared with llama.cpp's server."""
+    return _run("peers.turns:run", as_json, peers, model, sessions, tokens)
+
+
+@app.command()
+def drafts(model: Model = ANSWERING_MODEL, as_json: Json = False) -> Report:
+    """Time quoting, code edits and free text, with drafts and without."""
+    return _run("serving.drafts:run", as_json, model)
 
 
 @app.command()
@@ -223,19 +255,21 @@ def everything(
     locomo_path: Annotated[Path | None, Option("--locomo", metavar="PATH", help="Needed for `prefetch`.")] = None,
     trace_path: Annotated[Path | None, Option("--trace", metavar="PATH", help="Needed for `trace`.")] = None,
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
+    peers: PeerFolder = _PEERS,
 ) -> None:
     """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
-    standalone += [search, listing, read, share, transfer, recall, weights, scale, age]
+    standalone += [search, listing, read, share, transfer, recall, weights, scale, age, drafts]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
+    if peers.exists():
+        known |= {"llama": lambda: llama(peers), "turns": lambda: turns(peers)}
     if locomo_path:
         known["prefetch"] = lambda: prefetch(locomo_path)
     if trace_path:
         known["trace"] = lambda: trace(trace_path)
     for name in set(only or ()) - known.keys():
-        raise InputError(
-            f"cannot run {name!r}: choose from {', '.join(known)}, or give --locomo for prefetch or --trace for trace"
-        )
+        needs = "`prefetch` needs --locomo, `trace` needs --trace, and `llama` and `turns` need `make peers`"
+        raise InputError(f"cannot run {name!r}: choose from {', '.join(known)}; {needs}")
     failed = False
     for name in only or known:
         try:
