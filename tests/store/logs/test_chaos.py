@@ -118,7 +118,7 @@ class Run:
                 else None
             )
         else:
-            return self.inject("a store drains")
+            return self.inject("a store drains" if can_shrink else "a store restarts")
         pool.revise()
         self.counts[fault] += 1
         steps = [self.work, self.work] + [self.repair] * (self.chance.random() < 0.25)
@@ -152,8 +152,11 @@ def test_nothing_acknowledged_is_lost_and_nothing_deleted_returns(tmp_path, monk
             "call",
             lambda link, method, request, timeout_seconds=5: run.call(original, link, method, request, timeout_seconds),
         )
-        for fault in run.chance.choices(list(FAULTS), FAULTS.values(), k=int(os.getenv("LOG_FAULTS") or 60)):
+        faults = run.chance.choices(list(FAULTS), FAULTS.values(), k=int(os.getenv("LOG_FAULTS") or 60))
+        for number, fault in enumerate(faults, 1):
             run.inject(fault)
+            if number % 500 == 0:
+                print(f"{number} faults", flush=True)
         assert pool.repair()
         run.writers[0].update(pool.roster)
         held = [name for name in NAMES if run.open(name, 0)[1]]
