@@ -53,6 +53,10 @@ class Fact:
     question: str
     value: str
 
+    def is_in(self, reply: str) -> bool:
+        """A model may write 9123 as 9,123."""
+        return self.value in reply.replace(",", "")
+
 
 def facts(seed: int, count: int) -> list[Fact]:
     """Facts that differ only in their subject and their number."""

@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 
 import evoke_dist
+from evoke_dist.actors.engine_client import Backoff
 from evoke_dist.cli.tables import table
+from evoke_dist.errors import UnavailableError
 from evoke_dist.transport import inspection_pb2 as pb
 from tests import tiny
 from tests.chaos.site import Site
@@ -47,7 +49,7 @@ def document(chance):
     return "\n".join(f"{line} {chance.randrange(100)}" if line else "" for line in lines)
 
 
-def test_each_tier_keeps_its_limit_and_each_process_its_memory(site):
+def test_each_tier_keeps_its_limit_and_each_process_its_memory(site, monkeypatch):
     stopping, samples, fullest = threading.Event(), defaultdict(list), defaultdict(float)
 
     def renew(number, chance):
@@ -77,6 +79,8 @@ def test_each_tier_keeps_its_limit_and_each_process_its_memory(site):
                 (*(title[:15] for title in TITLES), "raylet", "gcs")
             )
         }
+        retried, delay_after = [], Backoff.delay_after
+        monkeypatch.setattr(Backoff, "delay_after", lambda own, error: retried.append(error) or delay_after(own, error))
         workers = [threads.submit(work, worker) for worker in range(WORKERS)]
         ends = time.monotonic() + 60 * float(os.getenv("MINUTES") or 20)
         try:
@@ -99,6 +103,7 @@ def test_each_tier_keeps_its_limit_and_each_process_its_memory(site):
         table(["MB in each quarter", "1", "2", "3", "4"], ((name, *map(round, own)) for name, own in quarters.items()))
     )
     print(f"{turns} turns on {held / 3 / (HOT_BYTES + WARM_BYTES):.1f} times hot and warm; fullest:", dict(fullest))
+    assert not [error for error in retried if isinstance(error, UnavailableError)], "a working engine was given up on"
     assert held >= 10 * 3 * (HOT_BYTES + WARM_BYTES)
     assert fullest["warm"] > 0.9 and max(fullest.values()) <= 1
     for host in site.hosts:

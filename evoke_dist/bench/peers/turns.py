@@ -122,4 +122,4 @@ def _turn(ask: Ask, number: int, fact: corpus.Fact) -> tuple[float, str, bool]:
     started, pieces = time.perf_counter(), ask(number, fact.question)
     text, seconds = next(pieces, ""), time.perf_counter() - started
     text += "".join(pieces)
-    return seconds, text, fact.value in text
+    return seconds, text, fact.is_in(text)

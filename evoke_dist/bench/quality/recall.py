@@ -32,7 +32,7 @@ def run(model: str, seeds: Sequence[int], tokens: int, budget: int, hard: bool, 
             for policy in _POLICIES:
                 session = client.session(session.name, policy=policy)
                 replies = {fact: session.ask(fact.question, max_tokens=32, remember=False) for fact in facts}
-                row[policy] = sum(fact.value in reply.text for fact, reply in replies.items())
+                row[policy] = sum(fact.is_in(reply.text) for fact, reply in replies.items())
                 if policy == "evoke":
                     stats = {fact: reply.stats for fact, reply in replies.items()}
                     row["most prefilled"] = max(each.prefilled_tokens for each in stats.values())

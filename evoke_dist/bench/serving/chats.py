@@ -63,7 +63,7 @@ def run(model: str, turns: int, agent_turns: int, show: ShowProgress) -> Report:
     report.bars = [
         Bar("the chat's first token, last quarter / second", medians[3] / medians[1], 1.3, at_least=False),
         Bar("the agent's prefill a turn, last quarter / second", costs[7] / costs[5], 1.3, at_least=False),
-        Bar("the first turn's fact is in the last reply", fact.value in chat[-1].message["content"], 1),
+        Bar("the first turn's fact is in the last reply", fact.is_in(chat[-1].message["content"]), 1),
         Bar("with tools, the first token, last quarter / second", medians[11] / medians[9], 1.2, at_least=False),
         Bar("with tools, the share of turns that see their task's tool", in_view, 0.95),
     ]
