@@ -36,6 +36,7 @@ class ChatRequest:
     stream: bool
     choices: int = 1
     previous: Previous | None = None
+    is_stored: bool = False  # whether a later request may refer to the reply by its id
 
 
 class Started(NamedTuple):
@@ -104,6 +105,7 @@ class Chats:
                             yield answer, event
             if found and found.keys is not None:
                 found.keys.append(answer.as_resent(chat.question.reply_start).key)
+                found.may_regenerate = not chat.is_stored
         yield answer, event  # only now, so that the client's next turn finds the conversation free
 
     async def _choice(

@@ -35,6 +35,7 @@ class Conversation:
     used: float
     parent: str | None = None
     busy: bool = False
+    may_regenerate: bool = False  # its last reply is known not to be a stored response, so a new one may replace it
     tail: list[bytes] = field(default_factory=list)  # its entries in `Conversations._by_tail`
 
 
@@ -81,6 +82,7 @@ class Conversations:
 
     @contextlib.contextmanager
     def holding(self, claimed: Conversation) -> Iterator[None]:
+        claimed.may_regenerate = False
         try:
             yield
         except BaseException:
@@ -108,9 +110,8 @@ class Conversations:
     def _take(self, opening: str, keys: Sequence[bytes], may_fork: bool) -> Conversation | None:
         with self._lock:
             similar, is_continued = self._most_similar(opening, earlier := keys[:-1])
-            found = (similar if is_continued else self._trimmed(earlier)) or (
-                self._fork(opening, similar) if may_fork else None
-            )
+            found = similar if is_continued else self._regenerated(opening, keys) or self._trimmed(earlier)
+            found = found or (self._fork(opening, similar) if may_fork else None)
             if found:
                 found.busy, found.keys = True, list(keys)  # the caller adds the reply's
             return found
@@ -126,6 +127,11 @@ class Conversations:
         ranked = ((likeness(other), other) for other in self._by_opening.get(opening, ()))
         (common, is_continued), best = max(ranked, key=operator.itemgetter(0), default=((0, False), None))
         return best if common else None, is_continued
+
+    def _regenerated(self, opening: str, keys: Sequence[bytes]) -> Conversation | None:
+        """The conversation that has just answered these turns. A first message may be anybody's, so it has none."""
+        idle = (each for each in self._by_opening.get(opening, ()) if each.may_regenerate and not each.busy)
+        return next((each for each in idle if len(keys) > 1 and (each.keys or [])[:-1] == list(keys)), None)
 
     def _trimmed(self, keys: Sequence[bytes]) -> Conversation | None:
         hits = dict.fromkeys(filter(None, map(self._by_tail.get, reversed(_pairs(keys)))))

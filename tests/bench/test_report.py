@@ -1,3 +1,4 @@
+from evoke_dist.bench.corpus import Fact
 from evoke_dist.bench.report import Bar, Report, write_to_page
 
 
@@ -8,3 +9,8 @@ def test_a_report_replaces_only_its_own_part_of_a_page(tmp_path):
     assert text.startswith("Before\n") and text.endswith("After\n") and "old" not in text
     assert "| 1 |" in text and "**1.5** (at least 2: NOT MET)" in text
     assert (tmp_path / "plots" / "x.png").exists()
+
+
+def test_a_fact_is_found_however_its_number_is_grouped():
+    fact = Fact("", "", "9123")
+    assert fact.is_in("It is $9,123.") and fact.is_in("9123") and not fact.is_in("It is 9, 123.")

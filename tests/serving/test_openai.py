@@ -117,6 +117,25 @@ def test_edits_and_simultaneous_turns_fork_and_share_what_came_before(serve, tin
     assert len(served.sessions()) == 6
 
 
+def test_a_regenerated_reply_replaces_the_last_one_and_either_can_be_continued(serve):
+    served, history = serve(), [tiny.text(300), "Yes.", "Why?"]
+    replies = [served.chat(said(*history), temperature=1, seed=seed).choices[0].message.content for seed in range(3)]
+    assert len(set(replies)) == 3 and len(served.sessions()) == 1
+    for reply in replies[::-1]:
+        assert prefilled(served.chat(said(*history, reply, "And?"))) < 50
+    assert len(served.sessions()) == 3
+
+
+def test_regenerating_keeps_a_stored_response(serve):
+    served, history = serve(), said(tiny.text(300), "Yes.", "Why?")
+    first = served.client.responses.create(model="any", input=history, max_output_tokens=6)
+    served.chat(history)
+    later = served.client.responses.create(
+        model="any", input="And?", previous_response_id=first.id, max_output_tokens=6
+    )
+    assert later.usage.input_tokens > first.usage.total_tokens
+
+
 def test_a_long_message_that_is_regenerated_or_ends_differently_is_not_read_again(serve):
     served = serve()
     first, again, other = (

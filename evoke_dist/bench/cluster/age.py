@@ -38,8 +38,9 @@ def run(repeats: int, show: ShowProgress) -> Report:
                 f"listing after {_DELETED:,} deleted sessions / none": lambda: _listing(client, repeats),
                 f"reopening a source rewritten {_REWRITES} times / once": lambda: _reopening(client, repeats),
                 f"a turn with {_MANY_TURNS:,} resent turns / {_FEW_TURNS}": lambda: _turns(url, repeats, False, False),
-                "the same in a named session": lambda: _turns(url, repeats, True, False),
-                "regenerating a reply there": lambda: _turns(url, repeats, True, True),
+                "a turn in a named session": lambda: _turns(url, repeats, True, False),
+                "regenerating the last reply": lambda: _turns(url, repeats, False, True),
+                "regenerating it in a named session": lambda: _turns(url, repeats, True, True),
                 f"an unseen history of {_UNSEEN_MESSAGES} messages / a document": lambda: _unseen(client, url, repeats),
             }
             for name, measure in cases.items():
@@ -93,15 +94,16 @@ def _history(seed: int, messages: int) -> list[Json]:
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
 
 
-def _request(url: str, body: bytes | None = None) -> Json:
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+def _request(url: str, body: bytes | None = None, session: str | None = None) -> Json:
+    headers = {"Content-Type": "application/json"} | ({"X-Evoke-Session": session} if session else {})
+    request = urllib.request.Request(url, body, headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         return dict(json.load(response))
 
 
-def _chat(url: str, messages: list[Json], **extra: Any) -> Json:
-    body = json.dumps({"messages": messages, "max_tokens": 8} | extra).encode()
-    return dict(_request(f"{url}/v1/chat/completions", body)["choices"][0]["message"])
+def _chat(url: str, messages: list[Json], session: str | None = None) -> Json:
+    body = json.dumps({"messages": messages, "max_tokens": 8}).encode()
+    return dict(_request(f"{url}/v1/chat/completions", body, session)["choices"][0]["message"])
 
 
 def _turns(url: str, repeats: int, is_named: bool, regenerates: bool) -> Timed:
@@ -109,14 +111,14 @@ def _turns(url: str, repeats: int, is_named: bool, regenerates: bool) -> Timed:
 
     def conversation(length: int) -> Callable[[], None]:
         seed = length + 2 * is_named + regenerates
-        messages, extra = _history(seed, length), {"session": f"chat {seed}"} if is_named else {}
+        messages, session = _history(seed, length), f"chat-{seed}" if is_named else None
 
         def turn() -> None:
             if regenerates and len(messages) > length:
                 messages.pop()
             else:
                 messages.append({"role": "user", "content": corpus.question(len(messages))})
-            messages.append({"role": "assistant", "content": _chat(url, messages, **extra)["content"]})
+            messages.append({"role": "assistant", "content": _chat(url, messages, session)["content"]})
 
         turn()
         return turn
@@ -128,7 +130,8 @@ def _unseen(client: Client, url: str, repeats: int) -> Timed:
     """The document has as many tokens as the history has with its role headers. Both get one question."""
     tokenizer, question = tokenizer_of(tiny_models.TOKENIZER), {"role": "user", "content": corpus.question(0)}
     histories = [_history(seed, _UNSEEN_MESSAGES) for seed in range(repeats)]
-    lengths = (len(tokenizer.encode(tokenizer.apply_chat_template(each, tokenize=False))) for each in histories)
+    texts = (tokenizer.apply_chat_template(each, tokenize=False) for each in histories)
+    lengths = (len(tokenizer.encode(text, verbose=False)) for text in texts)
     documents = [corpus.exactly(100 + seed, tokens, tokenizer) for seed, tokens in enumerate(lengths)]
 
     def read_document() -> None:

@@ -182,7 +182,8 @@ def _encode_message(message: Message) -> dict[str, Any]:
         embedding = None if span.embedding is None else span.embedding.astype("<f2").tobytes()
         return [span.id, span.tokens.astype("<i4").tobytes(), None if span.framing else span.text, span.key, embedding]
 
-    head = {name: getattr(message, name) for name in ("name", "pinned", "priority", "mark", "time", "file")}
+    head = {name: getattr(message, name) for name in ("name", "mark", "time", "file")}
+    head |= {"pinned": message.pinned or None, "priority": None if message.priority == 1 else message.priority}
     head |= {"outline": astuple(message.outline) if message.outline != Outline() else None}
     head |= {part: [encode(span) for span in getattr(message, part)] or None for part in _PARTS}
     return {"id": message.id, "role": message.role} | {name: it for name, it in head.items() if it is not None}

@@ -114,7 +114,7 @@ class ResponsesBody(Chatting):
             self.user,
             logprobs=self.top_logprobs if wants_logprobs else None,
         )
-        return dataclasses.replace(chat, previous=previous.place if previous else None), system
+        return dataclasses.replace(chat, previous=previous.place if previous else None, is_stored=self.store), system
 
     def echoed(self) -> Json:
         """The fields that a response repeats."""
