@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 TAIL_TURNS = 4  # a trimmed history must have one of the session's last turns, to count as the same conversation
 _TOOL_RESULT = b"t"
@@ -62,9 +62,17 @@ class History:
     start: int | None = 0  # the index of the session's turn at which the history begins; None if it may be any
     user: str | None = None  # the client's name for its end user, which operators see
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples pickle several times faster than named ones."""
+        return _unpickled, (list(map(tuple, self.messages)), vars(self) | {"messages": ()})
+
     @property
     def tool_names(self) -> list[str]:
         return [tool["function"]["name"] for tool in json.loads(self.tools or "[]")]
+
+
+def _unpickled(messages: list[tuple[Any, ...]], fields: dict[str, Any]) -> History:
+    return History(**fields | {"messages": tuple(map(ChatMessage._make, messages))})
 
 
 def turn_key(role: str, text: str, mark: bytes | None, file: str | None) -> bytes:

@@ -61,6 +61,7 @@ class SessionHandler:
         self.last_trace: Trace | None = None  # a turn that is not remembered leaves none in the log
         self.setup_prefilled_tokens = 0  # by the last `configure`
         self._notice: str | None = None
+        self._current_codec: str | None = None  # all keys are known to be this model's with this codec
 
     @property
     def setup(self) -> Setup:
@@ -338,8 +339,10 @@ class SessionHandler:
             compressor.folded = self.transcript.folded
 
     def _keys_are_current(self) -> bool:
-        space = self._model.key_space(self.durable.tenant, self.setup.codec)
-        return all(space.owns(span.key) for span in self.transcript.spans.values() if span.key)
+        if self._current_codec != (codec := self.setup.codec):
+            space, spans = self._model.key_space(self.durable.tenant, codec), self.transcript.spans.values()
+            self._current_codec = codec if all(space.owns(span.key) for span in spans if span.key) else None
+        return self._current_codec is not None
 
     def _budget(self, protected: list[Message], setup: Setup) -> int:
         tokens = sum(message.tokens for message in protected)

@@ -66,7 +66,11 @@ class ResentHistory:
 
         if self.history.start is not None:
             return (start := min(self.history.start, len(turns))), length_at(start)
-        length, start = max(((length_at(start), start) for start in range(len(turns))), default=(0, 0))
+        length = start = 0
+        for later in range(len(turns)):
+            if len(turns) - later < length:
+                break
+            length, start = max((length, start), (length_at(later), later))
         return start if length else len(turns), length
 
     def pinned(self, already: Sequence[Message]) -> list[Message]:
