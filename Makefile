@@ -20,7 +20,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm peers lint protos clean
+.PHONY: setup demo test test-autoscaling test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -67,6 +67,9 @@ test-log-chaos: setup
 MINUTES ?= 20
 test-soak: setup
 	MINUTES=$(MINUTES) tests/isolated $(BIN)/pytest -q -s tests/chaos/test_soak.py
+
+test-autoscaling: setup
+	tests/isolated $(BIN)/pytest -q tests/chaos/test_autoscaling.py
 
 test-cluster: setup
 	tests/isolated $(BIN)/pytest -q -x tests/ray_up --junitxml=build/cluster-tests.xml

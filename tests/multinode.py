@@ -33,7 +33,7 @@ for line in sys.stdin:
 
 
 class Nodes:
-    def __init__(self, count, patch):
+    def __init__(self, count, patch, program=PROGRAM):
         self.home = Path(tempfile.mkdtemp(prefix="evoke-", dir="/tmp"))
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         port = next(port for port in random.sample(PORTS, 100) if not listens("127.0.0.1", port))
@@ -51,7 +51,7 @@ class Nodes:
             "RAY_worker_niceness": "0",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = psutil.Popen([sys.executable, "-c", PROGRAM, str(port)], env=environment, **pipes)
+        self._process = psutil.Popen([sys.executable, "-c", program, str(port)], env=environment, **pipes)
         self._wait()
         for _ in range(count - 1):
             self.tell("add")
@@ -63,10 +63,13 @@ class Nodes:
         self._wait()
 
     def actors(self, kind):
+        return self.processes(f"ray::{kind}")
+
+    def processes(self, name):
         found = []
         for process in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if "".join(process.cmdline()[:1]).startswith(f"ray::{kind}"):
+                if Path("".join(process.cmdline()[:1])).name.startswith(name):
                     found.append(process)
         return found
 

@@ -13,7 +13,7 @@ import torch
 from evoke_dist.telemetry.machine import usable_cores
 from evoke_kernels import best_kernels
 
-_REPEATS = 7
+_REPEATS, _ENOUGH_SECONDS = 7, 5.0
 
 
 def read_bytes_per_second(device: str, size_bytes: int = 512 << 20) -> float:
@@ -63,4 +63,8 @@ def drop_page_cache(path: Path) -> None:
 
 
 def _fastest(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=_REPEATS))
+    """Slow work is not repeated: without BF16 instructions, torch's bfloat16 matmul takes many seconds."""
+    times = list[float]()
+    while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
+        times.append(timeit.timeit(work, number=1))
+    return min(times)
