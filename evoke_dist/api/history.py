@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 TAIL_TURNS = 4  # a trimmed history must have one of the session's last turns, to count as the same conversation
@@ -72,7 +72,7 @@ class History:
 
 
 def _unpickled(messages: list[tuple[Any, ...]], fields: dict[str, Any]) -> History:
-    return History(**fields | {"messages": tuple(map(ChatMessage._make, messages))})
+    return replace(History(**fields), messages=tuple(map(ChatMessage._make, messages)))
 
 
 def turn_key(role: str, text: str, mark: bytes | None, file: str | None) -> bytes:

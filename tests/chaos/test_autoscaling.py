@@ -21,7 +21,8 @@ CONFIG = {
     "idle_timeout_minutes": 0.15,
     "upscaling_speed": 1.0,
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",  # the type `fake_multinode` needs a file that Ray's wheel lacks
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
@@ -86,6 +87,6 @@ def test_a_node_comes_with_the_load_and_is_drained_and_removed_after_it(nodes):
             stopping.set()
         turns = list(turns)
         wait_until_whole(client, 1)
-        until(lambda: len(nodes.processes("raylet")) == 1, 120, "the autoscaler to remove the node")
+        until(lambda: len(nodes.processes("raylet")) == 1, 60, "the autoscaler to remove the node")
         assert [session.info().turns for session in sessions] == turns
         assert not any(session.ask(tiny.text(20), 4).stats.recomputed_tokens for session in sessions)

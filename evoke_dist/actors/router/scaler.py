@@ -56,7 +56,7 @@ class Scaler:
             wanted = self._demand.update(
                 sum(each.state.load for each in fleet.ready_engines().values()), time.monotonic()
             )
-            self._request(wanted)
+            self._request(0 if fleet.released else wanted)  # or Ray may keep the emptied node, to meet the request
             self._resize(wanted, leaving, pool_is_whole)
 
     def close(self) -> None:
@@ -68,9 +68,10 @@ class Scaler:
             nodes, settings = [self._fleet.nodes[each.node_id] for each in self._fleet.engines.values()], self._settings
             whole_node = {"CPU": int(max(node.cpus for node in nodes))}
             bundle = {"GPU": settings.tensor_parallel_size} if any(node.gpus for node in nodes) else whole_node
-            selectors = [settings.labels] * engines if settings.labels else None
+            selectors = [settings.labels] * engines if settings.labels and engines else None
             request_resources(bundles=[bundle] * engines, bundle_label_selectors=selectors)
-            journal.log_event("scale", f"the load calls for {engines} engines")
+            if engines:
+                journal.log_event("scale", f"the load calls for {engines} engines")
             self._requested = engines
 
     def _resize(self, wanted: int, leaving: set[str], pool_is_whole: bool) -> None:
