@@ -33,11 +33,16 @@ def run(*command, **options):
     return subprocess.run([str(word) for word in command], check=True, **options)
 
 
+def mac_address(number):
+    """A host keeps it across boots. With a new one, it is unreachable until its peers' ARP entries expire."""
+    return f"02:00:00:00:00:{number:02x}"
+
+
 def make_network(folder):
     assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"], (
         "run this with `make test-cluster`, which gives it a network of its own"
     )
-    run("ip", "link", "add", BRIDGE, "type", "bridge")
+    run("ip", "link", "add", BRIDGE, "address", mac_address(1), "type", "bridge")
     run("ip", "address", "add", f"{NETWORK}.1/24", "dev", BRIDGE)
     run("ip", "link", "set", BRIDGE, "up")
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
@@ -46,6 +51,7 @@ def make_network(folder):
 class Host:
     def __init__(self, folder, number, installs=True):
         self.name, self.address = f"host{number}", f"{NETWORK}.{number}"
+        self._mac_address = mac_address(number)
         self.folder, self._key, self._boots = folder / self.name, folder / "key", 0
         self.home = self.folder / "home"
         self.home.mkdir(parents=True)
@@ -87,7 +93,8 @@ class Host:
             ["unshare", *isolation, "bash", "-c", " && ".join(script)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         assert self._process.stdout.readline() == b"ready\n"
-        run("ip", "link", "add", link, "type", "veth", "peer", "name", "eth0", "netns", self._process.pid)
+        inside = ["name", "eth0", "address", self._mac_address, "netns", self._process.pid]
+        run("ip", "link", "add", link, "type", "veth", "peer", *inside)
         run("ip", "link", "set", link, "master", BRIDGE, "up")
         self._process.stdin.close()
         until(lambda: listens(self.address, 22), 20, f"sshd on {self.name}")
