@@ -78,10 +78,10 @@ void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column
   });
 }
 
-[[maybe_unused]] const float* widened(const BFloat16* panel, int64_t depth) {
-  static thread_local std::vector<float> buffer;
-  float* wide = scratch(buffer, depth * PANEL);
-  for (int64_t at = 0; at < depth * PANEL; at += 2 * PANEL) {
+// These two convert rows [first, first + count) of a panel to floats.
+[[maybe_unused]] INLINE void widen_rows(const BFloat16* panel, int64_t first, int64_t count, float* wide) {
+  panel += first * PANEL;
+  for (int64_t at = 0; at < count * PANEL; at += 2 * PANEL) {
     prefetch_row(panel + at);
     for (int lane = 0; lane < PANEL; lane += LANES) {
       Words pairs = read<Words>(panel + at + 2 * lane);
@@ -89,26 +89,42 @@ void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column
       store(wide + at + PANEL + lane, (Floats)(pairs & 0xffff0000));
     }
   }
-  return wide;
 }
 
-template <int BITS> const float* widened(const Group<BITS>* panel, int64_t depth) {
-  static thread_local std::vector<float> buffer;
-  float* wide = scratch(buffer, depth * PANEL);
-  for (int64_t k = 0; k < depth; k += GROUP)
-    for_rows(panel[k / GROUP], [&](int row, auto& columns) __attribute__((always_inline)) {
+template <int BITS> INLINE void widen_rows(const Group<BITS>* panel, int64_t first, int64_t count, float* wide) {
+  for (int64_t k = 0; k < count; k += GROUP)
+    for_rows(panel[(first + k) / GROUP], [&](int row, auto& columns) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < VECTORS; v++) store(wide + (k + row) * PANEL + v * LANES, columns[v]);
     });
-  return wide;
+}
+
+// Widens a slice of the panel once for all tiles. Few rows take thin slices, so that the next loads while they compute.
+template <class T>
+void multiply_widened(const Product& p, const float* x, const T* panel, int64_t column, int64_t first, int64_t end) {
+  const int64_t rows = end - first, slice = rows <= 16 ? GROUP : p.depth;
+  static thread_local std::vector<float> buffer;
+  float *sums = scratch(buffer, (rows + slice) * PANEL), *wide = sums + rows * PANEL;
+  std::fill_n(sums, rows * PANEL, 0.0f);
+  for (int64_t k = 0; k < p.depth; k += slice) {
+    const int64_t count = std::min(slice, p.depth - k);
+    widen_rows(panel, k, count, wide);
+    for_tiles(0, rows, [&](int64_t row, auto height) {
+      Tile<height> tile;
+      tile.read_from(sums + row * PANEL);
+      tile.multiply(x + (first + row) * p.depth + k, p.depth, 1, wide, count);
+      tile.write_to(sums + row * PANEL);
+    });
+  }
+  for (int64_t row = 0; row < rows; row++) p.finish(sums + row * PANEL, first + row, column);
 }
 
 template <class X, class T> void multiply(const Product& p, const X* x, const T* weights) {
   constexpr bool IS_QUANTIZED = sizeof(T) > sizeof(float);
   p.for_panels([&](int64_t column, int64_t first, int64_t end) {
     const T* panel = weights + column * p.depth / (IS_QUANTIZED ? GROUP * PANEL : 1);
-    // With 16 registers, widening inside a full tile spills its sums: for many rows, widen the panel once.
+    // With 16 registers, widening inside a full tile spills its sums.
     if constexpr (IS_QUANTIZED || (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>))
-      if (end - first > 2 * TILE_ROWS) return multiply_panel(p, x, widened(panel, p.depth), column, first, end);
+      if (end - first >= TILE_ROWS) return multiply_widened(p, x, panel, column, first, end);
     multiply_panel(p, x, panel, column, first, end);
   });
 }

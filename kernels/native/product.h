@@ -28,10 +28,14 @@ struct Product {
   // Calls body(column, first row, end row) on all threads, for each panel and band of rows.
   template <class Body> void for_panels(Body body) const {
     constexpr int64_t BAND = 128;
-    int64_t panels = (columns + PANEL - 1) / PANEL, bands = (rows + BAND - 1) / BAND;
-    parallel_for(panels * bands, [&](int64_t task) {
-      int64_t first = task / panels * BAND;
-      body(task % panels * PANEL, first, std::min(rows, first + BAND));
+    const int64_t panels = (columns + PANEL - 1) / PANEL, bands = (rows + BAND - 1) / BAND;
+    // Memory bounds a few rows, so a task takes a strip of adjacent panels, and prefetches from one into the next.
+    const int64_t width = PANEL * (rows <= 8 ? std::clamp<int64_t>(panels / (4 * thread_count()), 1, 8) : 1);
+    const int64_t strips = (columns + width - 1) / width;
+    parallel_for(strips * bands, [&](int64_t task) {
+      int64_t first = task / strips * BAND, start = task % strips * width;
+      for (int64_t column = start; column < std::min(columns, start + width); column += PANEL)
+        body(column, first, std::min(rows, first + BAND));
     });
   }
 
