@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from evoke_dist.actors import import_path
@@ -121,14 +122,28 @@ def _start(home: Path) -> None:
         "PYTHONPATH": import_path.python_path(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    init_ray(
-        private,
-        address="local",
-        num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
-        include_dashboard=False,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        _temp_dir=str(home),
-    )
+    with _without_helper_daemons():
+        init_ray(
+            private,
+            address="local",
+            num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=str(home),
+        )
+
+
+@contextlib.contextmanager
+def _without_helper_daemons() -> Iterator[None]:
+    """`ray.init` has no option to leave out the autoscaler, the dashboard and the log monitor, which cost seconds."""
+    starters = {name: getattr(Node, name, None) for name in ("start_monitor", "start_api_server", "start_log_monitor")}
+    try:
+        for name in starters:
+            setattr(Node, name, lambda *_, **__: None)
+        yield
+    finally:
+        for name, start in starters.items():
+            setattr(Node, name, start)
 
 
 def init_ray(variables: dict[str, str], **options: Any) -> None:

@@ -75,7 +75,8 @@ class EngineClient:
             try:
                 if not (route := route or await self._routing.find_route(session, avoid, call.prefix)):
                     raise UnavailableError("no engine is running")
-                last = await self._engines.attempt(route, call, request_id, stream.begin() if stream else None)
+                receive = stream.begin() if stream else None
+                last = await self._engines.attempt(route, call, request_id, receive, backoff.failures)
                 if isinstance(last.error, RerouteError):
                     avoid = route.engine if last.is_shed else None
                     continue
@@ -117,16 +118,16 @@ class Backoff:
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._attempts, self._outages = clock, 0, 0
+        self._clock, self.failures, self._outages = clock, 0, 0
         self._first = self._last = -math.inf  # the times of this outage's failures
 
     def delay_after(self, error: EvokeError) -> float:
         """Returns the seconds to wait before the next attempt, or raises the error."""
         if (now := self._clock()) - self._last > _FAILOVER_SECONDS:
             self._first, self._outages = now, self._outages + 1
-        self._last, self._attempts = now, self._attempts + 1
+        self._last, self.failures = now, self.failures + 1
         if now - self._first > _FAILOVER_SECONDS or self._outages > _MAX_OUTAGES:
-            raise type(error)(f"{error}; gave up after {self._attempts} attempts") from error
+            raise type(error)(f"{error}; gave up after {self.failures} attempts") from error
         return min(_RETRY_SECONDS + (now - self._first) / 8, 2.0)
 
 

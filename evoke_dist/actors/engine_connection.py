@@ -29,23 +29,24 @@ class EngineConnections:
         self._connections: dict[str, _Connection] = {}
 
     async def attempt(
-        self, route: Route, call: Call[Any], request_id: str, emit: Callable[[Event], None] | None
+        self, route: Route, call: Call[Any], request_id: str, emit: Callable[[Event], None] | None, failures: int = 0
     ) -> Update:
-        """Runs the call once on the route's engine, and returns its last update. Raises if that is unreachable."""
-        if not (old := self._connections.get(route.engine)) or old.failed:
-            patience = min(2 * old.patience_seconds, ANSWER_SECONDS) if old else _SILENT_SECONDS
-            self._connections[route.engine] = _Connection(
-                RemoteActor(route.engine, self._namespace, self._guard), patience
-            )
-        connection = self._connections[route.engine]
+        """Runs the call once on the route's engine, and returns its last update. Raises if that is unreachable.
+
+        The wait for a silent engine doubles with each of the request's earlier `failures`, in case it is only slow.
+        """
+        if not (connection := self._connections.get(route.engine)) or connection.failed:
+            connection = _Connection(RemoteActor(route.engine, self._namespace, self._guard))
+            self._connections[route.engine] = connection
+        connection.patience_seconds = max(connection.patience_seconds, _SILENT_SECONDS * 2 ** min(failures, 2))
         attempt = Attempt(uuid.uuid4().hex, connection.mailbox, request_id, route, call, emit is not None)
         return await connection.run(attempt, emit or (lambda _: None))
 
 
 class _Connection:
-    def __init__(self, engine: RemoteActor["EngineActor"], patience_seconds: float) -> None:
+    def __init__(self, engine: RemoteActor["EngineActor"]) -> None:
         self._engine, self.mailbox, self.failed = engine, uuid.uuid4().hex, False
-        self.patience_seconds = patience_seconds  # it doubles after a failure, in case the engine was only slow
+        self.patience_seconds = _SILENT_SECONDS
         self._uploads = 0  # documents on their way, which delay every other call
         self._updates: dict[str, asyncio.Queue[Update | Exception]] = {}  # by attempt
         self._started: set[str] = set()  # the attempts that the engine has accepted, and not finished

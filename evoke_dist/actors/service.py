@@ -101,7 +101,7 @@ class Service:
             if time.monotonic() > deadline:
                 raise UnavailableError(f"the service was not ready after {_START_SECONDS:g} s ({waiting_for.step})")
             report(waiting_for)
-            time.sleep(0.2)
+            time.sleep(0.05)
 
     def readiness(self) -> Progress | EvokeError | None:
         return self.ask_router(lambda router: router.readiness.remote())

@@ -98,6 +98,8 @@ def _saves(model: str, tokens: int, repeats: int) -> Iterator[float]:
             time.sleep(_SETTLE_SECONDS)
             keys, started = [BlockKey(os.urandom(KEY_BYTES)) for _ in blocks], time.perf_counter()
             for key, slots in zip(keys, blocks, strict=True):
-                writer.save(key, pages.copy_out(pages.of(slots)))
+                block = pages.to_block(key, pages.of(slots))
+                while write := writer.offer(key, block):
+                    write.result()
             writer.flush(keys)
             yield time.perf_counter() - started

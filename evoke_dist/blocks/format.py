@@ -18,9 +18,14 @@ Buffer = bytes | bytearray | memoryview
 def pack(key: BlockKey, payload: Buffer) -> bytearray:
     block = bytearray(HEADER_BYTES)
     block += payload
-    _FIELDS.pack_into(block, _CHECKSUM_BYTES, _MAGIC, VERSION, len(block) - HEADER_BYTES, key)
-    block[:_CHECKSUM_BYTES] = xxhash.xxh3_128_digest(memoryview(block)[_CHECKSUM_BYTES:])
+    write_header(key, memoryview(block))
     return block
+
+
+def write_header(key: BlockKey, block: memoryview) -> None:
+    """Completes a block whose payload is already in place."""
+    _FIELDS.pack_into(block, _CHECKSUM_BYTES, _MAGIC, VERSION, len(block) - HEADER_BYTES, key)
+    block[:_CHECKSUM_BYTES] = xxhash.xxh3_128_digest(block[_CHECKSUM_BYTES:])
 
 
 def key_of(block: Buffer) -> BlockKey | None:

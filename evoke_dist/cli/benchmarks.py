@@ -150,6 +150,12 @@ def listing(blocks: Count = 20_000, repeats: Count = 5, as_json: Json = False) -
 
 
 @app.command()
+def start(model: Model = ANSWERING_MODEL, repeats: Count = 3, as_json: Json = False) -> Report:
+    """Time `evoke ask` on a stored session, from the command's start to its first token."""
+    return _run("serving.start:run", as_json, model, repeats)
+
+
+@app.command()
 def read(
     model: Model = SMALL_MODEL, short: Count = 5000, long: Count = 50_000, budget: Count = 1024, as_json: Json = False
 ) -> Report:
@@ -259,7 +265,7 @@ def everything(
 ) -> None:
     """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
-    standalone += [search, listing, read, share, transfer, recall, weights, scale, age, drafts]
+    standalone += [search, listing, start, read, share, transfer, recall, weights, scale, age, drafts]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if peers.exists():
         known |= {"llama": lambda: llama(peers), "turns": lambda: turns(peers)}

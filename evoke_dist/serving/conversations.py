@@ -131,7 +131,8 @@ class Conversations:
     def _regenerated(self, opening: str, keys: Sequence[bytes]) -> Conversation | None:
         """The conversation that has just answered these turns. A first message may be anybody's, so it has none."""
         idle = (each for each in self._by_opening.get(opening, ()) if each.may_regenerate and not each.busy)
-        return next((each for each in idle if len(keys) > 1 and (each.keys or [])[:-1] == list(keys)), None)
+        asked = list(keys)
+        return next((each for each in idle if len(asked) > 1 and (each.keys or [])[:-1] == asked), None)
 
     def _trimmed(self, keys: Sequence[bytes]) -> Conversation | None:
         hits = dict.fromkeys(filter(None, map(self._by_tail.get, reversed(_pairs(keys)))))

@@ -1,11 +1,14 @@
 """The CUDA kernels: Triton for everything that touches KV pages, and torch for matmuls, norms and plain prefill."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from evoke_kernels import triton_attention, triton_pages
 from evoke_kernels.interface import PageTable
@@ -17,6 +20,7 @@ _SPLIT_SLOTS = 128  # a few queries cannot fill a GPU, so their context is split
 _MOST_SPLITS = 32  # `merge` keeps them all in registers
 _FEW_ROWS = 16
 _COPIED_PAGES = 16
+_ropes = WeakTensorKeyDictionary()  # by RoPE table
 
 
 class TritonKernels(ReferenceKernels):
@@ -68,7 +72,7 @@ class TritonKernels(ReferenceKernels):
         parts = (outputs, totals)
         if splits > 1:
             parts = (turns.new_empty(tokens * heads, splits, dim), turns.new_empty(tokens * heads, splits))
-        inputs = (queries, positions, pool, pages, key_positions, turns)
+        inputs = (queries, positions, pool, pages, key_positions, _rope_of(turns))
         sizes = (rows, slots, *pages.stride()[:2], *key_positions.stride()[:2], window or 1 << 30)
         fixed = (kv_heads, heads // kv_heads, *_widths(pool), _DOT_TYPES[queries.dtype], *tile, float(soft_cap))
         triton_attention.attend[triton.cdiv(rows, tile[0]), batch * kv_heads, splits](
@@ -82,8 +86,8 @@ class TritonKernels(ReferenceKernels):
             )
         return outputs
 
-    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
-        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), unpacking=False)
+    def pack(self, pool: Tensor, pages: Tensor, bits: int, out: Tensor | None = None) -> Tensor:
+        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits, out), unpacking=False)
         return payload
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:
@@ -110,11 +114,27 @@ def _fused_attention(queries: Tensor, pool: Tensor, table: PageTable, turns: Ten
     keys, values = queries.new_empty(2, 1, kv_heads, slots, queries.shape[2])
     strides = table.pages.stride(0), table.positions.stride(0)
     triton_attention.gather_rotated[triton.cdiv(slots, _COPIED_PAGES), kv_heads](
-        pool, table.pages, table.positions, turns, keys, values, slots, *strides, *_widths(pool), _COPIED_PAGES
-    )
+        pool, table.pages, table.positions, _rope_of(turns), keys, values, slots, *strides, *_widths(pool),
+        _COPIED_PAGES,
+    )  # fmt: skip
     by_head, mask = queries.transpose(0, 1)[None], causal_lower_right(len(queries), slots)
     mixed = functional.scaled_dot_product_attention(by_head, keys, values, mask, enable_gqa=True)
     return mixed[0].transpose(0, 1).reshape(len(queries), -1)
+
+
+def _rope_of(turns: Tensor) -> Tensor:
+    """Reads the frequencies and scales off a RoPE table, once.
+
+    Position 1 gives each frequency roughly. A far power of two, whose angle was not rounded, refines it.
+    """
+    if turns not in _ropes:
+        far = 1 << max((len(turns) - 1).bit_length() - 1, 0)
+        cos, sin = turns[[0, 1 % len(turns), far % len(turns)]].double().chunk(2, dim=1)
+        _, near_angle, far_angle = sin.atan2(cos)
+        far_angle = far_angle + math.tau * ((near_angle * far - far_angle) / math.tau).round()
+        _ropes[turns] = torch.cat((far_angle / far, cos[0])).float()
+    rope: Tensor = _ropes[turns]
+    return rope
 
 
 def _widths(x: Tensor) -> tuple[int, int]:

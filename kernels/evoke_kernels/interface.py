@@ -85,7 +85,7 @@ class Kernels(Protocol):
         With `soft_cap`, each score becomes `soft_cap * tanh(score / soft_cap)`.
         """
 
-    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
+    def pack(self, pool: Tensor, pages: Tensor, bits: int, out: Tensor | None = None) -> Tensor:
         """Serialises pages [rows, tokens] to bytes. `bits` is 8 or 4 to quantize them, or 0 to copy them exactly."""
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:

@@ -71,8 +71,9 @@ class NativeKernels:
         weight = weight.to(dtype)
         if dtype == torch.bfloat16 and inputs % 2:  # bfloat16 is packed in pairs
             weight = weight.float()
-        padded, pair = functional.pad(weight, (0, 0, 0, -outputs % width)), 2 if weight.dtype == torch.bfloat16 else 1
-        panels = padded.view(-1, width, inputs // pair, pair).transpose(1, 2).contiguous()
+        padded = functional.pad(weight, (0, 0, 0, -outputs % width)) if outputs % width else weight.contiguous()
+        units = padded.view(torch.int32) if weight.dtype == torch.bfloat16 else padded
+        panels = units.unflatten(0, (-1, width)).mT.clone(memory_format=torch.contiguous_format).view(weight.dtype)
         may_round = self._dtype == torch.bfloat16
         return NativeLinear(self.library, panels, DTYPE_CODES[panels.dtype], inputs, outputs, may_round, offset)
 
@@ -135,8 +136,8 @@ class NativeKernels:
             raise IndexError(f"a page is outside the pool of {pool.shape[0]}, or a position past {turns.shape[0]}")
         return out
 
-    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
-        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits), unpacking=False)
+    def pack(self, pool: Tensor, pages: Tensor, bits: int, out: Tensor | None = None) -> Tensor:
+        self._convert(pool, pages, bits, payload := payload_for(pool, pages, bits, out), unpacking=False)
         return payload
 
     def unpack(self, pool: Tensor, pages: Tensor, payload: Tensor, bits: int) -> None:

@@ -83,11 +83,12 @@ class ReferenceKernels:
         mixed: Tensor = weights.to(queries.dtype) @ values.to(queries.dtype)
         return mixed.view(batch, -1, tokens, dim).transpose(1, 2).reshape(len(queries), -1)
 
-    def pack(self, pool: Tensor, pages: Tensor, bits: int) -> Tensor:
+    def pack(self, pool: Tensor, pages: Tensor, bits: int, out: Tensor | None = None) -> Tensor:
+        payload = payload_for(pool, pages, bits, out)
         if not bits:
-            return pool[pages].view(torch.uint8).flatten()
+            return payload.copy_(pool[pages].view(torch.uint8).flatten())
         keys, values = pool[pages].float().unbind(2)  # each [rows, tokens, dim]
-        lows, steps, codes = sections(payload := payload_for(pool, pages, bits), pages, pool)
+        lows, steps, codes = sections(payload, pages, pool)
         low, high = (torch.cat((extreme(keys, 1), extreme(values, 2)), 1) for extreme in (torch.amin, torch.amax))
         levels = low.new_tensor(2**bits - 1)
         lows.copy_(low)

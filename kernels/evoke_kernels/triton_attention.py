@@ -1,11 +1,16 @@
 """Paged attention in Triton. It applies RoPE to keys as it reads them, and its results are deterministic.
 
+It computes the cosines and sines, because a row of the RoPE table has as many bytes as the key and the value. `rope`
+is [DIM]: each pair's frequency, and then its scale.
+
 Each program handles one KV head of one sequence. Its rows are that head's queries, ordered by token, then by GQA group.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _MASKED = tl.constexpr(-1e30)
 _UNSPECIALIZED = ["pages", "positions", "mass", "rows", "slots", "window"]
 _UNSPECIALIZED += ["pages_batch", "pages_head", "positions_batch", "positions_head"]
@@ -26,15 +31,29 @@ def _queries(
 
 
 @triton.jit
+def _cos_sin(angle: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The GPU's fast instructions are accurate only near 0, so whole turns are taken off first: 2 pi in two parts."""
+    turns = tl.floor(angle * 0.15915494309189535 + 0.5)
+    angle = angle - turns * 6.28125 - turns * 0.0019353071795864769
+    if _IS_INTERPRETED:
+        cos, sin = tl.cos(angle), tl.sin(angle)
+    else:
+        cos, sin = libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
+    return cos, sin
+
+
+@triton.jit
 def _keys(
-    pool: tl.tensor, page: tl.tensor, position: tl.tensor, visible: tl.tensor, turns: tl.tensor, DIM: tl.constexpr,
+    pool: tl.tensor, page: tl.tensor, position: tl.tensor, visible: tl.tensor, rope: tl.tensor, DIM: tl.constexpr,
     HALF: tl.constexpr, DOT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     half = tl.arange(0, HALF)[None, :]
     inside = visible[:, None] & (half < DIM // 2)
-    at, turn = pool + page[:, None] * (2 * DIM) + half, turns + position[:, None] * DIM + half
+    at = pool + page[:, None] * (2 * DIM) + half
     first, second = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + DIM // 2, inside, 0.0).to(tl.float32)
-    cos, sin = tl.load(turn, inside, 0.0), tl.load(turn + DIM // 2, inside, 0.0)
+    frequency, scale = tl.load(rope + half, half < DIM // 2, 0.0), tl.load(rope + DIM // 2 + half, half < DIM // 2, 0.0)
+    cos, sin = _cos_sin(tl.where(visible, position, 0).to(tl.float32)[:, None] * frequency)
+    cos, sin = cos * scale, sin * scale
     return (first * cos - second * sin).to(DOT), (second * cos + first * sin).to(DOT)
 
 
@@ -56,7 +75,7 @@ def _scores(
 @triton.jit(do_not_specialize=[*(name for name in _UNSPECIALIZED if name != "mass"), "split_slots"])
 def attend(
     queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
-    turns: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
+    rope: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
     pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
     split_slots: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr,
@@ -75,7 +94,7 @@ def attend(
         position = tl.load(positions + slot, slot < slots, 1 << 30)
         visible = position <= latest
         page = tl.load(pages + slot, slot < slots, 0).to(tl.int64)
-        key_first, key_second = _keys(pool, page, position, visible, turns, DIM, HALF, DOT)
+        key_first, key_second = _keys(pool, page, position, visible, rope, DIM, HALF, DOT)
         values = tl.load(pool + page[:, None] * (2 * DIM) + DIM + column, visible[:, None] & (column < DIM), 0.0)
         scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM, CAP)
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -90,7 +109,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["pages", "positions", "slots", "pages_head", "positions_head"])
 def gather_rotated(
-    pool: tl.tensor, pages: tl.tensor, positions: tl.tensor, turns: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    pool: tl.tensor, pages: tl.tensor, positions: tl.tensor, rope: tl.tensor, keys: tl.tensor, values: tl.tensor,
     slots: tl.tensor, pages_head: tl.tensor, positions_head: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,7 +117,7 @@ def gather_rotated(
     head, slot = tl.program_id(1), tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     page = tl.load(pages + head * pages_head + slot, slot < slots, 0).to(tl.int64)
     position = tl.load(positions + head * positions_head + slot, slot < slots, 0)
-    first, second = _keys(pool, page, position, slot < slots, turns, DIM, HALF, tl.float32)
+    first, second = _keys(pool, page, position, slot < slots, rope, DIM, HALF, tl.float32)
     half, column, row = (
         tl.arange(0, HALF)[None, :],
         tl.arange(0, 2 * HALF)[None, :],
@@ -128,7 +147,7 @@ def merge(
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def gather_mass(
     queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
-    turns: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
+    rope: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
     pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
     ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr, PEAK: tl.constexpr,
@@ -139,7 +158,7 @@ def gather_mass(
     position = tl.load(positions + batch * positions_batch + head * positions_head + slot, slot < slots, 1 << 30)
     page = tl.load(pages + batch * pages_batch + head * pages_head + slot, slot < slots, 0).to(tl.int64)
     latest = tl.load(query_positions + (batch + 1) * (rows // GROUP) - 1)
-    key_first, key_second = _keys(pool, page, position, position <= latest, turns, DIM, HALF, DOT)
+    key_first, key_second = _keys(pool, page, position, position <= latest, rope, DIM, HALF, DOT)
     mass += tl.program_id(1) * slots + slot
     gathered = tl.load(mass, slot < slots, 0.0)
     for start in range(0, rows, ROWS):

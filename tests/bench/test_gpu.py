@@ -19,9 +19,9 @@ from evoke_dist.bench import limits
 from evoke_dist.engine.executor.graphs import _LazyTables
 from evoke_dist.engine.kv.hot_pages import HotPages
 
-tables, copy_out = _LazyTables.__init__, HotPages.copy_out
+tables, to_block = _LazyTables.__init__, HotPages.to_block
 _LazyTables.__init__ = lambda self, first_pages, slots: tables(self, first_pages, slots.roll(1, 1))
-HotPages.copy_out = lambda self, table, bits=0: 1 / 0 if bits == 4 else copy_out(self, table, bits)
+HotPages.to_block = lambda self, key, table, bits=0: 1 / 0 if bits == 4 else to_block(self, key, table, bits)
 limits.read_bytes_per_second = lambda *_: os._exit(9)
 """
 

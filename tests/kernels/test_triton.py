@@ -44,6 +44,17 @@ def test_a_prefill_at_the_end_of_its_table_is_fused_unless_a_window_hides_keys(d
     torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
 
 
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_keys_are_rotated_as_the_table_says_at_far_positions_with_a_scale_and_unrotated_channels(dtype, tokens):
+    frequencies = 500000 ** -(torch.arange(16) / 16) * (torch.arange(16) < 12)
+    angles = torch.arange(131072)[:, None] * frequencies
+    table = 1.14 * torch.cat((angles.cos(), angles.sin()), dim=-1)
+    pages, positions = torch.arange(64, dtype=torch.int32), torch.arange(131008, 131072, dtype=torch.int32)
+    pool, queries = torch.randn(64, 2, 32, dtype=dtype), torch.randn(tokens, 2, 32, dtype=dtype)
+    given = queries, positions[-tokens:], pool, PageTable(pages[None], positions[None], True), table
+    torch.testing.assert_close(TRITON.attend(*given), REFERENCE.attend(*given), atol=TOLERANCES[dtype], rtol=0)
+
+
 def test_rowwise_kernels(dtype):
     x, positions, table = torch.randn(5, 7, 24, dtype=dtype), torch.randint(99, (5,), dtype=torch.int32), turns(99, 24)
     close = {"atol": TOLERANCES[dtype], "rtol": 0}

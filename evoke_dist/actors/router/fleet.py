@@ -138,12 +138,7 @@ class Fleet:
         deployment, settings = self._deployment, self._deployment.settings
         running, draining = {*self._inherited, *self.engines, *self.http_replicas}, self.draining_nodes()
         stores, engines, groups, ranks = {}, {}, {}, settings.tensor_parallel_size
-        environment = None if deployment.only_node else _ONE_HEAP  # a lone store has no UCX, and starts sooner
-        for node in nodes:
-            name = f"store-{node.id}"
-            stores[name] = self._member(
-                self.stores, StoreActor, name, node, StoreState(), max_concurrency=4, runtime_env=environment
-            )
+        # Engines take longest to start, so they get the workers that Ray has ready.
         for name, node in layout.engines(nodes, settings, running, draining).items():
             placed = dict[str, Any]()
             if ranks > 1:
@@ -153,6 +148,12 @@ class Fleet:
                 placed["scheduling_strategy"] = PlacementGroupSchedulingStrategy(groups[name], 0)
             engines[name] = self._member(
                 self.engines, EngineActor, name, node, EngineState(), num_gpus=min(node.gpus, 1), **placed
+            )
+        environment = None if deployment.only_node else _ONE_HEAP  # a lone store has no UCX, and starts sooner
+        for node in nodes:
+            name = f"store-{node.id}"
+            stores[name] = self._member(
+                self.stores, StoreActor, name, node, StoreState(), max_concurrency=4, runtime_env=environment
             )
         replicas = {
             name: self._member(self.http_replicas, HttpReplica, name, node, HttpState())

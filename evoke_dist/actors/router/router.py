@@ -30,7 +30,7 @@ from evoke_dist.telemetry.counters import Counters
 from evoke_dist.telemetry.journal import Entry, Journal
 from evoke_dist.transport import store_pb2 as pb
 
-_ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.2
+_ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.1
 _JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
 _log = logging.getLogger(__name__)
 

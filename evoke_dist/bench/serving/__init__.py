@@ -1,1 +1,1 @@
-"""Benchmarks of the HTTP server, and of what agents ask of it."""
+"""Benchmarks of what clients wait for: the HTTP server, agents' requests, and a command's start."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 from evoke_dist.api.results import Tier
-from evoke_dist.blocks.format import pack
+from evoke_dist.blocks.format import Buffer, pack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.write_behind import STALLED, WRITE_SECONDS, WriteBehindStore
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Wait
@@ -36,7 +36,7 @@ class BlockStore:
     async def put(self, key: BlockKey, payload: bytes) -> None:
         await self.put_packed(key, pack(key, payload))
 
-    async def put_packed(self, key: BlockKey, block: bytearray) -> None:
+    async def put_packed(self, key: BlockKey, block: Buffer) -> None:
         while write := self._store.offer(key, block):
             await _wait_for(write)
 

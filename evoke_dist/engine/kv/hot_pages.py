@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evoke_dist.blocks.format import HEADER_BYTES, write_header
+from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
 from evoke_dist.model.loading import Model
 from evoke_kernels import packed_bytes
@@ -35,11 +37,12 @@ class HotPages:
         return packed_bytes(len(table), table.shape[1], self.tensor.shape[2], self.tensor.dtype, bits)
 
     def copy_out(self, table: PageIds, bits: int = 0) -> memoryview:
-        with self._copying():
-            payload = self._kernels.pack(self.tensor, self._table(table), bits)
-            if self._copies:
-                payload = torch.empty_like(payload, device="cpu", pin_memory=True).copy_(payload)
-        return payload.numpy().data
+        return self._gather(table, bits)[HEADER_BYTES:]
+
+    def to_block(self, key: BlockKey, table: PageIds, bits: int = 0) -> memoryview:
+        """The pages as a stored block. They are gathered right behind its header, to save a copy."""
+        write_header(key, block := self._gather(table, bits))
+        return block
 
     def copy_in(self, table: PageIds, payload: memoryview, bits: int = 0) -> None:
         """On a GPU this returns once the payload is in pinned memory. The next step waits for the transfer."""
@@ -56,6 +59,21 @@ class HotPages:
         if self._copies:
             torch.cuda.current_stream().wait_stream(self._copies)
 
+    def _gather(self, table: PageIds, bits: int) -> memoryview:
+        """Returns room for a header, and then the payload."""
+        size_bytes = packed_bytes(len(table), table.shape[1], self.tensor.shape[2], self.tensor.dtype, bits)
+        block = self._host_buffer(HEADER_BYTES + size_bytes, torch.uint8)
+        with self._copying():
+            if self._copies:
+                block[HEADER_BYTES:].copy_(self._kernels.pack(self.tensor, self._table(table), bits))
+            else:
+                self._kernels.pack(self.tensor, self._table(table), bits, block[HEADER_BYTES:])
+        return block.numpy().data
+
+    def _host_buffer(self, length: int, dtype: torch.dtype) -> Tensor:
+        """On a GPU it comes from torch's arena of pinned memory, which reuses it only once its transfer has ended."""
+        return torch.empty(length, dtype=dtype, pin_memory=self.device.type == "cuda")
+
     @contextlib.contextmanager
     def _copying(self) -> Iterator[None]:
         with torch.cuda.stream(self._copies) if self._copies else contextlib.nullcontext():
@@ -67,6 +85,6 @@ class HotPages:
     def _staged(self, data: Tensor) -> Tensor:
         if not self._copies:
             return data
-        pinned = torch.empty_like(data, pin_memory=True)  # torch reuses it only once the transfer has ended
+        pinned = self._host_buffer(data.numel(), data.dtype).view_as(data)
         np.copyto(pinned.numpy(), data.numpy())
         return pinned.to(self.device, non_blocking=True)

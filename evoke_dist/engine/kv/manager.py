@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from evoke_dist.api.requests import CODECS
 from evoke_dist.api.results import Tier
-from evoke_dist.blocks.format import pack
+from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.kv.allocator import Allocator
@@ -117,17 +117,17 @@ class KVManager:
         for key, block in blocks.items():
             await self.store.put_packed(key, block)
 
-    def _pack(self, part: Part) -> bytearray:
+    def _pack(self, part: Part) -> memoryview:
         assert part.key and part.slots is not None
         pages, table, bits = self.pages, self.pages.of(part.slots), CODECS[self.space.codec]
         # Every token attends strongly to the sink. A sealed block is rounded already, and a second time changes it.
         is_exact = self.allocator.is_sink(part) or self._account.blocks[part.key].sealed
         if is_exact or pages.payload_bytes(table, bits) >= pages.payload_bytes(table, 0):
             bits = 0
-        payload = pages.copy_out(table, bits)
+        block = pages.to_block(part.key, table, bits)
         if bits:
-            pages.copy_in(table, payload, bits)
-        return pack(part.key, payload)
+            pages.copy_in(table, block[HEADER_BYTES:], bits)
+        return block
 
     async def _fetch(self, wanted: dict[BlockKey, Summary]) -> None:
         started, pages = time.perf_counter(), self.pages

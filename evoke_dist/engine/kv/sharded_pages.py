@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
+from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.scheduler.needs import ForwardPass
 from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
@@ -40,17 +42,6 @@ class ShardedPages(HotPages):
         shape = self._shape
         return packed_bytes(shape.layers * shape.kv_heads, table.shape[1], shape.head_dim, self.tensor.dtype, bits)
 
-    def copy_out(self, table: PageIds, bits: int = 0) -> memoryview:
-        theirs = [follower.copy_out(table[0]) for follower in self._followers]
-        parts = [super().copy_out(table), *(memoryview(each.result()) for each in theirs)]
-        payloads = zip(parts, self._heads, strict=True)
-        whole = torch.cat(
-            [_as_tensor(it).view(self._shape.layers, heads, -1) for it, heads in payloads], dim=1
-        ).flatten()
-        if bits:
-            whole = self._kernels.pack(*self._as_pool(whole.to(self.device)), bits).cpu()
-        return whole.numpy().data
-
     def copy_in(self, table: PageIds, payload: memoryview, bits: int = 0) -> None:
         whole = _as_tensor(payload)
         if bits:
@@ -63,6 +54,17 @@ class ShardedPages(HotPages):
         super().copy_in(table, memoryview(own))
         for each in sent:
             each.result()
+
+    def _gather(self, table: PageIds, bits: int) -> memoryview:
+        theirs = [follower.copy_out(table[0]) for follower in self._followers]
+        parts = [super()._gather(table, 0)[HEADER_BYTES:], *(memoryview(each.result()) for each in theirs)]
+        payloads = zip(parts, self._heads, strict=True)
+        whole = torch.cat(
+            [_as_tensor(it).view(self._shape.layers, heads, -1) for it, heads in payloads], dim=1
+        ).flatten()
+        if bits:
+            whole = self._kernels.pack(*self._as_pool(whole.to(self.device)), bits).cpu()
+        return functional.pad(whole, (HEADER_BYTES, 0)).numpy().data
 
     def _as_pool(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         """A raw payload as a pool of pages, and the table of them all."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 
-from evoke_dist.blocks.format import HEADER_BYTES, pack
+from evoke_dist.blocks.format import HEADER_BYTES, Buffer, pack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.prefetcher import Prefetcher
 from evoke_dist.errors import EvokeError, UnavailableError
@@ -31,14 +31,14 @@ class WriteBehindStore:
         self.prefetcher = Prefetcher(storage, prefetch_bytes)
         self.queued_bytes = self.unstored_blocks = 0
         self._limit_bytes = queue_bytes
-        self._queue: dict[BlockKey, bytearray] = {}  # a block stays here until the store has it
+        self._queue: dict[BlockKey, Buffer] = {}  # a block stays here until the store has it
         self._next_write = Future[None]()
         self._changed = threading.Condition()
         self._closed = False
         self._writer = threading.Thread(target=self._write_behind, name="evoke-write", daemon=True)
         self._writer.start()
 
-    def offer(self, key: BlockKey, block: bytearray) -> Future[None] | None:
+    def offer(self, key: BlockKey, block: Buffer) -> Future[None] | None:
         """Queues a packed block and returns None. If the queue is full, try again after the returned future."""
         with self._changed:
             if key not in self._queue:
