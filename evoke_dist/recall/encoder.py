@@ -36,4 +36,6 @@ def load_encoder(role: str, auto_class: Any, folder: Path, device: torch.device)
     for name, module in list(encoder.base_model.named_modules()):
         if isinstance(module, torch.nn.Linear):
             encoder.base_model.set_submodule(name, _KernelLinear(kernels, module))
+    for parameter in encoder.parameters():  # they are views of the file, which may be overwritten
+        parameter.data = parameter.data.clone()
     return tokenizer, encoder.to(device).eval()
