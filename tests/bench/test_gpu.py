@@ -10,7 +10,7 @@ import torch
 ABSENT = ("ray", "lmdb", "grpc", "typer", "fastapi", "pydantic", "pytest")
 CODECS = ("raw", "int8", "int4")
 CHECKS = ["kernels", "logits", *(f"restore {codec}" for codec in CODECS), "graphs", "memory evoke", "memory h2o"]
-TIMINGS = ["prefill", "decode 1", "decode 32", "decode 128", *(f"restore {codec}" for codec in CODECS)]
+TIMINGS = ["prefill", *(f"decode {batch}" for batch in (1, 32, 64, 128)), *(f"restore {codec}" for codec in CODECS)]
 
 # A graph reads its slots in the wrong order, int4 blocks cannot be saved, and the process dies after the checks.
 FAULTS = """

@@ -112,5 +112,5 @@ def _rates(tokens: int, seconds: float, peer_seconds: float, limit_seconds: floa
 
 
 PARTS: dict[str, Callable[[Rig], Result]] = {"limits": measure_limits, "time prefill": prefill}
-PARTS |= {f"time decode {batch}": partial(decode, batch=batch) for batch in (1, 32, 128)}
+PARTS |= {f"time decode {batch}": partial(decode, batch=batch) for batch in (1, 32, 64, 128)}
 PARTS |= {f"time restore {codec}": partial(restore, codec=codec) for codec in CODECS}
