@@ -49,19 +49,19 @@ def graphs(rig: Rig) -> Result:
     """Three replies of different lengths fill their budgets. Each replayed token is also decoded without a graph."""
     engine, graphs = rig.engine, rig.engine.executor.graphs
     assert graphs, "these kernels cannot be captured in a graph"
-    replay, batches, errors = graphs.forward, set[int](), list[tuple[float, float]]()
+    replay, batches, errors = graphs.launch, set[int](), list[tuple[float, float]]()
 
-    def compared(decodes: list[ForwardPass]) -> BatchOutput:
-        ours, masses = replay(decodes)
+    def compared(decodes: list[ForwardPass]) -> Callable[[], BatchOutput]:
+        ours, masses = replay(decodes)()
         assert ours is not None
         batches.add(len(decodes))
         for each, row, mass in zip(decodes, ours, masses, strict=True):
             eager, (eager_mass,) = forward(engine.model.decoder, engine.pages, [each])
             errors.append((_error(row, eager), _error(mass[0], eager_mass[0])))
-        return ours, masses
+        return lambda: (ours, masses)
 
     asks = [calls.Ask(rig.session(300, text(1500, n + 1)), Question(_QUESTION, 330 - 110 * n)) for n in range(3)]
-    with patch.object(graphs, "forward", compared):
+    with patch.object(graphs, "launch", compared):
         peak = max(handle.result().stats.peak_hot_tokens for handle in [engine.submit(ask) for ask in asks])
     logits_error, mass_error = map(max, zip(*errors, strict=True))
     were_used = batches == {1, 2, 3} and len(errors) > 600 and all(graphs.graphs.values())

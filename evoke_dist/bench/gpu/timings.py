@@ -42,9 +42,9 @@ def decode(rig: Rig, batch: int) -> Result:
     """Times the steps in which all replies take part, from one step's start to the next."""
     engine, graphs, steps, shape = rig.engine, rig.engine.executor.graphs, 4 if rig.is_tiny else 32, rig.shape
     assert graphs, "these kernels cannot be captured in a graph"
-    replay, starts, lengths = graphs.forward, list[float](), list[int]()
+    replay, starts, lengths = graphs.launch, list[float](), list[int]()
 
-    def timed(decodes: list[ForwardPass]) -> BatchOutput:
+    def timed(decodes: list[ForwardPass]) -> Callable[[], BatchOutput]:
         if len(decodes) == batch:
             starts.append(time.perf_counter())
             lengths.extend(len(each.slots) for each in decodes)
@@ -54,7 +54,7 @@ def decode(rig: Rig, batch: int) -> Result:
 
     question = Question(text(4 if rig.is_tiny else 400), 3 * batch + 2 * steps, remember=False)  # outlasts all prefills
     handles = []
-    with patch.object(graphs, "forward", timed):
+    with patch.object(graphs, "launch", timed):
         handles += [engine.submit(calls.Ask(rig.session(1024), question)) for _ in range(batch)]
         for handle in handles:
             with suppress(CancelledError):

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
+from evoke_dist.engine.executor.run_ahead import RunAhead
 from evoke_dist.engine.executor.sampler import likeliest, sample, score
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.kv.sharded_pages import Follower
 from evoke_dist.engine.scheduler.needs import (
+    DEFERRED,
     Embed,
     ForwardPass,
     Mass,
@@ -42,8 +44,7 @@ def follow(decoder: BaseDecoder, pages: HotPages, passes: Sequence[ForwardPass])
     """Runs the passes on a rank other than 0. Returns their attention mass."""
     pages.wait_for_copies()
     masses = forward(decoder, pages, passes)[1]
-    if pages.device.type == "cuda":
-        torch.cuda.current_stream().synchronize()
+    pages.wait_for_step()
     return masses
 
 
@@ -59,12 +60,13 @@ class Executor:
         self._decoder, self._pages, self._embedder, self._reranker = decoder, pages, embedder, reranker
         self._followers = followers
         self.graphs = DecodeGraphs(decoder, pages) if decoder.capturable else None
+        self._ahead = self.graphs and RunAhead(self.graphs, pages, decoder.max_positions)
         self.prefilled_tokens = 0
         if self.graphs:
             self._warm_up(self.graphs)
 
     def execute(self, step: Sequence[ModelWork]) -> Sequence[object]:
-        """Returns each item's result, or the exception that it caused. Raises if the device can no longer be used."""
+        """Returns each item's result, its exception or DEFERRED. Raises if the device can no longer be used."""
         try:
             return self._execute(step)
         except RanksOutOfStepError:
@@ -96,17 +98,26 @@ class Executor:
         passes = {index: work for index, work in enumerate(step) if isinstance(work, ForwardPass)}
         self._pages.wait_for_copies()
         # A scoring pass has logits for every token, so each runs alone to bound their memory.
-        scoring = [({index: passes[index]}, None) for index in passes if passes[index].scoring]
+        scoring = [{index: passes[index]} for index in passes if passes[index].scoring]
         others = {index: each for index, each in passes.items() if not each.scoring}
         replayed = {index: each for index, each in others.items() if self.graphs and is_decode(each)}
         eager = {index: each for index, each in others.items() if index not in replayed}
-        for batch, graphs in ((replayed, self.graphs), (eager, None), *scoring):
-            if batch:
-                results |= zip(batch, self._run_with_drafts(list(batch.values()), graphs), strict=True)
-        if self._pages.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # other threads copy the new pages as soon as the step ends
+        for batch in filter(None, (replayed, eager, *scoring)):
+            own = list(batch.values())
+            results |= zip(batch, self._decode(own) if batch is replayed else self._run_with_drafts(own), strict=True)
+        self._pages.wait_for_step()  # other threads copy the new pages as soon as the step ends
+        if self._ahead and replayed:
+            self._ahead.launch(list(replayed.values()), [results[index] for index in replayed])
         self.prefilled_tokens += sum(len(each.tokens) for each in passes.values() if len(each.tokens) > 1)
         return [results[index] for index in range(len(step))]
+
+    def _decode(self, decodes: list[ForwardPass]) -> list[object]:
+        """If some of the passes ran ahead, the others are deferred, because a second replay would double the step."""
+        if not self._ahead or not (taken := self._ahead.take(decodes)):
+            return self._run_with_drafts(decodes, self.graphs)
+        indices, output = taken
+        found = dict(zip(indices, _sampled([decodes[index] for index in indices], output), strict=True))
+        return [found.get(index, DEFERRED) for index in range(len(decodes))]
 
     def _forward(self, passes: list[ForwardPass]) -> BatchOutput:
         theirs = [follower.forward(passes) for follower in self._followers]
@@ -120,7 +131,7 @@ class Executor:
             raise
         return logits, masses
 
-    def _run_with_drafts(self, passes: list[ForwardPass], graphs: DecodeGraphs | None) -> list[object]:
+    def _run_with_drafts(self, passes: list[ForwardPass], graphs: DecodeGraphs | None = None) -> list[object]:
         """A layer writes the KV of all rows before any attends, so a drafted token runs as an ordinary decode."""
         outputs, found = (
             iter(self._run([row for each in passes for row in (each, *each.draft)], graphs)),
@@ -133,17 +144,21 @@ class Executor:
         return found
 
     def _run(self, passes: list[ForwardPass], graphs: DecodeGraphs | None) -> list[PassOutput | ModelError]:
-        logits, masses = graphs.forward(passes) if graphs else self._forward(passes)
-        params, scores = [each.sampling for each in passes if each.sampling], list[tuple[float, Ranked]]()
-        if logits is not None and (scoring := passes[0].scoring):
-            scores, logits = score(logits, scoring), logits[-1:]
-        sampled = iter(sample(logits, params) if logits is not None and params else ())
-        tops = iter(() if logits is None else likeliest(logits, params))
-        outputs = list[PassOutput | ModelError]()
-        for each, mass in zip(passes, masses, strict=True):
-            (token, logprob), top = (next(sampled), next(tops)) if each.sampling else ((None, None), ())
-            if each.sampling and token is None:
-                outputs.append(ModelError("the model's logits are not finite: try the dtype bfloat16 or float32"))
-            else:
-                outputs.append(PassOutput(token, logprob, mass, top, scores))
-        return outputs
+        return _sampled(passes, graphs.launch(passes)() if graphs else self._forward(passes))
+
+
+def _sampled(passes: list[ForwardPass], output: BatchOutput) -> list[PassOutput | ModelError]:
+    logits, masses = output
+    params, scores = [each.sampling for each in passes if each.sampling], list[tuple[float, Ranked]]()
+    if logits is not None and (scoring := passes[0].scoring):
+        scores, logits = score(logits, scoring), logits[-1:]
+    sampled = iter(sample(logits, params) if logits is not None and params else ())
+    tops = iter(() if logits is None else likeliest(logits, params))
+    outputs = list[PassOutput | ModelError]()
+    for each, mass in zip(passes, masses, strict=True):
+        (token, logprob), top = (next(sampled), next(tops)) if each.sampling else ((None, None), ())
+        if each.sampling and token is None:
+            outputs.append(ModelError("the model's logits are not finite: try the dtype bfloat16 or float32"))
+        else:
+            outputs.append(PassOutput(token, logprob, mass, top, scores))
+    return outputs

@@ -3,9 +3,10 @@
 On a CPU the same buffers are filled and the step is run again in place of a replay, so that tests can check them.
 """
 
+import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,13 @@ class DecodeGraphs:
             if batch * slots <= 2 * self._pages.slots:
                 self._graph([ForwardPass(zeros[:1], zeros[:1], zeros[:slots], mass=mass)] * batch)
 
-    def forward(self, decodes: list[ForwardPass]) -> BatchOutput:
-        """The logits are valid until the next call."""
-        graph = self._graph(decodes)
-        return graph.replay(decodes) if graph else forward(self._decoder, self._pages, decodes)
+    def launch(self, decodes: list[ForwardPass]) -> Callable[[], BatchOutput]:
+        """Starts the passes, and returns a function that collects their output. It is valid until the next launch."""
+        if graph := self._graph(decodes):
+            graph.replay(decodes)
+            return functools.partial(graph.collect, decodes)
+        output = forward(self._decoder, self._pages, decodes)
+        return lambda: output
 
     def _graph(self, decodes: list[ForwardPass]) -> "_Graph | None":
         slots = max(_MIN_SLOTS, *(len(each.slots) for each in decodes))
@@ -108,11 +112,15 @@ class _Graph:
             with torch.cuda.graph(self._graph, memory, capture_error_mode="thread_local"):  # other threads keep copying
                 self._outputs = self._step()
 
-    def replay(self, decodes: list[ForwardPass]) -> BatchOutput:
+    def replay(self, decodes: list[ForwardPass]) -> None:
         self._stage(decodes)
         if self._graph:
             self._graph.replay()
-        logits, mass = self._outputs if self._graph else self._step()
+        else:
+            self._outputs = self._step()
+
+    def collect(self, decodes: list[ForwardPass]) -> BatchOutput:
+        logits, mass = self._outputs
         rows = () if mass is None else tuple(mass[: len(decodes)].cpu().numpy())
         masses = [[rows[row][: len(each.slots)]] if each.mass else [] for row, each in enumerate(decodes)]
         return logits[: len(decodes)], masses

@@ -18,13 +18,17 @@ warnings.filterwarnings(
     "ignore", "The given buffer is not writable", module=__package__ or ""
 )  # payloads are only read
 
+_SPARE_SLOTS = 256  # one for each decode of a step
+
 
 class HotPages:
     def __init__(self, model: Model) -> None:
         shape, self._kernels = model.decoder.shape, model.decoder.kernels
         self.device, heads = self._kernels.device, shape.layers * model.decoder.kv_heads
-        self.tensor = torch.empty(heads * model.hot_tokens, 2, shape.head_dim, dtype=model.dtype, device=self.device)
-        self.first_pages = np.arange(heads, dtype=np.int32)[:, None] * model.hot_tokens
+        slots = model.hot_tokens + (_SPARE_SLOTS if model.decoder.capturable else 0)
+        self.tensor = torch.empty(heads * slots, 2, shape.head_dim, dtype=model.dtype, device=self.device)
+        self.first_pages = np.arange(heads, dtype=np.int32)[:, None] * slots
+        self.spare_slots = np.arange(model.hot_tokens, slots, dtype=np.int32)  # the executor's own
         self.slots, self.token_bytes = model.hot_tokens, shape.kv_bytes_per_token(model.dtype)
         # Torch reuses the streams of each priority in turn, and graphs are captured on one of the default priority.
         self._copies = torch.cuda.Stream(priority=-1) if self.device.type == "cuda" else None
@@ -50,9 +54,17 @@ class HotPages:
             staged = self._staged(torch.frombuffer(payload, dtype=torch.uint8))
             self._kernels.unpack(self.tensor, self._table(table), staged, bits)
 
-    def move(self, sources: Slots, targets: Slots) -> None:
+    def move(self, sources: PageIds, targets: PageIds) -> None:
         with self._copying():
-            self.tensor[self._table(targets)] = self.tensor[self._table(sources)]
+            self.move_in_step(sources, targets)
+
+    def move_in_step(self, sources: PageIds, targets: PageIds) -> None:
+        """Moves pages on the calling thread's stream, after the passes that it has launched."""
+        self.tensor[self._table(targets)] = self.tensor[self._table(sources)]
+
+    def wait_for_step(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def wait_for_copies(self) -> None:
         """Makes the next step wait for the copies that have been started."""

@@ -38,6 +38,7 @@ class WorkingSet:
         self.open_tokens: list[int] = []  # generated, and not yet part of a block
         self._open_slots: Slots = np.empty(0, np.int32)
         self._draft = deque[tuple[ForwardPass, PassOutput]]()  # guessed tokens that have been decoded ahead
+        self._context = object()  # replaced whenever what was decoded ahead may no longer hold
 
     @property
     def room_tokens(self) -> int:
@@ -121,7 +122,7 @@ class WorkingSet:
         If it takes a step, the tokens that `guess` returns are decoded in that step too.
         """
         if not self._draft or self._draft[0][0].tokens[0] != token:
-            self.discard_draft()
+            self._free_draft()
             await self._decode_ahead([(token, sampling), *guess()][: max(self.room_tokens, 1)])
         work, output = self._draft.popleft()
         self._open_slots = np.concatenate((self._open_slots, work.slots[-1:]))
@@ -130,9 +131,9 @@ class WorkingSet:
         return output
 
     def discard_draft(self) -> None:
-        if self._draft:
-            self._kv.lease.free(self._draft[-1][0].slots[-len(self._draft) :])
-            self._draft.clear()
+        """Gives up all that was decoded ahead, here or by the executor."""
+        self._free_draft()
+        self._context = object()
 
     def close_block(self) -> Part:
         """Turns the open tokens into a block. Its key is only valid if no part was dropped since they began."""
@@ -149,6 +150,11 @@ class WorkingSet:
         self.discard_draft()
         self._kv.lease.free(self._open_slots)
         self.open_tokens, self._open_slots = [], self._open_slots[:0]
+
+    def _free_draft(self) -> None:
+        if self._draft:
+            self._kv.lease.free(self._draft[-1][0].slots[-len(self._draft) :])
+            self._draft.clear()
 
     def _assign_keys(self, prefix: list[Part]) -> None:
         context = NO_CONTEXT
@@ -212,7 +218,7 @@ class WorkingSet:
             if part.tables is not None and end <= positions[0]:
                 compacted = Compacted(end - len(part.span), end, part.tables)
         kind = Mass.TOTAL if is_reply and self._kv.policy.uses_attention and not compacted else None
-        return ForwardPass(tokens, positions, slots, sampling, kind, compacted, scoring)
+        return ForwardPass(tokens, positions, slots, sampling, kind, compacted, scoring, context=self._context)
 
     def _add_mass(self, output: PassOutput) -> None:
         for mass in output.mass:

@@ -6,7 +6,7 @@ scheduler and suspends the request, which is resumed with the result. A cancelle
 
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
@@ -152,6 +152,7 @@ class ForwardPass(Need[PassOutput]):
     compacted: Compacted | None = None
     scoring: Scoring | None = None
     draft: Sequence["ForwardPass"] = ()  # decodes of guessed tokens, each after the last, to run in the same batch
+    context: Hashable = field(default_factory=object)  # passes share one while their working set is only appended to
 
     def part(self, start: int, end: int) -> "ForwardPass":
         """The pass for tokens [start, end). Only the last part samples."""
@@ -183,6 +184,7 @@ class Rerank(Need[NDArray[np.float32] | None]):
 
 
 ModelWork = ForwardPass | Embed | Rerank
+DEFERRED = object()  # a step's result for work that must be put into the next step again
 
 
 async def embed(texts: Sequence[str], is_query: bool = False) -> NDArray[np.float16]:

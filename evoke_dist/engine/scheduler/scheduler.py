@@ -17,6 +17,7 @@ from typing import Any
 from evoke_dist.engine.scheduler.admission import PageQueue, SessionLocks
 from evoke_dist.engine.scheduler.batching import Batcher, Scheduled, StepLimits
 from evoke_dist.engine.scheduler.needs import (
+    DEFERRED,
     Embed,
     Emit,
     ForwardPass,
@@ -36,7 +37,7 @@ from evoke_dist.errors import CancelledError, UnavailableError
 _STEP_SECONDS = 3600.0
 _POLL_SECONDS = 60.0
 
-# Returns a result or an exception for each item. It raises only if the device can no longer be used.
+# Returns a result, an exception or DEFERRED for each item. It raises only if the device can no longer be used.
 Execute = Callable[[Sequence[ModelWork]], Sequence[object]]
 
 
@@ -181,6 +182,8 @@ class Scheduler:
             request = each.request
             if error := request.take_pending_error() or (result if isinstance(result, Exception) else None):
                 self._interrupt(request, error)
+            elif result is DEFERRED:
+                self._serve(request, each.work)
             elif each.is_last:
                 self._wake(request, result)
             else:
