@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import os
 
-_BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "portable")
+_BEST_FIRST = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable")
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double, "s": ctypes.c_char_p}
 _ARGUMENTS = {
     "evoke_cpu_runs": "s",
