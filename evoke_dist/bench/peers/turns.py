@@ -29,38 +29,39 @@ def run(folder: Path, model: str, sessions: int, tokens: int, show: ShowProgress
     texts = [_own_text(seed, tokens, count_tokens, planted) for seed, planted in enumerate(facts)]
     hot_bytes = _HOT_SESSIONS * (tokens + _SPARE_TOKENS) * shape.kv_bytes_per_token(shape.stored_dtype)
     rates, drafts = list[float](), Settings().draft_tokens
+    # A prompt cache with no limit in bytes keeps only as many tokens as the slots hold, so it is given a roomy limit.
+    flags = ("--cache-ram", (sessions * hot_bytes >> 20) + 1, "--flash-attn", "off")
     with (
         fresh_service(model, hot_bytes=hot_bytes, warm_bytes=sessions * hot_bytes, draft_tokens=drafts) as client,
         peer.converted(model, "bf16") as file,
         tempfile.TemporaryDirectory(prefix="evoke-bench-") as saved,
-        peer.serving(
-            file, _HOT_SESSIONS, tokens + _SPARE_TOKENS, "--cache-ram", -1, "--slot-save-path", saved
-        ) as server,
+        peer.serving(file, _HOT_SESSIONS, tokens + _SPARE_TOKENS, *flags, "--slot-save-path", saved) as server,
     ):
         report = Report(f"{sessions} sessions of {tokens:,} tokens ({setting(client)})")
-        ours, our_seconds, their_seconds = [client.session(str(n), _BUDGET) for n in range(sessions)], 0.0, 0.0
+        ours = [client.session(str(number), _BUDGET) for number in range(sessions)]
         for number, text in enumerate(texts):
             show(Progress("Reading", number, sessions))
-            started = time.perf_counter()
             ours[number].add(text)
-            our_seconds += time.perf_counter() - started
-            their_seconds += _read(server, number, text)
-        cases: dict[str, tuple[Ask, float]] = {
-            "evoke": (lambda number, question: iter(ours[number].stream(question, _REPLY_TOKENS)), our_seconds),
-            "llama.cpp, prompt cache": (_Chats(server, texts).ask, their_seconds),
-            "llama.cpp, slot files": (_Chats(server, texts).ask_with_file, their_seconds),
+            _read(server, number, text)
+        cases: dict[str, Ask] = {
+            "evoke": lambda number, question: iter(ours[number].stream(question, _REPLY_TOKENS)),
+            "llama.cpp, prompt cache": _Chats(server, texts).ask,
+            "llama.cpp, slot files": _Chats(server, texts).ask_with_file,
         }
-        for name, (ask, read_seconds) in cases.items():
+        for name, ask in cases.items():
             show(Progress(f"Taking turns: {name}"))
+            started = time.perf_counter()
             alone = [_turn(ask, number, own[0]) for number, own in enumerate(facts)]
+            alone_rate = 60 * len(alone) / (time.perf_counter() - started)
             with ThreadPoolExecutor(sessions) as threads:
                 started, converse = time.perf_counter(), functools.partial(_converse, ask)
                 together = [turn for own in threads.map(converse, range(sessions), facts) for turn in own]
-                rates.append(60 * len(together) / (time.perf_counter() - started))
-            row: Json = {"server": name, "reading, s": round(read_seconds)}
-            for case, turns in (("alone", alone), ("all at once", together)):
+                together_rate = 60 * len(together) / (time.perf_counter() - started)
+            rates.append(max(alone_rate, together_rate))
+            row: Json = {"server": name}
+            for case, turns, rate in (("alone", alone, alone_rate), ("all at once", together, together_rate)):
                 row[f"first token {case}, s"] = spread([seconds for seconds, *_ in turns], 2)
-            row["turns a minute"] = round(rates[-1], 1)
+                row[f"turns a minute {case}"] = round(rate, 1)
             row["tokens a reply"] = round(statistics.mean(count_tokens(text) for _, text, _ in alone + together), 1)
             report.rows.append(row | {f"facts found, of {sessions * _TURNS}": sum(it for *_, it in alone + together)})
     report.bars = [Bar("turns a minute / llama.cpp's best", rates[0] / max(rates[1:]), 5)]
@@ -73,16 +74,11 @@ def _own_text(seed: int, tokens: int, count_tokens: corpus.CountTokens, facts: S
     return f"Notes {seed}\n\n" + text.replace("\n\n", f" ({seed})\n\n")
 
 
-def _read(server: Server, number: int, text: str) -> float:
-    """Returns the seconds that it took. The server chooses the slot, as only then does it use its prompt cache."""
-    started, prompt = (
-        time.perf_counter(),
-        server.call("/apply-template", {"messages": [{"role": "user", "content": text}]}),
-    )
+def _read(server: Server, number: int, text: str) -> None:
+    """The server chooses the slot, as only then does it use its prompt cache."""
+    prompt = server.call("/apply-template", {"messages": [{"role": "user", "content": text}]})
     slot = server.call("/completion", prompt | {"n_predict": 1})["id_slot"]
-    seconds = time.perf_counter() - started
     server.call(f"/slots/{slot}?action=save", {"filename": str(number)})
-    return seconds
 
 
 class _Chats:
