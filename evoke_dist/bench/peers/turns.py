@@ -100,7 +100,7 @@ class _Chats:
         history.append({"role": "assistant", "content": reply})
 
     def ask_with_file(self, number: int, question: str) -> Iterator[str]:
-        """The file keeps only the document: prefilling a few earlier turns takes less time than saving it again."""
+        """The file keeps only the document, so a turn saves nothing, but prefills the earlier turns again."""
         slot = self._free_slots.get()
         try:
             self._server.call(f"/slots/{slot}?action=restore", {"filename": str(number)})
