@@ -24,8 +24,8 @@ class UcxError(Exception):
 
 
 @functools.cache
-def _load_ucxx(host: str) -> tuple[Any, Any, Any]:
-    """Returns ucxx's low-level module, its array type and a context. UCX_* variables override the defaults."""
+def _load_ucxx(host: str) -> tuple[Any, Any]:
+    """Returns ucxx's low-level module and its array type. UCX_* variables override the defaults."""
     devices = [name for name, found in psutil.net_if_addrs().items() if any(each.address == host for each in found)]
     if not devices:
         raise UcxError(f"no network device has the address {host}")
@@ -42,7 +42,7 @@ def _load_ucxx(host: str) -> tuple[Any, Any, Any]:
     try:
         from ucxx._lib import arr, libucxx  # the public asyncio layer is several times slower
 
-        return libucxx, arr.Array, libucxx.UCXContext(feature_flags=(libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+        return libucxx, arr.Array
     except ModuleNotFoundError:
         raise UcxError("ucxx is not installed") from None
     except Exception as error:
@@ -61,10 +61,12 @@ class Connection:
     """Not thread-safe. After any error, close it and do not reuse its buffers: UCX may still write to them."""
 
     def __init__(self, host: str) -> None:
-        self._ucx, self._array, context = _load_ucxx(host)
+        self._ucx, self._array = _load_ucxx(host)
         # Peers with different segment sizes crash each other, so the handshake compares these settings.
         self.settings = " ".join(os.environ[f"UCX_TCP_{side}_SEG_SIZE"] for side in ("TX", "RX"))
         with _as_ucx_error():
+            # ucxx does not ask UCX to lock a context, so workers that run on different threads must not share one.
+            context = self._ucx.UCXContext(feature_flags=(self._ucx.Feature.TAG, self._ucx.Feature.WAKEUP))
             self._worker = self._ucx.UCXWorker(context)
             self._worker.init_blocking_progress_mode()
             self.address: bytes = self._worker.address.tobytes()
