@@ -35,7 +35,6 @@ def _load_ucxx(host: str) -> tuple[Any, Any]:
         "UCX_TCP_TX_SEG_SIZE": _SEGMENT_SIZE,
         "UCX_TCP_RX_SEG_SIZE": _SEGMENT_SIZE,
         "UCX_RNDV_FRAG_MEM_TYPE": "host",
-        "UCX_RCACHE_ENABLE": "n",  # TCP registers no memory, and the cache takes spin locks that all threads share
         "UCX_HANDLE_ERRORS": "none",
         "UCX_WARN_UNUSED_ENV_VARS": "n",  # ucxx sets an unused variable, and UCX would warn on stdout
     }
