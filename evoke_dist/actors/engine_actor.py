@@ -16,6 +16,7 @@ from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, ClusterNews, Deployment, EngineState, Route, Update
 from evoke_dist.actors.ranks import Leader, load_rank, prepare_process
 from evoke_dist.actors.remote import in_background, remote_method
+from evoke_dist.actors.watchdog import restart_if_stuck
 from evoke_dist.api.requests import CODECS, Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey, KeySpace
@@ -50,6 +51,7 @@ class EngineActor:
     @remote_method
     async def sync(self, news: ClusterNews) -> EngineState:
         """The router calls this every second, to tell the engine about the cluster and to hear its state."""
+        restart_if_stuck()
         self._stores.update(news.roster, news.local_store)
         self._news, self._excess = news, news.excess
         self._mailboxes.drop_abandoned()

@@ -10,6 +10,7 @@ import ray
 from evoke_dist.actors.protocol import Deployment, StoreState
 from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.tier_sizes import store_limits
+from evoke_dist.actors.watchdog import restart_if_stuck
 from evoke_dist.errors import FolderInUseError, StoreError
 from evoke_dist.store import upkeep
 from evoke_dist.store.folder import folder_of_host
@@ -33,6 +34,7 @@ class StoreActor:
     @remote_method
     def sync(self, membership: Membership, nodes_on_host: int, secret: str) -> StoreState:
         """Opens the store if it is not open, and keeps the membership if it is newer."""
+        restart_if_stuck()
         with self._syncing:
             try:
                 if self._server and self._server.needs_restart:

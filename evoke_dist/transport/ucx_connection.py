@@ -5,6 +5,7 @@ import functools
 import os
 import select
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from evoke_dist.errors import EvokeError
 _SEGMENT_SIZE = "1m"
 _POLL_SECONDS = 0.02
 _SPIN_SECONDS = 0.001  # spin first: waking from poll() takes about as long as transferring a block
+_calls: dict[int, float] = {}  # by thread: when it called into UCX, for as long as it has not come back
 
 
 class UcxError(Exception):
@@ -57,6 +59,12 @@ def address_towards(peer: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def longest_call_seconds() -> float:
+    """Returns the age of this process's oldest unfinished call into UCX. No call should block, so it is near zero."""
+    now = time.monotonic()
+    return now - min(_calls.copy().values(), default=now)
+
+
 class Connection:
     """Not thread-safe. After any error, close it and do not reuse its buffers: UCX may still write to them."""
 
@@ -64,7 +72,7 @@ class Connection:
         self._ucx, self._array = _load_ucxx(host)
         # Peers with different segment sizes crash each other, so the handshake compares these settings.
         self.settings = " ".join(os.environ[f"UCX_TCP_{side}_SEG_SIZE"] for side in ("TX", "RX"))
-        with _as_ucx_error():
+        with _calling_ucx():
             # ucxx does not ask UCX to lock a context, so workers that run on different threads must not share one.
             context = self._ucx.UCXContext(feature_flags=(self._ucx.Feature.TAG, self._ucx.Feature.WAKEUP))
             self._worker = self._ucx.UCXWorker(context)
@@ -78,7 +86,7 @@ class Connection:
     def connect(self, address: bytes, settings: str) -> None:
         if settings != self.settings:
             raise UcxError(f"UCX segment sizes differ: {self.settings} here, {settings} there")
-        with _as_ucx_error():
+        with _calling_ucx():
             peer = self._ucx.UCXAddress.create_from_buffer(address)
             # Without error handling, a peer's death aborts this process.
             self._endpoint = self._worker.create_endpoint_from_worker_address(peer, endpoint_error_handling=True)
@@ -92,9 +100,9 @@ class Connection:
     def wait(self, request: Any, deadline: float, check: Callable[[], object] = lambda: None) -> None:
         """Makes progress until the request completes. While nothing arrives it calls `check`, which may raise."""
         busy_until = time.monotonic() + _SPIN_SECONDS
-        with _as_ucx_error():
+        with _calling_ucx():
             while not request.completed:
-                self._worker.progress()
+                self._progress()
                 if request.completed or time.monotonic() < busy_until:
                     continue
                 if self._worker.arm() and not self._events.poll(1000 * _POLL_SECONDS):
@@ -106,41 +114,48 @@ class Connection:
 
     def progress_until(self, done: Callable[[], bool]) -> None:
         """Makes progress until `done()`. A send completes once its buffer is free, maybe before all bytes are sent."""
-        with _as_ucx_error():
+        with _calling_ucx():
             while not done():
-                self._worker.progress()
+                self._progress()
                 if self._worker.arm():
                     self._events.poll(1)
 
     def is_alive(self) -> bool:
         """False once the peer has closed its end, or has died."""
-        with contextlib.suppress(UcxError), _as_ucx_error():
-            self._worker.progress()
+        with contextlib.suppress(UcxError), _calling_ucx():
+            self._progress()
             return bool(self._endpoint.alive)
         return False
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(UcxError), _calling_ucx():
             if self._endpoint is not None:
                 self._endpoint.close_blocking()
             self._worker.cancel_inflight_requests()
-            self._worker.progress()
+            self._progress()
         buffers = list(self._in_flight.values())
         self._in_flight, self._endpoint, self._worker = {}, None, None
         del buffers  # freed last, when UCX can no longer write to them
 
+    def _progress(self) -> None:
+        _calls[threading.get_ident()] = time.monotonic()
+        self._worker.progress()
+
     def _post(self, operation: Any, buffer: Buffer, tag: int) -> Any:
-        with _as_ucx_error():
+        with _calling_ucx():
             request = operation(self._array(buffer), tag=self._ucx.UCXXTag(tag))
         self._in_flight[request] = buffer
         return request
 
 
 @contextlib.contextmanager
-def _as_ucx_error() -> Iterator[None]:
+def _calling_ucx() -> Iterator[None]:
+    _calls[thread := threading.get_ident()] = time.monotonic()
     try:
         yield
     except (UcxError, EvokeError):
         raise
     except Exception as error:  # ucxx raises both its own exception classes and RuntimeError
         raise UcxError(f"{type(error).__name__}: {error}") from None
+    finally:
+        _calls.pop(thread, None)

@@ -1,13 +1,17 @@
 """The service on several Ray nodes, through Ray Client. The tests share one cluster, and each leaves it whole."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import ray
 
 import evoke_dist
+from evoke_dist.actors import watchdog
 from evoke_dist.client import job as job_module
+from evoke_dist.transport.ucx_connection import Connection
 from tests import tiny
 from tests.command import evoke
 from tests.multinode import Nodes, wait_until_whole
@@ -27,15 +31,8 @@ def nodes(tmp_path_factory, tiny_model, tiny_embedder):
             settings = {"EMBEDDER": tiny_embedder, "HOT_BYTES": 8 * BUDGET * TOKEN_BYTES, "THREADS": 1}
             for name, value in (settings | {"REPAIR_AFTER_SECONDS": 5, "DEVICE": "cpu"}).items():
                 patch.setenv(f"EVOKE_{name}", str(value))
-            done = evoke(
-                "deploy",
-                "--address",
-                nodes.address,
-                "--model",
-                tiny_model,
-                "--data-dir",
-                tmp_path_factory.mktemp("data"),
-            )
+            nodes.data_folder = tmp_path_factory.mktemp("data")
+            done = evoke("deploy", "--address", nodes.address, "--model", tiny_model, "--data-dir", nodes.data_folder)
             assert done.returncode == 0, done.stderr
             nodes.tell("add")  # it joins a service that is already running
             yield nodes
@@ -119,6 +116,26 @@ def test_a_reply_goes_on_when_its_engine_is_killed_and_is_logged_once(client, no
     assert stream.reply.stats.prefilled_tokens == expected.stats.prefilled_tokens
     assert (session.info().turns, session.info().engine != engine) == (1, True)
     wait_until_whole(client, 3)
+
+
+def get_stuck_in_ucx(actor):
+    watchdog._STUCK_SECONDS = 1
+    threading.Thread(target=Connection("127.0.0.1").progress_until, args=[threading.Event().wait]).start()
+
+
+def test_an_engine_or_a_store_with_a_thread_stuck_in_ucx_restarts_and_says_why(client, nodes):
+    pytest.importorskip("libucx")
+    session, before = client.session("stuck", BUDGET), {*nodes.actors("EngineActor"), *nodes.actors("StoreActor")}
+    session.add(tiny.with_fact(1000, FACT, start=5))
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    for kind in ("engine", "store"):
+        actor = ray.get_actor(**next(each for each in actors if each["name"].startswith(kind)))
+        ray.get(actor.__ray_call__.remote(get_stuck_in_ucx))
+    until(lambda: len(before - {*nodes.actors("EngineActor"), *nodes.actors("StoreActor")}) == 2)
+    assert session.ask(QUESTION, **SHORT).stats.recomputed_tokens == 0
+    wait_until_whole(client, 3)
+    events = nodes.data_folder.joinpath("events.jsonl").read_text().splitlines()
+    assert len({json.loads(line)["process"] for line in events if "UCX has not returned" in line}) == 2
 
 
 def test_a_frozen_store_delays_an_answer_only_by_its_deadline(client, nodes):

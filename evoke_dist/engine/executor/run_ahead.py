@@ -48,11 +48,12 @@ class RunAhead:
         launched, self._launched = self._launched, None
         if not launched:
             return None
-        found = [index for index, each in enumerate(decodes) if _identity(each) in launched.rows]
+        launched_rows = [launched.rows.get(_identity(each)) for each in decodes]
+        found = [index for index, row in enumerate(launched_rows) if row is not None]
         if not found:
             self._pages.wait_for_step()  # the next replay reuses its input buffer
             return None
-        pages, rows = self._pages, [launched.rows[_identity(decodes[index])] for index in found]
+        pages, rows = self._pages, [row for row in launched_rows if row is not None]
         own_slots = np.array([decodes[index].slots[-1] for index in found])
         pages.move_in_step(pages.of(pages.spare_slots[rows]), pages.of(own_slots))
         logits, masses = launched.collect()

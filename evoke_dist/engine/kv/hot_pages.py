@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evoke_dist.blocks.format import HEADER_BYTES, write_header
 from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.engine.scheduler.batching import StepLimits
 from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
 from evoke_dist.model.loading import Model
 from evoke_kernels import packed_bytes
@@ -18,7 +19,7 @@ warnings.filterwarnings(
     "ignore", "The given buffer is not writable", module=__package__ or ""
 )  # payloads are only read
 
-_SPARE_SLOTS = 256  # one for each decode of a step
+_SPARE_SLOTS = StepLimits.decodes  # one for each decode of a step
 
 
 class HotPages:
