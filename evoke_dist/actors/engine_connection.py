@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _CANCEL_SECONDS = 3.0
 _SILENT_SECONDS = 6.0  # an engine answers a poll within 2 s, even without news
+_UPLOAD_CHARACTERS = 64_000  # a shorter document does not delay other calls
 
 
 class EngineConnections:
@@ -95,8 +96,9 @@ class _Connection:
 
     async def _start(self, attempt: Attempt, polls: bool) -> None:
         """With `polls`, the call is also the first poll, and this task polls until the connection has no attempts."""
+        uploads = isinstance(attempt.call, Add) and len(attempt.call.addition.text) > _UPLOAD_CHARACTERS
         try:
-            news = await self._ask(lambda engine: engine.start.remote(attempt, polls), isinstance(attempt.call, Add))
+            news = await self._ask(lambda engine: engine.start.remote(attempt, polls), uploads)
             if attempt.id in self._updates:
                 self._started.add(attempt.id)
             while True:

@@ -110,8 +110,10 @@ def test_a_turn_moves_off_an_engine_that_falls_silent(client, nodes):
     name = session.info().engine
     (engine := next(each for each in nodes.actors("EngineActor") if name.endswith(f":{each.pid}"))).suspend()
     try:
-        began, reply = time.monotonic(), session.ask("What is this?", 4)
+        began, added = time.monotonic(), session.add("A short note is not waited for like an upload.")
         print(f"resumed after {time.monotonic() - began:.1f} s")
-        assert reply.stats.recomputed_tokens == 0 and session.info().engine != name
+        assert added.prefilled_tokens <= added.tokens and session.info().engine != name
+        assert session.ask("What is this?", 4).stats.recomputed_tokens == 0
+        assert name not in {client.session(f"new {number}").info().engine for number in range(3)}
     finally:
         engine.resume()

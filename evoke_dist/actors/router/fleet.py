@@ -27,6 +27,7 @@ from evoke_dist.store.membership import Membership
 from evoke_dist.telemetry import journal
 
 _CLOSE_SECONDS = 300.0
+_LATE_SECONDS = 3.0  # less than a client waits, so that its retry does not go to another engine on the same lost node
 _TOLERATED_IMBALANCE = 8  # running requests; moving a session costs a replay of its log
 # glibc never trims the top of a thread's own heap, where UCX connections that come and go leave megabytes.
 _ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
@@ -78,7 +79,10 @@ class Fleet:
         return {store.node_id for store in self.stores.values() if store.state.store_id in self.roster.draining}
 
     def loads(self) -> dict[str, int]:
-        return {name: engine.state.load for name, engine in self.serving_engines().items()}
+        """Of the engines that the router sends sessions to. It passes over those that are late, unless all are."""
+        serving = self.serving_engines()
+        prompt = {name: engine for name, engine in serving.items() if engine.silent_seconds < _LATE_SECONDS}
+        return {name: engine.state.load for name, engine in (prompt or serving).items()}
 
     def reconcile(self) -> list[journal.Entry]:
         """Starts missing actors and exchanges state with all of them. Returns their events since the last round."""

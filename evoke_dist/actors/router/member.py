@@ -57,7 +57,11 @@ class Member(Generic[Actor, State]):
 
     @property
     def answering(self) -> bool:
-        return not self.failed and (self.pending is None or time.monotonic() - self.asked_at < _SILENT_SECONDS)
+        return not self.failed and self.silent_seconds < _SILENT_SECONDS
+
+    @property
+    def silent_seconds(self) -> float:
+        return 0.0 if self.pending is None else time.monotonic() - self.asked_at
 
 
 def ask(members: Iterable[Member[Actor, State]], call: Callable[[Member[Actor, State]], Any]) -> list[journal.Entry]:
