@@ -1,6 +1,7 @@
 """What every transport must do, against a real store."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -56,6 +57,14 @@ def test_blocks_come_back_whole_with_their_tier_and_absent_ones_do_not(transport
 def test_a_block_damaged_in_memory_is_not_delivered(transport, store):
     store.tiers.warm.view(KEYS[2])[1000] ^= 1
     assert set(read(transport, KEYS[1:4])) == {KEYS[1], KEYS[3]}
+
+
+def test_threads_may_send_the_same_buffers_at_once_as_they_do_to_replicas(transport):
+    with ThreadPoolExecutor(4) as threads:
+        for number in range(20):
+            key, payload = bytes([100 + number]) * 32, random.Random(number).randbytes(20_000 * (1 + number))
+            list(threads.map(lambda blocks: transport.write(blocks, 10), [[pack(key, payload)]] * 4))
+            assert read(transport, [key])[key][1] == payload
 
 
 def test_a_stalled_store_costs_one_deadline_and_no_later_read_gets_its_answer(transport, store):
