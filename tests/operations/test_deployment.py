@@ -103,17 +103,21 @@ def test_a_conversation_goes_on_through_any_replica_without_the_router_and_witho
     assert len(nodes.actors("EngineActor")) == len(nodes.actors("HttpReplica")) == 2
 
 
-def test_a_turn_moves_off_an_engine_that_falls_silent(client, nodes):
+@pytest.mark.parametrize("adds_first", [False, True])
+def test_a_turn_moves_off_an_engine_that_falls_silent(client, nodes, adds_first):
     whole(client)
-    session = client.session("silent", 256)
+    session = client.session(f"silent {adds_first}", 256)
     session.add(tiny.text(1000))
     name = session.info().engine
     (engine := next(each for each in nodes.actors("EngineActor") if name.endswith(f":{each.pid}"))).suspend()
     try:
-        began, added = time.monotonic(), session.add("A short note is not waited for like an upload.")
+        began = time.monotonic()
+        if adds_first:
+            added = session.add("A short note is not waited for like an upload.")
+            assert added.prefilled_tokens <= added.tokens and session.info().engine != name
+        reply = session.ask("What is this?", 4)
         print(f"resumed after {time.monotonic() - began:.1f} s")
-        assert added.prefilled_tokens <= added.tokens and session.info().engine != name
-        assert session.ask("What is this?", 4).stats.recomputed_tokens == 0
-        assert name not in {client.session(f"new {number}").info().engine for number in range(3)}
+        assert reply.stats.recomputed_tokens == 0 and session.info().engine != name
+        assert name not in {client.session(f"new {adds_first} {number}").info().engine for number in range(3)}
     finally:
         engine.resume()
