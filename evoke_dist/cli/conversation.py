@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.api.results import Added
+from evoke_dist.api.results import Added, Reply
 from evoke_dist.cli import display, options
 from evoke_dist.cli.citations import citation_lines
 from evoke_dist.cli.connecting import connected
@@ -60,7 +60,9 @@ def ask(
             given["sources"] = [source_name(typed, stored) for typed in source]
         for text in questions:
             if as_json:
-                print(json.dumps(opened.ask(text, **given).as_result(text)), flush=True)
+                reply = opened.ask(text, **given)
+                print(json.dumps(reply.as_result(text)), flush=True)
+                _note_if_cut(reply, max_tokens)
             else:
                 _stream_answer(opened, text, given)
 
@@ -183,9 +185,16 @@ def _stream_answer(session: "Session", question: str, given: dict[str, Any]) -> 
             display.write(piece)
     display.write("\n")
     if stream.reply:
+        _note_if_cut(stream.reply, given["max_tokens"])
         for line in citation_lines(stream.reply.recalled):
             display.note(line)
         display.note(display.summary(stream.reply))
+
+
+def _note_if_cut(reply: Reply, max_tokens: int) -> None:
+    if reply.finish_reason == "length":
+        setting = "--max-tokens" if reply.stats.generated_tokens >= max_tokens else "--budget"
+        display.note(f"The reply was cut after {reply.stats.generated_tokens:,} tokens: raise {setting} for more.")
 
 
 def _given(

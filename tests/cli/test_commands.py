@@ -65,6 +65,7 @@ def test_ask_prints_json_chat_resumes_the_session_from_disk_and_ctrl_c_ends_an_a
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == first["answer"].split()
     assert "cold" in done.stderr
+    assert first["finish_reason"] == "length" and "cut after 256 tokens: raise --max-tokens" in done.stderr
     assert "cannot read gone.txt" in done.stderr
     assert "is new" not in done.stderr and "no source named" not in done.stderr
 

@@ -2,6 +2,7 @@
 
 import anthropic
 import openai
+import pydantic
 import pytest
 
 from tests.clients.task import KEY, MODEL, QUESTION, SYSTEM, TOOL_QUESTION, Place, Query, streamed_or_not
@@ -102,6 +103,14 @@ def test_responses_finish_a_tool_loop(openai_client, weather, streamed, stored):
 @streamed_or_not
 def test_responses_give_a_structured_answer(openai_client, streamed):
     assert isinstance(respond(openai_client, streamed, QUESTION, text_format=Place).output_parsed, Place)
+
+
+def test_a_structured_answer_that_was_cut_is_not_parsed(openai_client):
+    most = chat(openai_client, False, [user(QUESTION)], response_format=Place).usage.completion_tokens - 1
+    with pytest.raises(openai.LengthFinishReasonError):
+        chat(openai_client, False, [user(QUESTION)], response_format=Place, max_tokens=most)
+    with pytest.raises(pydantic.ValidationError, match="EOF while parsing"):
+        respond(openai_client, False, QUESTION, text_format=Place, max_output_tokens=most)
 
 
 @streamed_or_not

@@ -1,6 +1,5 @@
 """Sampling, log-probabilities and structured output over HTTP, against transformers."""
 
-import json
 import random
 
 import openai
@@ -122,12 +121,40 @@ def test_an_assistants_last_message_is_continued_exactly_and_a_long_one_by_its_e
     assert long.usage.completion_tokens == 300 and long.evoke["peak_hot_tokens"] <= 400
 
 
-def test_a_random_models_answers_obey_random_schemas_though_they_run_out_of_tokens(serve):
+def test_a_random_models_answers_obey_random_schemas_unless_they_are_marked_as_cut(serve):
     served, rng, reasons = serve(), random.Random(7), set()
     for seed in range(25):
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": (schema := random_schema(rng))}}
         response = served.chat(ASK, 220, response_format=form, temperature=1, seed=seed)
-        assert is_valid(text(response), schema), (schema, text(response))
-        reasons.add(response.choices[0].finish_reason)
+        reason = response.choices[0].finish_reason
+        assert is_valid(text(response), schema) == (reason == "stop"), (schema, text(response))
+        reasons.add(reason)
     assert reasons == {"stop", "length"}
-    assert isinstance(json.loads(text(served.chat(ASK, 40, response_format={"type": "json_object"}))), dict)
+    assert text(served.chat(ASK, 40, response_format={"type": "json_object"})).startswith("{")
+
+
+def test_a_cut_answer_is_what_the_model_wrote_and_is_marked_in_every_dialect(serve):
+    served = serve()
+    fields = {"total": {"type": "integer", "minimum": 1000, "maximum": 9999}, "paid": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": ["total", "paid"]}
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    whole = served.chat(ASK, 99, response_format=form)
+    assert is_valid(text(whole), schema)
+    most = whole.usage.completion_tokens - 1
+
+    cut = served.chat(ASK, most, response_format=form)
+    assert cut.choices[0].finish_reason == "length"
+    assert text(whole).startswith(text(cut)) and text(cut) != text(whole)
+
+    format = {"type": "json_schema", "name": "x", "schema": schema}
+    response = served.client.responses.create(model="any", input=ASK, text={"format": format}, max_output_tokens=most)
+    assert (response.status, response.output_text) == ("incomplete", text(cut))
+
+    config = {"format": {"type": "json_schema", "schema": schema}}
+    body = {"model": "any", "messages": ASK, "max_tokens": most, "output_config": config}
+    message = served.http.post("/v1/messages", json=body).json()
+    assert (message["stop_reason"], message["content"][0]["text"]) == ("max_tokens", text(cut))
+
+    parameters = {"grammar": {"type": "json", "value": schema}, "max_new_tokens": 8, "details": True}
+    generated = served.http.post("/generate", json={"inputs": "Go.", "parameters": parameters}).json()
+    assert generated["details"]["finish_reason"] == "length" and "}" not in generated["generated_text"]

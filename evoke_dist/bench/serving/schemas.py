@@ -41,7 +41,10 @@ _NODE = {
 
 def run(model: str, count: int, seed: int, show: ShowProgress) -> Report:
     """Each answer is followed by free text of the same length, from the same prompt."""
-    rng, shaped, free, valid = random.Random(seed), list[Reply](), list[Reply](), 0
+    rng = random.Random(seed)
+    shaped: list[Reply] = []
+    free: list[Reply] = []
+    valid = 0
     with fresh_service(model) as client:
         report, session = Report(f"Answers to {count} random schemas ({setting(client)})"), client.session("schemas")
         for number in range(count):
@@ -50,18 +53,16 @@ def run(model: str, count: int, seed: int, show: ShowProgress) -> Report:
             question = f"Describe {rng.choice(_SUBJECTS)} in JSON, with the fields {', '.join(schema['properties'])}."
             shaped.append(session.ask(question, _MAX_TOKENS, False, schema=schema))
             free.append(session.ask(question, shaped[-1].stats.generated_tokens, False, ignore_eos=True))
-            valid += is_valid(shaped[-1].text, schema)
+            valid += shaped[-1].finish_reason == "stop" and is_valid(shaped[-1].text, schema)
     rates = [
         sum(each.stats.generated_tokens - 1 for each in replies) / sum(each.stats.decode_seconds for each in replies)
         for replies in (shaped, free)
     ]
-    row = {
-        "valid": valid,
-        f"closed at the limit of {_MAX_TOKENS} tokens": sum(it.finish_reason == "length" for it in shaped),
-    }
+    cut = sum(reply.finish_reason == "length" for reply in shaped)
+    row = {"valid": valid, f"cut at the limit of {_MAX_TOKENS} tokens": cut}
     report.rows = [row | {"tokens a second": round(rates[0], 1), "in free text": round(rates[1], 1)}]
     report.bars = [
-        Bar("the share that is valid", valid / count, 1),
+        Bar("of the answers that ended, the share that is valid", valid / max(count - cut, 1), 1),
         Bar("rate / that of free text", rates[0] / rates[1], 0.85),
     ]
     return report

@@ -25,8 +25,6 @@ from evoke_dist.engine.session.message import Message, joined
 from evoke_dist.model.detokenizer import Detokenizer
 from evoke_dist.model.loading import Model
 
-_UNKNOWN_LOGPROB = -9999.0  # as in OpenAI's API
-
 
 @dataclass(frozen=True)
 class ReplyOptions:
@@ -124,11 +122,13 @@ class ReplyGenerator:
         search = self._prompt.search if self._prompt.recalls_before else None
         while True:
             assert sampled.token is not None
-            token, before = sampler.accept(sampled.token), self.text
+            token = sampled.token
+            before = self.text
+            sampler.accept(token)
             ends = token in self._end_tokens and not question.ignore_eos
             piece = "" if ends else self._detokenizer.push(token, may_stop=self.tokens >= question.min_tokens)
             if sampled.logprob is not None:
-                logprob = sampled.logprob if token == sampled.token else dict(sampled.top).get(token, _UNKNOWN_LOGPROB)
+                logprob = sampled.logprob
                 details = None if question.logprobs is None else sampler.describe(token, logprob, sampled.top)
                 # Evaluation tools drop the last token of a scored prompt, so even an end token must be there.
                 self.logprobs += [details] if details and (self._options.scores_prompt or not ends) else []
@@ -136,7 +136,7 @@ class ReplyGenerator:
             self.tokens += not ends
             await self._write(piece)
             if ends or sampler.is_complete:
-                self.finish_reason = "length" if sampler.was_cut_short else "stop"
+                self.finish_reason = "stop"
                 return
             if self._detokenizer.stopped or self.tokens == question.max_tokens:
                 return

@@ -9,7 +9,6 @@ from evoke_dist.api.history import History, ToolChoice
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Logprob
 from evoke_dist.blocks.keys import Tokens
-from evoke_dist.engine.generate.json_closing import JsonCloser
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Ranked, SamplingParams
 from evoke_dist.errors import InputError
 from evoke_dist.model import tools as tool_text
@@ -32,8 +31,6 @@ class ReplySampler:
         self._first_bias: dict[int, float] = {}
         self._repeated: Tokens | None = None
         self._matcher: LLMatcher | None = None
-        self._closer: JsonCloser | None = None
-        self._closing: list[int] | None = None  # the tokens that are left of a forced ending
 
     async def prepare(self, template: ChatTemplate | None, history: History | None = None) -> None:
         """Checks the question against the model, and compiles its grammar. `template` is None for a raw prompt."""
@@ -50,10 +47,6 @@ class ReplySampler:
                 self._first_bias = {int(model.template.encode(form.opening)[0]): -_ANOTHER_CALL_LOGITS}
             if has_format or is_guided:
                 self._matcher = model.grammars.matcher(question, template, tools, choice)
-            if question.schema is not None and not tools:  # a call that was cut short must not look whole
-                self._closer = JsonCloser(
-                    model.grammars.tokenizer, question.schema, bool(template and template.opens_reasoning)
-                )
             if question.logprobs is not None:
                 self.describe(0, None)  # loads the tokens' bytes
 
@@ -71,11 +64,7 @@ class ReplySampler:
     @property
     def is_complete(self) -> bool:
         """Whether the grammar allows nothing more."""
-        return self._closing == [] or bool(self._matcher and self._matcher.is_stopped())
-
-    @property
-    def was_cut_short(self) -> bool:
-        return self._closing is not None
+        return bool(self._matcher and self._matcher.is_stopped())
 
     @property
     def can_look_ahead(self) -> bool:
@@ -97,7 +86,7 @@ class ReplySampler:
             bias = self._first_bias | bias
         if index < question.min_tokens:
             bias = bias | dict.fromkeys(self._model.end_tokens, -np.inf)
-        allowed = self._matcher.compute_bitmask() if self._matcher and not self._closing else None
+        allowed = self._matcher.compute_bitmask() if self._matcher else None
         self._check_grammar()
         return SamplingParams(
             question.temperature,
@@ -111,30 +100,20 @@ class ReplySampler:
             repetition_penalty=question.repetition_penalty,
             repeated=self._repeated,
             bias=bias,
-            allowed=self._only(self._closing[0]) if self._closing else allowed,
+            allowed=allowed,
         )
 
-    def accept(self, token: int) -> int:
-        """Takes a sampled token. Returns it, or the token that must take its place to close the JSON in time."""
-        if self._closer and self._matcher and self._closing is None and not self._matcher.is_accepting():
-            left_tokens = self._question.max_tokens - self._counts.total()
-            self._closing = self._closer.check(self._matcher, token, left_tokens)
-        if self._closing:
-            token = self._closing.pop(0)
-        elif self._matcher:
+    def accept(self, token: int) -> None:
+        if self._matcher:
             self._matcher.consume_token(token)
             self._check_grammar()
         if self._repeated is not None and token not in self._counts:
             self._repeated = np.union1d(self._repeated, [token]).astype(np.int32)
         self._counts[token] += 1
-        return token
 
     def describe(self, token: int, logprob: float | None, top: Ranked = ()) -> Logprob:
         utf8 = self._model.grammars.tokenizer.decode_bytes([token])
         return Logprob(token, utf8.decode(errors="replace"), list(utf8), logprob, [self.describe(*it) for it in top])
-
-    def _only(self, token: int) -> bytes:
-        return (1 << token).to_bytes(self._model.decoder.shape.vocabulary // 8 + 1, "little")
 
     def _check_grammar(self) -> None:
         if self._matcher and self._matcher.is_error():
