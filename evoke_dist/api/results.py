@@ -121,6 +121,7 @@ class CountedReply:
     reply: Reply
     prompt_tokens: int
     message_id: int | None = None  # of the reply in its session, if it was remembered
+    session: str | None = None  # a raw prompt has none
 
     @property
     def cached_tokens(self) -> int:

@@ -35,7 +35,7 @@ async def sync_and_answer(session: SessionHandler, resent: ResentHistory, reques
     reply, prompt_tokens = await session.answer(resent.question, request, resent)
     stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
     reply_id = next(reversed(transcript.messages)) if resent.question.remember else None
-    return CountedReply(dataclasses.replace(reply, stats=stats), prompt_tokens, reply_id)
+    return CountedReply(dataclasses.replace(reply, stats=stats), prompt_tokens, reply_id, session.durable.name)
 
 
 async def fork_from_parent(

@@ -20,6 +20,7 @@ from evoke_dist.errors import (
     EvokeError,
     FencedError,
     NotFoundError,
+    QuotaError,
     StoreFullError,
     UnavailableError,
 )
@@ -192,8 +193,10 @@ class JobBoard:
 
     def _retry_or_fail(self, job: _Job, error: Exception, attempt_seconds: float) -> None:
         cause = str(error) if isinstance(error, EvokeError) else f"{type(error).__name__}: {error}"
-        share_seconds, may_pass = _PATIENCE_SECONDS / _MIN_ATTEMPTS, isinstance(error, _PASSING_ERRORS)
-        job.failing_seconds += min(attempt_seconds + _RETRY_SECONDS, share_seconds) if may_pass else share_seconds
+        share_seconds = _PATIENCE_SECONDS / _MIN_ATTEMPTS
+        if _may_pass(error):
+            share_seconds = min(attempt_seconds + _RETRY_SECONDS, share_seconds)
+        job.failing_seconds += share_seconds
         if job.failing_seconds < _PATIENCE_SECONDS:
             self._counters.add("jobs/retried")
             return _log.warning("job %s will be tried again: %s", job.key, cause)
@@ -213,9 +216,9 @@ class JobBoard:
         try:
             if not record.status.ended:
                 self._steps(job, record)
-        except (UnavailableError, FencedError, CancelledError, BusyError):
-            raise
         except EvokeError as error:
+            if _may_pass(error):
+                raise
             return self._end(job, record, "failed", str(error))
         self._end(job, record, "done")
 
@@ -267,3 +270,8 @@ class JobBoard:
         if status.state == "failed":
             _log.warning("job %s failed: %s", job.key, status.error)
         job.status = status
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the cause is in the cluster. A used-up quota is the tenant's own, so it fails the job at once."""
+    return isinstance(error, _PASSING_ERRORS) and not isinstance(error, QuotaError)

@@ -4,7 +4,7 @@ import pytest
 
 from evoke_dist.api.requests import Question, SessionOptions
 from evoke_dist.engine import calls
-from evoke_dist.errors import UnavailableError
+from evoke_dist.errors import AccessError, DiskError, QuotaError, StoreFullError, UnavailableError
 from evoke_dist.jobs import board
 from evoke_dist.jobs.spec import JobSpec
 from evoke_dist.telemetry.counters import Counters
@@ -42,3 +42,11 @@ def test_a_job_outlasts_an_outage_and_errors_that_are_far_between(rig, monkeypat
     errors = iter([UnavailableError("restarting")] * 50 + ([KeyError()] * 3 + [None]) * 3)
     status, counts = run(rig, monkeypatch, lambda call: isinstance(call, calls.Ask) and next(errors))
     assert (status.state, status.answers, counts) == ("done", 3, {"jobs/retried": 59, "jobs/done": 1})
+
+
+def test_a_job_outlasts_a_store_that_refuses_for_a_while_but_not_its_quota(rig, monkeypatch):
+    errors = iter(
+        [DiskError("failing"), StoreFullError("full"), AccessError("an old secret"), None, QuotaError("used")]
+    )
+    status, counts = run(rig, monkeypatch, lambda call: isinstance(call, calls.Ask) and next(errors))
+    assert (status.answers, status.error, counts) == (1, "used", {"jobs/retried": 3, "jobs/failed": 1})

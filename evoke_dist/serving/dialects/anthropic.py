@@ -20,7 +20,7 @@ from evoke_dist.errors import InputError
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
-from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, warn_once
+from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, session_object, warn_once
 from evoke_dist.serving.files import FileReader, text_message
 from evoke_dist.serving.history import Offer, Tool, tool_call
 from evoke_dist.serving.streams import event_stream
@@ -204,7 +204,7 @@ async def _events(start: Json, events: ChatEvents) -> AsyncGenerator[Json, None]
             if isinstance(event, Started):
                 usage = {"input_tokens": event.prompt_tokens, "output_tokens": 0}
                 message: Json = start | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-                yield {"type": "message_start", "message": message}
+                yield {"type": "message_start", "message": message | session_object(event.session)}
             elif (delta := Delta("content", "") if is_end and index < 0 else event) and isinstance(delta, Delta):
                 if delta.kind == "call" or delta.kind not in (open_kind, "arguments"):
                     if open_kind:

@@ -119,5 +119,11 @@ class Chatting(Sampling):
 
 
 def evoke_object(counted: CountedReply) -> Json:
-    """What EVOKE adds to a response: the reply's stats, and the recalled blocks with their citations."""
-    return {"evoke": vars(counted.reply.stats) | {"recalled": list(map(vars, counted.reply.recalled))}}
+    """What EVOKE adds to a response: its session, the reply's stats, and the recalled blocks with their citations."""
+    recalled = [vars(block) for block in counted.reply.recalled]
+    return {"evoke": vars(counted.reply.stats) | {"session": counted.session, "recalled": recalled}}
+
+
+def session_object(session: str | None) -> Json:
+    """The part of `evoke_object` that is known when a stream begins."""
+    return {"evoke": {"session": session}}

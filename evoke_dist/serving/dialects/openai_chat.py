@@ -18,7 +18,7 @@ from evoke_dist.errors import InputError
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
-from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json
+from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, session_object
 from evoke_dist.serving.dialects.openai_fields import Common, final_usage, head, running_usage
 from evoke_dist.serving.files import FileReader
 from evoke_dist.serving.history import Offer, Tool, tool_call
@@ -196,7 +196,7 @@ async def _chunks(body: ChatBody, start: Json, events: ChatEvents) -> AsyncGener
             if isinstance(event, Started):
                 prompt_tokens = event.prompt_tokens
                 for index in range(body.n):  # clients expect the choices to begin in order
-                    yield chunk(index, {"content": ""})
+                    yield chunk(index, {"content": ""}) | session_object(event.session)
             elif isinstance(event, Token):
                 generated_tokens += body.ignore_eos or not event.special
                 unsent += [event.details] if event.details and not event.special else []
@@ -204,7 +204,8 @@ async def _chunks(body: ChatBody, start: Json, events: ChatEvents) -> AsyncGener
                 yield chunk(answer.index, _delta(answer, event))
             else:
                 replies[answer.index] = event
-                yield chunk(answer.index, {"content": None if answer.calls else ""}, answer.finish_reason)
+                last = chunk(answer.index, {"content": None if answer.calls else ""}, answer.finish_reason)
+                yield last | session_object(event.session)
     if body.stream_options.include_usage:
         yield start | {"choices": []} | final_usage([replies[index] for index in range(body.n)], body.n)
 

@@ -14,7 +14,7 @@ from evoke_dist.api.results import CountedReply, Logprob, Token
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Answer, ChatEvents, Chats, Started
-from evoke_dist.serving.dialects.fields import Json, evoke_object
+from evoke_dist.serving.dialects.fields import Json, evoke_object, session_object
 from evoke_dist.serving.dialects.openai_chat import token_logprobs
 from evoke_dist.serving.dialects.responses_body import ResponsesBody
 from evoke_dist.serving.errors import MissingError, PreviousResponseError
@@ -72,7 +72,7 @@ async def _events(
         async for answer, event in events:
             new = list[Json]()
             if isinstance(event, Started):
-                response |= {"id": new_id(event.session)}
+                response |= {"id": new_id(event.session)} | session_object(event.session)
                 new = [{"type": f"response.{state}", "response": response} for state in ("created", "in_progress")]
             elif isinstance(event, Token):
                 output.unsent += [event.details] if event.details and not event.special else []
