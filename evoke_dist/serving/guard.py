@@ -1,15 +1,18 @@
-"""ASGI middleware that checks a request's API key, the queue length and the body's limits before any route runs."""
+"""ASGI middleware that checks a request's sender, the queue length and the body's limits before any route runs."""
 
 import asyncio
 import contextlib
+import ipaddress
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evoke_dist.api import limits
-from evoke_dist.errors import BusyError, EvokeError, InputError
+from evoke_dist.errors import BusyError, EvokeError, ForbiddenError, InputError
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.errors import refusal
 
@@ -30,8 +33,12 @@ class _Body:
 class Guard:
     """Sets `request.state.caller` and `request.state.id` for the routes."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, host: str, origins: Collection[str]) -> None:
+        """`host` is the name or address that the server listens on. `origins` are the web pages that may call it."""
+        self._app = app
+        self._access = access
+        self._host = host.lower()
+        self._origins = origins
         self._requests = self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,6 +74,8 @@ class Guard:
         await rejection(scope, receive, send_with_id)
 
     def _admit(self, request: Request) -> None:
+        if not self._access.callers:
+            self._refuse_web_pages(request)
         if (path := request.scope["path"]) not in _PUBLIC_PATHS or request.method != "GET":
             key = request.headers.get("x-api-key")  # Anthropic's clients send this one
             request.state.caller = self._access.caller(
@@ -78,6 +87,27 @@ class Guard:
         if request.method == "GET" and (declared_bytes or "transfer-encoding" in request.headers):
             raise InputError("a GET request must not have a body")
         limits.check_bytes("the body", declared_bytes, limits.BODY_BYTES)
+
+    def _refuse_web_pages(self, request: Request) -> None:
+        """Any page can make a browser call loopback, and can read the reply if its own name resolves there."""
+        host = request.headers.get("host", "localhost")  # only a browser is sure to send it
+        if not self._is_own(host):
+            raise ForbiddenError(
+                f"a server without API keys does not answer for the host {host!r:.80}: "
+                "call it as localhost, or give it --keys-file"
+            )
+        origin = request.headers.get("origin")
+        is_allowed = origin in (None, f"{request.scope['scheme']}://{host}", *self._origins) or "*" in self._origins
+        if not is_allowed:
+            raise ForbiddenError(f"web pages from {origin!r:.80} may not call this server: add it to --cors-origins")
+
+    def _is_own(self, host: str) -> bool:
+        """It looks up no name, since a page's owner decides what that gives."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in ("localhost", self._host) or ipaddress.ip_address(name).is_loopback
+        except ValueError:
+            return False
 
     async def _read(self, receive: Receive, body: _Body) -> None:
         """Reads the whole body, and joins it into a single element of `body.pieces`."""

@@ -47,7 +47,7 @@ class HttpServer:
         host, access = listening.host, backend.access()
         access.check_host(host)
         conversations = {tenant: Conversations(backend, tenant, listening.idle_seconds) for tenant in access.tenants}
-        app = _app(backend, access, conversations, listening.defaults)
+        app = _app(backend, access, conversations, listening)
         if origins := listening.cors_origins:  # outermost, since a browser's preflight request has no API key
             app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
         config = _config(app, access)
@@ -76,7 +76,8 @@ class HttpServer:
         self._thread.join(2 * _GRACE_SECONDS)
 
 
-def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], defaults: Defaults) -> ASGIApp:
+def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], listening: Listening) -> ASGIApp:
+    defaults = listening.defaults
     app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.info().engines[0]
     chats, files = Chats(backend, conversations), {tenant: FileReader() for tenant in conversations}
     apis = [dialect.routes(chats, files, defaults, engine.model) for dialect in (openai_chat, responses, anthropic)]
@@ -133,7 +134,8 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
             place or None,
         )
 
-    measured = HttpMetrics(Guard(app, access), [*app.routes, *(route for api in apis for route in api.routes)])
+    guarded = Guard(app, access, listening.host, listening.cors_origins)
+    measured = HttpMetrics(guarded, [*app.routes, *(route for api in apis for route in api.routes)])
     return measured
 
 

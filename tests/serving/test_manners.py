@@ -44,6 +44,25 @@ def test_cors_is_off_until_origins_are_set_and_a_preflight_needs_no_key(serve):
     assert http.post("/v1/messages", json=CHAT, headers={"x-api-key": KEY}).status_code == 200
 
 
+def test_a_server_without_keys_refuses_other_hosts_and_web_pages_on_every_route(serve):
+    served = serve(cors_origins=("http://localhost:3000",))
+    http, port = served.http, served.url.rpartition(":")[2]
+    hosts = ["shop.example", f"shop.example:{port}", "localhost.shop.example", "127.0.0.1.shop.example", "[", ""]
+    origins = ["http://shop.example", "null", "http://localhost:3001"]
+    for headers in [{"Host": host} for host in hosts] + [{"Origin": origin} for origin in origins]:
+        for path in ("/stores", "/v1/sessions", "/metrics", "/health", "/unknown"):
+            assert http.get(path, headers=headers).status_code == 403, (headers, path)
+        assert http.post("/v1/chat/completions", json=CHAT, headers=headers).status_code == 403
+        assert http.put("/v1/sessions/s/sources/a", content="Text.", headers=headers).status_code == 403
+    assert served.sessions() == []
+    for host in ("localhost", f"LocalHost:{port}", f"127.0.0.1:{port}", "[::1]:9"):
+        assert http.get("/v1/sessions", headers={"Host": host}).is_success
+    for origin in ("http://localhost:3000", served.url):
+        assert http.get("/v1/sessions", headers={"Origin": origin}).is_success
+    proxied = {"Host": "shop.example", "Origin": "http://shop.example", "x-api-key": KEY}
+    assert serve(access=Access.for_admin(KEY)).http.get("/v1/sessions", headers=proxied).is_success
+
+
 def test_errors_have_the_codes_that_clients_act_on(serve, monkeypatch):
     http, long = serve().http, {"messages": said(tiny.text(3000)), "policy": "full", "stream": True}
     assert http.post("/v1/chat/completions", json=long).json()["error"]["code"] == "context_length_exceeded"

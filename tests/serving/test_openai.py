@@ -188,7 +188,7 @@ def test_idle_conversations_expire_but_named_sessions_do_not(serve):
 def connect_and_ask(url, text, session=None, **fields):
     body = json.dumps({"messages": said(text), "max_tokens": 10**7, "ignore_eos": True, **fields})
     connection = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     head += f"\r\nX-Evoke-Session: {session}" * bool(session)
     connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
     return connection
