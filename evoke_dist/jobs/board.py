@@ -220,7 +220,8 @@ class JobBoard:
             if _may_pass(error):
                 raise
             return self._end(job, record, "failed", str(error))
-        self._end(job, record, "done")
+        cause = record.answer_errors
+        self._end(job, record, "failed" if cause else "done", cause)
 
     def _steps(self, job: _Job, record: JobRecord) -> None:
         """Each step has a request id of its own, so one that is repeated after a failure adds nothing twice."""
@@ -250,7 +251,7 @@ class JobBoard:
                     record.document_read()
         for index, question in enumerate(spec.questions[before.answers :], before.answers):
             reply = perform(f"ask {index}", calls.Ask(spec.session, question))
-            record.answered(reply.as_result(question.text))
+            record.answered(question, reply)
 
     def _end(self, job: _Job, record: JobRecord, state: State, error: str | None = None) -> None:
         """Frees the job's space first, so that its final state can be logged even when the log is full."""

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from evoke_dist.api.requests import Question
+from evoke_dist.api.results import Reply
 from evoke_dist.errors import StoreError
 from evoke_dist.jobs.spec import JobSpec, JobStatus, State
 from evoke_dist.store import survey
@@ -41,6 +43,15 @@ class JobRecord:
     def status(self) -> JobStatus:
         return _status(self.entries)
 
+    @property
+    def answer_errors(self) -> str | None:
+        """Says which answers have an error, if any has."""
+        results = (entry["result"] for entry in self.entries if "result" in entry)
+        errors = [f"question {number}: {each['error']}" for number, each in enumerate(results, 1) if "error" in each]
+        if len(errors) > 1:
+            return f"{errors[0]} (and {len(errors) - 1} more)"
+        return errors[0] if errors else None
+
     def begin(self, spec: JobSpec) -> None:
         if not self.entries:
             self._append(spec=dataclasses.asdict(spec), submitted=time.time())
@@ -48,7 +59,15 @@ class JobRecord:
     def document_read(self) -> None:
         self._append(read=True)
 
-    def answered(self, result: dict[str, Any]) -> None:
+    def answered(self, question: Question, reply: Reply) -> None:
+        """A program will parse a structured answer, so one that is not whole is an error."""
+        result = reply.as_result(question.text)
+        if question.schema is not None or question.regex is not None:
+            if reply.stop_string:
+                result["error"] = f"the structured answer was cut at the stop string {reply.stop_string!r}"
+            elif reply.finish_reason == "length":
+                tokens = reply.stats.generated_tokens
+                result["error"] = f"the structured answer was cut after {tokens:,} tokens: raise max_tokens"
         self._append(result=result)
 
     def end(self, state: State, error: str | None = None) -> None:

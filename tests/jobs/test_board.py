@@ -50,3 +50,17 @@ def test_a_job_outlasts_a_store_that_refuses_for_a_while_but_not_its_quota(rig, 
     )
     status, counts = run(rig, monkeypatch, lambda call: isinstance(call, calls.Ask) and next(errors))
     assert (status.answers, status.error, counts) == (1, "used", {"jobs/retried": 3, "jobs/failed": 1})
+
+
+def test_a_structured_answer_that_was_cut_fails_its_job_after_the_other_questions(rig):
+    schema = '{"const": {"harbour": "North pontoon"}}'
+    questions = (Question("a", 1), Question("b", 3, schema=schema), Question("c", 99, schema=schema))
+    jobs = board.JobBoard(rig.pool, lambda call, *_: rig.engine.submit(call), Counters())
+    jobs.submit(JobSpec("j", None, SessionOptions("s"), False, (), questions))
+    until(lambda: jobs.tend(1) or jobs.statuses("default", None)[0].ended)
+    jobs.close()
+    (status,) = jobs.statuses("default", None)
+    free, cut, whole = jobs.results(board.JobKey("default", "j"))
+    assert (status.state, status.error) == ("failed", f"question 2: {cut['error']}")
+    assert "cut after 3 tokens" in cut["error"] and whole["answer"].startswith(cut["answer"])
+    assert "error" not in free and "error" not in whole
