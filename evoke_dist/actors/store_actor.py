@@ -54,8 +54,12 @@ class StoreActor:
         if (server := self._server) is None or not self._rebalancing.acquire(blocking=False):
             return False
         try:
+            if len(roster.addresses) == 1:
+                server.remove_needless_files()
+                return True
             with contextlib.closing(Members(roster, self._settings.transport)) as members:
                 scrubbed = self._scrub(server, members)
+                server.remove_needless_files()
                 return upkeep.rebalance_blocks(server.tiers, server.folder.store_id, members) and scrubbed
         finally:
             self._rebalancing.release()

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evoke_dist.errors import EvokeError, UnavailableError
-from evoke_dist.store import survey
+from evoke_dist.store import survey, upkeep
 from evoke_dist.store.link import BULK_SECONDS, Link
+from evoke_dist.store.logs.references import is_among, marks_of
 from evoke_dist.store.members import Members
 from evoke_dist.telemetry.counters import Counters
 from evoke_dist.transport import store_pb2 as pb
@@ -18,8 +18,6 @@ from evoke_dist.transport import store_pb2 as pb
 _MARK_ATTEMPTS = 3
 _FAILURES_BEFORE_ERROR = 3
 _log = logging.getLogger(__name__)
-
-Marks = NDArray[np.uint64]  # the last 8 bytes of keys; a collision only keeps a block that could have gone
 
 
 class Collector:
@@ -75,30 +73,26 @@ def collect(members: Members, grace_seconds: float) -> bool:
     return Collector(members, grace_seconds, Counters()).collect()
 
 
-def purge(members: Members, spaces: Collection[bytes], in_use: Callable[[], Iterable[bytes]]) -> int | None:
-    """Garbage-collects these key spaces now. Returns the number of blocks removed, or None if a store is unreachable.
+def purge(members: Members, in_use: Callable[[], Iterable[bytes]], spaces: Collection[bytes] = ()) -> int:
+    """Erases the outdated copies of logs, and now collects these key spaces, or all. Returns the number of blocks.
 
     Running requests have blocks that no log refers to yet. `in_use` lists those that exist, and blocks written after
     that call are kept because of their timestamps.
     """
     links = members.reachable()
-    if len(links) < len(members.links) or not spaces:
-        return None
+    if len(links) < len(members.links) or members.roster.absent or not upkeep.repair_logs(members):
+        raise UnavailableError("a store does not answer, or the pool's repair has not finished")
     before = survey.block_copies(members, links)  # also flushes warm blocks to disk, which gives them timestamps
     started = time.monotonic()
-    try:
-        _mark_and_sweep(members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces))
-    except EvokeError as error:
-        _log.warning("a deleted session's blocks were not erased: %s", error)
-        return None
+    _mark_and_sweep(members, in_use(), lambda: pb.Sweep(grace_seconds=time.monotonic() - started, spaces=spaces))
     return len(before.keys() - survey.block_copies(members, links).keys())
 
 
 def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Callable[[], pb.Sweep]) -> None:
-    links, found = members.links.values(), [_marks(keep)]
+    links, found = members.links.values(), [marks_of(keep)]
 
     def mark(link: Link) -> None:
-        found.extend([_marks(part.keys) for part in link.stream("ListReferences", pb.Empty())])
+        found.extend([marks_of(part.keys) for part in link.stream("ListReferences", pb.Empty())])
 
     def holders() -> dict[bytes, set[str]]:
         logs, unreachable = survey.log_copies(members)
@@ -121,8 +115,7 @@ def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Call
         """Tells a store only of the keys that it has. A block that arrives after the listing is too new to remove."""
         parts, listed_at = [], time.monotonic()
         for part in link.stream("ListBlocks", pb.Empty()):
-            marks = _marks(part.keys)
-            is_kept = referenced.searchsorted(marks, "right") > referenced.searchsorted(marks)
+            is_kept = is_among(marks_of(part.keys), referenced)
             parts.append(pb.Sweep(referenced=itertools.compress(part.keys, is_kept)))
 
         def messages() -> Iterator[pb.Sweep]:
@@ -134,7 +127,3 @@ def _mark_and_sweep(members: Members, keep: Iterable[bytes], final_message: Call
         link.call("SweepBlocks", messages(), BULK_SECONDS)
 
     members.ask(links, sweep).all()
-
-
-def _marks(keys: Iterable[bytes]) -> Marks:
-    return np.frombuffer(b"".join(key[-8:].ljust(8) for key in keys), np.uint64)

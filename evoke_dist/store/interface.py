@@ -1,6 +1,6 @@
 """The interface that an engine uses to reach the store pool. Importing it needs neither gRPC nor LMDB."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from evoke_dist.blocks.format import Buffer
@@ -11,16 +11,45 @@ from evoke_dist.transport.interface import Deliver
 class SessionLog(Protocol):
     """A handle for writing one session's log. It stops working when another writer opens the same log."""
 
+    has_removed_text: bool  # whether an entry with `removes_text` still awaits a `replace` that erases
+
+    @property
+    def has_unlogged_keys(self) -> bool:
+        """Whether keys have been noted since the last entry."""
+
     def read(self) -> Iterator[tuple[str, bytes]]:
         """Yields the request id and the payload of each entry, oldest first."""
 
-    def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes], kv_bytes: int = 0) -> None:
+    def note_keys(self, keys: Iterable[bytes]) -> None:
+        """Records that these blocks were computed or reused for the session. The next entry makes that durable."""
+
+    def unused_keys(self) -> set[bytes]:
+        """The keys that were noted or referred to, but are not referred to now."""
+
+    def append(
+        self,
+        request_id: str,
+        payload: bytes,
+        references: Mapping[int, bytes],
+        kv_bytes: int = 0,
+        removes_text: bool = False,
+    ) -> None:
         """Returns once the entry is durable. After any error except StoreFullError, the caller must reopen the log."""
 
-    def replace(self, payloads: Iterable[bytes]) -> None:
-        """Atomically replaces all entries, and keeps their references. After an error, the log must be reopened."""
+    def replace(self, payloads: Iterable[bytes], erases: bool = False) -> None:
+        """Atomically replaces all entries, and keeps their references. After an error, the log must be reopened.
 
-    def delete(self) -> None: ...
+        With `erases`, the new entries leave out the unused keys, and it begins an erasure as `delete` does.
+        """
+
+    def delete(self) -> None:
+        """Begins an erasure. Unless `erase` confirms that soon, the router erases every block that no log refers to."""
+
+    def erase(self, keys: Collection[bytes], confirms: bool = True) -> set[bytes]:
+        """Erases those of these unused blocks that no other log refers to, and returns their keys. It never raises.
+
+        If every store took part, and with `confirms`, it confirms the erasures that this handle has begun.
+        """
 
     def is_current(self) -> bool:
         """Whether every replica confirms that no other writer has opened the log."""

@@ -50,6 +50,10 @@ class Membership:
             self._with(stores=stores, settled=settled, log_copies=1, lost_version=self.version + 1) if absent else self
         )
 
+    def gave_up_on(self, store_id: str, earlier: "Membership") -> bool:
+        """Whether the pool may have gone on without this store since the earlier membership."""
+        return store_id in earlier.stores and store_id not in self.settled and self.lost_version > earlier.version
+
     def roster(self, addresses: Mapping[str, str], secret: str = "") -> Roster:
         """`addresses` are those of the running stores."""
         return Roster(

@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -14,10 +13,12 @@ import grpc
 
 from evoke_dist.blocks.keys import UNLOGGED, BlockKey
 from evoke_dist.errors import AccessError, StoreError
-from evoke_dist.store.disk.recovery import check_databases, mark_broken
+from evoke_dist.store.disk.recovery import check_databases, damaged_log_files, mark_broken, remove_damaged_log_files
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs.local import LocalLogs
+from evoke_dist.store.logs.references import ReferenceIndex
 from evoke_dist.store.membership import Membership
+from evoke_dist.store.placement import log_id
 from evoke_dist.store.tiers.cache import BlockLocation, TieredCache
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
@@ -50,6 +51,10 @@ class StoreServer:
             resources.enter_context(self.folder.in_use())
             self.logs = resources.enter_context(closing(LocalLogs(path / "logs", limits.log_bytes)))
             self.logs.refuse_rosters_before(self.membership.version)
+            self._references = ReferenceIndex(self.logs)
+            self._logs_set_aside: set[bytes] = set()  # ids of the logs that a damaged file may have a copy of
+            if damaged_log_files(path):
+                self._logs_set_aside = {header.id for header in self.logs.headers() if header.length}
             cold = ColdTier(path / "blocks", limits.cold_bytes)
             self.tiers = resources.enter_context(closing(TieredCache(WarmTier(limits.warm_bytes), cold)))
             self._ucx = resources.enter_context(closing(UcxService(self.tiers, host)))
@@ -66,21 +71,28 @@ class StoreServer:
     @property
     def needs_restart(self) -> bool:
         """Whether an LMDB file is corrupt. Closing the store and opening it again replaces that file."""
-        return self.tiers.cold.broken or self.logs.broken
+        return self.tiers.cold.database.broken or self.logs.database.broken
 
     def adopt(self, membership: Membership) -> None:
         """Saves the membership if it is newer. On a full disk the store still serves, and a later call tries again."""
         if membership.version > self.membership.version:
             self.logs.refuse_rosters_before(membership.version)
-            with suppress(OSError):
+            with suppress(OSError, StoreError):
+                if membership.gave_up_on(self.folder.store_id, self.membership):
+                    self.logs.record_missed_erasures(membership.version)
                 self.folder.save_membership(membership)
                 self.membership = membership
 
+    def remove_needless_files(self) -> None:
+        """Removes the damaged log files that were set aside, once no log here lacks anything that they could have."""
+        if damaged_log_files(self.folder.path) and not self.logs.verify()[1]:
+            remove_damaged_log_files(self.folder.path)
+
     def close(self) -> None:
-        """Flushes the warm tier to disk, and unlocks the data folder."""
-        for name, database in (("blocks", self.tiers.cold), ("logs", self.logs)):
+        """Flushes the warm tier to disk, overwrites what was deleted, and unlocks the data folder."""
+        for database in (self.tiers.cold.database, self.logs.database):
             if database.broken:
-                mark_broken(self.folder.path / name)
+                mark_broken(database.path.parent)
         self._resources.close()
 
     def Describe(self, _: pb.Empty) -> pb.Description:
@@ -145,14 +157,24 @@ class StoreServer:
         referenced, last = set[bytes](), pb.Sweep()
         for last in parts:  # only the last message has the grace period, so a truncated stream removes nothing
             referenced.update(last.referenced)
-        unused, spaces = self.tiers.cold.unused_for(last.grace_seconds or math.inf), tuple(last.spaces) or b""
+        if not last.grace_seconds:
+            return pb.Empty()
+        unused = self.tiers.cold.unused_for(last.grace_seconds) + self.tiers.unsaved_keys()
+        spaces = tuple(last.spaces) or b""
         self.tiers.remove(
             [key for key in unused if key.startswith(spaces) and key not in referenced and not key.startswith(UNLOGGED)]
         )
         return pb.Empty()
 
+    def FindReferences(self, request: pb.Erasure) -> pb.Keys:
+        return pb.Keys(keys=self._references.used_by_others(request.log, request.keys))
+
+    def EraseBlocks(self, request: pb.Keys) -> pb.Keys:
+        return pb.Keys(keys=self.tiers.erase(_keys(request)))
+
     def ListBlocks(self, _: pb.Empty) -> Iterator[pb.Keys]:
-        yield from (pb.Keys(keys=keys) for keys in wire.key_batches(self.tiers.saved_keys()))
+        stored = self.tiers.saved_keys() + self.tiers.unsaved_keys()
+        yield from (pb.Keys(keys=keys) for keys in wire.key_batches(stored))
 
     def StatBlocks(self, request: pb.Keys) -> pb.Locations:
         return _locations(self.tiers.stat(_keys(request)))
@@ -181,7 +203,12 @@ class StoreServer:
 
     def ListLogs(self, listing: pb.Listing) -> Iterator[pb.LogHeader]:
         self.logs.refuse_rosters_before(listing.roster_version)
-        yield from self.logs.live_headers(listing.tenant) if listing.HasField("tenant") else self.logs.headers()
+        if listing.unerased:
+            yield from self.logs.unerased_headers()
+        elif listing.HasField("tenant"):
+            yield from self.logs.live_headers(listing.tenant)
+        else:
+            yield from self.logs.headers()
 
     def ReadLog(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
         yield from self.logs.entries(log)
@@ -191,6 +218,8 @@ class StoreServer:
 
     def InstallLog(self, parts: Iterator[pb.LogPart]) -> pb.Empty:
         first = next(parts)
+        if first.header.unerased_epochs:
+            self._erase_damaged_copies(first.header.log)
         self.logs.install(first.header, first.kept_entries, (part.entry for part in parts), first.roster_version)
         return pb.Empty()
 
@@ -199,12 +228,22 @@ class StoreServer:
         return pb.Empty()
 
     def DropLog(self, request: pb.Seal) -> pb.Empty:
+        self._erase_damaged_copies(request.log)  # this store will not hear when the log is deleted
         self.logs.drop(request.log, request.epoch)
         return pb.Empty()
 
     def FreeLogs(self, headers: Iterator[pb.LogHeader]) -> pb.Empty:
         self.logs.free(headers)
         return pb.Empty()
+
+    def ConfirmErased(self, header: pb.LogHeader) -> pb.Empty:
+        self.logs.confirm_erased(header.log, header.unerased_epochs)
+        return pb.Empty()
+
+    def _erase_damaged_copies(self, log: pb.LogName) -> None:
+        """One log cannot be cut out of a corrupt file, so the whole file goes."""
+        if log_id(log) in self._logs_set_aside:
+            remove_damaged_log_files(self.folder.path)
 
     def _authenticate(self, _: str, authorization: str) -> None:
         if self.secret and not hmac.compare_digest(authorization.encode(), f"Bearer {self.secret}".encode()):

@@ -1,6 +1,5 @@
 """Pool maintenance: moves blocks and logs to the stores that should hold them, and replaces damaged copies of logs."""
 
-import itertools
 import logging
 import threading
 from collections import defaultdict
@@ -45,9 +44,13 @@ def _send_missing(tiers: TieredCache, members: Members, batches: dict[Link, list
 
     def send(link: Link) -> None:
         missing = link.call("LackedBlocks", pb.Keys(keys=batches[link])).keys
-        blocks = filter(None, map(tiers.cold.get, missing))
-        while batch := list(itertools.islice(blocks, _BLOCKS_PER_WRITE)):
-            link.write(batch)
+        for start in range(0, len(missing), _BLOCKS_PER_WRITE):
+            keys = missing[start : start + _BLOCKS_PER_WRITE]
+            blocks = {key: block for key in keys if (block := tiers.cold.get(key))}
+            if blocks:
+                link.write(list(blocks.values()))
+            if erased := [key for key in blocks if not tiers.keeps(key)]:  # while they were on their way
+                link.call("EraseBlocks", pb.Keys(keys=erased))
 
     return list(members.ask(batches, send).errors)
 

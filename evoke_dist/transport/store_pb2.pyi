@@ -137,6 +137,14 @@ class Sweep(_message.Message):
     spaces: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, referenced: _Optional[_Iterable[bytes]] = ..., grace_seconds: _Optional[float] = ..., spaces: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
+class Erasure(_message.Message):
+    __slots__ = ("log", "keys")
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    log: LogName
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class Check(_message.Message):
     __slots__ = ("removes_damaged_blocks", "dropped_headers")
     REMOVES_DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -170,15 +178,17 @@ class LogName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., id: _Optional[bytes] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("tenant", "roster_version")
+    __slots__ = ("tenant", "roster_version", "unerased")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    UNERASED_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     roster_version: int
-    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ...) -> None: ...
+    unerased: bool
+    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ..., unerased: _Optional[bool] = ...) -> None: ...
 
 class LogHeader(_message.Message):
-    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes", "created_version")
+    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes", "created_version", "has_removed_text", "unerased_epochs")
     LOG_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SEALED_EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +199,8 @@ class LogHeader(_message.Message):
     LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     CREATED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    HAS_REMOVED_TEXT_FIELD_NUMBER: _ClassVar[int]
+    UNERASED_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     log: LogName
     epoch: int
     sealed_epoch: int
@@ -199,10 +211,12 @@ class LogHeader(_message.Message):
     log_bytes: int
     kv_bytes: int
     created_version: int
-    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., created_version: _Optional[int] = ...) -> None: ...
+    has_removed_text: bool
+    unerased_epochs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., created_version: _Optional[int] = ..., has_removed_text: _Optional[bool] = ..., unerased_epochs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LogEntry(_message.Message):
-    __slots__ = ("epoch", "sequence", "request_id", "payload", "references", "kv_bytes")
+    __slots__ = ("epoch", "sequence", "request_id", "payload", "references", "kv_bytes", "stray_keys", "removes_text")
     class ReferencesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,13 +230,17 @@ class LogEntry(_message.Message):
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     REFERENCES_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STRAY_KEYS_FIELD_NUMBER: _ClassVar[int]
+    REMOVES_TEXT_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     sequence: int
     request_id: str
     payload: bytes
     references: _containers.ScalarMap[int, bytes]
     kv_bytes: int
-    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ..., kv_bytes: _Optional[int] = ...) -> None: ...
+    stray_keys: bytes
+    removes_text: bool
+    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ..., kv_bytes: _Optional[int] = ..., stray_keys: _Optional[bytes] = ..., removes_text: _Optional[bool] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("log", "epoch")

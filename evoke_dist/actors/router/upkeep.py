@@ -77,7 +77,7 @@ class Upkeep:
     def _rebalance(self, roster: Roster) -> bool:
         """Gives up if the set of stores changes, because a frozen store would never answer."""
         stores = [store for store in self._fleet.stores.values() if store.state.store_id in roster.addresses]
-        calls = [store.handle.rebalance.remote(roster) for store in stores if len(stores) > 1]
+        calls = [store.handle.rebalance.remote(roster) for store in stores]
         deadline = time.monotonic() + _REBALANCE_SECONDS
         while ray.wait(calls, num_returns=len(calls), timeout=1)[1]:
             if time.monotonic() > deadline or _layout(self._members.roster) != _layout(roster):

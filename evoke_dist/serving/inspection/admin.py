@@ -71,7 +71,7 @@ class Admin(Methods):
         self.cluster.call(calls.Delete(SessionOptions(name, tenant=tenant)))
         self.catalog.forget()
         spaces |= self.cluster.forget(identity)
-        if (erased := collection.purge(self.cluster.pool().members, spaces, self.cluster.keys_in_use)) is None:
+        if (erased := collection.purge(self.cluster.pool().members, self.cluster.keys_in_use, spaces)) is None:
             raise UnavailableError(
                 f"the log of {name!r} is erased, but not its blocks, since a store is silent or has a damaged log: "
                 "delete it again once `evoke inspect verify` passes"

@@ -8,11 +8,13 @@ import itertools
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from evoke_dist.errors import DamagedError
 from evoke_dist.transport.block_file import Extent
 
 NODE = struct.Struct("=IHH")  # value size, flags, key size; followed by the key, then the value or its page number
@@ -31,6 +33,8 @@ _META_SIGNATURE = (8, 0xBEEFC0DE, 1)
 _SUB_DATABASE, _INTEGER_KEYS = 2, 8
 _META_PAGES, _MAX_DEPTH = 2, 32
 _PAGE_SIZES = (4096, 8192, 16384, 32768)
+
+Pages = NDArray[np.int64]  # page numbers
 
 
 class _Tree(NamedTuple):
@@ -75,8 +79,8 @@ class PageReader:
         second = _META.unpack(self._read(self._page_bytes, _META.size))
         older, newer = sorted((first, second), key=lambda meta: meta[-1])
         self._free, self._main_db = _tree(newer[3]), _tree(newer[4])
-        self._last_page, self._commit_id = newer[5:]
-        self._expect(MAIN_DB, older[-1] == max(self._commit_id - 1, 0) and self._page_bytes in _PAGE_SIZES)
+        self._last_page, self.commit_id = newer[5:]
+        self._expect(MAIN_DB, older[-1] == max(self.commit_id - 1, 0) and self._page_bytes in _PAGE_SIZES)
         self._expect(WRITER_STATE, _tree(second[3]).page_bytes == self._page_bytes)
         self._expect(WRITER_STATE, first[:3] == second[:3] == _META_SIGNATURE and self._free.flags == _INTEGER_KEYS)
 
@@ -95,7 +99,7 @@ class PageReader:
                 self._expect(WRITER_STATE, tree.page_bytes == tree.flags == 0)
                 yield from ((name, key, extent) for key, extent in self._records(name, tree))
             else:
-                self._expect(MAIN_DB, self._commit_id <= position)  # a new file gets one table with each commit
+                self._expect(MAIN_DB, self.commit_id <= position)  # a new file gets one table with each commit
         pages += sum(t.branches + t.leaves + t.overflow_pages for t in (self._free, self._main_db, *trees.values()))
         self._expect(WRITER_STATE, pages == self._last_page + 1)
 
@@ -168,7 +172,7 @@ class PageReader:
 
     def _claim_free(self, key: bytes, extent: Extent) -> int:
         """Claims the pages of one free-list record (a count, then page numbers, descending). Returns the count."""
-        self._expect(WRITER_STATE, len(key) == UINT64.size and 0 < int.from_bytes(key, "little") <= self._commit_id)
+        self._expect(WRITER_STATE, len(key) == UINT64.size and 0 < int.from_bytes(key, "little") <= self.commit_id)
         value = np.frombuffer(self._read(*extent), np.uint64, extent.size_bytes // UINT64.size)
         if not self._expect(WRITER_STATE, len(value) > 0 and int(value[0]) < len(value)):
             return 0
@@ -195,6 +199,81 @@ class PageReader:
         if not condition:
             self._damaged.add(part)
         return condition
+
+
+class SpaceReader(PageReader):
+    """Finds the bytes that the latest commit does not use. It raises DamagedError at any corruption that it meets.
+
+    It reads only the pages that it is asked about, so it does not look for pages that are used twice.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, (), thorough=True)
+        self._tables = [
+            _tree(self._read(*extent))
+            for _, extent in self._records(MAIN_DB, self._main_db)
+            if extent.size_bytes == _TREE.size
+        ]
+
+    def free_pages(self) -> Pages:
+        """Includes the pages after the last one in use, which a commit that never ended may have written."""
+        listed = [self._page_numbers(extent) for _, extent in self._records(WRITER_STATE, self._free)]
+        file_pages = -(-self._file_bytes // self._page_bytes)
+        pages = np.concatenate([*listed, np.arange(self._last_page + 1, file_pages)])
+        return pages[pages < file_pages]
+
+    def last_freed_pages(self) -> Pages:
+        """The pages that the latest commit freed: the free list's last record, whose key is the commit's id."""
+        number = self._free.root
+        for depth in range(self._free.depth, 0, -1):
+            key, size_bytes, flags, offset = self._nodes(WRITER_STATE, number, depth == 1)[-1]
+            if depth > 1:
+                number = size_bytes | flags << 32
+            elif key == UINT64.pack(self.commit_id):
+                extent = Extent(offset, size_bytes)
+                if found := self._follow_overflow(WRITER_STATE, extent) if flags & BIG_DATA else extent:
+                    return self._page_numbers(found)
+        return np.empty(0, np.int64)
+
+    def gaps(self, is_skipped: Callable[[int], bool]) -> Iterator[tuple[int, Extent]]:
+        """Yields each page in use with its unused bytes, children first. A skipped page hides its children.
+
+        Values of several pages are left out, because LMDB itself clears the end of their last page.
+        """
+
+        def descend(number: int, depth: int) -> Iterator[tuple[int, Extent]]:
+            self._expect(MAIN_DB, number <= self._last_page and depth <= _MAX_DEPTH)
+            if is_skipped(number):
+                return
+            for _, size_bytes, flags, offset in self._nodes(MAIN_DB, number, depth == 1):
+                if depth > 1:
+                    yield from descend(size_bytes | flags << 32, depth - 1)
+                elif flags & BIG_DATA and (spare_bytes := self._page_bytes - PAGE_HEADER_BYTES - size_bytes) > 0:
+                    value = self._follow_overflow(MAIN_DB, Extent(offset, size_bytes))
+                    if value and not is_skipped(value.offset // self._page_bytes):
+                        yield value.offset // self._page_bytes, Extent(value.offset + size_bytes, spare_bytes)
+            start = number * self._page_bytes
+            _, _, lower, upper = _PAGE.unpack(self._read(start, _PAGE.size))
+            yield number, Extent(start + lower, upper - lower)
+
+        for tree in (self._free, self._main_db, *self._tables):
+            if tree.depth:
+                yield from descend(tree.root, tree.depth)
+
+    def _page_numbers(self, extent: Extent) -> Pages:
+        value = np.frombuffer(self._read(*extent), np.int64, extent.size_bytes // UINT64.size)
+        self._expect(WRITER_STATE, len(value) > 0 and 0 <= value[0] < len(value))
+        pages = value[1 : 1 + value[0]]
+        self._expect(WRITER_STATE, bool(((pages >= _META_PAGES) & (pages <= self._last_page)).all()))
+        return pages
+
+    def _claim(self, first: int, count: int) -> bool:
+        return True
+
+    def _expect(self, part: str, condition: bool) -> bool:
+        if not condition:
+            raise DamagedError(f"{self._file.name} is corrupt")
+        return True
 
 
 def _tree(record: bytes) -> _Tree:

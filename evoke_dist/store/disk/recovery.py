@@ -14,9 +14,11 @@ from evoke_dist.store.disk.database import DATA_FILE, open_database
 from evoke_dist.store.disk.pages import MAIN_DB, PageReader
 from evoke_dist.store.folder import DataFolder, fsync_folder
 from evoke_dist.store.logs.local import HEADERS, TABLES, verify_checksum
+from evoke_dist.store.tiers import cold
 
 _BROKEN_MARKER = "broken"
 _DRAFT, _REBUILT = "logs-draft", "logs-rebuilt"
+_DAMAGED = "logs-damaged-"
 _RECORDS_PER_COMMIT = 4096
 _log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _log = logging.getLogger(__name__)
 def check_databases(folder: DataFolder) -> None:
     """Deletes a corrupt block file, which is only a cache. Rebuilds a corrupt log file, and keeps the old one."""
     try:
-        if not _is_file_intact(blocks := folder.path / "blocks", ("blocks", "uses"), thorough=False):
+        if not _is_file_intact(blocks := folder.path / "blocks", cold.TABLES, thorough=False):
             _log.warning("%s is damaged, so the cold tier starts empty", blocks)
             shutil.rmtree(blocks)
         _check_logs(folder, folder.path / "logs")
@@ -36,6 +38,17 @@ def mark_broken(folder: Path) -> None:
     """Leaves a marker that makes the next start treat this LMDB file as corrupt."""
     with contextlib.suppress(OSError):
         (folder / _BROKEN_MARKER).touch()
+
+
+def damaged_log_files(folder: Path) -> list[Path]:
+    """The corrupt log files that were set aside in this data folder."""
+    return list(folder.glob(f"{_DAMAGED}*"))
+
+
+def remove_damaged_log_files(folder: Path) -> None:
+    for path in damaged_log_files(folder):
+        shutil.rmtree(path, ignore_errors=True)
+        _log.warning("%s was removed, so that it cannot keep text that is erased", path)
 
 
 def _check_logs(folder: DataFolder, path: Path) -> None:
@@ -94,7 +107,7 @@ def _is_record_intact(record: tuple[str, bytes, bytes]) -> bool:
 
 
 def _set_aside(path: Path) -> str:
-    return path.rename(path.with_name(f"logs-damaged-{time.time_ns()}")).name
+    return path.rename(path.with_name(f"{_DAMAGED}{time.time_ns()}")).name
 
 
 def _is_file_intact(folder: Path, tables: tuple[str, ...], thorough: bool) -> bool:

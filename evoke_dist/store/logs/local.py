@@ -1,6 +1,5 @@
 """The copies of session logs that one store keeps. They have their own LMDB file, and are never evicted."""
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,10 +9,10 @@ from typing import Any
 import lmdb
 import xxhash
 
-from evoke_dist.blocks.keys import KEY_BYTES
 from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError, UnavailableError
-from evoke_dist.store.disk.database import DATA_FILE, LMDB_ERRORS, is_corruption, open_database
+from evoke_dist.store.disk.database import LMDB_ERRORS, Database
 from evoke_dist.store.disk.pages import PageReader
+from evoke_dist.store.logs.keys import LogKeys
 from evoke_dist.store.placement import log_id
 from evoke_dist.telemetry.machine import format_bytes
 from evoke_dist.transport import store_pb2 as pb
@@ -25,13 +24,13 @@ _FREED = pb.LogName()  # its header has the highest seal of all freed headers, w
 
 class LocalLogs:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
-        self.limit_bytes, self.broken = limit_bytes, False
-        self._environment, self._headers, self._entries = open_database(folder, limit_bytes, *TABLES)
-        self._path = folder / DATA_FILE
-        self._lock = threading.Lock()
+        self.limit_bytes = limit_bytes
+        self.database = Database(folder, limit_bytes, *TABLES)
+        self._lock = self.database.write_lock
         self._roster_version = 0  # installs from older rosters are refused
         self._tenant_bytes = Counter[str]()
         self._live = defaultdict[str, dict[bytes, pb.LogHeader]](dict)  # of the logs with entries, by tenant and id
+        self._unerased: dict[bytes, pb.LogHeader] = {}  # by id
         self._written: list[pb.LogHeader] = []  # by the open write transaction
         self._index(self.headers())
 
@@ -51,6 +50,10 @@ class LocalLogs:
     def live_headers(self, tenant: str) -> list[pb.LogHeader]:
         return list(self._live.get(tenant, {}).copy().values())
 
+    def unerased_headers(self) -> list[pb.LogHeader]:
+        """Of the logs that have removed text, or whose erasure is not confirmed."""
+        return list(self._unerased.copy().values())
+
     def refuse_rosters_before(self, version: int) -> None:
         """A writer with an older roster could put a log where no later group looks for it."""
         if version > self._roster_version:
@@ -62,19 +65,20 @@ class LocalLogs:
         return self._tenant_bytes[tenant]
 
     def check_file(self) -> bool:
-        """Returns whether the LMDB file's structure is intact. If it is not, `broken` is set and stays set."""
+        """Returns whether the LMDB file's structure is intact. If it is not, the database is marked as broken."""
+        database = self.database
         try:
-            with self._reading(), self._path.open("rb") as file:  # the transaction keeps writers from reusing pages
+            with self._reading(), database.path.open("rb") as file:  # the transaction keeps pages from being reused
                 with self._lock:
                     reader = PageReader(file, TABLES, thorough=True)
                 if reader.check():
-                    self.broken = True
+                    database.broken = True
         except OSError as error:
-            raise DiskError(f"cannot read {self._path}: {error.strerror}") from None
+            raise DiskError(f"cannot read {database.path}: {error.strerror}") from None
         except DamagedError:
-            if not self.broken:
+            if not database.broken:
                 raise
-        return not self.broken
+        return not database.broken
 
     def verify(self) -> tuple[int, list[pb.LogHeader]]:
         """Reads every log. Returns the number of logs, and the headers of the damaged ones."""
@@ -88,10 +92,7 @@ class LocalLogs:
             return [self._entry(transaction, log, at) for at in range(self._header(transaction, log).length)]
 
     def references(self, log: pb.LogName) -> list[bytes]:
-        latest: dict[int, bytes] = {}
-        for entry in self.entries(log):
-            latest.update(entry.references)
-        return [keys[at : at + KEY_BYTES] for keys in latest.values() for at in range(0, len(keys), KEY_BYTES)]
+        return list(LogKeys(self.entries(log)).referenced())
 
     def seal(self, log: pb.LogName, epoch: int) -> pb.LogHeader:
         with self._writing() as transaction:
@@ -116,12 +117,15 @@ class LocalLogs:
             new.log.tenant = new.log.tenant or old.log.tenant  # a tombstone that moves by its id has none
             if kept_entries > old.length or new.length != kept_entries + len(entries):
                 raise StoreError(f"cannot install the log of session {new.log.name!r}: some entries are missing")
-            self._truncate(transaction, log_id(new.log), kept_entries)
+            self._truncate(transaction, log_id(new.log), kept_entries, old.length)
+            new.unerased_epochs.extend({*old.unerased_epochs} - {*new.unerased_epochs})
             if kept_entries:
                 new.log_bytes, new.kv_bytes = old.log_bytes, old.kv_bytes
+                new.has_removed_text = old.has_removed_text
                 if kept_entries < old.length:
                     kept = [self._entry(transaction, new.log, sequence) for sequence in range(kept_entries)]
                     new.log_bytes, new.kv_bytes = sum(len(entry.payload) for entry in kept), kept[-1].kv_bytes
+                    new.has_removed_text = any(entry.removes_text for entry in kept)
             for sequence, entry in enumerate(entries, kept_entries):
                 self._put_entry(transaction, new, sequence, entry)
             new.sealed_epoch = new.epoch
@@ -145,19 +149,35 @@ class LocalLogs:
             old = self._header(transaction, log)
             _check_epoch(old, epoch)
             if old.epoch < epoch:
-                self._truncate(transaction, log_id(log), 0)
-                self._put_header(transaction, pb.LogHeader(log=old.log, sealed_epoch=max(epoch, old.sealed_epoch)))
+                self._truncate(transaction, log_id(log), 0, old.length)
+                left = pb.LogHeader(log=old.log, sealed_epoch=epoch, unerased_epochs=old.unerased_epochs)
+                self._put_header(transaction, left)
+
+    def confirm_erased(self, log: pb.LogName, epochs: Iterable[int]) -> None:
+        with self._writing() as transaction:
+            header = self._header(transaction, log)
+            left = {*header.unerased_epochs}.difference(epochs)
+            if len(left) < len(header.unerased_epochs):
+                header.unerased_epochs[:] = left
+                self._put_header(transaction, header)
+
+    def record_missed_erasures(self, membership_version: int) -> None:
+        """Has the pool look for erased data everywhere, as it does when an erasure was not finished."""
+        with self._writing() as transaction:
+            header = self._freed_header(transaction)
+            header.unerased_epochs.append(membership_version)
+            self._put_header(transaction, header)
 
     def free(self, listed: Iterable[pb.LogHeader]) -> None:
         """Deletes the headers that have no entries, and are still as they were listed."""
-        listed = [header for header in listed if header.id != log_id(_FREED) and not header.length]
+        listed = [each for each in listed if each.id != log_id(_FREED) and not (each.length or each.unerased_epochs)]
         with self._writing() as transaction:
-            floor = self._freed_seal(transaction)
+            freed = self._freed_header(transaction)
             for header in listed:
                 if _decode_header(header.id, transaction.get(header.id, b"", db=self._headers)) == header:
-                    floor = max(floor, header.sealed_epoch)
+                    freed.sealed_epoch = max(freed.sealed_epoch, header.sealed_epoch)
                     transaction.delete(header.id, db=self._headers)
-            self._put_header(transaction, pb.LogHeader(log=_FREED, sealed_epoch=floor))
+            self._put_header(transaction, freed)
 
     def drop_damaged(self, ids: Iterable[bytes]) -> None:
         """Deletes each of these logs whose header is damaged, with its entries."""
@@ -166,20 +186,28 @@ class LocalLogs:
                 if _decode_header(id, transaction.get(id, b"", db=self._headers)) is None:
                     transaction.delete(id, db=self._headers)
                     self._truncate(transaction, id, 0)
+                    self._unerased.pop(id, None)
                     self._written += (
                         pb.LogHeader(log=logs[id].log, id=id) for logs in self._live.values() if id in logs
                     )
 
     def close(self) -> None:
-        self._environment.close()
+        self.database.close()
+
+    @property
+    def _headers(self) -> Any:
+        return self.database.tables[HEADERS]
+
+    @property
+    def _entries(self) -> Any:
+        return self.database.tables[ENTRIES]
 
     @contextmanager
     def _reading(self) -> Iterator[Any]:
         try:
-            with self._environment.begin() as transaction:
+            with self.database.reading() as transaction:
                 yield transaction
         except LMDB_ERRORS as error:
-            self.broken |= is_corruption(error)
             raise DamagedError(f"cannot read the session logs: {error}") from None
 
     @contextmanager
@@ -187,13 +215,12 @@ class LocalLogs:
         try:
             with self._lock:
                 self._written.clear()
-                with self._environment.begin(write=True) as transaction:
+                with self.database.writing() as transaction:
                     yield transaction
                 self._index(self._written)
         except lmdb.MapFullError:
             raise self._full_error() from None
         except LMDB_ERRORS as error:
-            self.broken |= is_corruption(error)
             raise DiskError(f"cannot write a session log: the disk is full or failing ({error})") from None
 
     def _index(self, headers: Iterable[pb.LogHeader]) -> None:
@@ -205,6 +232,10 @@ class LocalLogs:
                 self._tenant_bytes.update(_quota_share(header))
             else:
                 live.pop(header.id, None)
+            if header.has_removed_text or header.unerased_epochs:
+                self._unerased[header.id] = header
+            else:
+                self._unerased.pop(header.id, None)
 
     def _all_headers(self) -> list[tuple[bytes, pb.LogHeader | None]]:
         with self._reading() as transaction:
@@ -228,16 +259,16 @@ class LocalLogs:
     def _header(self, transaction: Any, log: pb.LogName) -> pb.LogHeader:
         value = transaction.get(id := log_id(log), db=self._headers)
         if value is None and not _seek(transaction.cursor(self._entries), id, 0):
-            return pb.LogHeader(log=log, sealed_epoch=self._freed_seal(transaction))
+            return pb.LogHeader(log=log, sealed_epoch=self._freed_header(transaction).sealed_epoch)
         if (body := verify_checksum(id, value or b"")) is None:
             raise DamagedError(f"the log of session {log.name!r} has a damaged header")
         if not (header := pb.LogHeader.FromString(body)).log.name:
             header.log.CopyFrom(log)
         return header
 
-    def _freed_seal(self, transaction: Any) -> int:
-        header = _decode_header(id := log_id(_FREED), transaction.get(id, b"", db=self._headers))
-        return header.sealed_epoch if header else 0
+    def _freed_header(self, transaction: Any) -> pb.LogHeader:
+        id = log_id(_FREED)
+        return _decode_header(id, transaction.get(id, b"", db=self._headers)) or pb.LogHeader(log=_FREED)
 
     def _entry(self, transaction: Any, log: pb.LogName, sequence: int) -> pb.LogEntry:
         key = _entry_key(log_id(log), sequence)
@@ -246,14 +277,26 @@ class LocalLogs:
             raise DamagedError(f"the log of session {log.name!r} is damaged at entry {sequence}")
         return pb.LogEntry.FromString(body)
 
-    def _truncate(self, transaction: Any, id: bytes, length: int) -> None:
+    def _truncate(self, transaction: Any, id: bytes, length: int, old_length: int = 0) -> None:
         cursor = transaction.cursor(self._entries)
+        missing = old_length - length
         while _seek(cursor, id, length):
             cursor.delete()
+            missing -= 1
+        if missing > 0:
+            self._delete_misfiled(transaction)
+
+    def _delete_misfiled(self, transaction: Any) -> None:
+        """An entry whose key is damaged belongs to no log, and would keep its text for ever."""
+        known = set(transaction.cursor(self._headers).iternext(values=False))
+        keys = transaction.cursor(self._entries).iternext(values=False)
+        for key in [key for key in keys if key[:-_SEQUENCE_BYTES] not in known]:
+            if verify_checksum(key, transaction.get(key, b"", db=self._entries)) is None:
+                transaction.delete(key, db=self._entries)
 
     def _put_header(self, transaction: Any, header: pb.LogHeader) -> None:
         id, kept = log_id(header.log), pb.LogHeader.FromString(header.SerializeToString())
-        kept.log.id = b""
+        kept.id = kept.log.id = b""
         if not header.length:
             kept.log.name = ""
         transaction.put(id, _with_checksum(id, kept.SerializeToString()), db=self._headers)
@@ -266,6 +309,7 @@ class LocalLogs:
             raise self._full_error()
         transaction.put(key, value, db=self._entries)
         header.log_bytes, header.kv_bytes = header.log_bytes + len(entry.payload), entry.kv_bytes
+        header.has_removed_text |= entry.removes_text
 
     def _used_bytes(self, transaction: Any) -> int:
         pages = transaction.stat(self._entries)

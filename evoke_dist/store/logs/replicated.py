@@ -6,11 +6,13 @@ all but fewer than `log_copies` stores of the group, so it meets a replica, and 
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from evoke_dist.errors import DamagedError, DiskError, EvokeError, FencedError, StoreFullError, UnavailableError
+from evoke_dist.store.erasure import erase_blocks
 from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, QUICK_SECONDS, Link
+from evoke_dist.store.logs.keys import LogKeys, split_keys
 from evoke_dist.store.members import CallResults, Members
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
@@ -22,10 +24,13 @@ T = TypeVar("T")
 
 
 class ReplicatedLog:
+    has_removed_text: bool
+
     def __init__(self, members: Members, log: pb.LogName, replicas: int | None = None, erase: bool = False) -> None:
         """Takes the log over: seals its group, finds its newest copy, and copies that to a full set of replicas.
 
-        With `erase`, it deletes the log without reading it, so that a damaged log can be deleted too.
+        With `erase`, it deletes the log without reading it, so that a damaged log can be deleted too. Its blocks
+        are not known then, so the erasure stays unconfirmed.
         """
         self._members, self._roster, self._log, self._erase = members, members.roster, log, erase
         roster, self._group = self._roster, self._roster.group(log_id(log))
@@ -48,23 +53,47 @@ class ReplicatedLog:
         self._entries: list[pb.LogEntry] | None
         self._entries, complete = self._longest_copy([] if erase else holders)
         self._length = len(self._entries)
+        self._track(self._entries)
+        self._unlogged: set[bytes] = set()  # the noted keys that no entry has yet
+        self._unerased_epochs: list[int] = []  # this writer's
         is_deleted = erase or (not log.name and not self._length and any(each.deleted for each in copies.values()))
-        self._install(self.epoch, self._length, self._entries, complete, roster.version, is_deleted)
+        self._install(self.epoch, self._length, self._entries, complete, roster.version, is_deleted, erase)
         # The former replicas drop their copies only now, when the new replicas have every entry.
-        former, seal = [links[id] for id in copies if links[id] not in self._replicas], self._seal(self.epoch)
-        for error in members.ask(former, lambda link: link.call("DropLog", seal)).errors.values():
+        replica_ids = {link.store_id for link in self._replicas}
+        self._stale_stores = copies.keys() - replica_ids  # those that may have an older copy
+        for error in self._drop_stale_copies():
             if isinstance(error, FencedError):  # a competing writer with another roster may have chosen other replicas
                 raise error
+        self._stale_stores |= {*self._group} - sealed.keys() - replica_ids
+
+    @property
+    def has_unlogged_keys(self) -> bool:
+        return bool(self._unlogged)
 
     def read(self) -> Iterator[tuple[str, bytes]]:
         entries, self._entries = self._entries, None
         for entry in self._replicas[0].stream("ReadLog", self._log) if entries is None else entries:
             yield entry.request_id, entry.payload
 
-    def append(self, request_id: str, payload: bytes, references: Mapping[int, bytes], kv_bytes: int = 0) -> None:
+    def note_keys(self, keys: Iterable[bytes]) -> None:
+        self._unlogged |= set(keys) - self._keys.known
+
+    def unused_keys(self) -> set[bytes]:
+        return (self._keys.known | self._unlogged) - self._keys.referenced()
+
+    def append(
+        self,
+        request_id: str,
+        payload: bytes,
+        references: Mapping[int, bytes],
+        kv_bytes: int = 0,
+        removes_text: bool = False,
+    ) -> None:
         self._entries = None
         entry = pb.LogEntry(request_id=request_id, payload=payload, references=references, kv_bytes=kv_bytes)
         entry.epoch, entry.sequence = self.epoch, self._length
+        entry.removes_text = removes_text
+        entry.stray_keys = b"".join(self._unlogged.difference(split_keys(b"".join(references.values()))))
         request = pb.Append(log=self._log, entry=entry)
         seconds = CONTROL_SECONDS + len(payload) / _SLOWEST_BYTES_PER_SECOND
         answers = self._members.ask(self._replicas, lambda link: link.call("AppendLog", request, seconds))
@@ -72,24 +101,42 @@ class ReplicatedLog:
             self._install(self.epoch, self._length, [], {link.store_id for link in self._replicas})  # rolls it back
         self._require_all(answers)
         self._length += 1
+        self._keys.apply(entry)
+        self._unlogged.clear()
+        self._kv_bytes = kv_bytes
+        self.has_removed_text |= removes_text
 
-    def replace(self, payloads: Iterable[bytes]) -> None:
-        references, entries = dict[int, bytes](), [pb.LogEntry(payload=payload) for payload in payloads]
-        for old in self._longest_copy(self._replicas[:1])[0]:
-            references.update(old.references)
-            entries[-1].kv_bytes = old.kv_bytes
-        entries[-1].references.update({id: keys for id, keys in references.items() if keys})
-        self._rewrite(entries)
+    def replace(self, payloads: Iterable[bytes], erases: bool = False) -> None:
+        entries = [pb.LogEntry(payload=payload) for payload in payloads]
+        last = entries[-1]
+        last.references.update(self._keys.references)
+        last.kv_bytes = self._kv_bytes
+        if not erases:
+            last.stray_keys = b"".join(self.unused_keys())
+            last.removes_text = self.has_removed_text
+        self._rewrite(entries, erases=erases)
+        self.has_removed_text = last.removes_text
 
     def fill(self, entries: list[pb.LogEntry]) -> bool:
         """Writes all the entries of an empty log at once. Returns False if the log is not empty."""
         if self._length:
             return False
         self._rewrite(entries)
+        self._track(entries)
         return True
 
     def delete(self) -> None:
-        self._rewrite([], deleted=True)
+        self._rewrite([], deleted=True, erases=True)
+        self._keys.references.clear()
+
+    def erase(self, keys: Collection[bytes], confirms: bool = True) -> set[bytes]:
+        erased = erase_blocks(self._members, self._log, list(keys))
+        if erased.is_complete and confirms:
+            self._keys.known.difference_update(keys)
+            self._unlogged.difference_update(keys)
+            if self._unerased_epochs:
+                self._confirm_erased()
+        return erased.keys
 
     def is_current(self) -> bool:
         if not all(link.responsive for link in self._replicas):
@@ -99,13 +146,34 @@ class ReplicatedLog:
             each.epoch == each.sealed_epoch == self.epoch for each in answers.results.values()
         )
 
-    def _rewrite(self, entries: list[pb.LogEntry], deleted: bool = False) -> None:
+    def _track(self, entries: list[pb.LogEntry]) -> None:
+        self._keys = LogKeys(entries)
+        self._kv_bytes = entries[-1].kv_bytes if entries else 0
+        self.has_removed_text = any(entry.removes_text for entry in entries)
+
+    def _drop_stale_copies(self) -> list[EvokeError]:
+        links = [link for link in self._members.links_to(self._stale_stores) if link.responsive]
+        answers = self._members.ask(links, lambda link: link.call("DropLog", self._seal(self.epoch)))
+        self._stale_stores -= answers.results.keys()
+        return list(answers.errors.values())
+
+    def _confirm_erased(self) -> None:
+        """Unless it succeeds, the replicas go on listing the erasure, and the router finishes it."""
+        self._drop_stale_copies()
+        if not self._stale_stores:
+            done = pb.LogHeader(log=self._log, unerased_epochs=self._unerased_epochs)
+            self._members.ask(self._replicas, lambda link: link.call("ConfirmErased", done))
+            self._unerased_epochs = []
+
+    def _rewrite(self, entries: list[pb.LogEntry], deleted: bool = False, erases: bool = False) -> None:
         """It takes a new epoch, because two copies of one epoch must differ only in length."""
         seal = self._seal(self.epoch + 1)  # this fails if another writer has taken the log over
         self._require_all(self._members.ask(self._replicas, lambda link: link.call("SealLog", seal)))
         for sequence, entry in enumerate(entries):
             entry.epoch, entry.sequence = seal.epoch, sequence
-        self._install(seal.epoch, len(entries), entries, set(), deleted=deleted)
+        self._install(seal.epoch, len(entries), entries, set(), deleted=deleted, erases=erases)
+        if erases:
+            self._unerased_epochs.append(seal.epoch)
         self.epoch, self._length, self._entries = seal.epoch, len(entries), None
 
     def _seal(self, epoch: int) -> pb.Seal:
@@ -165,10 +233,13 @@ class ReplicatedLog:
         complete: set[str],
         roster_version: int = 0,
         deleted: bool = False,
+        erases: bool = False,
     ) -> None:
         """The replicas in `complete` keep their own first `length` entries. Only a takeover needs a current roster."""
         header = pb.LogHeader(log=self._log, epoch=epoch, length=length, deleted=deleted)
         header.created_version = self._created_version
+        if erases:
+            header.unerased_epochs.append(epoch)
         header.replicas.extend(link.store_id for link in self._replicas)
 
         def install(link: Link) -> None:

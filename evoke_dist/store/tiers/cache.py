@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from evoke_dist.api.results import Tier
 from evoke_dist.blocks.format import Buffer, key_of, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import StoreError
+from evoke_dist.errors import DiskError, StoreError
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
 from evoke_dist.transport.block_file import Extent
@@ -80,15 +80,27 @@ class TieredCache:
         self.flush()
         return self.cold.unused_for(-math.inf)
 
+    def unsaved_keys(self) -> list[BlockKey]:
+        """Of the warm blocks that the cold tier has evicted, or had no room for."""
+        with self._lock:
+            return [key for key in self.warm if len(key) != _TICKET_BYTES and not self.keeps(key)]
+
     def remove(self, keys: list[BlockKey]) -> None:
-        """Removes the blocks from both tiers, except dirty ones: those have just been written again."""
-        with self._writing_back, self._promoting:
-            with self._lock:
-                keys = [key for key in keys if key not in self._dirty]
-                for key in keys:
-                    self.warm.remove(key)
-            if keys:
-                self.cold.remove(keys)
+        """Like `erase`, but keeps the dirty blocks: those have just been written again."""
+        self.erase([key for key in keys if key not in self._dirty])
+
+    def erase(self, keys: list[BlockKey]) -> list[BlockKey]:
+        """Returns the keys that either tier had. Raises DiskError if a removed block is still in the file."""
+        with self._writing_back:
+            found = [key for key in keys if key in self.warm or key in self.cold]
+            is_deleted = self.cold.remove(found)  # first, so that no read can promote a block again
+            for key in found:
+                with self._lock:
+                    self._dirty.pop(key, None)
+                    self.warm.erase(key)
+        if not is_deleted:
+            raise DiskError(f"cannot remove blocks from {self.cold.path}: the disk is full or failing")
+        return found
 
     def has(self, key: BlockKey) -> bool:
         with self._lock:

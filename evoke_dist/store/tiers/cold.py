@@ -15,9 +15,10 @@ import lmdb
 
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import SPACE_BYTES, BlockKey
-from evoke_dist.store.disk.database import DATA_FILE, LMDB_ERRORS, is_corruption, locate_value, open_database
+from evoke_dist.store.disk.database import LMDB_ERRORS, Database, locate_value
 from evoke_dist.transport.block_file import BlockFile, Extent
 
+TABLES = _BLOCKS, _USES = "blocks", "uses"
 _PAGE_BYTES = 4096  # a block's size on disk is rounded up to this
 _USAGE = struct.Struct("<Qd")
 _RESERVED_DISK_BYTES = 32 << 20  # left free for the logs, which may be on the same disk
@@ -34,23 +35,23 @@ class Usage(NamedTuple):
 class ColdTier:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self.damaged_blocks, self.broken = 0, False
-        self._environment, self._blocks, self._uses_table = open_database(folder, limit_bytes, "blocks", "uses")
-        self.path = folder.absolute() / DATA_FILE
+        self.damaged_blocks = 0
+        self.database = Database(folder, limit_bytes, *TABLES)
+        self.path = self.database.path
         self._file = BlockFile(self.path, on_disk=True)
-        self._page_bytes = self._environment.stat()["psize"]
-        self._write_lock = threading.RLock()  # held across a commit
+        self._write_lock = self.database.write_lock
         self._index_lock = threading.Lock()  # held only for bookkeeping, so that reads never wait for the disk
-        with self._environment.begin(self._uses_table) as transaction:
+        with self.database.reading() as transaction:
             uses = [
                 (BlockKey(key), Usage(*_USAGE.unpack(use)))
-                for key, use in transaction.cursor()
+                for key, use in transaction.cursor(self.database.tables[_USES])
                 if len(use) == _USAGE.size
             ]
         self._uses = OrderedDict(sorted(uses, key=lambda item: item[1].touched))
         self._extents: dict[BlockKey, Extent] = {}  # safe to cache: LMDB never moves a value on overflow pages
         self._index_extents(list(self._uses))
         self._touched: set[BlockKey] = set()  # blocks used since the last commit
+        self._undeleted: set[BlockKey] = set()  # removed blocks that a failed commit has left in the file
         self.used_bytes = sum(use.disk_bytes for use in self._uses.values())
         self._evict_to(limit_bytes)
 
@@ -111,10 +112,10 @@ class ColdTier:
         if extent.offset:
             with self._file.read(*extent) as block:
                 return None if unpack(key, block) is None else copy(block)
-        with contextlib.suppress(*LMDB_ERRORS), self._environment.begin(self._blocks) as transaction:
-            if unpack(key, small := transaction.get(key, b"")) is not None:
-                return copy(small)
-        return None
+        small = b""
+        with contextlib.suppress(*LMDB_ERRORS), self.database.reading() as transaction:
+            small = transaction.get(key, b"", db=self.database.tables[_BLOCKS])
+        return None if unpack(key, small) is None else copy(small)
 
     def put(self, blocks: Mapping[BlockKey, Buffer]) -> None:
         """Returns once the blocks are durable. KV is only a cache, so blocks that do not fit are dropped."""
@@ -136,43 +137,50 @@ class ColdTier:
                         return _log.warning("the cold tier's map is too small for %d blocks", len(sizes))
                     target_bytes = self.used_bytes * 3 // 4
                 except LMDB_ERRORS as error:
-                    self.broken |= is_corruption(error)
                     return _log.warning("the cold tier dropped %d blocks: %s", len(sizes), error)
 
-    def remove(self, keys: Iterable[BlockKey]) -> None:
+    def remove(self, keys: Iterable[BlockKey]) -> bool:
+        """Returns False if removed blocks are still in the file. They are not served, and the next call tries again."""
         with self._write_lock:
-            keys = self._uses.keys() & keys
-            try:
-                with self._environment.begin(write=True) as transaction:
-                    for key in keys:
-                        transaction.delete(key, db=self._blocks)
-                        transaction.delete(key, db=self._uses_table)
-                with self._environment.begin(write=True) as transaction:  # LMDB reuses pages one commit later
-                    transaction.put(b"removed", struct.pack("<d", time.time()))
-            except LMDB_ERRORS as error:
-                self.broken |= is_corruption(error)
-                _log.warning("the cold tier could not remove %d blocks: %s", len(keys), error)
             with self._index_lock:
-                for key in keys:
+                for key in self._uses.keys() & keys:
                     self.used_bytes -= self._uses.pop(key).disk_bytes
                     self._extents.pop(key, None)
+                    self._undeleted.add(key)
+            try:
+                if self._undeleted:
+                    self._delete()
+            except LMDB_ERRORS as error:
+                _log.warning("the cold tier could not remove %d blocks: %s", len(self._undeleted), error)
+            return not self._undeleted
 
     def close(self) -> None:
-        if not self.broken:
+        if not self.database.broken:
+            self.remove([])
             self.put({})
-        self._environment.close()
+        self.database.close()
         self._file.close()
+
+    def _delete(self) -> None:
+        with self.database.writing() as transaction:
+            for key in self._undeleted:
+                for table in self.database.tables.values():
+                    transaction.delete(key, db=table)
+        self._undeleted.clear()
+        with self.database.writing() as transaction:  # LMDB reuses pages one commit later
+            transaction.put(b"removed", struct.pack("<d", time.time()))
 
     def _commit(self, blocks: Mapping[BlockKey, Buffer], sizes: dict[BlockKey, int]) -> None:
         new = {key: Usage(size, time.time()) for key, size in sizes.items()}
         with self._index_lock:
             changed = {key: self._uses[key] for key in self._touched if key in self._uses} | new
             self._touched.clear()
-        with self._environment.begin(write=True) as transaction:
+        with self.database.writing() as transaction:
             for key in new:
-                transaction.put(key, blocks[key], db=self._blocks)
+                transaction.put(key, blocks[key], db=self.database.tables[_BLOCKS])
             for key, use in changed.items():
-                transaction.put(key, _USAGE.pack(*use), db=self._uses_table)
+                transaction.put(key, _USAGE.pack(*use), db=self.database.tables[_USES])
+        self._undeleted.difference_update(new)
         self._index_extents(list(new))
         with self._index_lock:
             for key, use in new.items():
@@ -181,10 +189,10 @@ class ColdTier:
 
     def _index_extents(self, keys: list[BlockKey]) -> None:
         file_bytes = self.path.stat().st_size
-        with contextlib.suppress(*LMDB_ERRORS), self._environment.begin(self._blocks, buffers=True) as transaction:
-            cursor = transaction.cursor()
+        with contextlib.suppress(*LMDB_ERRORS), self.database.reading(buffers=True) as transaction:
+            cursor = transaction.cursor(self.database.tables[_BLOCKS])
             for key in sorted(keys):
-                offset, size_bytes = locate_value(cursor, key, self._page_bytes)
+                offset, size_bytes = locate_value(cursor, key, self.database.page_bytes)
                 if 0 < size_bytes <= file_bytes - (offset or 0):
                     self._extents[key] = Extent(offset or 0, size_bytes)
 

@@ -6,7 +6,7 @@ import mmap
 import os
 import uuid
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
@@ -38,6 +38,9 @@ class WarmTier:
 
     def __contains__(self, key: BlockKey) -> bool:
         return key in self._blocks
+
+    def __iter__(self) -> Iterator[BlockKey]:
+        return iter(self._blocks)
 
     def find(self, key: BlockKey) -> Extent | None:
         """Returns the block's extent, and marks the block as recently used. `peek` does not mark it."""
@@ -91,6 +94,13 @@ class WarmTier:
 
     def remove(self, key: BlockKey) -> None:
         if key in self._blocks:
+            self._release(key)
+
+    def erase(self, key: BlockKey) -> None:
+        """Also overwrites the block, because other processes can read the arena."""
+        if key in self._blocks:
+            view = self.view(key)
+            view[:] = bytes(len(view))
             self._release(key)
 
     def close(self) -> None:

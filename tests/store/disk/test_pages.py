@@ -80,6 +80,7 @@ def stored(tmp_path_factory):
         folder.save_membership(Membership(1, (folder.store_id,), 2))
         with contextlib.closing(LocalLogs(folder.path / "logs", LIMIT_BYTES)) as logs:
             grow(logs, kept := {}, random.Random(0), 300)
+            logs.database.wipe = lambda: False  # so that the commit before the last is whole, as after a crash
     return folder, kept
 
 

@@ -113,18 +113,20 @@ def test_without_room_to_rebuild_the_only_copy_is_left_as_it_is(tmp_path):
 def test_a_log_whose_header_key_is_damaged_is_not_mistaken_for_a_new_log(tmp_path):
     filled(tmp_path, 1)
     with started(tmp_path) as store:
-        with store.logs._environment.begin(store.logs._headers, write=True) as transaction:
-            transaction.put(bytes(32), transaction.pop(log_id(NAME)))
+        with store.logs.database.writing() as transaction:
+            headers = store.logs.database.tables["headers"]
+            transaction.put(bytes(32), transaction.pop(log_id(NAME), db=headers), db=headers)
         with pytest.raises(DamagedError, match="damaged header"):
             pool_of(store).open_log("t", "s")
         assert {header.id for header in store.logs.verify()[1]} == {bytes(32), log_id(NAME)}
 
 
-@pytest.mark.parametrize("table", ["_headers", "_entries"])
+@pytest.mark.parametrize("table", ["headers", "entries"])
 def test_a_damaged_replica_is_repaired_by_opening_the_log_and_a_damaged_log_can_be_erased(tmp_path, table):
     def damage(store):
-        with store.logs._environment.begin(getattr(store.logs, table), write=True) as transaction:
-            transaction.put(log_id(NAME) + bytes(8) * (table == "_entries"), b"nonsense, and long enough")
+        with store.logs.database.writing() as transaction:
+            key = log_id(NAME) + bytes(8) * (table == "entries")
+            transaction.put(key, b"nonsense, and long enough", db=store.logs.database.tables[table])
 
     stores = [StoreServer(tmp_path / name, LIMITS) for name in "ab"]
     pool = pool_of(*stores, replicas=2, log_copies=2)

@@ -24,6 +24,12 @@ def payloads(pool):
     return [payload for _, payload in pool.client.open_log("t", "s").read()]
 
 
+def delete(pool, name):
+    log = pool.client.open_log("t", name)
+    log.delete()
+    log.erase(log.unused_keys())
+
+
 def collect_twice(pool):
     collector = collection.Collector(pool.client.members, 3600, Counters())
     assert collector.collect() and collector.collect()
@@ -76,7 +82,7 @@ def test_a_compaction_keeps_the_references_and_a_replaced_writer_cannot_compact(
 
 def test_a_tombstone_is_freed_and_still_fences_the_writers_before_it(pool):
     stale = pool.client.open_log("t", "s")
-    pool.client.open_log("t", "s").delete()
+    delete(pool, "s")
     collect_twice(pool)
     assert headers(pool) == []
     pool.client.open_log("t", "s")
@@ -90,7 +96,7 @@ def test_a_tombstone_stays_while_a_lost_store_could_bring_the_log_back(pool):
     pool.revise()
     assert pool.repair()
     for name in ("s", "made after the loss"):
-        pool.client.open_log("t", name).delete()
+        delete(pool, name)
     collect_twice(pool)
     assert {header.id for header in headers(pool)} == {ID}
     pool.start(lost.folder.path)
