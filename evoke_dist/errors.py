@@ -81,5 +81,9 @@ class RerouteError(UnavailableError):
     """A client's cached route is out of date. Nothing was done, and the client asks the router."""
 
 
+class OtherConversationError(EvokeError):
+    """A history may not continue the session that was guessed for it. Nothing was done, and the server starts one."""
+
+
 class CancelledError(EvokeError):
     """The caller cancelled the request. The session is unchanged."""

@@ -48,6 +48,21 @@ class ToolChoice:
     strict: frozenset[str] = frozenset()  # the tools whose arguments must obey their schemas
 
 
+class Owner(NamedTuple):
+    """Whose conversation it is, as far as its client says."""
+
+    user: str | None = None
+    cache_key: str | None = None
+
+
+class StoredTurns(NamedTuple):
+    """What the HTTP server needs to know of a session, to match histories against it."""
+
+    keys: list[bytes]
+    owner: Owner
+    preamble_key: bytes
+
+
 @dataclass(frozen=True)
 class History:
     """A whole conversation, whose last message is to be answered."""
@@ -61,10 +76,21 @@ class History:
     parent: str | None = None  # a new session copies the messages that it shares with this one
     start: int | None = 0  # the index of the session's turn at which the history begins; None if it may be any
     user: str | None = None  # the client's name for its end user, which operators see
+    cache_key: str | None = None  # a digest of the client's name for the conversation
+    reply_call_id: str | None = None  # the id that the client gets with the reply's first tool call
+    is_guessed: bool = False  # whether only the messages led to its session or its parent, which may be a stranger's
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples pickle several times faster than named ones."""
         return _unpickled, (list(map(tuple, self.messages)), vars(self) | {"messages": ()})
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.user, self.cache_key)
+
+    @property
+    def preamble_key(self) -> bytes:
+        return preamble_key(self.system, self.tools, self.template_options)
 
     @property
     def tool_names(self) -> list[str]:
@@ -78,6 +104,11 @@ def _unpickled(messages: list[tuple[Any, ...]], fields: dict[str, Any]) -> Histo
 def turn_key(role: str, text: str, mark: bytes | None, file: str | None) -> bytes:
     """Equal keys mean the same turn. The first byte tells the role."""
     return role[0].encode() + (mark or _digest(f"{file}\0{text.strip()}"))
+
+
+def preamble_key(system: str | None, tools: str | None, template_options: str | None) -> bytes:
+    """Equal keys mean the same text before the turns."""
+    return b"".join(_digest(text or "") for text in (system, tools, template_options))
 
 
 def _digest(text: str) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.history import History
+from evoke_dist.api.history import History, StoredTurns
 from evoke_dist.api.requests import Addition, Question, RawPrompt, SessionOptions, SourceFile
 from evoke_dist.api.results import Added, Attachment, CountedReply, Event, Reply, SessionInfo
 
@@ -173,12 +173,12 @@ class CountTokens(Call[int]):
 
 
 @dataclass(frozen=True)
-class ListTurns(Call[list[list[bytes]]]):
-    """For each of these sessions, its turns' keys."""
+class ListTurns(Call[list[StoredTurns]]):
+    """For each of these sessions, its turns' keys and whose they are."""
 
     sessions: list[str]
 
-    async def run(self, engine: "Engine", request: "RequestInfo") -> list[list[bytes]]:
+    async def run(self, engine: "Engine", request: "RequestInfo") -> list[StoredTurns]:
         return [await engine.list_turns(self.options.tenant, name) for name in self.sessions]
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from evoke_dist.api import limits
 from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.history import History
+from evoke_dist.api.history import History, StoredTurns
 from evoke_dist.api.requests import CODECS, Identity, Question, RawPrompt, SessionOptions
 from evoke_dist.api.results import CountedReply, Event, Progress, SessionInfo
 from evoke_dist.blocks.keys import KeySpace
@@ -57,6 +57,7 @@ from evoke_dist.errors import (
     EvokeError,
     InputError,
     ModelError,
+    OtherConversationError,
     RerouteError,
     StoreError,
     StoreFullError,
@@ -81,7 +82,12 @@ _QUEUE_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # a busy engine does not help
 _CLOSE_SECONDS = 20.0
 _KEEP_REMOVED_SECONDS = 300.0  # a compaction costs the whole session, so removals are gathered for this long
-_OUTCOMES = {CancelledError: "cancelled", InputError: "refused", StoreFullError: "refused"}
+_OUTCOMES = {
+    CancelledError: "cancelled",
+    InputError: "refused",
+    StoreFullError: "refused",
+    OtherConversationError: "rerouted",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -191,6 +197,8 @@ class Engine:
             session = opened or await self._load(identity)
             is_new = session.transcript.setup is None
             try:
+                if resent:
+                    await history_sync.check_guess(session, resent, request)
                 if configures or not opened:
                     await session.configure(options, request, resent)
                 self.open_sessions.add(identity, session, request.route_epoch)
@@ -218,8 +226,7 @@ class Engine:
     ) -> CountedReply:
         resent = await self._resent(history, question)
         async with self.session(options, request, True, resent) as session:
-            await history_sync.fork_from_parent(session, resent, self._storage, request)
-            return await history_sync.sync_and_answer(session, resent, request)
+            return await history_sync.sync_and_answer(session, resent, self._storage, request)
 
     async def count_tokens(self, history: History, question: Question) -> int:
         return await Offload(Lane.BULK, (await self._resent(history, question)).count_tokens, abandonable=True)
@@ -253,11 +260,12 @@ class Engine:
         self.open_sessions.forget(identity)
         journal.log_event("deleted", "the session's log was erased")
 
-    async def list_turns(self, tenant: str, name: str) -> list[bytes]:
-        def keys() -> list[bytes]:
-            return [turn.key for turn in turns_of(read_transcript(self._storage, tenant, name))]
+    async def list_turns(self, tenant: str, name: str) -> StoredTurns:
+        def read() -> StoredTurns:
+            transcript = read_transcript(self._storage, tenant, name)
+            return StoredTurns([turn.key for turn in turns_of(transcript)], transcript.owner, transcript.preamble_key)
 
-        return await Offload(Lane.STORE, keys, abandonable=True)
+        return await Offload(Lane.STORE, read, abandonable=True)
 
     async def complete(
         self, options: SessionOptions, question: Question, raw: RawPrompt, request: RequestInfo

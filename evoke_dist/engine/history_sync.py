@@ -10,10 +10,12 @@ from evoke_dist.engine.ingest.placement import Arrival, batch_length
 from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change
+from evoke_dist.engine.session.kinship import Kinship
 from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
 from evoke_dist.engine.session.transcript import REREAD_TOKENS
 from evoke_dist.engine.session_handler import SessionHandler
+from evoke_dist.errors import OtherConversationError
 from evoke_dist.store.interface import Storage
 
 
@@ -25,12 +27,24 @@ class _Edit:
     is_trim: bool = False
 
 
-async def sync_and_answer(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> CountedReply:
+async def check_guess(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> None:
+    """Raises if the server has guessed this session for the history, and it may be another conversation's."""
+    if not resent.history.is_guessed or resent.history.parent or request.id in session.durable.outcomes:
+        return
+    if not await Offload(Lane.CPU, lambda: Kinship(session.transcript, resent).may_continue):
+        raise OtherConversationError("the history is not known to continue this session, so it gets a new one")
+
+
+async def sync_and_answer(
+    session: SessionHandler, resent: ResentHistory, storage: Storage, request: RequestInfo
+) -> CountedReply:
     """Removes the turns that the client has edited away, and prefills only the messages that are new."""
     transcript, prefilled = session.transcript, session.setup_prefilled_tokens
     if request.id not in session.durable.outcomes:
-        if (user := resent.history.user) and user != transcript.labels.get("user"):
-            await session.durable.commit(f"{request.id}/user", Change(labels={"user": user}))
+        given = resent.history.owner._asdict().items()
+        if labels := {name: value for name, value in given if value and value != transcript.labels.get(name)}:
+            await session.durable.commit(f"{request.id}/user", Change(labels=labels))
+        await _fork_from_parent(session, resent, storage, request)
         prefilled += await _sync(session, resent, request)
     reply, prompt_tokens = await session.answer(resent.question, request, resent)
     stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
@@ -38,13 +52,21 @@ async def sync_and_answer(session: SessionHandler, resent: ResentHistory, reques
     return CountedReply(dataclasses.replace(reply, stats=stats), prompt_tokens, reply_id, session.durable.name)
 
 
-async def fork_from_parent(
+async def _fork_from_parent(
     session: SessionHandler, resent: ResentHistory, storage: Storage, request: RequestInfo
 ) -> None:
-    """A session without turns copies those that the history shares with its parent session, with their KV."""
+    """A session without turns copies those that the history shares with its parent session, with their KV.
+
+    It copies nothing from what may be a stranger's. KV that depends on the history alone is still found by its keys.
+    """
     if not (name := resent.history.parent) or turns_of(session.transcript):
         return
     parent = await Offload(Lane.STORE, lambda: read_transcript(storage, session.durable.tenant, name), abandonable=True)
+    if resent.history.is_guessed:
+        kinship = await Offload(Lane.CPU, lambda: Kinship(parent, resent), abandonable=True)
+        if not await Offload(Lane.CPU, lambda: kinship.is_proven, abandonable=True):
+            resent.generated_tokens = await Offload(Lane.CPU, kinship.generated_so_far, abandonable=True)
+            return
     if parent.setup and parent.setup.dialect == session.setup.dialect:
         turns, factory = turns_of(parent), session.factory()
         drifting = parent.setup.drifting or parent.setup.preamble != session.setup.preamble

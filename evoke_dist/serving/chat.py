@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import uuid
+import secrets
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -13,6 +13,7 @@ from evoke_dist.api.history import ChatMessage, History, ToolCall
 from evoke_dist.api.requests import Question, SessionOptions
 from evoke_dist.api.results import CountedReply, Token
 from evoke_dist.engine import calls
+from evoke_dist.errors import OtherConversationError
 from evoke_dist.model.replies import Delta, ReplyParser
 from evoke_dist.serving.backend import Backend, generate
 from evoke_dist.serving.conversations import PREFIX, Conversation, Conversations
@@ -51,6 +52,7 @@ class Answer:
     """One choice. It grows with each delta, and is whole once `counted` is set."""
 
     index: int
+    first_call_id: str
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -59,7 +61,7 @@ class Answer:
 
     def add(self, delta: Delta) -> None:
         if delta.kind == "call":
-            self.calls.append(ToolCall(f"call_{uuid.uuid4().hex[:24]}", delta.text, ""))
+            self.calls.append(ToolCall(_new_call_id() if self.calls else self.first_call_id, delta.text, ""))
         elif delta.kind == "arguments":
             self.calls[-1] = self.calls[-1]._replace(arguments=self.calls[-1].arguments + delta.text)
         elif delta.kind == "content":
@@ -80,29 +82,49 @@ class Chats:
         self.backend, self.conversations = backend, conversations
 
     async def run(self, request: Request, chat: ChatRequest) -> ChatEvents:
-        """The choices run in turn on one session. The first runs last, because the session remembers it."""
-        conversations, history, options = self.conversations[chat.options.tenant], chat.history, chat.options
+        conversations = self.conversations[chat.options.tenant]
+        history = chat.history
         found: Conversation | None = None
         if previous := chat.previous:
-            options = dataclasses.replace(options, name=previous.session)
+            chat = dataclasses.replace(chat, options=dataclasses.replace(chat.options, name=previous.session))
             history = dataclasses.replace(history, start=previous.turn)
             if previous.session.startswith(PREFIX):
                 found = conversations.claim_named(previous.session, previous.is_last)
         elif chat.is_named:
             history = dataclasses.replace(history, start=None)
         else:
-            found = await conversations.claim(history.keys)
+            found = await conversations.claim(history)
+            history = dataclasses.replace(history, is_guessed=True)
+        events = self._run_in(found, request, chat, history)
+        try:
+            first = await anext(events)
+        except OtherConversationError:
+            assert found
+            events = self._run_in(conversations.claim_fork(history, found), request, chat, history)
+            first = await anext(events)
+        async with contextlib.aclosing(events):
+            yield first
+            async for event in events:
+                yield event
+
+    async def _run_in(
+        self, found: Conversation | None, request: Request, chat: ChatRequest, history: History
+    ) -> ChatEvents:
+        """The choices run in turn on one session. The first runs last, because the session remembers it."""
+        options = chat.options
         if found:
             options = dataclasses.replace(options, name=found.name)
             history = dataclasses.replace(history, parent=found.parent)
-        with conversations.holding(found) if found else contextlib.nullcontext():
+        with self.conversations[options.tenant].holding(found) if found else contextlib.nullcontext():
             for index in (*range(1, chat.choices), 0):
                 question = dataclasses.replace(chat.question.variant(index), remember=not index)
-                answer, call = Answer(index), calls.Chat(options, history, question)
+                answer = Answer(index, _new_call_id())
+                call = calls.Chat(options, dataclasses.replace(history, reply_call_id=answer.first_call_id), question)
                 async with contextlib.aclosing(self._choice(request, chat, call, answer)) as events:
                     async for event in events:
                         if index or not isinstance(event, CountedReply):
                             yield answer, event
+                history = dataclasses.replace(history, parent=None, is_guessed=False)  # the session now matches it
             if found and found.keys is not None:
                 found.keys.append(answer.as_resent(chat.question.reply_start).key)
                 found.may_regenerate = not chat.is_stored
@@ -131,3 +153,7 @@ class Chats:
                     answer.counted, answer.finish_reason = output, "tool_calls" if has_calls else reason
                 if isinstance(output, Token | CountedReply):
                     yield output
+
+
+def _new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"

@@ -1,4 +1,4 @@
-"""Guesses which session a resent history continues. The engine checks every message, so a wrong guess is safe."""
+"""Guesses which session a resent history continues. The engine checks each guess, so a wrong one is safe."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,9 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
-from evoke_dist.api.history import TAIL_TURNS, after_trimming
+from evoke_dist.api.history import TAIL_TURNS, History, Owner, after_trimming
 from evoke_dist.api.requests import SessionOptions
 from evoke_dist.engine.calls import Delete, ListTurns
 from evoke_dist.errors import EvokeError
@@ -34,9 +34,27 @@ class Conversation:
     keys: list[bytes] | None  # one for each turn; None until they have been read from the session's log
     used: float
     parent: str | None = None
+    owner: Owner = field(default_factory=Owner)
+    preamble_key: bytes = b""
+    changes_preamble: bool = False  # it has gone on under another system prompt before
     busy: bool = False
     may_regenerate: bool = False  # its last reply is known not to be a stored response, so a new one may replace it
     tail: list[bytes] = field(default_factory=list)  # its entries in `Conversations._by_tail`
+
+
+class _Sent(NamedTuple):
+    """What conversations are matched against."""
+
+    keys: list[bytes]
+    earlier: list[bytes]  # all but the last
+    opening: str
+    owner: Owner
+    preamble_key: bytes
+
+    @staticmethod
+    def of(history: History) -> "_Sent":
+        keys = list(history.keys)
+        return _Sent(keys, keys[:-1], _opening(keys[0]), history.owner, history.preamble_key)
 
 
 class Conversations:
@@ -47,7 +65,7 @@ class Conversations:
         self._lock = threading.Lock()
         self._by_name: dict[str, Conversation] = {}
         self._by_opening = defaultdict[str, list[Conversation]](list)
-        self._by_tail: dict[bytes, Conversation] = {}  # by each pair of adjacent turns near its end
+        self._by_tail = defaultdict[bytes, list[Conversation]](list)  # by each pair of adjacent turns near its end
         for name in backend.sessions(tenant):
             if match := _NAME.fullmatch(name):
                 self._add(Conversation(name, match[1], None, time.monotonic()))
@@ -56,21 +74,27 @@ class Conversations:
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
 
-    async def claim(self, keys: Sequence[bytes]) -> Conversation:
+    async def claim(self, history: History) -> Conversation:
         """An idle conversation that the turns continue, even if trimmed, or else a fork of the most similar one."""
-        opening, earlier = _opening(keys[0]), keys[:-1]
-        if earlier:
-            await self._read(self._by_opening.get(opening, ()))
-        if len(earlier) > 1 and self._from_before and not self._most_similar(opening, earlier)[1]:
+        sent = _Sent.of(history)
+        if sent.earlier:
+            await self._read(self._by_opening.get(sent.opening, ()))
+        if len(sent.earlier) > 1 and self._from_before and not self._most_similar(sent)[1]:
             await self._read([self._from_before.pop() for _ in self._from_before[:_READ_AT_ONCE]])
-        if found := self._take(opening, keys, may_fork=not earlier):
+        if found := self._take(sent, knows_all=not sent.earlier):
             return found
-        names = await asyncio.to_thread(self._backend.routed_sessions, self._tenant, f"{PREFIX}{opening}")
+        names = await asyncio.to_thread(self._backend.routed_sessions, self._tenant, f"{PREFIX}{sent.opening}")
         with self._lock:  # another server may have begun the conversation
             unknown = [name for name in names if name not in self._by_name]
-            added = [self._add(Conversation(name, opening, None, time.monotonic())) for name in unknown]
+            added = [self._add(Conversation(name, sent.opening, None, time.monotonic())) for name in unknown]
         await self._read(added)
-        return cast(Conversation, self._take(opening, keys, may_fork=True))
+        return cast(Conversation, self._take(sent, knows_all=True))
+
+    def claim_fork(self, history: History, parent: Conversation) -> Conversation:
+        """For a history that the engine did not let continue `parent`."""
+        sent = _Sent.of(history)
+        with self._lock:
+            return _claimed(self._fork(sent.opening, parent), sent)
 
     def claim_named(self, name: str, is_continued: bool) -> Conversation:
         """That conversation if it is idle and to be continued from its end, or else a fork of it."""
@@ -87,6 +111,7 @@ class Conversations:
             yield
         except BaseException:
             claimed.keys = None  # the session may hold any part of the history
+            claimed.changes_preamble = False
             raise
         finally:
             with self._lock:
@@ -107,37 +132,55 @@ class Conversations:
             except EvokeError as error:  # the next server to start finds it again
                 _log.warning("the idle session %s was not erased: %s", conversation.name, error)
 
-    def _take(self, opening: str, keys: Sequence[bytes], may_fork: bool) -> Conversation | None:
+    def _take(self, sent: _Sent, knows_all: bool) -> Conversation | None:
+        """Without `knows_all`, it returns None where another server may have a better match."""
         with self._lock:
-            similar, is_continued = self._most_similar(opening, earlier := keys[:-1])
-            found = similar if is_continued else self._regenerated(opening, keys) or self._trimmed(earlier)
-            found = found or (self._fork(opening, similar) if may_fork else None)
-            if found:
-                found.busy, found.keys = True, list(keys)  # the caller adds the reply's
-            return found
+            similar, is_continued = self._most_similar(sent)
+            found = similar if is_continued else self._regenerated(sent) or self._trimmed(sent)
+            if not knows_all and not (found and (found.preamble_key == sent.preamble_key or found.changes_preamble)):
+                return None
+            if found and found.preamble_key != sent.preamble_key:
+                found.changes_preamble = True
+            return _claimed(found or self._fork(sent.opening, similar), sent)
 
-    def _most_similar(self, opening: str, keys: Sequence[bytes]) -> tuple[Conversation | None, bool]:
+    def _most_similar(self, sent: _Sent) -> tuple[Conversation | None, bool]:
         """The conversation with the longest prefix in common, and whether it is idle and has nothing else."""
 
-        def likeness(other: Conversation) -> tuple[int, bool]:
+        def likeness(other: Conversation) -> tuple[int, bool, bool]:
             known = other.keys or []
-            common = sum(itertools.takewhile(bool, map(operator.eq, known, keys)))
-            return common, 0 < common == len(known) and not other.busy
+            common = sum(itertools.takewhile(bool, map(operator.eq, known, sent.earlier)))
+            return common, other.preamble_key == sent.preamble_key, 0 < common == len(known) and not other.busy
 
-        ranked = ((likeness(other), other) for other in self._by_opening.get(opening, ()))
-        (common, is_continued), best = max(ranked, key=operator.itemgetter(0), default=((0, False), None))
-        return best if common else None, is_continued
+        ranked = [(likeness(other), other) for other in self._alike(sent)]
+        best, found = max(ranked, key=operator.itemgetter(0), default=((0, False, False), None))
+        common, has_preamble, is_continued = best
+        has_twin = sum(each == best for each, _ in ranked) > 1
+        if not common or (is_continued and has_twin and not has_preamble and not sent.owner.cache_key):
+            return None, False  # twins differ only in text that the history lacks, so either may be a stranger's
+        return found, is_continued
 
-    def _regenerated(self, opening: str, keys: Sequence[bytes]) -> Conversation | None:
+    def _regenerated(self, sent: _Sent) -> Conversation | None:
         """The conversation that has just answered these turns. A first message may be anybody's, so it has none."""
-        idle = (each for each in self._by_opening.get(opening, ()) if each.may_regenerate and not each.busy)
-        asked = list(keys)
-        return next((each for each in idle if len(asked) > 1 and (each.keys or [])[:-1] == asked), None)
+        idle = (each for each in self._alike(sent) if each.may_regenerate and not each.busy)
+        answered = (each for each in idle if sent.earlier and (each.keys or [])[:-1] == sent.keys)
+        return max(answered, key=lambda each: each.preamble_key == sent.preamble_key, default=None)
 
-    def _trimmed(self, keys: Sequence[bytes]) -> Conversation | None:
-        hits = dict.fromkeys(filter(None, map(self._by_tail.get, reversed(_pairs(keys)))))
-        idle = (each for each in itertools.islice(hits, _TRIMMED_CANDIDATES) if not each.busy)
-        return next((each for each in idle if after_trimming(each.keys or (), keys)), None)
+    def _trimmed(self, sent: _Sent) -> Conversation | None:
+        """The conversation that has the history's latest turns, and the fewest after them, unless it has a twin."""
+        hits = (each for pair in reversed(_pairs(sent.earlier)) for each in reversed(self._by_tail.get(pair, ())))
+        own = dict.fromkeys(each for each in hits if each.owner == sent.owner and not each.busy)
+        by_fit = defaultdict[tuple[int, int], list[Conversation]](list)
+        for each in itertools.islice(own, _TRIMMED_CANDIDATES):
+            known = each.keys or []
+            if pairs := after_trimming(known, sent.earlier):
+                by_fit[max(pairs), max(pairs.values()) - len(known)].append(each)
+        if not by_fit:
+            return None
+        found, *twins = by_fit[max(by_fit)]
+        return None if twins and not sent.owner.cache_key else found
+
+    def _alike(self, sent: _Sent) -> Iterator[Conversation]:
+        return (each for each in self._by_opening.get(sent.opening, ()) if each.owner == sent.owner)
 
     def _fork(self, opening: str, parent: Conversation | None) -> Conversation:
         name = f"{PREFIX}{opening}/{uuid.uuid4().hex[:16]}"
@@ -146,7 +189,8 @@ class Conversations:
     def _add(self, conversation: Conversation) -> Conversation:
         self._by_name[conversation.name] = conversation
         self._by_opening[conversation.opening].append(conversation)
-        self._by_tail |= dict.fromkeys(conversation.tail, conversation)
+        for pair in conversation.tail:
+            self._by_tail[pair].append(conversation)
         return conversation
 
     def _remove(self, conversation: Conversation) -> None:
@@ -155,7 +199,8 @@ class Conversations:
         if not alike:
             del self._by_opening[conversation.opening]
         for pair in conversation.tail:
-            if self._by_tail.get(pair) is conversation:
+            self._by_tail[pair].remove(conversation)
+            if not self._by_tail[pair]:
                 del self._by_tail[pair]
 
     def _file(self, conversation: Conversation) -> None:
@@ -173,10 +218,20 @@ class Conversations:
             call = ListTurns(SessionOptions(unread[0].name, tenant=self._tenant), [each.name for each in unread])
             listed = await result_of(self._backend.submit(call))
             with self._lock:
-                for conversation, keys in zip(unread, listed, strict=True):
+                for conversation, stored in zip(unread, listed, strict=True):
                     if conversation.keys is None and not conversation.busy:
-                        conversation.keys = keys
+                        conversation.keys = stored.keys
+                        conversation.owner = stored.owner
+                        conversation.preamble_key = stored.preamble_key
                         self._file(conversation)
+
+
+def _claimed(conversation: Conversation, sent: _Sent) -> Conversation:
+    conversation.busy = True
+    conversation.keys = list(sent.keys)  # the caller adds the reply's
+    conversation.owner = sent.owner
+    conversation.preamble_key = sent.preamble_key
+    return conversation
 
 
 def _opening(key: bytes) -> str:

@@ -1,11 +1,12 @@
 """Builds a `History` from the messages and tools that a dialect has read. The rules are the same for all dialects."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from evoke_dist.api import limits
-from evoke_dist.api.history import ChatMessage, History, ToolCall, ToolChoice
+from evoke_dist.api.history import ChatMessage, History, Owner, ToolCall, ToolChoice
 from evoke_dist.api.requests import check_name, check_text
 from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.model.replies import THINK_END
@@ -46,8 +47,16 @@ def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> ToolCall:
     return ToolCall(id, name, json.dumps(value))
 
 
+def owner_of(user: object, cache_key: object) -> Owner:
+    """Clients send values of any type. One that is neither text nor a number counts as none."""
+    name, key = (str(each) if isinstance(each, str | int) else "" for each in (user, cache_key))
+    label = name[:_USER_CHARACTERS].encode(errors="replace").decode()
+    digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+    return Owner(label or None, digest if key else None)
+
+
 def build_history(
-    messages: Iterable[tuple[int, ChatMessage]], field: str, offer: Offer, options: dict[str, Any], user: object
+    messages: Iterable[tuple[int, ChatMessage]], field: str, offer: Offer, options: dict[str, Any], owner: Owner
 ) -> tuple[History, str]:
     """Each message comes with its index in the request's `field`. Also returns the text that the reply continues.
 
@@ -77,9 +86,10 @@ def build_history(
     prompt, (tools, choice) = "\n\n".join(system) or None, _offered(offer)
     check_text(prompt or "none", "the system prompt")
     check_name(variables := json.dumps(options, sort_keys=True, ensure_ascii=False), "chat_template_kwargs")
-    label = str(user)[:_USER_CHARACTERS].encode(errors="replace").decode() if isinstance(user, str | int) else None
     keys = tuple(each.key for each in turns)
-    history = History(turns, keys, prompt, tools, choice, variables if options else None, user=label or None)
+    history = History(
+        turns, keys, prompt, tools, choice, variables if options else None, user=owner.user, cache_key=owner.cache_key
+    )
     return history, reply_start if reply_start.strip() else ""
 
 

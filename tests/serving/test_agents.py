@@ -8,7 +8,7 @@ import torch
 from evoke_dist.engine.kv.working_set import WorkingSet
 from tests import tiny
 from tests.oracle import Oracle
-from tests.serving.test_openai import prefilled, said
+from tests.serving.test_openai import noted, prefilled, said
 from tests.serving.test_tools import called, template
 
 ANIMALS = "zebra otter heron camel moose lemur bison gecko raven whale koala llama shrew finch trout viper".split()  # noqa: SIM905
@@ -94,9 +94,9 @@ def test_the_task_stays_in_view_behind_long_results_and_chooses_what_is_recalled
 def grown(served, script, turns, **options):
     texts = []
     for turn in range(turns):
-        script("Noted.")
+        script(noted(turn))
         texts.append(f"Crate {turn}. {tiny.TEXT[turn * 200 :][:200]}")
-        texts.append(served.chat(said(*texts), **options).choices[0].message.content)
+        texts.append(served.chat(said(*texts), 40, **options).choices[0].message.content)
     return texts
 
 
@@ -106,11 +106,11 @@ def test_a_sliding_window_prefills_only_the_new_message_even_after_a_restart(ser
     texts = grown(served := serve(), script, 8, extra={"budget": budget})
     for turn in range(6):
         served = serve() if turn == 3 else served
-        script("Noted.")
+        script(noted(8 + turn))
         texts = [*texts[:kept_first], *texts[kept_first + 2 :], f"Box {turn} is here."]
-        response = served.chat(said(*texts), extra={"budget": budget})
+        response = served.chat(said(*texts), 40, extra={"budget": budget})
         texts.append(response.choices[0].message.content)
-        assert prefilled(response) < 90 and not response.evoke["recomputed_tokens"]
+        assert prefilled(response) < 120 and not response.evoke["recomputed_tokens"]
     (name,) = served.sessions()
     assert [each.text for each in served.rig.session(name).inner.transcript.in_order()[1:]] == texts
 
@@ -130,13 +130,13 @@ def test_a_compacted_history_prefills_only_its_summary(serve, script, headers):
     assert turns[-len(texts) :] == texts and len(turns) == len(texts) + 8 * bool(headers)
 
 
-def test_clearing_an_old_tool_result_keeps_the_kv_after_it(serve):
+@pytest.mark.parametrize("steps", [2, 4])
+def test_clearing_an_old_tool_result_keeps_the_kv_after_it(serve, script, steps):
     served, messages = serve(), said("Go.")
-    for step in range(3):
-        messages += [
-            called(f"C{step}"),
-            {"role": "tool", "tool_call_id": f"call___C{step}", "content": tiny.text(200, step)},
-        ]
-    messages.append(served.chat(messages).choices[0].message)
+    for step in range(steps + 1):
+        script('<tool_call>\n{"name": "feed_zebra", "arguments": {}}\n</tool_call>' if step < steps else "Done.")
+        messages.append(reply := served.chat(messages, 99, tools=TOOLS[:1]).choices[0].message)
+        for call in reply.tool_calls or ():
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": tiny.text(200, step)})
     messages[2]["content"] = "[cleared]"
-    assert prefilled(served.chat([*messages, *said("Next.")])) < 80 and len(served.sessions()) == 1
+    assert prefilled(served.chat([*messages, *said("Next.")], tools=TOOLS[:1])) < 80 and len(served.sessions()) == 1

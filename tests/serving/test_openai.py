@@ -23,6 +23,11 @@ def said(*texts):
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
 
 
+def noted(turn):
+    """A short reply that only its own client would know."""
+    return " ".join(tiny.text(3000, 2)[turn * 60 :][:60].split())
+
+
 def prefilled(response):
     return response.usage.prompt_tokens - response.usage.prompt_tokens_details.cached_tokens
 
@@ -86,19 +91,19 @@ def test_200_turns_pass_the_window_prefill_only_what_is_new_and_outlast_a_restar
     assert len(served.sessions()) == 1
 
 
-def test_a_system_prompt_that_changes_in_its_last_line_never_has_the_history_read_again(serve, script):
+def test_a_system_prompt_that_changes_in_its_last_line_has_only_the_first_turns_read_again(serve, script):
     served, texts, costs = serve(), [], []
-    for turn in range(40):
-        script("Noted.")
+    for turn in range(30):
+        script(noted(turn))
         texts.append(f"Crate {turn}. {tiny.TEXT[turn * 100 :][:100]}")
         response = served.chat(
-            [{"role": "system", "content": f"{tiny.text(1000, 1)}\nIt is {turn} past."}, *said(*texts)]
+            [{"role": "system", "content": f"{tiny.text(1000, 1)}\nIt is {turn} past."}, *said(*texts)], 40
         )
         texts.append(response.choices[0].message.content)
         costs.append(prefilled(response))
     assert response.usage.prompt_tokens > 3000
-    assert max(costs[1:]) < 300 and max(costs[5:]) < 200
-    assert len(served.sessions()) == 1
+    assert max(costs[1:]) < 400 and max(costs[4:]) < 200
+    assert len(served.sessions()) <= 3
 
 
 def test_edits_and_simultaneous_turns_fork_and_share_what_came_before(serve, tiny_model, sampled):
@@ -118,7 +123,12 @@ def test_edits_and_simultaneous_turns_fork_and_share_what_came_before(serve, tin
 
 
 def test_a_regenerated_reply_replaces_the_last_one_and_either_can_be_continued(serve):
-    served, history = serve(), [tiny.text(300), "Yes.", "Why?"]
+    served, history = serve(), [tiny.text(300)]
+    for question in ("Who?", "Where?", "Why?"):
+        history += [
+            served.chat(said(*history), 40, temperature=1, seed=len(history)).choices[0].message.content,
+            question,
+        ]
     replies = [served.chat(said(*history), temperature=1, seed=seed).choices[0].message.content for seed in range(3)]
     assert len(set(replies)) == 3 and len(served.sessions()) == 1
     for reply in replies[::-1]:

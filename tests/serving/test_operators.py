@@ -14,8 +14,10 @@ from tests.serving.test_openai import said
 
 def test_a_conversation_is_listed_with_its_first_words_user_last_use_and_parent(serve):
     served, opening = serve(), "Plan a  trip\nto Lisbon, with three stops on the way there"
-    served.chat(said(opening, "Gladly.", "By train?"), user="ada\x1b[2J")
-    served.chat(said(opening, "Gladly.", "By car?"), extra={"user": {"not": "text"}})
+    stored = served.client.responses.create(model="any", input=opening, max_output_tokens=2, user="ada\x1b[2J")
+    for question in ("By train?", "By car?"):
+        body = {"input": question, "previous_response_id": stored.id, "max_output_tokens": 2, "user": {"not": "text"}}
+        served.http.post("/v1/responses", json=body)
     pool = serve().rig.pool  # after a restart
     cluster = SimpleNamespace(pool=lambda: pool, snapshots=lambda _: {}, engine_of=lambda _: None)
     first, fork = listed = sorted(Catalog(cluster).sessions(bool, 0, "").sessions, key=lambda each: each.last_use)

@@ -94,7 +94,7 @@ class Change:
     folded: FoldedHistory | None = None
     trace: dict[str, Any] | None = None  # of a turn, for operators
     outcome: dict[str, Any] | None = None  # the request's result, which a retry gets again
-    labels: dict[str, str] = field(default_factory=dict)  # for operators: `user` and `parent`
+    labels: dict[str, str] = field(default_factory=dict)  # a chat's `user` and `cache_key`, and a fork's `parent`
     attachments: dict[str, tuple[int, bytes] | None] = field(default_factory=dict)  # a reply's id and data, or None
     carried: Carried | None = None  # in a snapshot's last entry
 
@@ -184,6 +184,7 @@ def _encode_message(message: Message) -> dict[str, Any]:
 
     head = {name: getattr(message, name) for name in ("name", "mark", "time", "file")}
     head |= {"pinned": message.pinned or None, "priority": None if message.priority == 1 else message.priority}
+    head |= {"generated_tokens": message.generated_tokens or None, "call_id": message.call_id}
     head |= {"outline": astuple(message.outline) if message.outline != Outline() else None}
     head |= {part: [encode(span) for span in getattr(message, part)] or None for part in _PARTS}
     return {"id": message.id, "role": message.role} | {name: it for name, it in head.items() if it is not None}

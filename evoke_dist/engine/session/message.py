@@ -38,6 +38,8 @@ class Message:
     mark: bytes | None = None  # of a tool call or result: a digest of it as the client sent it
     time: int | None = None  # when it arrived, in seconds since 1970
     file: str | None = None  # the name of a file that was sent as a turn of the conversation
+    generated_tokens: int = 0  # of a reply over HTTP: how many of its last tokens the model wrote in this conversation
+    call_id: str | None = None  # of such a reply's first tool call; it is random, so only its client knows it
     opener: list[Summary] = field(default_factory=list)
     title: list[Summary] = field(default_factory=list)  # framing that tells the model a source's name
     blocks: list[Summary] = field(default_factory=list)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from evoke_dist.api.history import ChatMessage, History, ToolCall
 from evoke_dist.api.requests import Question
 from evoke_dist.blocks.keys import Tokens
+from evoke_dist.blocks.summary import count_tokens
 from evoke_dist.engine.session.message import Message, MessageFactory, title_tokens
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import DamagedError, UnavailableError
@@ -24,6 +25,7 @@ class ResentHistory:
         """Raises InputError if the template does not take the history's options."""
         self.template, self.history, self.question = template.with_options(history.template_options), history, question
         self.messages = history.messages
+        self.generated_tokens: dict[bytes, int] = {}  # by key, of the replies that an earlier session wrote
         self._framed: dict[int, TokenizedMessage] = {}
         self._as_written = functools.cache(self.template.as_written)
 
@@ -86,6 +88,7 @@ class ResentHistory:
         content = sent.role, sent.text, None, sent.pinned, sent.priority
         message = factory.message(*content, framed=self._frame(at), file_name=sent.file)
         message.mark = sent.mark
+        message.generated_tokens = self.generated_tokens.get(self.history.keys[at], 0)
         return message
 
     def build_reply(self, factory: MessageFactory, text: str, blocks: Sequence[Tokens]) -> Message:
@@ -98,6 +101,9 @@ class ResentHistory:
         framed = tools.exchange(self.template, sent, tools.blank_results(sent))[0] if sent.calls else None
         message = factory.message("assistant", sent.text, first_blocks=blocks, framed=framed)
         message.mark = sent.mark
+        given_tokens = len(self.template.encode(self.question.reply_start))
+        message.generated_tokens = max(count_tokens(message.blocks) - given_tokens, 0)
+        message.call_id = self.history.reply_call_id if sent.calls else None
         return message
 
     def _matches(self, at: int, message: Message) -> bool:

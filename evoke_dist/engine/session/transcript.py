@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice, takewhile
 from typing import Any
 
+from evoke_dist.api.history import Owner, preamble_key
 from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary, Usage, count_tokens
@@ -79,6 +80,14 @@ class Transcript:
             self.focus = self.messages[change.focus]
         elif self.focus and (change.scores or self.focus.id not in self.messages):
             self.focus = None
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.labels.get("user"), self.labels.get("cache_key"))
+
+    @property
+    def preamble_key(self) -> bytes:
+        return preamble_key(*self.setup.preamble, self.setup.template_options) if self.setup else b""
 
     def source(self, name: str) -> Message | None:
         """The source with this name, or else the latest whose file was typed as it."""

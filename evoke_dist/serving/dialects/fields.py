@@ -14,7 +14,7 @@ from evoke_dist.api.requests import Question, SessionOptions, schema_text
 from evoke_dist.api.results import CountedReply
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import ChatRequest
-from evoke_dist.serving.history import Offer, build_history
+from evoke_dist.serving.history import Offer, build_history, owner_of
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -92,6 +92,8 @@ class Chatting(Sampling):
     chat_template_kwargs: Json = Field(default_factory=dict)
     scope: str = "recall"
     sources: Items[str] | None = None
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None  # OpenAI's newer name for `user`
 
     def chat_request(
         self,
@@ -107,7 +109,8 @@ class Chatting(Sampling):
     ) -> ChatRequest:
         """`messages` has the name of their field, and each with its index there. It blocks if they have files."""
         variables = ({} if thinks is None else {"enable_thinking": thinks}) | self.chat_template_kwargs
-        history, reply_start = build_history(messages[1], messages[0], offer, variables, user)
+        owner = owner_of(self.safety_identifier if user is None else user, self.prompt_cache_key)
+        history, reply_start = build_history(messages[1], messages[0], offer, variables, owner)
         text, sources = history.messages[-1].text, None if self.sources is None else tuple(self.sources)
         others |= {"scope": self.scope, "sources": sources, "reply_start": reply_start}
         others["schema"] = None if schema is None else schema_text(schema)

@@ -47,7 +47,7 @@ class Common(Sampling):
         "skip_special_tokens": (True,),
         "cache_salt": (),
     }
-    harmless = ("model", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+    harmless = ("model", "metadata", "store", "service_tier")
     user: Any = None  # only a label, so no value is refused
     n: int = Field(default=1, ge=1, le=limits.CHOICES)
     response_format: ResponseFormat = ResponseFormat()

@@ -73,7 +73,7 @@ class Reasoning(Body):
 
 class ResponsesBody(Chatting):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"background": (False,), "conversation": (), "prompt": ()}
-    harmless = ("model", "service_tier", "prompt_cache_key", "safety_identifier", "truncation", "stream_options")
+    harmless = ("model", "service_tier", "truncation", "stream_options")
     input: Items[Item] | str
     instructions: str | None = None
     previous_response_id: str | None = None
