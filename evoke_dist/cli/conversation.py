@@ -46,6 +46,7 @@ def ask(
     remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
     encoding: options.Encoding = None,
     gitignore: options.Gitignore = True,
+    follow_links: options.FollowLinks = False,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
@@ -54,7 +55,7 @@ def ask(
     given.update(remember=remember, scope=scope)
     for text in questions:  # so that a mistake is reported before the model loads
         Question(text, **given, sources=tuple(source) if source else None)
-    with _open_session(files, Reader(display.note, encoding, gitignore), **flags) as opened:
+    with _open_session(files, Reader(display.note, encoding, gitignore, follow_links), **flags) as opened:
         if source:
             stored = opened.files()
             given["sources"] = [source_name(typed, stored) for typed in source]
@@ -77,11 +78,12 @@ def chat(
     stop: options.Stop = None,
     encoding: options.Encoding = None,
     gitignore: options.Gitignore = True,
+    follow_links: options.FollowLinks = False,
     **flags: Any,
 ) -> None:
     """Chat with the model. The conversation may grow past the model's context window."""
     Question("?", **(given := _given(max_tokens, temperature, top_p, seed, stop)))  # checks them
-    reader = Reader(display.note, encoding, gitignore)
+    reader = Reader(display.note, encoding, gitignore, follow_links)
     with _open_session(files, reader, finishes=False, **flags) as opened:
         display.note(_CHAT_HELP if flags["session"] else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
         for line in _input_lines():

@@ -33,11 +33,13 @@ def submit(
     detach: Annotated[bool, typer.Option("--detach", help="Print the jobs' ids, and do not wait.")] = False,
     encoding: options.Encoding = None,
     gitignore: options.Gitignore = True,
+    follow_links: options.FollowLinks = False,
     _: Annotated[bool, typer.Option("--json", hidden=True)] = False,
     **settings: Any,
 ) -> None:
     """Run jobs, each with documents and questions, and print their answers as JSON Lines."""
-    reader = Reader(functools.cache(display.note), encoding, gitignore)  # jobs that share a folder share its notes
+    note_once = functools.cache(display.note)  # jobs that share a folder share its notes
+    reader = Reader(note_once, encoding, gitignore, follow_links)
     lines, jobs, failed = list(job_lines(file, reader)), dict["Job", int](), False
     with connected(**settings) as client:
         if detach and client.address is None:

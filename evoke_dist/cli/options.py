@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from evoke_dist.documents.files import check_encoding
+from evoke_dist.documents.encodings import check_encoding
 
 Command = Callable[..., None]
 
@@ -25,6 +25,7 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
 _ENCODING_HELP = "The encoding of files that are not UTF-8 and have no byte-order mark. [default: a guess]"
 Encoding = Annotated[str | None, Option(metavar="NAME", help=_ENCODING_HELP, callback=check_encoding)]
+FollowLinks = Annotated[bool, Option("--follow-links", help="In folders, follow the links that lead out of them.")]
 Gitignore = Annotated[bool, Option(help="In folders, skip what .gitignore files list.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 

@@ -168,10 +168,11 @@ class Client:
         system: str | None = None,
         max_tokens: int = Question.max_tokens,
         remember: bool = True,
+        follow_links: bool = False,
         **sampling: Any,
     ) -> Job:
         """Uploads the documents and queues the job. Its session is erased when it ends, unless `session` names one."""
-        id, added = uuid.uuid4().hex[:16], additions(documents)
+        id, added = uuid.uuid4().hex[:16], additions(documents, follow_links)
         texts = [questions] if isinstance(questions, str) else questions
         asked = tuple(
             make_question(text, max_tokens, remember, **self._service().sampling_defaults | sampling) for text in texts

@@ -55,7 +55,7 @@ class Job:
         self._service().delete_job(self._key)
 
 
-def additions(documents: Documents) -> list[Addition]:
+def additions(documents: Documents, follow_links: bool = False) -> list[Addition]:
     """A str is a text and a Path a file or a folder; a mapping gives texts by name."""
     if isinstance(documents, Mapping):
         return [Addition(text, name) for name, text in documents.items()]
@@ -68,7 +68,7 @@ def additions(documents: Documents) -> list[Addition]:
     added = []
     for each in documents:
         if isinstance(each, Path):
-            (contents := Reader(_log.warning).read(each)).check_not_empty()
+            (contents := Reader(_log.warning, follow_links=follow_links).read(each)).check_not_empty()
             added += [Addition(text, path_name(path)) for path, text in contents.texts.items()]
         else:
             added.append(each if isinstance(each, Addition) else Addition(each))

@@ -22,7 +22,7 @@ from evoke_dist.api.requests import (
     schema_text,
 )
 from evoke_dist.api.results import Added, Event, Progress, Reply, SessionInfo
-from evoke_dist.documents.files import check_encoding
+from evoke_dist.documents.encodings import check_encoding
 from evoke_dist.documents.folders import Reader
 from evoke_dist.documents.sync import SyncPlan
 from evoke_dist.engine import calls
@@ -63,6 +63,7 @@ class Session:
         *,
         encoding: str | None = None,
         gitignore: bool = True,
+        follow_links: bool = False,
         progress: OnProgress | None = None,
     ) -> Added:
         """Adds a file, or the files in a folder, as `evoke ask` reads them. The result counts all of them.
@@ -73,7 +74,8 @@ class Session:
             raise InputError(f"path must name a file or a folder, not {path!r:.80}")
         if name is not None:
             check_name(name, "the source's name")
-        contents = Reader(_log.warning, check_encoding(encoding), gitignore).read(Path(os.path.expanduser(path)))
+        reader = Reader(_log.warning, check_encoding(encoding), gitignore, follow_links)
+        contents = reader.read(Path(os.path.expanduser(path)))
         plan = SyncPlan(self.files(), [(contents, pinned)], name)
         added = plan.apply(
             lambda each: self.add(each.text, each.name, each.pinned, priority, progress=progress, file=each.file),

@@ -1,45 +1,58 @@
-"""Turns users' files into text: PDFs, Word documents, and text in any common encoding. Also hashes weight files."""
+"""Reads users' files as text, within the limits on their size. Also hashes weight files."""
 
-import codecs
 import contextlib
 import logging
 import os
-import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 
 import xxhash
 
 from evoke_dist.api import limits
-from evoke_dist.documents.formats import pdf, word
+from evoke_dist.documents import bounded
+from evoke_dist.documents.bounded import PACKED, PDF_SIGNATURE
+from evoke_dist.documents.encodings import WIDE_MARKS, check_encoding, decode_text, is_utf8
 from evoke_dist.errors import InputError
 
 OnNote = Callable[[str], None]
 
 _HEAD_BYTES = 1 << 16
-_PACKED = (pdf.SIGNATURE, word.SIGNATURE, word.OLD_SIGNATURE)
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE's begins like the first
-_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
-_NON_ASCII_WORD = re.compile(rb"(?<!\w)\w*+[\x80-\xff][\w\x40-\xff]*")
-# Rare encodings are left out, because they win on short texts by chance. `--encoding` takes them all.
-_GUESSED = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "iso2022_jp_2"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp866", "koi8-r", "iso8859-2"),
-    *("iso8859-5", "gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949"),
-)
 _log = logging.getLogger(__name__)
 
 
-def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:
-    """The text of a file in any supported format, which its first bytes tell. Errors refer to the file as `name`."""
+def start_decoding(
+    data: bytes, name: str, encoding: str | None = None, caller: Hashable = None
+) -> Future[tuple[str, str | None]]:
+    """Gives a file's text, and any remark on how it was read. Errors refer to the file as `name`.
+
+    Anything but UTF-8 text is read in the sandbox, until the future is cancelled.
+    """
     _check_size(data, name, limits.TEXT_BYTES, limits.FILES_BYTES)
-    return _decode_document(data, name, check_encoding(encoding))[0]
+    check_encoding(encoding)
+    if data.startswith(PACKED) or not is_utf8(data):
+        return bounded.decode(data, name, encoding, caller)
+    decoded = Future[tuple[str, str | None]]()
+    decoded.set_result(decode_text(data, name, encoding))
+    return decoded
+
+
+def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:
+    return _result(start_decoding(data, name, encoding))[0]
 
 
 def read_document(path: Path, encoding: str | None) -> tuple[str, str | None]:
-    """Like `decode_document`, and also returns any remark on how the file was read."""
-    return _decode_document(_read_bytes(path, limits.TEXT_BYTES, limits.FILES_BYTES), path_name(path), encoding)
+    """Returns the file's text, and any remark on how it was read."""
+    data = _read_bytes(path, limits.TEXT_BYTES, limits.FILES_BYTES)
+    return _result(start_decoding(data, path_name(path), encoding))
+
+
+def _result(decoding: Future[tuple[str, str | None]]) -> tuple[str, str | None]:
+    try:
+        return decoding.result()
+    finally:
+        decoding.cancel()  # after Ctrl-C
 
 
 def read_text(
@@ -60,58 +73,10 @@ def read_text(
 
 def decode_file(path: Path, encoding: str | None, limit_bytes: int = limits.TEXT_BYTES) -> tuple[str, str | None]:
     """Returns a plain text file's text, and any remark on its encoding."""
-    if (data := _read_bytes(path, limit_bytes, limit_bytes)).startswith(_PACKED):
-        kind = "a PDF" if data.startswith(pdf.SIGNATURE) else "a zip archive or an Office document"
+    if (data := _read_bytes(path, limit_bytes, limit_bytes)).startswith(PACKED):
+        kind = "a PDF" if data.startswith(PDF_SIGNATURE) else "a zip archive or an Office document"
         raise InputError(f"{path_name(path)} is {kind}, not text: convert it first")
-    return _decode_text(data, path_name(path), encoding)
-
-
-def _decode_document(data: bytes, name: str, encoding: str | None) -> tuple[str, str | None]:
-    if not data.startswith(_PACKED):
-        return _decode_text(data, name, encoding)
-    text, remark = (
-        pdf.to_markdown(data, name) if data.startswith(pdf.SIGNATURE) else (word.to_markdown(data, name), None)
-    )
-    limits.check_bytes(f"the text in {name}", len(text.encode()), limits.TEXT_BYTES)
-    return text, remark
-
-
-def _decode_text(data: bytes, name: str, encoding: str | None) -> tuple[str, str | None]:
-    """`encoding` applies unless the data is UTF-8 or has a BOM."""
-    remark = None
-    if _is_utf8(data):
-        if encoding and not data.isascii() and not codecs.lookup(encoding).name.startswith("utf-8"):
-            remark = f"Read as UTF-8, not {encoding}, being valid UTF-8"
-        encoding = "utf-8"
-    elif (marked := data.startswith(_WIDE_MARKS)) or not encoding:
-        import chardet  # slow to import, and rarely needed
-
-        # The ASCII around a few foreign words, such as JSON or code, would outweigh them.
-        sample = data if marked or b"\0" in data else b" ".join(_NON_ASCII_WORD.findall(data)) or data
-        encoding = chardet.detect(
-            sample, max_bytes=len(sample), include_encodings=_GUESSED, no_match_encoding=None, compat_names=False
-        )["encoding"]
-        if not encoding:
-            raise InputError(f"{name} is not a text file, or has a rare encoding that --encoding must name")
-        remark = None if marked else f"Read as {encoding}, which is a guess (--encoding sets another)"
-    try:
-        text = data.decode(encoding).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(f"{name} is not valid {encoding} on line {line}: mend it, or set --encoding") from None
-    if control := _CONTROL.search(text):
-        found = "a NUL character" if control[0] == "\0" else f"the control character U+{ord(control[0]):04X}"
-        line = text.count("\n", 0, control.start()) + 1
-        raise InputError(f"{name} is not a text file: read as {encoding}, it has {found} on line {line}")
-    return text, remark
-
-
-def check_encoding(encoding: str | None) -> str | None:
-    try:
-        "a".encode("utf-8" if encoding is None else encoding)
-    except (LookupError, ValueError):
-        raise InputError(f"unknown encoding {encoding!r}: give a name such as cp1252, gb18030 or shift_jis") from None
-    return encoding
+    return decode_text(data, path_name(path), encoding)
 
 
 def path_name(path: Path | str) -> str:
@@ -136,7 +101,7 @@ def _read_bytes(path: Path, limit_bytes: int, packed_limit_bytes: int) -> bytes:
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             data = file.read(_HEAD_BYTES)
-            most_bytes = packed_limit_bytes if data.startswith(_PACKED) else limit_bytes * (1 + _is_wide(data))
+            most_bytes = packed_limit_bytes if data.startswith(PACKED) else limit_bytes * (1 + _is_wide(data))
             while len(data) <= most_bytes and (more := file.read(max(len(data), _HEAD_BYTES))):
                 data += more
     except (OSError, ValueError) as error:
@@ -146,12 +111,12 @@ def _read_bytes(path: Path, limit_bytes: int, packed_limit_bytes: int) -> bytes:
 
 
 def _check_size(data: bytes, name: str, limit_bytes: int, packed_limit_bytes: int) -> None:
-    """A PDF or a Word document has a limit of its own, since most of it is often pictures."""
+    """A PDF or an Office file has a limit of its own, since most of it is often pictures."""
     head = data[:_HEAD_BYTES]
-    if head.startswith(_PACKED):
+    if head.startswith(PACKED):
         # A large archive is reported as an archive, so that its folder can be read without it.
-        if len(data) > packed_limit_bytes and not head.startswith(pdf.SIGNATURE) and b"word/" not in head:
-            raise InputError(f"{name} is an archive or an Office file, not text: convert it first")
+        if len(data) > packed_limit_bytes and not head.startswith(PDF_SIGNATURE) and b"[Content_Types]" not in head:
+            raise InputError(f"{name} is an archive, not text: unpack it first")
         limits.check_bytes(name, len(data), packed_limit_bytes)
         return
     width = 1 + _is_wide(head)
@@ -162,13 +127,4 @@ def _check_size(data: bytes, name: str, limit_bytes: int, packed_limit_bytes: in
 
 
 def _is_wide(data: bytes) -> bool:
-    return data.startswith(_WIDE_MARKS) or data.count(0) > len(data) // 4
-
-
-def _is_utf8(data: bytes) -> bool:
-    """UTF-16 and ISO-2022 can be valid UTF-8 too, so their NULs and escapes rule it out."""
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return data.count(0) <= max(len(data) // 16, 1) and not (data.isascii() and b"\x1b$" in data)
+    return data.startswith(WIDE_MARKS) or data.count(0) > len(data) // 4

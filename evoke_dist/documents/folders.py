@@ -1,6 +1,7 @@
 """Reads the documents that a path names: one file, or those in a folder."""
 
 import os
+import re
 import stat
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,12 @@ from evoke_dist.documents.gitignore import IgnoreRules
 from evoke_dist.errors import InputError, TooLargeError
 
 _LISTED = 5
+_ENVIRONMENT_FILE = re.compile(r"\.env$|(?:^|\.)env\.(?:local|dev\w*|prod\w*|stag\w+|test|bak|backup|old)$", re.I)
+_PRIVATE_KEY = re.compile(  # the key itself must follow, so that code and docs about keys are read
+    r"BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)? ?-{4,5}(?s:.{0,300}?)[A-Za-z0-9+/]{40}"
+    r"|PuTTY-User-Key-File-\d: \S+\nEncryption: |AGE-SECRET-KEY-1[A-Z0-9]{50}"
+)
+_AS_SECRET = "Skipped as a private key or a .env file (name one to read it)"
 
 
 @dataclass
@@ -35,6 +42,7 @@ class Reader:
     on_note: OnNote
     encoding: str | None = None
     gitignore: bool = True
+    follow_links: bool = False  # out of the folder
 
     def read(self, path: Path) -> Contents:
         """In a folder, a file that cannot be used gets a note instead of an error. Notes of one kind share a line."""
@@ -48,6 +56,9 @@ class Reader:
                 raise
             except InputError as error:
                 contents.unread[file] = str(error)
+                continue
+            if _PRIVATE_KEY.search(text):
+                notes[_AS_SECRET].append(file)
                 continue
             if text.strip():
                 contents.texts[file], size_bytes = text, size_bytes + len(text)
@@ -73,13 +84,17 @@ class Reader:
     def _walk(self, contents: Contents, notes: dict[str, list[Path]]) -> Iterator[Path]:
         """Yields each file once, in order of name. Links come last, so that a file keeps its own name."""
         root, seen = contents.path, dict[str, Path]()
-        holders = {str(each) for each in Path(os.path.realpath(root)).parents}
+        real_root = Path(os.path.realpath(root))
+        holders = {str(each) for each in real_root.parents}
         waiting = deque([(root, IgnoreRules.above(root) if self.gitignore else IgnoreRules())])
         while waiting:
             path, rules = waiting.popleft()
             try:
                 mode, real = path.stat().st_mode, os.path.realpath(path)
-                if real in holders or seen.setdefault(real, path) != path:
+                is_new_link = path != root and real not in seen and real not in holders and path.is_symlink()
+                if is_new_link and (refusal := self._refusal(Path(real), real_root)):
+                    notes[refusal].append(path)
+                elif real in holders or seen.setdefault(real, path) != path:
                     notes["Skipped as a link to what is read already, or to a parent folder"].append(path)
                     if stat.S_ISREG(mode):
                         contents.links[path] = seen[real]
@@ -98,11 +113,23 @@ class Reader:
                     raise failure from None
                 contents.unread[path] = str(failure)
 
+    def _refusal(self, target: Path, root: Path) -> str | None:
+        """Why a link is not followed. By now, whatever is inside the folder has been either read or skipped."""
+        is_inside = target.is_relative_to(root)
+        if not is_inside and not self.follow_links:
+            return "Skipped as a link that leaves the folder (--follow-links reads them)"
+        way = target.relative_to(os.path.commonpath([target, root])).parts
+        if is_inside or any(name.startswith(".") for name in way) or _ENVIRONMENT_FILE.search(target.name):
+            return "Skipped as a link to something that is hidden, ignored or secret"
+        return None
+
     def _entries(self, folder: Path, rules: IgnoreRules, notes: dict[str, list[Path]]) -> list[os.DirEntry[str]]:
         kept = []
         for entry in sorted(os.scandir(folder), key=lambda entry: (os.path.isdir(entry), entry.name)):
             if entry.name.startswith("."):
                 notes["Skipped as hidden"].append(folder / entry.name)
+            elif _ENVIRONMENT_FILE.search(entry.name) and not os.path.isdir(entry):
+                notes[_AS_SECRET].append(folder / entry.name)
             elif rules.ignores(entry.name, os.path.isdir(entry)):
                 notes["Skipped by .gitignore (--no-gitignore reads them)"].append(folder / entry.name)
             else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 PAGE_BREAK = "\f"
+BETWEEN_PAGES = f"\n{PAGE_BREAK}\n\n"
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,6 +96,7 @@ async def _sync(session: SessionHandler, resent: ResentHistory, request: Request
 
 async def _append(session: SessionHandler, resent: ResentHistory, places: list[int], request: RequestInfo) -> int:
     """Prefills and logs these messages of the history, many at a time. Returns the number of tokens prefilled."""
+    await resent.parse(session.parser, places)
     building = map(functools.partial(resent.build, session.factory()), places)
     characters = sum(len(resent.messages[at].text) for at in places)
     turns, done, prefilled = await process_text(characters, lambda: list(building)), 0, 0

@@ -10,7 +10,6 @@ from evoke_dist.api.results import Added, Attachment, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey, Tokens
 from evoke_dist.blocks.summary import Summary, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.documents.formats import visible_text
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.agent import agent_queries, choose_preamble
@@ -35,6 +34,7 @@ from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Setup
 from evoke_dist.engine.session.durable import DurableSession
 from evoke_dist.engine.session.message import PREAMBLE, Message, MessageFactory
+from evoke_dist.engine.session.parsing import Parser
 from evoke_dist.engine.session.resent_history import ResentHistory, turns_of
 from evoke_dist.engine.session.settings import plan_setup
 from evoke_dist.errors import CancelledError, InputError, NotFoundError, StoreFullError
@@ -56,6 +56,7 @@ class SessionHandler:
     ) -> None:
         self.durable, self._model, self._tiers, self._reader = durable, model, tiers, reader
         self.transcript, self.account = durable.transcript, Account(owner=(durable.tenant, durable.name))
+        self.parser = Parser(durable.tenant)
         token_bytes = durable.encoding.token_bytes["raw"]
         self.prefetcher = SessionPrefetcher(prefetcher, token_bytes, self.account, self.transcript, durable.index)
         self.last_trace: Trace | None = None  # a turn that is not remembered leaves none in the log
@@ -98,6 +99,8 @@ class SessionHandler:
         """Logs the settings that the options and a resent history change. Bad ones are refused before any change."""
         transcript, old, encoding = self.transcript, self.transcript.setup, self.durable.encoding
         size = transcript.tokens if old and old.dialect != encoding.dialect else len(options.system or "")
+        if resent:
+            await resent.parse(self.parser, [at for at, sent in enumerate(resent.messages) if sent.pinned])
         change, protected = await process_text(
             size + (resent.fixed_characters if resent else 0),
             lambda: plan_setup(transcript, options, resent, encoding, self._model.template, self._tiering_limit),
@@ -128,18 +131,16 @@ class SessionHandler:
     async def add(self, addition: Addition, request: RequestInfo) -> Added:
         if outcome := self.durable.outcomes.get(request.id):
             return Added(**outcome)
-        role, factory = addition.role or "user", self.factory()
         name, file, transcript = addition.name, addition.file, self.transcript
         old = (transcript.named.get(name) if file else transcript.source(name)) if name else None
         name = old.name if old else name
         stored = transcript.files.get(name or "")
         file_name = transcript.file_name(name, file)
-
-        def build() -> Message:
-            text = visible_text(addition.text, file_name)
-            return factory.message(role, text, name, addition.pinned, addition.priority, file_name=file_name)
-
-        message = await process_text(len(addition.text), build)
+        role = addition.role or "user"
+        text = await self.parser.visible_text(addition.text, file_name)
+        framed, outline = await self.parser.parse(self.template, role, text, file_name)
+        build = functools.partial(self.factory().message, role, text, name, addition.pinned, addition.priority)
+        message = await process_text(len(text), lambda: build(framed=framed, file_name=file_name, outline=outline))
         if old and old.says_the_same(message):
             added = Added(message.tokens, 0, transcript.tokens)
             if name and file and file != stored:
@@ -229,12 +230,13 @@ class SessionHandler:
             reply = logged_reply(outcome, transcript)
             return reply, reply.stats.context_tokens - next(reversed(transcript.messages.values())).tokens + len(header)
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
-        asked = await process_text(
-            len(question.text),
-            lambda: (
-                resent.build(factory, len(resent.messages) - 1) if resent else factory.message("user", question.text)
-            ),
-        )
+        if resent:
+            await resent.parse(self.parser, [len(resent.messages) - 1])
+            build = functools.partial(resent.build, factory, len(resent.messages) - 1)
+        else:
+            framed, outline = await self.parser.parse(template, "user", question.text, None)
+            build = functools.partial(factory.message, "user", question.text, framed=framed, outline=outline)
+        asked = await process_text(len(question.text), build)
         if question.remember:
             await self.durable.check_room(transcript.tokens + asked.tokens)
         prompt_tokens = transcript.tokens + asked.tokens + len(header)

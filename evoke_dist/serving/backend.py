@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -68,6 +69,20 @@ class Defaults:
         return SessionOptions(
             name, self.budget if budget is None else budget, policy or self.policy, codec or self.codec, tenant=tenant
         )
+
+
+async def outcome_of(future: Future[T], request: Request) -> T:
+    """For work in the sandbox, which ends if the client disconnects. The request's body must have been read."""
+    watching = asyncio.create_task(_on_disconnect(request, future.cancel))
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if watching.done():
+            raise CancelledError("the client has disconnected") from None
+        raise
+    finally:
+        future.cancel()
+        watching.cancel()
 
 
 async def result_of(handle: RequestHandle[T], request: Request | None = None) -> T:

@@ -1,30 +1,80 @@
-"""Reads the files that are sent inside messages. A client resends them at every turn, so their texts are kept."""
+"""Reads the files that callers send, in the sandbox. A chat's files come again at every turn, so they are kept."""
 
+import asyncio
 import base64
 import binascii
 import mimetypes
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
 import xxhash
+from fastapi import Request
 
 from evoke_dist.api.history import ChatMessage
 from evoke_dist.api.requests import check_name, check_text
-from evoke_dist.documents.files import decode_document
-from evoke_dist.documents.formats import visible_text
+from evoke_dist.documents import bounded
+from evoke_dist.documents.files import start_decoding
+from evoke_dist.documents.formats import is_rendered
 from evoke_dist.errors import InputError
+from evoke_dist.serving.backend import outcome_of
+
+T = TypeVar("T")
 
 _KEPT_CHARACTERS = 64 << 20
 _VAGUE_TYPES = ("text/plain", "application/octet-stream")
+_UNREAD = "(not read yet)"
+
+_Key = tuple[bytes, str, bool]  # a digest of what was sent, the file's name, and whether it was sent as base64
 
 
-class FileReader:
-    """One tenant's. It is thread-safe, and blocks."""
+async def read_upload(request: Request, data: bytes, name: str, encoding: str | None = None) -> str:
+    """The work ends if the client disconnects. The request's body must have been read."""
+    decoding = await asyncio.to_thread(start_decoding, data, name, encoding, request.state.caller.tenant)
+    return (await outcome_of(decoding, request))[0]
+
+
+class KeptFiles:
+    """The texts of one tenant's latest files."""
 
     def __init__(self) -> None:
-        self._texts, self._characters = OrderedDict[tuple[bytes, str], str](), 0
+        self._texts = OrderedDict[_Key, str]()
+        self._characters = 0
         self._lock = threading.Lock()
+
+    async def translate(self, request: Request, translate: Callable[["FileReader"], T]) -> T:
+        """Runs `translate` on a thread, and again if it met new files. No thread waits while those are read."""
+        reader = FileReader(self.get, {}, {})
+        translated = await asyncio.to_thread(translate, reader)
+        if not reader.unread:
+            return translated
+        for key, sent in reader.unread.items():
+            reader.texts[key] = await _read(request, sent, *key[1:])
+            self._keep(key, reader.texts[key])
+        return await asyncio.to_thread(translate, reader)
+
+    def get(self, key: _Key) -> str | None:
+        with self._lock:
+            return self._texts.get(key)
+
+    def _keep(self, key: _Key, text: str) -> None:
+        with self._lock:
+            self._characters += len(text) - len(self._texts.get(key, ""))
+            self._texts[key] = text
+            while self._characters > _KEPT_CHARACTERS:
+                self._characters -= len(self._texts.popitem(last=False)[1])
+
+
+@dataclass
+class FileReader:
+    """One request's files. For one that has not been read, it gives a stand-in, and notes the file in `unread`."""
+
+    kept: Callable[[_Key], str | None]
+    texts: dict[_Key, str]
+    unread: dict[_Key, str]
 
     def message(self, name: str | None, data: str | None, media_type: str | None = None) -> ChatMessage:
         """`data` is base64, or a `data:` URL. A name without a suffix gets that of the media type."""
@@ -33,30 +83,37 @@ class FileReader:
         if data.startswith("data:"):
             head, _, data = data.partition(",")
             media_type = head.removeprefix("data:").partition(";")[0]
-        name = _file_name(name, media_type)
-        key = xxhash.xxh3_128_digest(data.encode()), name
-        with self._lock:
-            text = self._texts.get(key)
-        return ChatMessage("user", text or self._read(key, data, name), file=name)
+        return self._message(_file_name(name, media_type), data, is_base64=True)
 
-    def _read(self, key: tuple[bytes, str], data: str, name: str) -> str:
-        try:
-            content = base64.b64decode("".join(data.split()), validate=True)
-        except (binascii.Error, ValueError):
-            raise InputError(f"the data of {name} is not valid base64") from None
-        check_text(text := visible_text(decode_document(content, name), name), name)
-        with self._lock:
-            self._characters += len(text) * (key not in self._texts)
-            self._texts[key] = text
-            while self._characters > _KEPT_CHARACTERS:
-                self._characters -= len(self._texts.popitem(last=False)[1])
-        return text
+    def text_message(self, name: str | None, text: str) -> ChatMessage:
+        """For a file that was sent as text."""
+        name = _file_name(name, None)
+        check_text(text, name)
+        return self._message(name, text, is_base64=False) if is_rendered(name) else ChatMessage("user", text, file=name)
+
+    def _message(self, name: str, sent: str, is_base64: bool) -> ChatMessage:
+        key = xxhash.xxh3_128_digest(sent.encode()), name, is_base64
+        text = self.texts.get(key) or self.kept(key)
+        if text is None:
+            self.unread[key] = sent
+        else:
+            self.texts[key] = text
+        return ChatMessage("user", text or _UNREAD, file=name)
 
 
-def text_message(name: str | None, text: str) -> ChatMessage:
-    """For a file that was sent as text."""
-    check_text(text, name := _file_name(name, None))
-    return ChatMessage("user", visible_text(text, name), file=name)
+async def _read(request: Request, sent: str, name: str, is_base64: bool) -> str:
+    text = await read_upload(request, await asyncio.to_thread(_from_base64, sent, name), name) if is_base64 else sent
+    if is_rendered(name):
+        text = await outcome_of(bounded.visible_text(text, name, request.state.caller.tenant), request)
+    check_text(text, name)
+    return text
+
+
+def _from_base64(data: str, name: str) -> bytes:
+    try:
+        return base64.b64decode("".join(data.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise InputError(f"the data of {name} is not valid base64") from None
 
 
 def _file_name(name: str | None, media_type: str | None) -> str:

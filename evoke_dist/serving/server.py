@@ -24,7 +24,7 @@ from evoke_dist.serving.chat import Chats
 from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.dialects import anthropic, models, openai_chat, openai_completions, responses, tgi
 from evoke_dist.serving.errors import failed, refusal
-from evoke_dist.serving.files import FileReader
+from evoke_dist.serving.files import KeptFiles
 from evoke_dist.serving.guard import Guard
 from evoke_dist.serving.metrics import HttpMetrics
 
@@ -79,7 +79,7 @@ class HttpServer:
 def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], listening: Listening) -> ASGIApp:
     defaults = listening.defaults
     app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.info().engines[0]
-    chats, files = Chats(backend, conversations), {tenant: FileReader() for tenant in conversations}
+    chats, files = Chats(backend, conversations), {tenant: KeptFiles() for tenant in conversations}
     apis = [dialect.routes(chats, files, defaults, engine.model) for dialect in (openai_chat, responses, anthropic)]
     apis += openai_completions.routes(backend, defaults, engine.model), tgi.routes(backend, defaults, engine)
     apis += models.routes(engine.model), sessions.routes(backend, defaults)

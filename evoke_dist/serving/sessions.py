@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 
 from evoke_dist.api.requests import Addition, SessionOptions, check_name
-from evoke_dist.documents.files import decode_document
 from evoke_dist.engine import calls
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.serving.backend import Backend, Defaults, result_of
 from evoke_dist.serving.conversations import PREFIX
 from evoke_dist.serving.errors import MissingError
+from evoke_dist.serving.files import read_upload
 
 Json = dict[str, Any]
 PATH = "/v1/sessions/"
@@ -54,7 +54,7 @@ def routes(backend: Backend, defaults: Defaults) -> APIRouter:
             raise InputError(f"names that begin with {PREFIX} are kept for conversations")
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise InputError("the body must be the file's bytes, not a form: use curl's --upload-file")
-        text = await asyncio.to_thread(decode_document, await request.body(), source, encoding)
+        text = await read_upload(request, await request.body(), source, encoding)
         addition, tenant = Addition(text, source, pinned, priority), request.state.caller.tenant
         if name not in await lasting(request):  # a stored session keeps its own settings
             await result_of(backend.submit(calls.Open(defaults.options(tenant, name, None, None, None))))

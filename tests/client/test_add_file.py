@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from evoke_dist.client.session import Session
-from evoke_dist.errors import InputError
+from evoke_dist.documents import bounded
+from evoke_dist.errors import InputError, TooLargeError
+from evoke_dist.sandbox import Bounds
 from tests.documents.samples import pdf
 
 
@@ -51,3 +53,24 @@ def test_a_file_that_is_added_under_two_names_is_two_sources(session, rig):
 def test_a_wrong_path_is_refused(session, path, cause):
     with pytest.raises(InputError, match=cause):
         session.add_file(path)
+
+
+def test_a_link_out_of_the_folder_is_followed_only_when_asked(session):
+    Path("far.txt").write_text("A far note.")
+    Path("d/far.txt").symlink_to("../far.txt")
+    session.add_file("d", follow_links=True)
+    assert "d/far.txt" in session.info().sources
+    session.add_file("d")
+    assert session.info().sources == ["d/a.txt", "d/b.pdf"]
+
+
+def test_a_text_whose_parsing_passes_the_bounds_is_kept_without_sections(session, rig, monkeypatch):
+    text = "def pay():\n    return 1\n"
+    session.add(text, "a.py")
+    monkeypatch.setattr(bounded, "_bounds", lambda _: Bounds(1 << 20, 5))
+    session.add(text, "b.py")
+    named = rig.session("s").inner.transcript.named
+    assert [each.title for each in named["a.py"].outline.sections] == ["pay"]
+    assert (named["b.py"].text, named["b.py"].outline.sections) == (text, ())
+    with pytest.raises(TooLargeError, match=r"reading a\.html needs more memory"):
+        session.add("<p>Hello", "a.html")

@@ -1,6 +1,7 @@
 import pytest
 
-from evoke_dist.documents.files import check_encoding, read_text
+from evoke_dist.documents.encodings import check_encoding
+from evoke_dist.documents.files import read_text
 from evoke_dist.errors import InputError
 
 TEXT = "The café\u2019s bill was 12 €.\n\nDéjà vu, but paid.\n"
@@ -78,3 +79,26 @@ def test_an_unknown_encoding_is_named(name):
 def test_what_is_not_text_is_refused_by_name(read, content, message):
     with pytest.raises(InputError, match=f"file .*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("head", "encoding", "words"),
+    [
+        ('<meta charset="iso-8859-15">', "iso8859-15", "9 \u20ac, c\u0153ur"),
+        ("<!-- <meta charset=koi8-r> --><META CHARSET=latin1>", "cp1252", "\u201cd\u00e9j\u00e0\u201d"),
+        ('<meta http-equiv="Content-Type" content="text/html; charset=windows-1257">', "cp1257", "R\u012bga"),
+        ("<?xml version='1.0' encoding='ISO-8859-7'?>", "iso8859-7", "\u03bd\u03b1\u03b9"),
+        ('<meta charset="iso-8859-1">', "utf-8", "Z\u00fcrich"),
+    ],
+)
+def test_a_page_is_read_in_the_encoding_that_it_declares(tmp_path, head, encoding, words):
+    (path := tmp_path / "page").write_bytes(f"{head}<p>{words}".encode(encoding))
+    assert read_text(path, on_note=pytest.fail) == f"{head}<p>{words}"
+
+
+def test_a_wrong_declaration_gives_way_to_a_guess_or_to_the_encoding_that_is_named(tmp_path):
+    page = '<meta charset="utf-8"><p>Gr\u00fc\u00dfe aus K\u00f6ln und M\u00fcnchen'
+    (path := tmp_path / "a.html").write_bytes(page.encode("cp1252"))
+    assert read_text(path, on_note=(notes := []).append) == page and "guess" in notes[0]
+    path.write_bytes((page := page.replace("utf-8", "koi8-r")).encode("cp1252"))
+    assert read_text(path, encoding="cp1252") == page

@@ -49,9 +49,43 @@ def test_links_are_followed_once_and_loops_end():
     write({"d/z.txt": "Z", "far/x.txt": "X", "outside.txt": "O"})
     for link, target in {"d/a": "z.txt", "d/far": "../far", "far/back": "../d", "d/up": "..", "d/self": "self"}.items():
         os.symlink(target, link)
-    names, notes = read("d")
+    names, notes = read("d", follow_links=True)
     assert names == ["d/z.txt", "d/far/x.txt"]
     assert all(link in notes for link in ("d/a", "d/far/back", "d/up", "cannot read d/self"))
+
+
+def test_no_link_is_followed_out_of_the_folder_or_to_what_is_skipped():
+    write({"d/a.txt": "A", "d/.git/config": "S", "d/.gitignore": "*.log", "d/x.log": "S", "d/app.env": "S"})
+    write({"far/x.txt": "X", "d2/y.txt": "Y", "home/.netrc": "S", "home/.aws/login": "S", "home/prod.env": "S"})
+    outside = {"d/far": "../far", "d/sibling": "../d2/y.txt"}
+    secret = {"d/netrc": "../home/.netrc", "d/login": "../home/.aws/login", "d/prod": "../home/prod.env"}
+    skipped = {"d/config": ".git/config", "d/git": ".git", "d/log": "x.log", "d/app": "app.env"}
+    for link, target in (outside | secret | skipped).items():
+        os.symlink(target, link)
+    names, notes = read("d")
+    assert names == ["d/a.txt"]
+    noted = {line.rpartition(": ")[0]: set(line.rpartition(": ")[2].split(", ")) for line in notes.splitlines()}
+    assert noted["Skipped as a link that leaves the folder (--follow-links reads them)"] == {*outside, *secret}
+    assert noted["Skipped as a link to something that is hidden, ignored or secret"] == {*skipped}
+    assert sorted(read("d", follow_links=True)[0]) == ["d/a.txt", "d/far/x.txt", "d/sibling"]
+    assert read("d/netrc")[0] == ["d/netrc"] and read("d/far")[0] == ["d/far/x.txt"]
+
+
+def test_private_keys_and_env_files_are_read_only_if_they_are_named():
+    def armoured(kind, line_end="\n"):
+        return line_end.join([f"-----BEGIN {kind}-----", "Qk9HVVM" * 9, f"-----END {kind}-----"])
+
+    secrets = {
+        "d/account.json": '{"private_key": "' + armoured("PRIVATE KEY", "\\n") + '"}',
+        "d/id_ed25519": armoured("OPENSSH PRIVATE KEY"),
+        "d/prod.ENV": "TOKEN=1",
+        "d/tls.txt": armoured("RSA PRIVATE KEY", "\r\n").encode("utf-16"),
+    }
+    others = {"d/cert.pem": armoured("CERTIFICATE"), "d/check.py": "'-----BEGIN PRIVATE KEY-----'", "d/env.py": "A=1"}
+    write(secrets | others)
+    names, notes = read("d")
+    assert names == list(others) and all(name in notes for name in secrets)
+    assert all(read(name)[0] == [name] for name in secrets)
 
 
 def test_gitignore_files_are_followed_as_git_follows_them():
@@ -75,7 +109,7 @@ def test_reading_a_folder_again_makes_the_session_match_it(start, capsys):
     os.symlink("../mount", "d/link")
     session = start().session()
     session.add("An idea.", "d/idea")
-    sync(session, "d/.named", "d", "d/.own", "d2", "d/sub")
+    sync(session, "d/.named", "d", "d/.own", "d2", "d/sub", follow_links=True)
     write({"d/changed": "newer", "d/emptied": "", "d/damaged": "a\0b", "d/new": "new", "d/.gitignore": "ignored"})
     for name in ("d/deleted", "d/sub/gone", "d2/other"):
         os.remove(name)

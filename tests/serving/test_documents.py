@@ -1,7 +1,15 @@
 """Documents over HTTP: as a session's sources, and as files in messages."""
 
 import base64
+import json
+import time
+from concurrent.futures import CancelledError
+from http.client import HTTPConnection
 
+import pytest
+
+from evoke_dist.documents import bounded
+from evoke_dist.sandbox import Bounds
 from tests import tiny
 from tests.documents import samples
 from tests.serving.test_openai import FACT, QUESTION, prefilled, said
@@ -64,3 +72,28 @@ def test_a_file_in_a_message_is_cited_in_every_dialect_and_read_once(serve):
     message = served.http.post("/v1/messages", json={"messages": said(blocks)} | options).json()
     assert cited(message) == {("zoo.md", "Zoo > Keepers", None)}
     assert served.http.get("/v1/sessions").json()["data"] == []
+
+
+@pytest.mark.parametrize("in_message", [False, True])
+def test_a_slow_file_delays_no_other_and_its_reading_ends_when_its_client_leaves(serve, monkeypatch, in_message):
+    served = serve()
+    readings = []
+    decode = bounded.decode
+    monkeypatch.setattr(bounded, "_bounds", lambda _: Bounds(512 << 20, 200))
+    monkeypatch.setattr(bounded, "decode", lambda *given: readings.append(decode(*given)) or readings[-1])
+    slow = samples.strokes(300_000, 2000)
+    client = HTTPConnection(served.http.base_url.host, served.http.base_url.port)
+    if in_message:
+        part = {"type": "file", "file": {"filename": "a.pdf", "file_data": base64.b64encode(slow).decode()}}
+        body = json.dumps({"messages": said([part])})
+        client.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+    else:
+        client.request("PUT", "/v1/sessions/slow/sources/a.pdf", slow)
+    while not readings:
+        time.sleep(0.01)
+    assert served.http.put("/v1/sessions/quick/sources/b.pdf", content=samples.pdf([(10, FACT)])).json()["tokens"]
+    assert not readings[0].done()
+    client.close()
+    with pytest.raises(CancelledError):
+        readings[0].result(30)
+    assert [each["name"] for each in served.http.get("/v1/sessions").json()["data"]] == ["quick"]

@@ -1,23 +1,35 @@
 """One module for each family of formats. A source's name selects one, by its suffix."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 
-from evoke_dist.documents.formats import code, html, markdown, pdf, prose, records, tables
-from evoke_dist.documents.outline import PAGE_BREAK, Outline, Section
+from evoke_dist.documents.formats import code, html, markdown, notebook, prose, records, tables
+from evoke_dist.documents.outline import BETWEEN_PAGES, PAGE_BREAK, Outline, Section
 
-_HTML = (".html", ".htm", ".xhtml")
+_RENDERERS = {**dict.fromkeys((".html", ".htm", ".xhtml"), html.to_markdown), ".ipynb": notebook.to_markdown}
+_PAGED = (".pdf", ".pptx", ".pptm", ".ppsx")
+_CONVERTED = (*_RENDERERS, *_PAGED, ".docx", ".docm", ".xlsx", ".xlsm")
+
+
+def is_rendered(name: str | None) -> bool:
+    """Whether `visible_text` differs from the file's own text."""
+    return _suffix(name) in _RENDERERS
+
+
+def is_code(name: str | None) -> bool:
+    return _suffix(name) in code.GRAMMARS
 
 
 def visible_text(text: str, name: str | None) -> str:
-    """The text that the model is to read. A web page that shows no text is read as it is."""
-    return (html.to_markdown(text) or text) if _suffix(name) in _HTML else text
+    """The text that the model is to read. A web page or a notebook that shows no text is read as it is."""
+    return (_RENDERERS[_suffix(name)](text) or text) if is_rendered(name) else text
 
 
 def find_outline(text: str, name: str | None) -> Outline:
     """The structure of the text that `visible_text` returned. A text that does not parse just has fewer sections."""
     suffix = _suffix(name)
-    if suffix in code.GRAMMARS:
+    if is_code(name):
         return Outline(_in_order(code.sections(text, suffix)))
     if suffix in (".csv", ".tsv"):
         return Outline(_in_order(tables.sections(text, "\t" if suffix == ".tsv" else ",")))
@@ -25,12 +37,18 @@ def find_outline(text: str, name: str | None) -> Outline:
         return Outline(_in_order(records.json_sections(text)))
     if suffix in (".jsonl", ".ndjson"):
         return Outline(_in_order(records.json_lines_sections(text)))
-    is_pdf = suffix == ".pdf" or (not suffix and pdf.BETWEEN_PAGES in text)  # one that was piped, or renamed
-    converted = is_pdf or suffix in (*_HTML, ".docx")
-    found = prose.sections(text, plain_titles=not (converted and markdown.has_heading(text)))
-    if is_pdf:
-        return Outline(_in_order([*found, *_page_starts(text)]), first_line=None, first_page=1)
-    return Outline(tuple(found), first_line=None if converted else 1)
+    bare = bare_outline(text, name)
+    is_converted = bare.first_line is None
+    found = prose.sections(text, plain_titles=not (is_converted and markdown.has_heading(text)))
+    return dataclasses.replace(bare, sections=_in_order([*found, *bare.sections]))
+
+
+def bare_outline(text: str, name: str | None) -> Outline:
+    """Only the text's pages or lines, which take no parsing."""
+    suffix = _suffix(name)
+    if suffix in _PAGED or (not suffix and BETWEEN_PAGES in text):  # a PDF that was piped, or renamed
+        return Outline(tuple(_page_starts(text)), first_line=None, first_page=1)
+    return Outline(first_line=None if suffix in _CONVERTED else 1)
 
 
 def _suffix(name: str | None) -> str:

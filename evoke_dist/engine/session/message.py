@@ -136,7 +136,7 @@ class MessageFactory:
         if title := name or message.file:
             message.title = self._framing(message, title_tokens(self._template, title))
         trimmed = text[: max(text.find(framed.text), 0)]  # some templates trim a message
-        message.outline = outline or _after(trimmed, find_outline(framed.text, file_name or name))
+        message.outline = _after(trimmed, outline or find_outline(framed.text, file_name or name))
         body, ranges, start = framed.body, [], 0
         for block in first_blocks:
             if not np.array_equal(block, body[start : start + len(block)]):

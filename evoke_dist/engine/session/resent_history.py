@@ -3,13 +3,16 @@
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from evoke_dist.api.history import ChatMessage, History, ToolCall
 from evoke_dist.api.requests import Question
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import count_tokens
+from evoke_dist.documents.outline import Outline
+from evoke_dist.engine.scheduler.needs import process_text
 from evoke_dist.engine.session.message import Message, MessageFactory, title_tokens
+from evoke_dist.engine.session.parsing import Parser, is_cheap
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import DamagedError, UnavailableError
 from evoke_dist.model import tools
@@ -27,6 +30,7 @@ class ResentHistory:
         self.messages = history.messages
         self.generated_tokens: dict[bytes, int] = {}  # by key, of the replies that an earlier session wrote
         self._framed: dict[int, TokenizedMessage] = {}
+        self._parsed: dict[int, tuple[TokenizedMessage, Outline]] = {}
         self._as_written = functools.cache(self.template.as_written)
 
     @property
@@ -83,10 +87,22 @@ class ResentHistory:
         )
         return [self.build(MessageFactory(self.template, 0), at) for at in new]
 
+    async def parse(self, parser: Parser, places: Iterable[int]) -> None:
+        """Does the costly part of building these messages."""
+        for at in places:
+            sent = self.messages[at]
+            if at in self._parsed or is_cheap(sent.text, sent.file):
+                continue
+            if framed := await process_text(len(sent.text), functools.partial(self._frame, at)):
+                self._parsed[at] = framed, await parser.outline(framed.text, sent.file)
+            else:
+                self._parsed[at] = await parser.parse(self.template, sent.role, sent.text, sent.file)
+
     def build(self, factory: MessageFactory, at: int) -> Message:
         sent = self.messages[at]
         content = sent.role, sent.text, None, sent.pinned, sent.priority
-        message = factory.message(*content, framed=self._frame(at), file_name=sent.file)
+        framed, outline = self._parsed.get(at) or (self._frame(at), None)
+        message = factory.message(*content, framed=framed, file_name=sent.file, outline=outline)
         message.mark = sent.mark
         message.generated_tokens = self.generated_tokens.get(self.history.keys[at], 0)
         return message

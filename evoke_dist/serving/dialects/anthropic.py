@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import asyncio
 import contextlib
 import json
 import uuid
@@ -21,7 +20,7 @@ from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
 from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, session_object, warn_once
-from evoke_dist.serving.files import FileReader, text_message
+from evoke_dist.serving.files import FileReader, KeptFiles
 from evoke_dist.serving.history import Offer, Tool, tool_call
 from evoke_dist.serving.streams import event_stream
 
@@ -134,11 +133,12 @@ class MessagesBody(Chatting):
             raise InputError(f"a block of messages[{at}] lacks its {error}") from None
 
 
-def routes(chats: Chats, files: Mapping[str, FileReader], defaults: Defaults, model: str) -> APIRouter:
+def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, model: str) -> APIRouter:
     router = APIRouter()
 
     async def translated(body: MessagesBody, request: Request) -> ChatRequest:
-        return await asyncio.to_thread(body.translate, request, defaults, files[request.state.caller.tenant])
+        kept = files[request.state.caller.tenant]
+        return await kept.translate(request, lambda reader: body.translate(request, defaults, reader))
 
     @router.post("/v1/messages")
     async def create(body: MessagesBody, request: Request) -> Response:
@@ -186,7 +186,7 @@ def _split(message: Message, files: FileReader) -> Iterator[ChatMessage]:
 def _document(block: Block, files: FileReader) -> ChatMessage:
     source, title = block["source"], block.get("title")
     if source["type"] in ("text", "content"):
-        return text_message(title, source.get("data") or _text(_blocks(source.get("content")), files))
+        return files.text_message(title, source.get("data") or _text(_blocks(source.get("content")), files))
     return files.message(title, source.get("data"), source.get("media_type"))
 
 

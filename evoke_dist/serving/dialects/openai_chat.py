@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions API."""
 
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
 from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, session_object
 from evoke_dist.serving.dialects.openai_fields import Common, final_usage, head, running_usage
-from evoke_dist.serving.files import FileReader
+from evoke_dist.serving.files import FileReader, KeptFiles
 from evoke_dist.serving.history import Offer, Tool, tool_call
 from evoke_dist.serving.streams import event_stream
 
@@ -133,12 +132,13 @@ class ChatBody(Common, Chatting):
             yield at, ChatMessage(role, content, pinned, priority, calls, message.get("tool_call_id"))
 
 
-def routes(chats: Chats, files: Mapping[str, FileReader], defaults: Defaults, model: str) -> APIRouter:
+def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, model: str) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/chat/completions")
     async def chat(body: ChatBody, request: Request) -> Response:
-        translated = await asyncio.to_thread(body.translate, request, defaults, files[request.state.caller.tenant])
+        kept = files[request.state.caller.tenant]
+        translated = await kept.translate(request, lambda reader: body.translate(request, defaults, reader))
         events = chats.run(request, translated)
         if body.stream:
             chunks = _chunks(body, head("chatcmpl", "chat.completion.chunk", model), events)

@@ -1,6 +1,5 @@
 """OpenAI's Responses API. A response that is not streamed is the last event of its stream."""
 
-import asyncio
 import contextlib
 import itertools
 import time
@@ -18,14 +17,14 @@ from evoke_dist.serving.dialects.fields import Json, evoke_object, session_objec
 from evoke_dist.serving.dialects.openai_chat import token_logprobs
 from evoke_dist.serving.dialects.responses_body import ResponsesBody
 from evoke_dist.serving.errors import MissingError, PreviousResponseError
-from evoke_dist.serving.files import FileReader
+from evoke_dist.serving.files import KeptFiles
 from evoke_dist.serving.stored_replies import StoredReplies, StoredReply, new_id
 from evoke_dist.serving.streams import event_stream
 
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
 
 
-def routes(chats: Chats, files: Mapping[str, FileReader], defaults: Defaults, model: str) -> APIRouter:
+def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, model: str) -> APIRouter:
     router = APIRouter()
 
     async def found(request: Request, id: str) -> tuple[StoredReplies, StoredReply]:
@@ -38,7 +37,9 @@ def routes(chats: Chats, files: Mapping[str, FileReader], defaults: Defaults, mo
         stored, previous = StoredReplies(chats, tenant := request.state.caller.tenant), None
         if (id := body.previous_response_id) and not ((previous := await stored.load(id)) and previous.place):
             raise PreviousResponseError(f"previous response {id!r:.120} not found: it has expired, or was not stored")
-        chat, system = await asyncio.to_thread(body.translate, request, defaults, files[tenant], previous)
+        chat, system = await files[tenant].translate(
+            request, lambda reader: body.translate(request, defaults, reader, previous)
+        )
 
         async def save(response: Json, answer: Answer) -> None:
             if body.store and answer.counted and answer.counted.message_id is not None:

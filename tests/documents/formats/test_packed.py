@@ -1,4 +1,4 @@
-"""PDFs and Word documents."""
+"""PDFs and Office files: what is read, what is refused, and the limits."""
 
 import subprocess
 import sys
@@ -6,13 +6,15 @@ import sys
 import pytest
 
 from evoke_dist.api import limits
+from evoke_dist.documents import bounded
 from evoke_dist.documents.files import decode_document
 from evoke_dist.documents.folders import Reader
-from evoke_dist.documents.formats import find_outline, word
+from evoke_dist.documents.formats import find_outline
 from evoke_dist.documents.outline import PAGE_BREAK
 from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.jobs.file import parse_job
-from tests.documents.samples import archive, docx, paragraph, pdf, table
+from evoke_dist.sandbox import Bounds
+from tests.documents.samples import archive, docx, paragraph, pdf, strokes, table
 
 FIRST = [(20, "Lease"), (14, "Rent"), (10, "The rent is 900 € a month, and is"), (10, "paid by Renée."), (10, "")]
 LEASE = pdf([*FIRST, (10, "It is due on the first.")], [], [(14, "Pets"), (10, "One cat is allowed in the flat.")])
@@ -52,11 +54,11 @@ def test_tracked_changes_are_read_as_accepted():
         (pdf([]), "is a PDF with no text"),
         (pdf(FIRST, locked=True), "is locked with a password"),
         (LEASE[:60], "is a PDF that is damaged"),
-        (REPORT[:-30], "is a damaged Word document"),
-        (docx("<w:p>"), "is a damaged Word document"),
-        (archive({"xl/workbook.xml": "<a/>"}), "is a zip archive or an Office file"),
-        (word.OLD_SIGNATURE + bytes(500), "is in an old Office format"),
-        (word.OLD_SIGNATURE + "EncryptedPackage".encode("utf-16-le"), "is locked with a password"),
+        (REPORT[:-30], "is a damaged Office file"),
+        (docx("<w:p>"), "is a damaged Office file"),
+        (archive({"notes/a.xml": "<a/>"}), "is a zip archive, but not"),
+        (bounded.OLD_OFFICE_SIGNATURE + bytes(500), "is in an old Office format"),
+        (bounded.OLD_OFFICE_SIGNATURE + "EncryptedPackage".encode("utf-16-le"), "is locked with a password"),
     ],
     ids=range(9),
 )
@@ -68,17 +70,31 @@ def test_a_refusal_names_the_file_and_the_cause(data, cause):
 def test_the_limits_hold_for_what_a_file_unpacks_to(monkeypatch):
     with pytest.raises(TooLargeError, match="what it unpacks to is larger than the limit of 64 MiB"):
         decode_document(archive({"word/document.xml": bytes(65 << 20)}), "it")
-    with pytest.raises(TooLargeError, match="more XML tags"):
-        decode_document(docx("<w:p/>" * 2_000_000), "it")
     monkeypatch.setattr(limits, "TEXT_BYTES", 40)
     for data in (LEASE, REPORT):
         with pytest.raises(TooLargeError, match="the text in it is larger"):
-            decode_document(data, "it")
-    assert decode_document(pdf([(10, "Short.")]), "it") == "Short.\n"
+            bounded._decode(data, "it", None)
+    assert bounded._decode(pdf([(10, "Short.")]), "it", None) == ("Short.\n", None)
+
+
+@pytest.mark.parametrize(
+    ("data", "bounds", "cause"),
+    [
+        (strokes(3_000_000, 1), Bounds(128 << 20, 60), "needs more memory"),
+        (strokes(100_000, 2000), Bounds(512 << 20, 0.3), "takes longer"),
+        (docx(paragraph("a") * 300_000), Bounds(128 << 20, 60), "more (memory|than)"),
+    ],
+    ids=["huge page", "slow pages", "many paragraphs"],
+)
+def test_a_small_file_that_is_costly_to_read_is_refused(monkeypatch, data, bounds, cause):
+    monkeypatch.setattr(bounded, "_bounds", lambda _: bounds)
+    with pytest.raises(InputError, match=f"^reading it .*{cause}"):
+        decode_document(data, "it")
+    assert decode_document(REPORT, "it").startswith("# Prices")
 
 
 def test_an_archive_that_understates_a_size_is_refused():
-    data = bytearray(docx(paragraph("x" * 100_000)))
+    data = bytearray(archive({"word/document.xml": "x" * 100_000}))
     size_at = data.rindex(b"PK\x01\x02") + 24
     data[size_at : size_at + 4] = (100).to_bytes(4, "little")
     with pytest.raises(InputError, match="damaged"):
@@ -98,6 +114,6 @@ def test_folders_and_jobs_read_them_and_note_what_is_left_out(tmp_path):
 
 def test_the_command_line_starts_without_the_readers_libraries():
     check = (
-        "import sys, evoke_dist.cli.main; assert not {'lxml', 'mammoth', 'pypdfium2', 'tree_sitter'} & {*sys.modules}"
+        "import sys, evoke_dist.cli.main; assert not {'lxml', 'anydoc', 'pypdfium2', 'tree_sitter'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", check], check=True)

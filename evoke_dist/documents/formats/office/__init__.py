@@ -1,0 +1,1 @@
+"""Turns Word documents, Excel workbooks and PowerPoint slides into Markdown-like text. anydoc parses them."""
