@@ -5,7 +5,7 @@ The functions here are what the workers run. They import their libraries late, s
 
 from collections.abc import Hashable
 from concurrent.futures import Future
-from dataclasses import astuple
+from operator import attrgetter
 from typing import Any
 
 from evoke_dist import sandbox
@@ -46,7 +46,7 @@ def as_outline(fields: tuple[Any, ...]) -> Outline:
 
 def _bounds(size_bytes: int) -> sandbox.Bounds:
     """An ordinary file needs a fraction of these."""
-    memory_bytes = min(512 + 256 * size_bytes // _MIB, 2048) * _MIB
+    memory_bytes = min(512 + 512 * size_bytes // _MIB, 2048) * _MIB
     return sandbox.Bounds(memory_bytes, cpu_seconds=min(5 + 30 * size_bytes // _MIB, 240))
 
 
@@ -76,4 +76,4 @@ def _visible_text(text: str, name: str | None) -> str:
 
 def _outline(text: str, name: str | None) -> tuple[Any, ...]:
     outline = formats.find_outline(text, name)
-    return [astuple(section) for section in outline.sections], outline.first_line, outline.first_page
+    return [*map(attrgetter(*Section.__match_args__), outline.sections)], outline.first_line, outline.first_page

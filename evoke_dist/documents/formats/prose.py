@@ -15,7 +15,7 @@ from evoke_dist.documents.outline import Section
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
-_BOXED_LINE = re.compile(r"^ *+\*(?:\*{8,}| [^\n]* \*) *+$", re.MULTILINE)
+_BOXED_LINE = re.compile(r"^ *+\*(?:\*{8,}| (?:[^\n]* )?\*) *+$", re.MULTILINE)
 _CENTRED = " " * 12  # such a line is no part of the list item above it
 _COLUMN_GAP = "    "  # as in the line at the top of each page
 _TITLE_LINE = re.compile(r"[^\W_].{0,70}[\w)]")

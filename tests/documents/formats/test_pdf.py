@@ -141,6 +141,24 @@ def test_a_wrapped_cell_is_one_cell(rules):
     assert read(drawn(content + rules)).split("\n")[2:] == ["| Paint | two tins of dark green | 61 |", "| Tea |  | 7 |"]
 
 
+@pytest.mark.parametrize("corner", ["Job", ""])
+def test_cells_on_the_left_stay_under_headers_in_the_middle(corner):
+    header = "".join(at(125 + 120 * column, 700, text) for column, text in enumerate([corner, "Ann", "Bob"]))
+    text = read(drawn(header + by_rows([["Cook", "4", ""], ["Wash", "", "6"], ["Dry", "1", "2"]], top=680)))
+    assert text.split("\n")[::3] == [f"| {corner} | Ann | Bob |", "| Wash |  | 6 |"]
+
+
+def test_rows_of_words_need_no_lines_between_them():
+    rows = [["Job", "Ann", "Bob"], ["Cook", "yes", ""], ["Wash", "", "yes"]]
+    text = read(drawn(by_rows(rows) + grid([714, 694, 654], [70, 190, 310, 430])))
+    assert text.split("\n")[2:] == ["| Cook | yes |  |", "| Wash |  | yes |"]
+
+
+def test_the_values_of_a_flattened_form_follow_their_labels():
+    content = by_rows([["Boat:"], ["Dock:"], ["Town:"]]) + by_rows([["", "Arctic Tern"], ["", ""], ["", "Cork"]])
+    assert read(drawn(content)) == "Boat: Arctic Tern\nDock:\nTown: Cork"
+
+
 def test_a_table_that_goes_on_gets_its_header_again():
     pages = read(drawn(by_rows(LEDGER), by_rows([["Fair", "", "90"], ["Gift", "", "5"], ["Sale", "", "8"]])))
     assert pages.split(PAGE_BREAK)[1].split("\n")[2:5] == [*LEDGER_TEXT.split("\n")[:2], "| Fair |  | 90 |"]

@@ -14,6 +14,7 @@ _MAX_LONE_ROWS = 4  # in a row, of those with one cell
 _MAX_STRAY_SHARE = 0.2
 _MAX_DOTS = 3
 _MAX_CELL_LINES = 20
+_HEADERS_AND_BODIES = re.compile("(?:h[fw])+h?|(?:[fw]h)+[fw]?")
 _LIST_MARKER = re.compile(r"[^\w\s]|o|\(?\w{1,4}[.)]|\d{1,3}(?:\.\d{1,3})*\.?")
 # As fractions of the font's size:
 _ROW_GAP = 2.4
@@ -45,7 +46,20 @@ def with_tables(lines: Sequence[Line], writer: CellWriter) -> Iterator[Line | Ta
         if table:
             yield table
         else:
-            yield from (line for band in bands for line in band.lines)
+            yield from (line for band in bands for line in _plain_lines(band, writer))
+
+
+def _plain_lines(band: _Band, writer: CellWriter) -> list[Line]:
+    """In a form that was flattened, the values are drawn after all the labels."""
+    if not band.is_row or len(band.lines) < 2:
+        return band.lines
+    left = min(piece[-1].right for piece in band.pieces)
+    labels = [piece for piece in band.pieces if piece[0].left < left]
+    if 2 * sum(piece[-1].text.endswith(":") for piece in labels) <= len(labels):
+        return band.lines
+    size_points = band.lines[0].size_points
+    lines = writer.lines([word for piece in band.pieces for word in piece])
+    return [Line(words, words[0].middle - size_points / 3, size_points) for words in lines]
 
 
 def _bands(lines: Sequence[Line]) -> list[_Band]:
@@ -69,6 +83,8 @@ def _bands(lines: Sequence[Line]) -> list[_Band]:
 def _are_cells(pieces: Sequence[_Piece]) -> bool:
     """They are not if they are a bullet or a number and its text, or if a row of dots leads to a page's number."""
     if len(pieces) < 2 or sum(word.text == "." for piece in pieces for word in piece) > _MAX_DOTS:
+        return False
+    if pieces[0][0].text == pieces[-1][-1].text == "*":  # a box that is typed around a text
         return False
     has_marker = len(pieces) == 2 and len(pieces[0]) == 1 and _LIST_MARKER.fullmatch(pieces[0][0].text)
     return not has_marker or _are_figures(pieces[1])
@@ -141,7 +157,7 @@ def _table(bands: Sequence[_Band], writer: CellWriter) -> Table | None:
             grid[-1] = [earlier + later for earlier, later in zip(grid[-1], cells, strict=True)]
         else:
             grid.append(cells)
-    texts = [row for cells in grid for row in writer.rows(cells)]
+    texts = [row for cells in grid for row in writer.rows(cells, len(grid))]
     return Table(texts, columns, writer.size_points) if _is_table(texts) else None
 
 
@@ -177,20 +193,30 @@ def _with_headers_joined(columns: list[_Span], bands: Sequence[_Band]) -> list[_
     if len(bands) < 2:
         return columns
     headers = _cells(bands[0], columns)
-    rows = [_cells(band, columns) for band in bands[1:]]
-    bodies = [[word.text for cell in column for word in cell] for column in zip(*rows, strict=True)]
+    bodies = list(zip(*(_cells(band, columns) for band in bands[1:]), strict=True))
+    kinds = "".join(map(_kind, headers, bodies))
+    joins_left = set[int]()
+    for run in _HEADERS_AND_BODIES.finditer(kinds):
+        first, end = run.span()
+        is_odd = (end - first) % 2
+        if is_odd and (kinds[first] != "h" or kinds[first + 1] == "w"):  # the rows' labels, or an empty column
+            first += 1
+        joins_left.update(range(first + 1, end, 2))
+    for at, kind in enumerate(kinds):  # a column's figures and its words may keep to different sides
+        is_left_over = at and kind == "f" and headers[at - 1] and not joins_left & {at, at + 1}
+        if is_left_over and not any(map(all, zip(bodies[at - 1], bodies[at], strict=True))):
+            joins_left.add(at)
     joined = list[_Span]()
-    at = 0
-    while at < len(columns):
-        pair = range(at, min(at + 2, len(columns)))
-        lone_headers = [each for each in pair if not bodies[each] and not _are_figures(headers[each])]
-        lone_bodies = [each for each in pair if bodies[each] and not headers[each]]
-        is_one = bool(lone_headers and lone_bodies)
-        if is_one and lone_bodies[0] == at == 0:  # the rows' labels often have no header
-            is_one = len(columns) < 3 or bool(headers[2])
-        joined.append((columns[at][0], columns[at + is_one][1]))
-        at += 1 + is_one
+    for at, (left, right) in enumerate(columns):
+        joined.append((joined.pop()[0] if at in joins_left else left, right))
     return joined
+
+
+def _kind(header: Sequence[Word], body: Sequence[Sequence[Word]]) -> str:
+    """A column with only a header is "h", one with only figures below it "f", one with words "w", and any other "-"."""
+    if not header:
+        return "f" if all(map(_are_figures, body)) else "w"
+    return "-" if any(body) or _are_figures(header) else "h"
 
 
 def _cells(band: _Band, columns: Sequence[_Span]) -> Cells:

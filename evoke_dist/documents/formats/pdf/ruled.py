@@ -39,11 +39,12 @@ def with_table(blocks: Sequence[Line | Table], grid: Grid, writer: CellWriter) -
         return list(blocks)
     columns = sorted({column for _, column in cells})
     rows = list[list[str]]()
-    for row in sorted({row for row, _ in cells}, reverse=True):
+    filled_rows = sorted({row for row, _ in cells}, reverse=True)
+    for row in filled_rows:
         slots = [origins[row, column] for column in columns]
         words = [cells.get(slot, []) for slot in slots]
         is_merged = any(slot[0] != row or origins.get((row - 1, slot[1])) == slot for slot in slots)
-        rows += [writer.row(words)] if is_merged else writer.rows(words)
+        rows += [writer.row(words)] if is_merged else writer.rows(words, len(filled_rows))
     outside.insert(first, Table(rows, [(xs[column], xs[column + 1]) for column in columns], writer.size_points))
     return outside
 
