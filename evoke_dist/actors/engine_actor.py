@@ -15,7 +15,7 @@ from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, ClusterNews, Deployment, EngineState, Route, Update
 from evoke_dist.actors.ranks import Leader, load_rank, prepare_process
-from evoke_dist.actors.remote import in_background, remote_method
+from evoke_dist.actors.remote import RemoteActor, in_background, remote_method
 from evoke_dist.actors.watchdog import restart_if_stuck
 from evoke_dist.api.requests import CODECS, Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from evoke_dist.engine.ingest.segments import Segment
     from evoke_dist.engine.inspector import EngineInspector
 
+_FORGET_SECONDS = 3.0
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +43,8 @@ class EngineActor:
         self._journal = journal.Journal()
         self._stores = StorePool(Roster({}), self._settings.transport)
         self._peers = EngineConnections(deployment.namespace)
-        self._news, self._excess = ClusterNews(Roster({}), None, [], False, 0), 0
+        self._peer_actors: dict[str, RemoteActor[EngineActor]] = {}
+        self._news, self._excess = ClusterNews(Roster({}), None, [], [], False, 0), 0
         self._mailboxes = Mailboxes()
         self._inspector: EngineInspector | None = None  # once the engine is ready
         self._state = EngineState(progress=Progress("Starting the engine"))
@@ -57,7 +59,7 @@ class EngineActor:
         self._mailboxes.drop_abandoned()
         state = self._state
         if self._inspector:
-            (engine := self._inspector.engine).compact_logs()
+            (engine := self._inspector.engine).settle_logs()
             requests = engine.scheduler.requests.copy()
             load = sum(request.state is not State.WAITING_FOR_SESSION for request in requests)
             state = EngineState(self._inspector.info(), requests=len(requests), load=load)
@@ -94,8 +96,12 @@ class EngineActor:
         return await asyncio.to_thread(self._ready().snapshots, sessions)
 
     @remote_method
-    async def forget(self, session: Identity) -> list[bytes]:
-        return await asyncio.to_thread(self._ready().forget, session)
+    async def forget(self, session: Identity, keys: list[BlockKey]) -> bool:
+        return not self._inspector or await asyncio.to_thread(self._inspector.forget, session, keys)
+
+    @remote_method
+    async def forget_stale(self) -> bool:
+        return not self._inspector or await asyncio.to_thread(self._inspector.forget_stale)
 
     @remote_method
     async def keys_in_use(self) -> list[BlockKey]:
@@ -124,6 +130,22 @@ class EngineActor:
             return int(last.result)
 
         return in_background(read()).future
+
+    def _tell_peers(self, session: Identity, keys: list[BlockKey]) -> bool:
+        async def tell(name: str) -> bool:
+            peer = self._peer_actors.setdefault(name, RemoteActor(name, self._deployment.namespace))
+            try:
+                return await peer.call_async(lambda engine: engine.forget.remote(session, keys), _FORGET_SECONDS)
+            except EvokeError:
+                return False
+
+        async def tell_all() -> bool:
+            peers = self._news.peers
+            for gone in self._peer_actors.keys() - peers:
+                del self._peer_actors[gone]
+            return all(await asyncio.gather(*map(tell, peers)))
+
+        return in_background(tell_all()).result()
 
     def _load(self) -> None:
         settings, threads = self._settings, prepare_process(self._deployment)
@@ -169,6 +191,7 @@ class EngineActor:
                 reranker=settings.reranker,
                 followers=self._leader.followers,
                 draft_tokens=settings.draft_tokens,
+                tell_peers=self._tell_peers,
             )
             self._inspector = EngineInspector(engine)
         except EvokeError as error:

@@ -78,6 +78,7 @@ class ClusterNews:
 
     roster: Roster
     local_store: str | None
+    peers: list[str]  # all other engines that have started
     idle_peers: list[str]
     is_draining: bool
     excess: int  # how many idle sessions it should send elsewhere, as their next requests arrive

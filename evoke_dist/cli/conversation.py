@@ -151,7 +151,7 @@ def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Ite
         finally:
             if name is None:
                 with contextlib.suppress(EvokeError):
-                    session.delete()
+                    session.delete(keep_kv=True)
 
 
 def note_if_new(name: str, stored: Sequence[str]) -> None:

@@ -26,7 +26,7 @@ from evoke_dist.documents.encodings import check_encoding
 from evoke_dist.documents.folders import Reader
 from evoke_dist.documents.sync import SyncPlan
 from evoke_dist.engine import calls
-from evoke_dist.errors import InputError
+from evoke_dist.errors import InputError, NotFoundError
 
 T = TypeVar("T")
 OnProgress = Callable[[Progress], None]
@@ -76,7 +76,11 @@ class Session:
             check_name(name, "the source's name")
         reader = Reader(_log.warning, check_encoding(encoding), gitignore, follow_links)
         contents = reader.read(Path(os.path.expanduser(path)))
-        plan = SyncPlan(self.files(), [(contents, pinned)], name)
+        try:
+            stored = self.files()
+        except NotFoundError:  # the session was deleted, and adding to it begins a new one
+            stored = {}
+        plan = SyncPlan(stored, [(contents, pinned)], name)
         added = plan.apply(
             lambda each: self.add(each.text, each.name, each.pinned, priority, progress=progress, file=each.file),
             self.remove,
@@ -87,7 +91,7 @@ class Session:
         return Added(sum(each.tokens for each in added), sum(each.prefilled_tokens for each in added), context_tokens)
 
     def remove(self, name: str) -> None:
-        """Removes the named source, so that no later question attends to it."""
+        """Removes the named source, and erases its text and the KV that no other session uses."""
         self._call(calls.Remove(self._options, name))
 
     def recall(self, name: str) -> None:
@@ -142,9 +146,9 @@ class Session:
         """Frees the session's hot blocks. Nothing is lost: its next request restores what it needs."""
         self._call(calls.Release(self._options))
 
-    def delete(self) -> None:
-        """Erases the session's log. Its blocks are garbage-collected later."""
-        self._call(calls.Delete(self._options))
+    def delete(self, *, keep_kv: bool = False) -> None:
+        """Erases the session, and the KV that no other session uses. With `keep_kv`, its KV stays as a cache."""
+        self._call(calls.Delete(self._options, keeps_kv=keep_kv))
 
     def _call(self, call: calls.Call[T], progress: OnProgress | None = None) -> T:
         return self._service().call(call, progress)

@@ -34,7 +34,7 @@ class Call(Generic[T]):
         return None
 
     async def run(self, engine: "Engine", request: "RequestInfo") -> T:
-        """Runs on the engine's scheduler. By default it locks the session, opens it if need be, and calls `apply`."""
+        """Runs on the engine's scheduler. By default it locks and opens an existing session, and calls `apply`."""
         async with engine.session(self.options, request) as session:
             return await self.apply(session, request)
 
@@ -73,24 +73,30 @@ class ListFiles(Call[dict[str, SourceFile]]):
 class Add(Call[Added]):
     addition: Addition
 
-    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> Added:
-        return await session.add(self.addition, request)
+    async def run(self, engine: "Engine", request: "RequestInfo") -> Added:
+        async with engine.session(self.options, request, creates=True) as session:
+            added = await session.add(self.addition, request)
+            await engine.eraser.erase_removed(session)  # it may have replaced a source
+            return added
 
 
 @dataclass(frozen=True)
 class Remove(Call[None]):
     source: str
 
-    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
-        await session.remove(self.source, request)
+    async def run(self, engine: "Engine", request: "RequestInfo") -> None:
+        async with engine.session(self.options, request) as session:
+            await session.remove(self.source, request)
+            await engine.eraser.erase_removed(session)
 
 
 @dataclass(frozen=True)
 class Ask(Call[Reply]):
     question: Question
 
-    async def apply(self, session: "SessionHandler", request: "RequestInfo") -> Reply:
-        return (await session.answer(self.question, request))[0]
+    async def run(self, engine: "Engine", request: "RequestInfo") -> Reply:
+        async with engine.session(self.options, request, creates=self.question.remember) as session:
+            return (await session.answer(self.question, request))[0]
 
 
 @dataclass(frozen=True)
@@ -137,11 +143,21 @@ class Release(Call[None]):
 
 
 @dataclass(frozen=True)
-class Delete(Call[None]):
+class Delete(Call[set[bytes]]):
+    """The result has the keys of the blocks that were erased or, with `keeps_kv`, of those that stay as a cache."""
+
     idle_seconds: float = 0  # a session with a newer message than this is kept
+    keeps_kv: bool = False
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> set[bytes]:
+        return await engine.delete(self.options, request, self.idle_seconds, self.keeps_kv)
+
+
+class Settle(Call[None]):
+    """Takes removed text out of a session's log now."""
 
     async def run(self, engine: "Engine", request: "RequestInfo") -> None:
-        await engine.delete(self.options, request, self.idle_seconds)
+        await engine.settle(self.options, request)
 
 
 @dataclass(frozen=True)
@@ -184,13 +200,23 @@ class ListTurns(Call[list[StoredTurns]]):
 
 @dataclass(frozen=True)
 class Attach(Call[None]):
-    """Stores data with a reply, given the reply's id and the data. None deletes what the key has."""
+    """Stores data with a reply, given the reply's id and the data."""
 
     key: str
-    attached: tuple[int, bytes] | None
+    attached: tuple[int, bytes]
 
     async def apply(self, session: "SessionHandler", request: "RequestInfo") -> None:
         await session.attach(self.key, self.attached, request)
+
+
+@dataclass(frozen=True)
+class DeleteAttachment(Call[None]):
+    key: str
+    with_turns: bool  # as in Eraser.delete_attachment
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> None:
+        async with engine.session(self.options, request) as session:
+            await engine.eraser.delete_attachment(session, self.key, self.with_turns, request.id)
 
 
 @dataclass(frozen=True)

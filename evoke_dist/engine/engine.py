@@ -21,6 +21,7 @@ from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine import budgets, history_sync
 from evoke_dist.engine.calls import Call
+from evoke_dist.engine.erasing import Eraser, TellPeers
 from evoke_dist.engine.executor.executor import Executor
 from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.raw_prompt import raw_prompt
@@ -57,6 +58,7 @@ from evoke_dist.errors import (
     EvokeError,
     InputError,
     ModelError,
+    NotFoundError,
     OtherConversationError,
     RerouteError,
     StoreError,
@@ -81,7 +83,8 @@ _READING_DAY = datetime(2024, 7, 26)  # some templates write the date into the t
 _QUEUE_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # a busy engine does not help
 _CLOSE_SECONDS = 20.0
-_KEEP_REMOVED_SECONDS = 300.0  # a compaction costs the whole session, so removals are gathered for this long
+_SETTLE_SECONDS = 120.0  # a compaction costs the whole session, so removals are gathered for this long
+_STORE_ERRORS = (StoreError, UnavailableError, AccessError)
 _OUTCOMES = {
     CancelledError: "cancelled",
     InputError: "refused",
@@ -107,6 +110,7 @@ class Engine:
         reranker: str | None = None,
         followers: Sequence[Follower] = (),
         draft_tokens: int = 0,
+        tell_peers: TellPeers = lambda *_: True,
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
 
@@ -127,6 +131,7 @@ class Engine:
         chunk_tokens = _STEP_LIMITS[device.type].prefill_tokens
         self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, chunk_tokens, draft_tokens)
         self.open_sessions = OpenSessions(self.pool)
+        self.eraser = Eraser(self.store, self.tiers, self.pool, self.open_sessions, tell_peers)
         self._reader = DocumentReader(model.template.on(_READING_DAY).preamble(None), encoder.fingerprint, helpers)
         raw_bits = 8 * model.dtype.itemsize
         token_bytes = {codec: self.pages.token_bytes * (bits or raw_bits) // raw_bits for codec, bits in CODECS.items()}
@@ -155,19 +160,21 @@ class Engine:
         self.scheduler.submit(request := Request(coroutine, emit))
         return RequestHandle(request.future, functools.partial(self.scheduler.cancel, request))
 
-    def compact_logs(self, after_seconds: float = _KEEP_REMOVED_SECONDS) -> list[RequestHandle[None]]:
-        """Starts to compact the open sessions' logs that have had removed text for this long. Call it regularly."""
+    def settle_logs(self, after_seconds: float = _SETTLE_SECONDS) -> list[RequestHandle[None]]:
+        """Starts to settle the open sessions whose logs have had removed text for this long. Call it regularly."""
 
-        async def compact(identity: Identity, session: SessionHandler) -> None:
+        async def settle(identity: Identity, session: SessionHandler) -> None:
             await LockSession(identity, _QUEUE_SECONDS)
-            if self.open_sessions.sessions.get(identity) is session:
-                await Offload(Lane.BULK, session.durable.compact)
+            if self.open_sessions.sessions.get(identity) is not session:
+                return
+            if not await Offload(Lane.BULK, lambda: self.eraser.try_to_settle(session.durable)):
+                self.open_sessions.close(identity)
 
         started, before = [], time.monotonic() - after_seconds
         for identity, session in self.open_sessions.sessions.copy().items():
-            if (session.durable.removed_at or math.inf) <= before and not self._closed:
-                session.durable.removed_at = time.monotonic()  # so that it is not started again while it waits
-                started.append(self.start(compact(identity, session)))
+            if (session.durable.unsettled_at or math.inf) <= before and not self._closed:
+                session.durable.unsettled_at = time.monotonic()  # so that it is not started again while it waits
+                started.append(self.start(settle(identity, session)))
         return started
 
     def close(self) -> None:
@@ -178,8 +185,8 @@ class Engine:
         self.store.close()
         self._workers.close()
         for session in self.open_sessions.sessions.copy().values():
-            if session.durable.removed_at and time.monotonic() < deadline:
-                session.durable.compact()
+            if time.monotonic() < deadline:
+                self.eraser.try_to_settle(session.durable)
 
     @asynccontextmanager
     async def session(
@@ -188,14 +195,19 @@ class Engine:
         request: RequestInfo,
         configures: bool = False,
         resent: ResentHistory | None = None,
+        creates: bool = False,
     ) -> AsyncIterator[SessionHandler]:
-        """Locks the session and opens it if need be. The options are applied on opening, or if `configures`."""
+        """Locks the session and opens it if need be. The options are applied on opening, or if `configures`.
+
+        With `creates`, the session need not exist. If the request then fails, it leaves none behind.
+        """
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
         if request.has_cached_route:
             await self.open_sessions.confirm(identity, request.route_epoch)
         with self.open_sessions.using(identity, request.route_epoch) as opened:
             session = opened or await self._load(identity)
-            is_new = session.transcript.setup is None
+            if not session.transcript.setup and not (creates or configures):
+                raise NotFoundError(f"there is no session {options.name!r}")
             try:
                 if resent:
                     await history_sync.check_guess(session, resent, request)
@@ -203,15 +215,11 @@ class Engine:
                     await session.configure(options, request, resent)
                 self.open_sessions.add(identity, session, request.route_epoch)
                 yield session
-            except CancelledError:
-                if is_new and resent and session.transcript.setup and request.id not in session.durable.outcomes:
-                    self.open_sessions.close(identity)  # its client has gone, so nobody knows of this session
-                    # Nobody waits for this, so it stays out of the lane that commits use.
-                    await Offload(Lane.BULK, session.durable.log.delete)  # fails if a retry has taken it over
-                raise
-            except (StoreError, UnavailableError, AccessError) as error:
-                if not isinstance(error, StoreFullError):  # the log may now hold more than this engine knows
-                    self.open_sessions.close(identity)
+            except Exception as error:
+                if isinstance(error, _STORE_ERRORS) and not isinstance(error, StoreFullError):
+                    self.open_sessions.close(identity)  # the log may now hold more than this engine knows
+                elif creates and session.durable.was_begun_by(request.id):
+                    await self.eraser.delete_unfinished(session.durable, isinstance(error, CancelledError))
                 raise
 
     async def open(self, options: SessionOptions, request: RequestInfo) -> SessionInfo:
@@ -225,7 +233,7 @@ class Engine:
         self, options: SessionOptions, history: History, question: Question, request: RequestInfo
     ) -> CountedReply:
         resent = await self._resent(history, question)
-        async with self.session(options, request, True, resent) as session:
+        async with self.session(options, request, True, resent, creates=True) as session:
             return await history_sync.sync_and_answer(session, resent, self._storage, request)
 
     async def count_tokens(self, history: History, question: Question) -> int:
@@ -239,26 +247,41 @@ class Engine:
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
         session = self.open_sessions.sessions.get(identity)
         self.open_sessions.close(identity)
-        if session and session.durable.removed_at:
-            await Offload(Lane.BULK, session.durable.compact)
+        if session and session.durable.unsettled_at:
+            await Offload(Lane.BULK, lambda: self.eraser.try_to_settle(session.durable))
 
-    async def delete(self, options: SessionOptions, request: RequestInfo, idle_seconds: float = 0) -> None:
+    async def settle(self, options: SessionOptions, request: RequestInfo) -> None:
+        """It leaves the session's settings and spans as they are, whatever this engine's model is."""
+        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        if request.has_cached_route:
+            await self.open_sessions.confirm(identity, request.route_epoch)
+        with self.open_sessions.using(identity, request.route_epoch) as opened:
+            session = opened or await self._load(identity)
+            try:
+                await Offload(Lane.BULK, lambda: self.eraser.settle(session.durable))
+            except _STORE_ERRORS:
+                self.open_sessions.close(identity)
+                raise
+
+    async def delete(
+        self, options: SessionOptions, request: RequestInfo, idle_seconds: float, keeps_kv: bool
+    ) -> set[bytes]:
         await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
         if (
             idle_seconds
             and time.time() - await Offload(Lane.STORE, lambda: last_use(self._storage, *identity)) < idle_seconds
         ):
-            return
+            return set()
         with self.open_sessions.using(identity, request.route_epoch) as opened:
             self.open_sessions.close(identity)
         try:
             # These are two waits, so that a request cancelled in between erases no newer session of the same name.
             log = opened.durable.log if opened else await Offload(Lane.STORE, lambda: self._storage.open_log(*identity))
-            await Offload(Lane.STORE, log.delete)
+            return await self.eraser.delete(log, identity, keeps_kv)
         except DamagedError:
             await Offload(Lane.STORE, lambda: self._storage.erase_log(*identity))
-        self.open_sessions.forget(identity)
-        journal.log_event("deleted", "the session's log was erased")
+            self.open_sessions.forget_trace(identity)
+            return set()
 
     async def list_turns(self, tenant: str, name: str) -> StoredTurns:
         def read() -> StoredTurns:
@@ -342,7 +365,7 @@ class Engine:
                 raise
             except EvokeError as error:
                 outcome = next((label for kind, label in _OUTCOMES.items() if isinstance(error, kind)), outcome)
-                journal.log_event(outcome, f"{name}: {error}")
+                journal.log_event(outcome, f"{name}: {journal.describe_error(error)}")
                 raise
             except Exception as error:
                 _log.exception("%s failed", name)

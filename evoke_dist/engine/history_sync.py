@@ -13,7 +13,7 @@ from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.kinship import Kinship
 from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
-from evoke_dist.engine.session.transcript import REREAD_TOKENS
+from evoke_dist.engine.session.transcript import REREAD_TOKENS, user_labels
 from evoke_dist.engine.session_handler import SessionHandler
 from evoke_dist.errors import OtherConversationError
 from evoke_dist.store.interface import Storage
@@ -72,7 +72,8 @@ async def _fork_from_parent(
         drifting = parent.setup.drifting or parent.setup.preamble != session.setup.preamble
         messages = await Offload(Lane.CPU, lambda: list(map(factory.copy, turns[: sum(resent.in_common(turns))])))
         setup = dataclasses.replace(session.setup, drifting=drifting)
-        await session.durable.commit(f"{request.id}/fork", Change(setup, messages=messages, labels={"parent": name}))
+        labels = {"parent": name} | user_labels(parent.users)
+        await session.durable.commit(f"{request.id}/fork", Change(setup, messages=messages, labels=labels))
 
 
 async def _sync(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> int:

@@ -2,7 +2,7 @@
 
 import psutil
 
-from evoke_dist.api.requests import CODECS, Identity
+from evoke_dist.api.requests import Identity
 from evoke_dist.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.engine import Engine
@@ -55,22 +55,35 @@ class EngineInspector:
                 found[identity] = SessionSnapshot("", frozenset(), 0, 0, trace)
         return found
 
-    def forget(self, identity: Identity) -> list[bytes]:
-        """Drops what is left here of a deleted session. Returns the prefixes of its tenant's block keys."""
+    def forget(self, identity: Identity, keys: list[BlockKey]) -> bool:
+        """Drops what is left here of a session that another engine is erasing from. Returns whether it could."""
 
-        async def on_scheduler() -> None:
-            self._open.forget(identity)
+        async def on_scheduler() -> bool:
+            return self._open.forget(identity)
 
-        prefixes = tuple(self.engine.model.key_space(identity[0], codec).key_prefix for codec in CODECS)
-        self.engine.start(on_scheduler()).result()
-        self._store.prefetcher.discard(lambda key: key.startswith(prefixes))
+        is_forgotten = self.engine.start(on_scheduler()).result()
+        self.engine.eraser.drop_buffered(keys)
+        return is_forgotten
+
+    def forget_stale(self) -> bool:
+        """Like `forget`, when it is not known what was erased."""
+        sessions = self._open.sessions.copy()
+        stale = [identity for identity, session in sessions.items() if not session.durable.log.is_current()]
+
+        async def on_scheduler() -> bool:
+            self._open.traces.clear()
+            forgotten = [self._open.forget(each) for each in stale if self._open.sessions.get(each) is sessions[each]]
+            return all(forgotten)
+
+        is_forgotten = self.engine.start(on_scheduler()).result()
         self._store.flush()
-        return list(prefixes)
+        self._store.prefetcher.discard(lambda _: True)
+        return is_forgotten
 
     def keys_in_use(self) -> list[BlockKey]:
         """Keys of hot and in-flight blocks.
 
         Garbage collection must keep them: a later turn may log one without saving it again.
         """
-        keys = [key for kv in self.engine.tiers.managers.copy() for key in kv.saved + kv.reused]
+        keys = self.engine.tiers.keys_in_use()
         return keys + [key for each in self._open.sessions.copy().values() for key in each.account.blocks.copy()]

@@ -62,8 +62,15 @@ class OpenSessions:
                 if len(self.traces) > _MAX_TRACES:
                     del self.traces[next(iter(self.traces))]
 
-    def forget(self, identity: Identity) -> None:
-        """Drops what is left of a deleted session, unless a new session of the same name is in use."""
-        if identity not in self._in_use:
-            self.close(identity)
+    def forget(self, identity: Identity) -> bool:
+        """Drops what is left of a session that another engine has changed. Returns False if it is in use here."""
+        if identity in self._in_use:
+            return False
+        self.close(identity)
+        self.forget_trace(identity)
+        return True
+
+    def forget_trace(self, identity: Identity) -> None:
         self.traces.pop(identity, None)
+        if session := self.sessions.get(identity):
+            session.last_trace = None

@@ -149,9 +149,7 @@ class SessionHandler:
             if stored and not file:  # the new text is not the file's, so reading its folder must not remove it
                 file = SourceFile(text_digest(addition.text), names=stored.names)
             added = await self.append(Arrival([message], addition.role is not None, old), request.id, file)
-        journal.log_event(
-            "added", f"{addition.name or 'a text'}: {added.tokens} tokens, {added.prefilled_tokens} prefilled"
-        )
+        journal.log_event("added", f"{added.tokens} tokens, {added.prefilled_tokens} prefilled")
         return added
 
     async def append(self, arrival: Arrival, request_id: str, file: SourceFile | None = None) -> Added:
@@ -199,7 +197,7 @@ class SessionHandler:
         if pinned:
             await self._make_hot([], request)
 
-    async def attach(self, key: str, attached: tuple[int, bytes] | None, request: RequestInfo) -> None:
+    async def attach(self, key: str, attached: tuple[int, bytes], request: RequestInfo) -> None:
         await self.durable.commit(f"{request.id}/attach", Change(attachments={key: attached}))
 
     def attachment(self, key: str) -> Attachment | None:
@@ -326,7 +324,8 @@ class SessionHandler:
         async with self._tiers.reserve(room, space, transcript, policy) as kv:
             if isinstance(policy, TokenPolicy):
                 compressor = Compressor(kv, self._model, policy, transcript.folded)
-            yield kv, compressor
+            with self.durable.computing(lambda: kv.saved + kv.reused):
+                yield kv, compressor
             if compressor and compressor.folded and compressor.folded.through >= transcript.next_id:
                 compressor.folded = transcript.folded  # the new caches hold a question that was not remembered
             if transcript.rekeyed or (compressor and compressor.folded is not transcript.folded):

@@ -27,9 +27,11 @@ from evoke_dist.errors import (
 from evoke_dist.jobs import records
 from evoke_dist.jobs.records import JobKey, JobRecord, Upload
 from evoke_dist.jobs.spec import JobSpec, JobStatus, State
+from evoke_dist.store import survey
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.counters import Counters
+from evoke_dist.transport import store_pb2 as pb
 
 _RETRY_SECONDS = 2.0
 _PATIENCE_SECONDS = 900.0  # a job fails once it has failed for this long without finishing a step
@@ -132,10 +134,32 @@ class JobBoard:
             raise
 
     def delete(self, key: JobKey) -> None:
+        """A job that failed may not have been ended cleanly, so its session and its documents are looked for again."""
         self.cancel(key)
-        records.delete(self._pool, key)
+        record = JobRecord(self._pool, key)
+        if record.entries and not record.spec.keeps_session:
+            session = record.spec.session
+            if survey.has_log(self._pool.members, pb.LogName(tenant=session.tenant, name=session.name)):
+                self._free_session(record)
+        records.discard_documents(self._pool, key)
+        record.delete()
         with self._lock:
             self._jobs.pop(key, None)
+
+    def delete_all(self, tenant: str) -> int:
+        """Deletes a tenant's jobs, and the documents of its unfinished uploads. Returns the number of jobs."""
+        jobs, with_documents = records.stored_ids(self._pool)
+        own = [key for key in jobs if key.tenant == tenant]
+        for key in own:
+            if key in self._jobs:
+                self.delete(key)
+            else:  # it cannot be read
+                records.erase_unreadable(self._pool, key)
+        for key in with_documents:
+            if key.tenant == tenant:
+                self._uploads.pop(key, None)
+                records.discard_documents(self._pool, key)
+        return len(own)
 
     def close(self) -> None:
         """Stops the running jobs. The next board resumes them."""
@@ -199,9 +223,9 @@ class JobBoard:
         job.failing_seconds += share_seconds
         if job.failing_seconds < _PATIENCE_SECONDS:
             self._counters.add("jobs/retried")
-            return _log.warning("job %s will be tried again: %s", job.key, cause)
+            return _log.warning("job %s will be tried again: %s", job.key, error)
         steps: list[Callable[[], None]] = [
-            lambda: self._free_session(JobRecord(self._pool, job.key).spec),
+            lambda: self._free_session(JobRecord(self._pool, job.key)),
             lambda: records.discard_documents(self._pool, job.key),
             lambda: JobRecord(self._pool, job.key).end("failed", cause),
         ]
@@ -209,7 +233,7 @@ class JobBoard:
             try:
                 step()
             except Exception as other:
-                _log.warning("job %s was not ended cleanly: %r", job.key, other)
+                _log.warning("job %s was not ended cleanly: %s", job.key, other)
         self._set_ended(job, dataclasses.replace(job.status, state="failed", error=cause))
 
     def _run(self, job: _Job, record: JobRecord) -> None:
@@ -256,20 +280,24 @@ class JobBoard:
     def _end(self, job: _Job, record: JobRecord, state: State, error: str | None = None) -> None:
         """Frees the job's space first, so that its final state can be logged even when the log is full."""
         if not record.status.ended:
-            self._free_session(record.spec)
+            self._free_session(record)
             records.discard_documents(self._pool, job.key)
             with contextlib.suppress(StoreFullError):
                 record.end(state, error)
         status = record.status
         self._set_ended(job, status if status.ended else dataclasses.replace(status, state=state, error=error))
 
-    def _free_session(self, spec: JobSpec) -> None:
-        self._submit(calls.Release(spec.session) if spec.keeps_session else calls.Delete(spec.session)).result()
+    def _free_session(self, record: JobRecord) -> None:
+        spec = record.spec
+        if spec.keeps_session:
+            self._submit(calls.Release(spec.session)).result()
+        else:
+            record.note_cached_keys(self._submit(calls.Delete(spec.session, keeps_kv=True)).result())
 
     def _set_ended(self, job: _Job, status: JobStatus) -> None:
         self._counters.add(f"jobs/{status.state}")
         if status.state == "failed":
-            _log.warning("job %s failed: %s", job.key, status.error)
+            _log.warning("job %s failed: `evoke jobs` shows why", job.key)  # the cause may quote its documents
         job.status = status
 
 

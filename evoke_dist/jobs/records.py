@@ -70,6 +70,17 @@ class JobRecord:
                 result["error"] = f"the structured answer was cut after {tokens:,} tokens: raise max_tokens"
         self._append(result=result)
 
+    def note_cached_keys(self, keys: Iterable[bytes]) -> None:
+        """The job's temporary session has left these blocks as a cache. They are erased with the job."""
+        self._log.note_keys(keys)
+
+    def delete(self) -> None:
+        keys = self._log.unused_keys()
+        has_worked = any("read" in entry or "result" in entry for entry in self.entries)
+        lacks_keys = has_worked and not self.spec.keeps_session and not keys  # after a crash, or from an older release
+        self._log.delete()
+        self._log.erase(keys, confirms=not lacks_keys)
+
     def end(self, state: State, error: str | None = None) -> None:
         self._append(state=state, error=error)
 
@@ -106,11 +117,13 @@ def documents(pool: StorePool, job: JobKey) -> Iterator[str]:
 
 
 def discard_documents(pool: StorePool, job: JobKey) -> None:
-    pool.open_log(job.tenant + _INPUTS, job.id).delete()
+    log = pool.open_log(job.tenant + _INPUTS, job.id)
+    log.delete()
+    log.erase(())
 
 
-def delete(pool: StorePool, job: JobKey) -> None:
-    pool.open_log(job.tenant + _JOBS, job.id).delete()
+def erase_unreadable(pool: StorePool, job: JobKey) -> None:
+    pool.erase_log(job.tenant + _JOBS, job.id)
 
 
 def stored_ids(pool: StorePool) -> tuple[list[JobKey], list[JobKey]]:

@@ -129,8 +129,17 @@ class Conversations:
             try:  # the engine keeps one that another server has used since
                 options = SessionOptions(conversation.name, tenant=self._tenant)
                 self._backend.submit(Delete(options, self._idle_seconds)).result()
-            except EvokeError as error:  # the next server to start finds it again
-                _log.warning("the idle session %s was not erased: %s", conversation.name, error)
+            except EvokeError as error:
+                _log.warning("the idle session %s was not erased yet: %s", conversation.name, error)
+                with self._lock:
+                    if conversation.name not in self._by_name:
+                        self._add(conversation)
+
+    def forget(self, name: str) -> None:
+        """For a session that was deleted, so that its history gets a new name if it comes again."""
+        with self._lock:
+            if name in self._by_name:
+                self._remove(self._by_name[name])
 
     def _take(self, sent: _Sent, knows_all: bool) -> Conversation | None:
         """Without `knows_all`, it returns None where another server may have a better match."""

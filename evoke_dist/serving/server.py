@@ -82,7 +82,7 @@ def _app(backend: Backend, access: Access, conversations: dict[str, Conversation
     chats, files = Chats(backend, conversations), {tenant: KeptFiles() for tenant in conversations}
     apis = [dialect.routes(chats, files, defaults, engine.model) for dialect in (openai_chat, responses, anthropic)]
     apis += openai_completions.routes(backend, defaults, engine.model), tgi.routes(backend, defaults, engine)
-    apis += models.routes(engine.model), sessions.routes(backend, defaults)
+    apis += models.routes(engine.model), sessions.routes(backend, conversations, defaults)
     for api in apis:
         app.include_router(api)
 

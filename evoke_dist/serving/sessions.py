@@ -1,9 +1,10 @@
-"""The routes for lasting sessions and their documents."""
+"""The routes for sessions and their documents."""
 
 import asyncio
 import dataclasses
 import urllib.parse
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Request
 
@@ -11,35 +12,43 @@ from evoke_dist.api.requests import Addition, SessionOptions, check_name
 from evoke_dist.engine import calls
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.serving.backend import Backend, Defaults, result_of
-from evoke_dist.serving.conversations import PREFIX
+from evoke_dist.serving.conversations import PREFIX, Conversations
 from evoke_dist.serving.errors import MissingError
 from evoke_dist.serving.files import read_upload
 
+T = TypeVar("T")
 Json = dict[str, Any]
 PATH = "/v1/sessions/"
 _SOURCE = PATH + "{name:path}/sources/{source:path}"
 
 
-def routes(backend: Backend, defaults: Defaults) -> APIRouter:
+def routes(backend: Backend, conversations: Mapping[str, Conversations], defaults: Defaults) -> APIRouter:
     router = APIRouter()
 
-    async def lasting(request: Request) -> list[str]:
-        names = await asyncio.to_thread(backend.sessions, request.state.caller.tenant)
-        return sorted(name for name in names if not name.startswith(PREFIX))
+    async def exists(request: Request, name: str) -> bool:
+        return await asyncio.to_thread(backend.has_session, request.state.caller.tenant, name)
+
+    async def run(call: calls.Call[T]) -> T:
+        try:
+            return await result_of(backend.submit(call))
+        except NotFoundError as error:
+            raise MissingError(str(error)) from None
 
     async def existing(request: Request, name: str) -> SessionOptions:
-        if name not in await lasting(request):
+        if not await exists(request, name):
             raise MissingError(f"there is no session named {name!r:.80}")
         return SessionOptions(name, tenant=request.state.caller.tenant)
 
     @router.get(PATH.rstrip("/"))
     async def list_sessions(request: Request) -> Json:
-        return {"object": "list", "data": [{"object": "session", "name": name} for name in await lasting(request)]}
+        names = await asyncio.to_thread(backend.sessions, request.state.caller.tenant)
+        data = [{"object": "session", "name": name, "automatic": name.startswith(PREFIX)} for name in sorted(names)]
+        return {"object": "list", "data": data}
 
     @router.get(PATH + "{name:path}")
     async def describe(request: Request) -> Json:
         options = await existing(request, _names(request)[0])
-        info = await result_of(backend.submit(calls.Describe(options)))
+        info = await run(calls.Describe(options))
         return {"object": "session"} | dataclasses.asdict(info)
 
     @router.put(_SOURCE)
@@ -56,9 +65,10 @@ def routes(backend: Backend, defaults: Defaults) -> APIRouter:
             raise InputError("the body must be the file's bytes, not a form: use curl's --upload-file")
         text = await read_upload(request, await request.body(), source, encoding)
         addition, tenant = Addition(text, source, pinned, priority), request.state.caller.tenant
-        if name not in await lasting(request):  # a stored session keeps its own settings
-            await result_of(backend.submit(calls.Open(defaults.options(tenant, name, None, None, None))))
-        adding = backend.submit(calls.Add(SessionOptions(name, tenant=tenant), addition), None, request.state.id)
+        options = SessionOptions(name, tenant=tenant)  # a stored session keeps its own settings
+        if not await exists(request, name):
+            options = defaults.options(tenant, name, None, None, None)
+        adding = backend.submit(calls.Add(options, addition), None, request.state.id)
         added = await result_of(adding, request)
         return {"object": "source", "name": source, "session": name} | dataclasses.asdict(added)
 
@@ -66,10 +76,11 @@ def routes(backend: Backend, defaults: Defaults) -> APIRouter:
     async def delete(request: Request) -> Json:
         name, source = _names(request)
         options = await existing(request, name)
-        try:
-            await result_of(backend.submit(calls.Remove(options, source) if source else calls.Delete(options)))
-        except NotFoundError as error:
-            raise MissingError(str(error)) from None
+        if source:
+            await run(calls.Remove(options, source))
+        else:
+            await run(calls.Delete(options))
+            conversations[options.tenant].forget(name)
         return {"object": "source" if source else "session", "name": source or name, "deleted": True}
 
     return router

@@ -5,13 +5,17 @@ import base64
 import json
 import secrets
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from evoke_dist.api.history import ChatMessage, ToolCall
 from evoke_dist.api.requests import SessionOptions
-from evoke_dist.engine.calls import Attach, ReadAttachment
+from evoke_dist.engine.calls import Attach, Call, DeleteAttachment, ReadAttachment
+from evoke_dist.errors import NotFoundError
 from evoke_dist.serving.backend import result_of
 from evoke_dist.serving.chat import Chats, Previous
+from evoke_dist.serving.conversations import PREFIX
+
+T = TypeVar("T")
 
 _PREFIX, _RANDOM_CHARACTERS = "resp_", 16
 
@@ -35,7 +39,8 @@ class StoredReplies:
 
     async def save(self, id: str, message_id: int, reply: StoredReply) -> None:
         fields = {"response": reply.response, "text": reply.message.text, "calls": reply.message.calls}
-        await self._attach(id, (message_id, zlib.compress(json.dumps(fields | {"system": reply.system}).encode())))
+        data = zlib.compress(json.dumps(fields | {"system": reply.system}).encode())
+        await self._call(Attach(self._options(id), id, (message_id, data)))
 
     async def load(self, id: str) -> StoredReply | None:
         name = _session_of(id)
@@ -43,8 +48,7 @@ class StoredReplies:
             self._backend.has_session, self._tenant, name
         ):
             return None
-        call = ReadAttachment(SessionOptions(name, tenant=self._tenant), id)
-        if not (found := await result_of(self._backend.submit(call))):
+        if not (found := await self._call(ReadAttachment(self._options(id), id))):
             return None
         fields = json.loads(zlib.decompress(found.data))
         message = ChatMessage("assistant", fields["text"], calls=tuple(ToolCall(*each) for each in fields["calls"]))
@@ -52,12 +56,19 @@ class StoredReplies:
         return StoredReply(fields["response"], message, fields["system"], place)
 
     async def delete(self, id: str) -> None:
-        await self._attach(id, None)
+        """A named session keeps the response's turns: they are its caller's to delete."""
+        options = self._options(id)
+        await self._call(DeleteAttachment(options, id, with_turns=options.name.startswith(PREFIX)))
 
-    async def _attach(self, id: str, attached: tuple[int, bytes] | None) -> None:
-        await result_of(
-            self._backend.submit(Attach(SessionOptions(_session_of(id), tenant=self._tenant), id, attached))
-        )
+    def _options(self, id: str) -> SessionOptions:
+        return SessionOptions(_session_of(id), tenant=self._tenant)
+
+    async def _call(self, call: Call[T]) -> T | None:
+        """Returns None if the session has been deleted."""
+        try:
+            return await result_of(self._backend.submit(call))
+        except NotFoundError:
+            return None
 
 
 def _session_of(id: str) -> str:

@@ -100,7 +100,7 @@ class Link:
     def _fall_back(self, error: UcxError) -> None:
         name = f"{self.channel.name} ({error})"
         if name != self._transport_name:
-            _log.warning("falling back from UCX to gRPC for the store at %s: %s", self.channel.address, error)
+            _log.warning("falling back from UCX to gRPC for the store at %s: %s", self.channel.address, str(error))
         self._transport, self._transport_name = self.channel, name
         self._reconnect_at = time.monotonic() + _RETRY_UCX_SECONDS
 

@@ -52,7 +52,16 @@ def session_names(members: Members, tenant: str) -> list[str]:
 
 
 def has_log(members: Members, log: pb.LogName) -> bool:
-    return bool((copies := copies_of(members, log)) and newest(copies).length)
+    """Raises if silent stores could have it. A log with a damaged header counts, so that it can be deleted."""
+    group = members.roster.group(log_id(log))
+    answers = members.ask(_group_links(members, log), lambda link: link.call("GetLogHeader", log))
+    if answers.results and newest(answers.results).length:
+        return True
+    if len(group) - len(answers.results) < members.roster.log_copies:
+        return False
+    if any(isinstance(error, DamagedError) for error in answers.errors.values()):
+        return True
+    raise UnavailableError(f"cannot tell whether there is a session {log.name!r}: its stores do not answer")
 
 
 def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
@@ -75,8 +84,7 @@ def stat(members: Members, links: Collection[Link], keys: Sequence[bytes]) -> di
 
 def copies_of(members: Members, log: pb.LogName, links: Collection[Link] | None = None) -> Copies:
     if links is None:
-        group = members.links_to(members.roster.group(log_id(log)))
-        links = [link for link in group if link.responsive] or group
+        links = _group_links(members, log)
     return members.ask(links, lambda link: link.call("GetLogHeader", log)).results
 
 
@@ -101,3 +109,8 @@ def newest(copies: Copies) -> pb.LogHeader:
 
 def live_logs(members: Members, links: Collection[Link] | None = None) -> list[pb.LogHeader]:
     return [header for header in map(newest, log_copies(members, links)[0].values()) if header.length]
+
+
+def _group_links(members: Members, log: pb.LogName) -> list[Link]:
+    group = members.links_to(members.roster.group(log_id(log)))
+    return [link for link in group if link.responsive] or group

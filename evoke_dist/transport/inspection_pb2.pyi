@@ -467,6 +467,32 @@ class Done(_message.Message):
     blocks: int
     def __init__(self, blocks: _Optional[int] = ...) -> None: ...
 
+class UserName(_message.Message):
+    __slots__ = ("tenant", "name")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    name: str
+    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class TenantName(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class Erased(_message.Message):
+    __slots__ = ("sessions", "jobs", "blocks", "is_pending")
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    IS_PENDING_FIELD_NUMBER: _ClassVar[int]
+    sessions: int
+    jobs: int
+    blocks: int
+    is_pending: bool
+    def __init__(self, sessions: _Optional[int] = ..., jobs: _Optional[int] = ..., blocks: _Optional[int] = ..., is_pending: _Optional[bool] = ...) -> None: ...
+
 class Piece(_message.Message):
     __slots__ = ("data", "session")
     DATA_FIELD_NUMBER: _ClassVar[int]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import time
 from pathlib import Path
 
@@ -75,8 +74,6 @@ def damage(what, how):
             how(file, random, path.stat().st_size)
         time.sleep(1.5)  # for the sessions to run into it
         until(lambda: repaired(site), 180, "the damage to be repaired")
-        for aside in host.home.glob("data/store-0/logs-damaged-*"):
-            shutil.rmtree(aside)
 
     return fault
 

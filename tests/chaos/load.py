@@ -34,7 +34,8 @@ class Request:
 
 
 class Load:
-    def __init__(self, address, seed, workers=4):
+    def __init__(self, address, seed, erasures, workers=4):
+        self.erasures = erasures
         self.requests, self._address, self._seed = [], address, seed
         self._steps = [itertools.count() for _ in range(workers)]
         self._last_done = [0.0] * workers
@@ -82,6 +83,8 @@ class Load:
                 session = self.client.session(name, budget)
                 if budget == OVERFLOWING and chance.random() < 0.4:
                     session.add(f"Draft {step}.", "draft")  # the release below then compacts the log
+                if budget == OVERFLOWING and chance.random() < 0.5:
+                    self.erasures.add_and_erase(self.client, session, budget, chance)
                 if chance.random() < 0.5:
                     session.release()  # so that it comes back from the stores, on any engine
                 if is_question:

@@ -11,6 +11,7 @@ import pytest
 from evoke_dist.cli.tables import table
 from evoke_dist.transport import inspection_pb2 as pb
 from tests.chaos import faults
+from tests.chaos.erasures import Erasures
 from tests.chaos.load import DEADLINE_SECONDS, Load, check
 from tests.chaos.site import Site
 from tests.rig import until
@@ -35,9 +36,9 @@ def schedule(count, chance):
     return names
 
 
-def test_nothing_acknowledged_is_lost_or_doubled_and_no_damaged_block_is_used(site, start):
+def test_nothing_acknowledged_is_lost_or_doubled_no_damaged_block_is_used_and_erased_text_is_gone(site, start):
     seed = int(os.getenv("SEED") or 0)
-    load, times = Load(site.address, seed), defaultdict(list)
+    load, times = Load(site.address, seed, Erasures(site.operator)), defaultdict(list)
     site.wait_until_whole(load.client)
     for number, name in enumerate(schedule(int(os.getenv("FAULTS") or 0), random.Random(seed)), 1):
         began = time.monotonic()
@@ -55,7 +56,9 @@ def test_nothing_acknowledged_is_lost_or_doubled_and_no_damaged_block_is_used(si
     assert load.longest_wait(0) < DEADLINE_SECONDS
     until(lambda: not any(engine.leases for engine in load.client.info().engines), what="the leases to return")
     load.client.close()
-    counts = check(load.requests, site.operator, start(site.model, site.embedder))
+    print(f"erased data was in no file after {load.erasures.wait_until_gone(site.hosts):.0f} s")
+    counts = check(load.requests, site.operator, start(site.model, site.embedder)) + load.erasures.counts
+    assert all(counts[kind] for kind in ("texts removed", "texts replaced", "texts deleted", "erased blocks sought"))
     assert not site.operator.call("Verify", pb.Empty()).damage
     rows = [(name, len(times[name]), *map(spread, zip(*times[name], strict=True))) for name in faults.FAULTS]
     print(table(["fault", "count", "slowest request, s", "whole again, s"], rows))

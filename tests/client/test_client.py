@@ -76,7 +76,10 @@ def test_sessions_are_listed_resumed_and_deleted(client):
     info = client.session("kept").info()
     assert (info.budget, info.policy, info.sources, info.hot_tokens) == (300, "streaming", ["a"], 0)
     assert "kept" in client.sessions()
-    client.session("kept").delete()
+    (session := client.session("kept")).delete()
+    for read in (session.info, session.files):
+        with pytest.raises(evoke_dist.NotFoundError, match="no session 'kept'"):
+            read()
     assert "kept" not in client.sessions()
 
 

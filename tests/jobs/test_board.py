@@ -6,8 +6,10 @@ from evoke_dist.api.requests import Question, SessionOptions
 from evoke_dist.engine import calls
 from evoke_dist.errors import AccessError, DiskError, QuotaError, StoreFullError, UnavailableError
 from evoke_dist.jobs import board
-from evoke_dist.jobs.spec import JobSpec
+from evoke_dist.jobs.records import JobKey
+from evoke_dist.jobs.spec import Document, JobSpec
 from evoke_dist.telemetry.counters import Counters
+from tests.remains import kinds_in, secret, traces
 from tests.rig import until
 
 
@@ -35,7 +37,7 @@ def test_a_job_that_always_raises_ends_as_failed_with_its_cause(rig, monkeypatch
     monkeypatch.setattr(board, "_PATIENCE_SECONDS", 5 / 2**30)
     status, counts = run(rig, monkeypatch, lambda _: error)
     assert (status.state, status.error, counts) == ("failed", cause, {"jobs/retried": 4, "jobs/failed": 1})
-    assert f"job j failed: {cause}" in caplog.text
+    assert "job j failed" in caplog.text
 
 
 def test_a_job_outlasts_an_outage_and_errors_that_are_far_between(rig, monkeypatch):
@@ -64,3 +66,23 @@ def test_a_structured_answer_that_was_cut_fails_its_job_after_the_other_question
     assert (status.state, status.error) == ("failed", f"question 2: {cut['error']}")
     assert "cut after 3 tokens" in cut["error"] and whole["answer"].startswith(cut["answer"])
     assert "error" not in free and "error" not in whole
+
+
+def test_a_jobs_kv_stays_a_cache_until_the_job_is_deleted_with_all_else_of_it(rig, tmp_path):
+    def submit(call, emit=None, request_id=None):
+        if isinstance(call, calls.Ask):
+            sought.update(traces(rig.pool, "s"))
+        return rig.engine.submit(call)
+
+    sought, jobs, key = {}, board.JobBoard(rig.pool, submit, Counters()), JobKey("default", "j")
+    jobs.upload(key, 0, 0, secret(1))
+    documents, questions = (Document("harriet-voss.txt", False, 1.0),), (Question(secret(2, 5), 1),)
+    jobs.submit(JobSpec("j", None, SessionOptions("s", 256), False, documents, questions))
+    until(lambda: jobs.tend(1) or jobs.statuses("default", None)[0].ended)
+    sought["question"] = [secret(2, 5).encode()]
+    rig.store.tiers.flush()
+    assert rig.store.logs.database.wipe() and kinds_in(tmp_path, sought) == sought.keys() - {"token ids"}
+    jobs.delete(key)
+    assert not rig.store.tiers.saved_keys() and not rig.store.logs.unerased_headers()
+    rig.close()
+    assert kinds_in(tmp_path, sought) == set()

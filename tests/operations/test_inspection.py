@@ -29,6 +29,7 @@ from tests.operations.site import (
     tool,
     total,
 )
+from tests.remains import kinds_in, secret
 from tests.rig import damage_free_pages, until
 
 ROOT = Path(__file__).parents[2]
@@ -221,10 +222,9 @@ def test_an_exported_session_is_imported_whole_and_a_damaged_file_is_refused(sit
 
 def test_after_a_delete_no_store_holds_anything_that_only_that_session_used(site):
     kept = reading(site, "kept", 4)
-    evoke("admin", "delete", site.client.session("leftovers of other tests").name, status=0)
     before, doomed = stored_keys(site), reading(site, "the doomed one", 4)
     doomed.add(tiny.text(1500, 5), "secret")
-    doomed.add(tiny.text(1500, 6), "secret")  # superseded
+    doomed.add(tiny.text(1500, 6), "secret")  # the first is erased now
     doomed.ask(f"{tiny.text(1500, 7)} Why?", remember=False, **SHORT)  # never logged
     doomed.ask(QUESTION, **SHORT)
     own = stored_keys(site) - before
@@ -234,6 +234,16 @@ def test_after_a_delete_no_store_holds_anything_that_only_that_session_used(site
     assert not any(on_disk(site, "entries", lambda _, value: b"secret" in value))
     kept.release()
     assert kept.ask(QUESTION, **SHORT).stats.recomputed_tokens == 0
+
+
+def test_an_export_just_after_a_removal_lacks_the_source(site, tmp_path):
+    session = reading(site, "exported", 2)
+    session.add(secret(1), "harriet-voss.txt")
+    session.remove("harriet-voss.txt")
+    evoke("admin", "export", "exported", tmp_path / "session.evoke", status=0)
+    sought = {"text": [secret(1)[:15].encode()], "name": [b"harriet-voss"]}
+    assert not kinds_in(tmp_path, sought) and "harriet-voss" not in evoke("inspect", "events", status=0).stdout
+    until(lambda: not kinds_in(site.data, sought), 30)
 
 
 def test_verify_finds_damaged_blocks_and_logs_and_repair_mends_them(site):

@@ -21,6 +21,7 @@ from evoke_dist.transport.ucx import Ucx
 from tests import tiny
 from tests.command import evoke
 from tests.operations.site import BUDGET, FACT, KEYS, QUESTION, QUOTA_BYTES, SHORT, fetch, printed, remote
+from tests.remains import kinds_in, secret
 from tests.rig import until
 
 PROMPT = {"inputs": tiny.text(300), "parameters": {"max_new_tokens": 2}}
@@ -35,7 +36,7 @@ ROUTES = {
     **dict.fromkeys(("/v1/responses/{id}", "/v1/sessions/{name}", "/v1/sessions/{name}/sources/{source}")),
 }
 METHODS = {method.name: method for service in pb.DESCRIPTOR.services_by_name.values() for method in service.methods}
-FOR_ADMINS = {"GetCluster", "Verify", "ImportSession", "Drain", "Repair"}
+FOR_ADMINS = {"GetCluster", "Verify", "ImportSession", "Drain", "Repair", "EraseTenant"}
 WRONG = "not-one-of-the-keys"
 
 
@@ -91,6 +92,8 @@ def test_an_rpc_shows_a_stranger_nothing_and_lets_it_change_nothing(site, acme, 
     if method.name in ("ListSessions", "ListEvents"):
         assert "acme" not in str(call(stranger, method, unnamed))
         until(lambda: "acme" in str(call(owner, method, unnamed)))
+    elif method.name == "EraseUser":
+        assert not call(stranger, method, unnamed).sessions
     else:
         with pytest.raises(ForbiddenError if method.name in FOR_ADMINS else NotFoundError):
             call(stranger, method, unnamed)
@@ -168,6 +171,33 @@ def test_a_quota_refuses_what_would_pass_it_until_a_session_is_deleted(site):
     assert QUOTA_BYTES / 2 < small["stored_bytes"] < small["quota_bytes"] == QUOTA_BYTES
     evoke("admin", "delete", "first", "--api-key", KEYS["small"], status=0)
     assert send("second", 550)[0] == 200
+
+
+def test_an_admin_erases_a_user_and_then_a_tenant_and_nobody_else(site, acme):
+    def send(number, tenant, user, **headers):
+        body = CHAT | {"messages": [{"role": "user", "content": secret(number, 20)}], "user": user}
+        return json.loads(fetch(f"{site.url}/v1/chat/completions", KEYS[tenant], body, **headers)[1])["evoke"]
+
+    def in_files(*numbers):
+        return kinds_in(site.data, {number: [secret(number, 4)[:-1].encode()] for number in numbers})
+
+    first = send(1, "zenith", "harriet")
+    send(2, "zenith", "harriet", X_Evoke_Session="shared")
+    send(3, "zenith", "omar", X_Evoke_Session="shared")
+    others = send(4, "zenith", "omar"), send(5, "acme", "harriet")
+    with evoke_dist.connect(site.nodes.address, tenant="zenith") as client:
+        client.submit(secret(6, 20), secret(6, 4), max_tokens=2).wait(120)
+        assert in_files(1, 2, 3, 4, 5, 6) == {1, 2, 3, 4, 5, 6}
+        erased = printed("admin", "erase-user", "harriet", "--tenant", "zenith")
+        assert (erased["sessions"], erased["is_pending"]) == (2, False)
+        assert others[0]["session"] in client.sessions() and not {first["session"], "shared"} & {*client.sessions()}
+        until(lambda: in_files(1, 2, 3, 4, 6) == {4, 6}, 30)
+        assert send(1, "zenith", "omar")["prefilled_tokens"] > first["prefilled_tokens"] - 32
+        assert "1 job" in evoke("admin", "erase-tenant", "zenith", status=0).stdout
+        assert client.sessions() == client.jobs() == []
+    until(lambda: in_files(1, 4, 5, 6) == {5}, 30)
+    tenants = {each["name"]: each for each in printed("inspect", "cluster")["tenants"]}
+    assert not tenants.get("zenith", {}).get("cold_bytes") and others[1]["session"] in acme.sessions()
 
 
 def test_rays_own_token_is_still_needed(site, monkeypatch):

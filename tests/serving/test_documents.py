@@ -36,7 +36,7 @@ def test_a_sessions_sources_are_put_asked_about_listed_and_deleted(serve):
     answer = http.post("/v1/messages", json={"messages": said(QUESTION), "max_tokens": 2, "budget": 512}, headers=named)
     assert cited(answer.json()) == {("src/sources/caf\u00e9.md", "Zoo > Keepers", None)}
     assert [each.text for each in served.rig.session("a/b").inner.transcript.pinned] == ["\u0414\u0430"]
-    assert [each["name"] for each in http.get("/v1/sessions").json()["data"]] == ["a/b"]
+    assert [each["name"] for each in http.get("/v1/sessions").json()["data"] if not each["automatic"]] == ["a/b"]
     assert http.delete(f"{path}/sources/rules.txt").json()["deleted"]
     assert http.get(path).json()["sources"] == ["src/sources/caf\u00e9.md"]
     for response, status, cause in (
@@ -48,7 +48,7 @@ def test_a_sessions_sources_are_put_asked_about_listed_and_deleted(serve):
         (http.put("/v1/sessions/other/sources/x.txt", files={"file": b"Text."}), 400, "not a form"),
     ):
         assert response.status_code == status and cause in response.json()["error"]["message"]
-    assert http.delete(path).json()["deleted"] and http.get("/v1/sessions").json()["data"] == []
+    assert http.delete(path).json()["deleted"] and "a/b" not in served.sessions()
 
 
 def test_a_file_in_a_message_is_cited_in_every_dialect_and_read_once(serve):
@@ -71,7 +71,7 @@ def test_a_file_in_a_message_is_cited_in_every_dialect_and_read_once(serve):
     blocks[0] = {"type": "document", "title": "zoo.md", "source": {"type": "text", "data": NOTES}}
     message = served.http.post("/v1/messages", json={"messages": said(blocks)} | options).json()
     assert cited(message) == {("zoo.md", "Zoo > Keepers", None)}
-    assert served.http.get("/v1/sessions").json()["data"] == []
+    assert all(each["automatic"] for each in served.http.get("/v1/sessions").json()["data"])
 
 
 @pytest.mark.parametrize("in_message", [False, True])

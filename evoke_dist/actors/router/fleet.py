@@ -66,6 +66,10 @@ class Fleet:
             return None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
 
+    def started_engines(self) -> list[str]:
+        """Those that may hold sessions, even if they are silent now."""
+        return [name for name, engine in self.engines.items() if engine.is_started]
+
     def ready_engines(self) -> dict[str, Member[EngineActor, EngineState]]:
         return {name: engine for name, engine in self.engines.items() if engine.answering and engine.state.info}
 
@@ -129,13 +133,15 @@ class Fleet:
             min(loads.values(), default=0),
         )
         local, news = {store.node_id: store.state.store_id for store in self.stores.values()}, {}
+        started = self.started_engines()
         for name, engine in self.engines.items():
             is_draining, more = (
                 engine.is_started and engine.answering and name not in serving,
                 loads.get(name, 0) - least,
             )
             peers, excess = [peer for peer in idle if peer != name], more // 2 * (more > _TOLERATED_IMBALANCE)
-            news[id(engine)] = ClusterNews(self.roster, local.get(engine.node_id), peers, is_draining, excess)
+            others = [peer for peer in started if peer != name]
+            news[id(engine)] = ClusterNews(self.roster, local.get(engine.node_id), others, peers, is_draining, excess)
         return news
 
     def _place(self, nodes: list[RayNode]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 import ray
@@ -18,11 +19,11 @@ from evoke_dist.actors.protocol import Deployment
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
 from evoke_dist.actors.router.upkeep import Upkeep
-from evoke_dist.api.requests import Identity
+from evoke_dist.api.requests import Identity, SessionOptions
 from evoke_dist.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.config import GRPC_PORT, split_address
-from evoke_dist.engine.calls import Call
+from evoke_dist.engine.calls import Call, Settle
 from evoke_dist.errors import InputError
 from evoke_dist.serving import metrics
 from evoke_dist.serving.access import Access
@@ -31,6 +32,7 @@ from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Node, describe
 from evoke_dist.serving.inspection.events import Events
 from evoke_dist.serving.inspection.server import InspectionServer
 from evoke_dist.store.pool import StorePool
+from evoke_dist.store.unfinished import UnfinishedErasures
 from evoke_dist.telemetry.counters import Counters
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ _FORGET_SECONDS = 20.0
 
 
 class ClusterView:
-    """Implements `Cluster` of serving/inspection/cluster.py."""
+    """Implements `Cluster` of serving/inspection/cluster.py, and `Engines` of store/unfinished.py."""
 
     def __init__(
         self,
@@ -51,17 +53,27 @@ class ClusterView:
         set_draining: Callable[[str, bool], None],
         upkeep: Upkeep,
         counters: Counters,
+        delete_jobs: Callable[[str], int],
     ) -> None:
         self._fleet, self._engines, self.access = fleet, engines, access
         self._routes, self.set_draining, self.repair_again = routes, set_draining, upkeep.again
         self._upkeep, self.counters = upkeep, counters
         self._pool, self._lock = StorePool(fleet.roster), threading.Lock()
+        self.delete_jobs = delete_jobs
+        self._erasures = UnfinishedErasures(self._pool.members, self)
 
     def metrics(self) -> bytes:
         return metrics.exposition(describe(self, brief=True))
 
     def errors(self) -> list[str]:
-        return self._upkeep.errors
+        return self._upkeep.errors + list(filter(None, [self._erasures.error]))
+
+    def finish_erasures(self, at_once: bool = False) -> None:
+        self.pool()
+        if at_once:
+            self._erasures.finish(self._upkeep.whole, bool(self._fleet.ready_engines()))
+        else:
+            self._erasures.step(self._upkeep.whole)
 
     def pool(self) -> StorePool:
         """A separate pool from the router's, because inspection gives up on a store sooner."""
@@ -104,8 +116,12 @@ class ClusterView:
     def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, SessionSnapshot]]:
         return self._ask_engines(lambda engine: engine.snapshots.remote(sessions), ANSWER_SECONDS)
 
-    def forget(self, session: Identity) -> set[bytes]:
-        return set().union(*self._ask_engines(lambda engine: engine.forget.remote(session), _FORGET_SECONDS).values())
+    def compact(self, session: Identity) -> Future[None]:
+        return self._engines.submit(Settle(SessionOptions(session[1], tenant=session[0]))).future
+
+    def forget_stale(self) -> bool:
+        answers = self._ask_engines(lambda engine: engine.forget_stale.remote(), _FORGET_SECONDS)
+        return all(answers.get(name) for name in self._fleet.started_engines())
 
     def keys_in_use(self) -> list[BlockKey]:
         found = self._ask_engines(lambda engine: engine.keys_in_use.remote(), _FORGET_SECONDS)

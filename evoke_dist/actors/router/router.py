@@ -49,12 +49,19 @@ class Router:
         self._board_loaded, self._loading = False, threading.Lock()
         self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, counters, self._find_jobs)
         self._view = ClusterView(
-            self._fleet, self._routes, engines, deployment.access, self._drain, self._upkeep, counters
+            self._fleet,
+            self._routes,
+            engines,
+            deployment.access,
+            self._drain,
+            self._upkeep,
+            counters,
+            self._delete_jobs,
         )
         self._scaler = None if deployment.only_node else Scaler(self._fleet, deployment.settings)
         self._listeners = Listeners(self._view, self._fleet, deployment)
         self._reconciling, self._closing = threading.Lock(), threading.Event()
-        for task in (self._reconcile, self._upkeep.step, self._tend_jobs):
+        for task in (self._reconcile, self._upkeep.step, self._tend_jobs, self._view.finish_erasures):
             threading.Thread(target=self._repeat, args=(task,), name="evoke-router", daemon=True).start()
 
     @remote_method
@@ -174,6 +181,10 @@ class Router:
     @remote_method
     def close(self) -> None:
         self._board.close()
+        try:
+            self._view.finish_erasures(at_once=True)
+        except Exception:  # the stores must still close, and the next start goes on with it
+            _log.exception("the erasures were not finished")
         self._closing.set()
         with self._reconciling:
             try:
@@ -194,6 +205,9 @@ class Router:
                 self._board.load()
                 self._board_loaded = True
         return self._board
+
+    def _delete_jobs(self, tenant: str) -> int:
+        return self._jobs().delete_all(tenant)
 
     def _drain(self, store_id: str, draining: bool) -> None:
         with self._reconciling:

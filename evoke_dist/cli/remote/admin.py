@@ -21,6 +21,8 @@ Source = Annotated[str, Argument(metavar="SOURCE", help="A document's name.")]
 File = Annotated[Path, Argument(metavar="FILE", help="A path, or - for standard input or output.")]
 AnySource = Annotated[str, Argument(metavar="[SOURCE]", help="A document's name. [default: the whole session]")]
 Node = Annotated[str, Argument(metavar="NODE", help="A host name, or a node id from `evoke inspect cluster`.")]
+User = Annotated[str, Argument(metavar="USER", help="The `user` field of HTTP requests.")]
+Tenant = Annotated[str, Argument(metavar="TENANT", help="A tenant's name.")]
 NewName = Annotated[str | None, Option("--session", metavar="NAME", help="[default: its original name]")]
 ToCold = Annotated[bool, Option("--to-cold", help="Also evict the blocks from the warm tier.")]
 Undo = Annotated[bool, Option("--undo", help="Put the node back into service.")]
@@ -60,6 +62,19 @@ def prefetch(remote: Remote, name: Name, source: AnySource = "") -> None:
 def delete(remote: Remote, name: Name) -> None:
     """Delete a session from every tier and replica, with the blocks that no other session uses."""
     _request(remote, "DeleteSession", remote.session(name), "Erased the session, and {}.")
+
+
+@command(app, "erase-user")
+def erase_user(remote: Remote, user: User) -> None:
+    """Delete every session in which a request had this `user`, and the tenant's KV that no session refers to."""
+    request = pb.UserName(tenant=remote.tenant, name=user)
+    show(remote, remote.call("EraseUser", request, _TIMEOUT_SECONDS), _describe_erased)
+
+
+@command(app, "erase-tenant")
+def erase_tenant(remote: Remote, name: Tenant) -> None:
+    """Delete all of a tenant's sessions, jobs and KV. Its API keys keep working."""
+    show(remote, remote.call("EraseTenant", pb.TenantName(name=name), _TIMEOUT_SECONDS), _describe_erased)
 
 
 @command(app)
@@ -102,6 +117,13 @@ def repair(remote: Remote) -> None:
 def _request(remote: Remote, method: str, request: object, message: str) -> None:
     result = remote.call(method, request, _TIMEOUT_SECONDS)
     show(remote, result, lambda done: message.format(format_count(done.blocks, "block")))
+
+
+def _describe_erased(erased: pb.Erased) -> str:
+    sessions = format_count(erased.sessions, "session")
+    jobs = f", {format_count(erased.jobs, 'job')}" if erased.jobs else ""
+    pending = " A node does not answer: its part is erased when it returns." if erased.is_pending else ""
+    return f"Erased {sessions}{jobs} and {format_count(erased.blocks, 'block')}.{pending}"
 
 
 @contextlib.contextmanager

@@ -51,17 +51,21 @@ class DocumentReader:
         kv.stats.prefilled_tokens += shared.helped_tokens
 
     async def read_segment(self, kv: KVManager, segment: Segment, progress: ReadProgress) -> None:
-        if await kv.store.has_all(segment.assign_keys(kv.space)):
-            await progress.advance(count_tokens(segment.blocks))
-        else:
+        keys = segment.assign_keys(kv.space)
+        lacking = set(keys) - await kv.store.has(keys)
+        has_text = lacking <= {sink.key for sink in segment.sinks}  # any erased session may have taken the sinks along
+        if lacking:
             with working_set(kv) as window:
                 await window.extend(sinks := parts(segment.sinks, Origin.IN_PLACE))
                 await kv.save(sinks)  # they may have been hot, but evicted from the store
-                for context, chunk in segment.chunks():
+                chunks = [] if has_text else segment.chunks()
+                for context, chunk in chunks:
                     window.drop([part for part in window.parts if part.span not in segment.sinks + context])
                     await window.extend(new := parts(chunk, Origin.FRESH))
                     await kv.save([part for part in new if part.span not in segment.overlap])
                     await progress.advance(count_tokens(span for span in chunk if not span.framing))
+        if has_text:
+            await progress.advance(count_tokens(segment.blocks))
         await self._embed(kv, [segment] if segment.blocks else [])
 
     def _embeddings_key(self, space: KeySpace, segment: Segment) -> BlockKey:

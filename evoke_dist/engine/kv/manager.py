@@ -44,6 +44,10 @@ class KVTiers:
     draft_tokens: int = 0  # the most that a reply decodes ahead
     managers: set["KVManager"] = field(default_factory=set)  # of the requests that hold a lease
 
+    def keys_in_use(self) -> list[BlockKey]:
+        """Of the blocks that running requests have saved or reused. Any thread may call it."""
+        return [key for kv in self.managers.copy() for key in kv.saved + kv.reused]
+
     @asynccontextmanager
     async def reserve(
         self, room: Reserve, space: KeySpace, transcript: Transcript, policy: Policy

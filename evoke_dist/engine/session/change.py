@@ -21,7 +21,7 @@ from evoke_dist.errors import DamagedError, StoreError
 VERSION = 2
 MENTIONS = ("recalled", "passed_over", "evicted")  # the lists of blocks in a trace
 _PARTS = ("opener", "title", "blocks", "closer")
-_CACHES_ID = 2**63  # the id under which an entry refers to a token policy's caches
+CACHES_ID = 2**63  # the id under which an entry refers to a token policy's caches
 _LARGEST_REPORT_BYTES = 1 << 28
 # What most turns' reports say, for zlib to refer to. It is part of the stored format, so it must never change.
 _REPORT_WORDS = (
@@ -98,6 +98,10 @@ class Change:
     attachments: dict[str, tuple[int, bytes] | None] = field(default_factory=dict)  # a reply's id and data, or None
     carried: Carried | None = None  # in a snapshot's last entry
 
+    @property
+    def removes_text(self) -> bool:
+        return bool(self.removed) or None in self.attachments.values()
+
     def references(self, gone: list[Message]) -> dict[int, bytes]:
         """The block keys that the store must keep, by span or message id. An empty value releases an id's keys."""
         references: dict[int, bytes] = {**self.remaps}
@@ -107,7 +111,7 @@ class Change:
             references[message.id] = b"".join(message.summary_keys)
             references |= {span.id: span.key for span in message.spans if span.key}
         if self.folded:
-            references[_CACHES_ID] = b"".join(self.folded.keys)
+            references[CACHES_ID] = b"".join(self.folded.keys)
         return references
 
     def encode(self) -> bytes:

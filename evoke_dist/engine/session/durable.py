@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from evoke_dist.api import limits
 from evoke_dist.api.requests import Identity
 from evoke_dist.engine.scheduler.needs import Lane, Offload
-from evoke_dist.engine.session.change import Change, validating
+from evoke_dist.engine.session.change import CACHES_ID, Change, validating
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.snapshot import snapshot
 from evoke_dist.engine.session.standing import StandingTurns
@@ -44,17 +45,43 @@ class DurableSession:
     def __init__(self, storage: Storage, identity: Identity, encoding: Encoding, quota_bytes: int | None) -> None:
         """Becomes the log's only writer and replays it. This blocks, so it must run on a worker."""
         self._storage, (self.tenant, self.name), self._quota_bytes = storage, identity, quota_bytes
+        self.identity = identity
         self.encoding, self.index, self.transcript = encoding, SummaryIndex(encoding.embedding_width), Transcript()
         self.preamble_index = SummaryIndex(encoding.embedding_width)  # of a tiered system prompt and tools
         self.standing = StandingTurns(encoding.standing_topics)
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by request id
-        self.removed_at: float | None = None  # since when the log has had text that the session has not
+        self.has_removed_text = False  # whether the log or the stores may have text that the session has not
+        self.unsettled_at: float | None = None  # since when it has had that, or keys that the log lacks
+        self._creator: str | None = None  # the request that all entries come from, while it has no outcome
+        self._computed_keys: Callable[[], Iterable[bytes]] = tuple  # by the running request
         self._waste_spans = 0  # what replaying the log costs beyond replaying a snapshot
         self._writing = threading.Lock()
         self.log = storage.open_log(*identity)
         for request_id, payload in self.log.read():
             with validating():
                 self._apply(request_id, Change.decode(payload))
+        if self.log.has_removed_text:
+            self._note_removal()
+
+    def was_begun_by(self, request_id: str) -> bool:
+        """Whether this request has created the session, and has not been acknowledged."""
+        return self._creator == request_id
+
+    def unused_keys(self) -> set[bytes]:
+        """Of the blocks that were computed for the session, and that it does not need."""
+        return self.log.unused_keys() - {span.key for span in self.transcript.rekeyed}
+
+    @contextmanager
+    def computing(self, keys: Callable[[], Iterable[bytes]]) -> Iterator[None]:
+        """Records the blocks that a request saves or reuses, so that they are erased even if no message keeps them."""
+        self._computed_keys = keys
+        try:
+            yield
+        finally:
+            self._computed_keys = tuple
+            self.log.note_keys(keys())
+            if self.log.has_unlogged_keys:
+                self.unsettled_at = self.unsettled_at or time.monotonic()
 
     async def check_room(self, context_tokens: int) -> None:
         """Raises if the session would grow past its limit, or its tenant past its quota."""
@@ -67,14 +94,18 @@ class DurableSession:
         await embed_blocks([block for message in change.messages for block in message.blocks])
         await Offload(Lane.STORE, lambda: self._commit(request_id, change))
 
-    def compact(self) -> None:
-        """Replaces the log by a snapshot. This blocks. If it fails, nothing is lost, and the next commit is retried."""
+    def compact(self, erases: bool = False) -> None:
+        """Replaces the log by a snapshot. This blocks. If it fails, nothing is lost, but the log must be reopened."""
         with self._writing:
-            self.removed_at, self._waste_spans = None, 0
-            try:
-                self.log.replace(change.encode() for change in snapshot(self.transcript, self.standing, self.outcomes))
-            except EvokeError as error:
-                _log.info("the log of %r was not compacted: %s", self.name, error)
+            self._waste_spans = 0
+            changes = snapshot(self.transcript, self.standing, self.outcomes)
+            self.log.replace((change.encode() for change in changes), erases)
+            if erases:
+                self.has_removed_text = False
+
+    def log_keys(self) -> None:
+        """Commits an entry that only has the keys that the log lacks. This blocks."""
+        self._commit("keys", Change())
 
     def _commit(self, request_id: str, change: Change) -> None:
         transcript = self.transcript
@@ -83,12 +114,19 @@ class DurableSession:
         tokens = transcript.tokens + sum(each.tokens for each in change.messages) - sum(each.tokens for each in gone)
         if change.messages:
             self._check_room(tokens, len(payload))
+        references = change.references(gone)
+        if gone and (not transcript.folded or any(map(transcript.has_folded, gone))):
+            references.setdefault(CACHES_ID, b"")  # a token policy's last caches may hold the removed tokens
         with self._writing:
-            self.log.append(request_id, payload, change.references(gone), self._kv_bytes(tokens))
+            self.log.note_keys(self._computed_keys())
+            self.log.append(request_id, payload, references, self._kv_bytes(tokens), change.removes_text)
             transcript.rekeyed.clear()
             self._apply(request_id, change)
         if self._waste_spans > max(len(transcript.spans) // 2, _LEAST_WASTE_SPANS):  # so the total cost is linear
-            self.compact()
+            try:
+                self.compact()  # it erases nothing, since the request may still copy the KV of what it has removed
+            except EvokeError as error:
+                _log.info("the log of %r was not compacted: %s", self.name, error)
 
     def _check_room(self, context_tokens: int, log_bytes: int) -> None:
         if (growth := context_tokens - self.transcript.tokens) < 0:
@@ -112,16 +150,24 @@ class DurableSession:
         setup = self.transcript.setup
         return tokens * self.encoding.token_bytes[setup.codec if setup else "raw"]
 
+    def _note_removal(self) -> None:
+        self.has_removed_text = True
+        self.unsettled_at = self.unsettled_at or time.monotonic()
+
     def _apply(self, request_id: str, change: Change) -> None:
         transcript = self.transcript
+        if transcript.setup is None and request_id.endswith("/setup"):
+            self._creator = request_id.removesuffix("/setup")
+        elif not request_id.startswith(f"{self._creator}/"):
+            self._creator = None
         for id in (*change.removed, *change.pins):
             self.index.remove(transcript.messages[id].blocks)
         for id in change.removed:
             self.standing.forget(transcript.messages[id])
             self._waste_spans += len(transcript.messages[id].spans)
         self._waste_spans += _SPANS_PER_ENTRY
-        if change.removed or None in change.attachments.values():
-            self.removed_at = self.removed_at or time.monotonic()
+        if change.removes_text:
+            self._note_removal()
         transcript.apply(change)
         if transcript.setup and transcript.setup.dialect == self.encoding.dialect:  # or they are about to be replaced
             added = [*change.messages, *(transcript.messages[id] for id in change.pins)]

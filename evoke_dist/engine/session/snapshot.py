@@ -48,6 +48,13 @@ def snapshot(
     )
 
 
+def without_removed_turn(trace: dict[str, Any], transcript: Transcript) -> dict[str, Any]:
+    """If the logged trace's turn has been removed, only its figures are left. Its matches had the question's words."""
+    if transcript.traced_reply in transcript.messages:
+        return trace
+    return trace | {"question": "", "answer": ""} | {name: [] for name in MENTIONS}
+
+
 def _outcome(outcome: dict[str, Any], transcript: Transcript) -> dict[str, Any] | None:
     """A removed reply's outcome goes with it. Format 1 quoted the recalled text, which may have been removed since."""
     if "recalled" not in outcome:
@@ -57,7 +64,7 @@ def _outcome(outcome: dict[str, Any], transcript: Transcript) -> dict[str, Any] 
 
 
 def _trace(trace: dict[str, Any], transcript: Transcript) -> dict[str, Any]:
-    kept = trace | {
+    trace = without_removed_turn(trace, transcript)
+    return trace | {
         name: [each for each in trace.get(name, ()) if each.get("span") in transcript.spans] for name in MENTIONS
     }
-    return kept if transcript.traced_reply in transcript.messages else kept | {"question": "", "answer": ""}

@@ -15,6 +15,7 @@ from evoke_dist.engine.session.folded_history import FoldedHistory
 from evoke_dist.engine.session.message import PREAMBLE, Message
 
 REREAD_TOKENS = 128
+_USER_LABEL = "of "
 
 
 class Transcript:
@@ -51,6 +52,8 @@ class Transcript:
     def apply(self, change: Change) -> None:
         self.trace = change.trace or self.trace
         self.labels |= change.labels
+        if "user" in change.labels:
+            self.labels |= user_labels([change.labels["user"]])
         for label, attached in change.attachments.items():
             self.attachments.pop(label, None)
             self.attachments |= {label: attached} if attached else {}
@@ -84,6 +87,11 @@ class Transcript:
     @property
     def owner(self) -> Owner:
         return Owner(self.labels.get("user"), self.labels.get("cache_key"))
+
+    @property
+    def users(self) -> set[str]:
+        """Every `user` whose text the session may have, so that it is erased with each of them."""
+        return {label.removeprefix(_USER_LABEL) for label in self.labels if label.startswith(_USER_LABEL)}
 
     @property
     def preamble_key(self) -> bytes:
@@ -252,3 +260,7 @@ class Transcript:
             self.spans[id].usage.matched(self.turns, score)
         for id in scores.recalled:
             self.spans[id].usage.recalled([other for other in reversed(scores.recalled) if other != id])
+
+
+def user_labels(users: Iterable[str]) -> dict[str, str]:
+    return {_USER_LABEL + user: "" for user in users}

@@ -5,15 +5,15 @@ import functools
 from collections.abc import Iterator
 
 from evoke_dist.api import limits
-from evoke_dist.api.requests import SessionOptions, check_text
-from evoke_dist.blocks.keys import KEY_BYTES, SPACE_BYTES
+from evoke_dist.api.requests import Identity, SessionOptions, check_tenant, check_text
 from evoke_dist.engine import calls
+from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.message import Message
-from evoke_dist.errors import DamagedError, InputError, NotFoundError, UnavailableError
-from evoke_dist.serving.inspection import archive, integrity, view
+from evoke_dist.errors import InputError, NotFoundError
+from evoke_dist.serving.inspection import archive, integrity, owners, view
 from evoke_dist.serving.inspection.drain import drain
 from evoke_dist.serving.inspection.methods import Methods
-from evoke_dist.store import collection, survey
+from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import format_count
@@ -29,7 +29,7 @@ class Admin(Methods):
         tenant, name = self._identity(target.session)
         source = self.catalog.view((tenant, name)).transcript.source(target.source)
         self.cluster.call(calls.Pin(SessionOptions(name, tenant=tenant), target.source, pinned))
-        self._log_event(tenant, name, "pinned" if pinned else "unpinned", target.source)
+        self._log_event(tenant, name, "pinned" if pinned else "unpinned", "a source, on request")
         return pb.Done(blocks=len(source.blocks) if source else 0)
 
     def Unpin(self, target: pb.Target) -> pb.Done:
@@ -58,30 +58,37 @@ class Admin(Methods):
         return pb.Done(blocks=moved)
 
     def DeleteSession(self, request: pb.SessionName) -> pb.Done:
-        """Calling it again finishes a deletion that an unreachable store held up."""
         tenant, name = identity = self._identity(request)
-        stores, spaces = self.catalog.stores(), set[bytes]()
+        stores = self.catalog.stores()
         copies = survey.copies_of(stores.members, store_pb2.LogName(tenant=tenant, name=name), stores.links)
-        if len(copies) == len(stores.links) and not any(header.length or header.deleted for header in copies.values()):
+        if len(copies) == len(stores.links):  # or else it may have a damaged header
             self.catalog.copies(identity, stores)
-        with contextlib.suppress(DamagedError, UnavailableError):
-            for entry in survey.read_log(stores.members, tenant, name, copies):
-                for keys in entry.references.values():
-                    spaces.update(keys[at : at + SPACE_BYTES] for at in range(0, len(keys), KEY_BYTES))
-        self.cluster.call(calls.Delete(SessionOptions(name, tenant=tenant)))
+        erased = self.cluster.call(calls.Delete(SessionOptions(name, tenant=tenant)))
         self.catalog.forget()
-        spaces |= self.cluster.forget(identity)
-        if (erased := collection.purge(self.cluster.pool().members, self.cluster.keys_in_use, spaces)) is None:
-            raise UnavailableError(
-                f"the log of {name!r} is erased, but not its blocks, since a store is silent or has a damaged log: "
-                "delete it again once `evoke inspect verify` passes"
-            )
-        return pb.Done(blocks=erased)
+        return pb.Done(blocks=len(erased))
+
+    def EraseUser(self, request: pb.UserName) -> pb.Erased:
+        tenant = self.caller.acting_for(request.tenant)
+        if not request.name:
+            raise InputError("the user's name is empty")
+        erased = owners.erase_user(self.cluster, self.catalog, tenant, request.name)
+        self._log_event(tenant, "", "erased", f"a user's {format_count(erased.sessions, 'session')}")
+        return erased
+
+    def EraseTenant(self, request: pb.TenantName) -> pb.Erased:
+        self.caller.require_admin()
+        check_tenant(request.name)
+        erased = owners.erase_tenant(self.cluster, self.catalog, request.name)
+        self._log_event(request.name, "", "erased", f"all {format_count(erased.sessions, 'session')} of the tenant")
+        return erased
 
     def ExportSession(self, request: pb.SessionName) -> Iterator[pb.Piece]:
         tenant, name = identity = self._identity(request)
-        copies = self.catalog.copies(identity, stores := self.catalog.stores())
-        log, entries = store_pb2.LogName(tenant=tenant, name=name), survey.read_log(stores.members, *identity, copies)
+        entries = self._entries(identity)
+        if any(Change.decode(entry.payload).removes_text for entry in entries):
+            self.cluster.call(calls.Settle(SessionOptions(name, tenant=tenant)))
+            entries = self._entries(identity)
+        log = store_pb2.LogName(tenant=tenant, name=name)
         for frame in archive.write(log, entries):
             for at in range(0, len(frame), _PIECE_BYTES):
                 yield pb.Piece(data=frame[at : at + _PIECE_BYTES])
@@ -100,6 +107,10 @@ class Admin(Methods):
         with contextlib.suppress(NotFoundError):
             self.catalog.copies(identity, self.catalog.stores())
             raise taken
+        if tenant != log.tenant:  # the blocks are the other tenant's, and must not be erased with this copy
+            for entry in entries:
+                entry.references.clear()
+                entry.stray_keys = b""
         if not self.cluster.pool().open_log(tenant, name).fill(entries):
             raise taken
         self._log_event(tenant, name, "imported", f"{len(entries)} entries were imported")
@@ -112,6 +123,10 @@ class Admin(Methods):
     def Repair(self, _: pb.Empty) -> pb.Verification:
         self.caller.require_admin()
         return integrity.repair(self.cluster)
+
+    def _entries(self, identity: Identity) -> list[store_pb2.LogEntry]:
+        stores = self.catalog.stores()
+        return list(survey.read_log(stores.members, *identity, self.catalog.copies(identity, stores)))
 
     def _log_event(self, tenant: str, name: str, kind: str, message: str) -> None:
         with journal.request_context("", tenant, name):

@@ -44,6 +44,7 @@ class Cluster(Protocol):
     counters: Counters  # the router's own
     set_draining: Callable[[str, bool], None]  # takes a store's id
     repair_again: Callable[[], None]  # repairs and rebalances the pool once more, unless that is in progress
+    delete_jobs: Callable[[str], int]  # takes a tenant, and returns how many it had
 
     def errors(self) -> list[str]: ...
 
@@ -59,8 +60,8 @@ class Cluster(Protocol):
 
     def snapshots(self, sessions: list[Identity]) -> dict[str, dict[Identity, SessionSnapshot]]: ...
 
-    def forget(self, session: Identity) -> set[bytes]:
-        """Has every engine drop what is left of a deleted session. Returns the prefixes of its tenant's keys."""
+    def forget_stale(self) -> bool:
+        """Has each engine drop its outdated sessions and its buffers. Returns whether all have."""
 
     def keys_in_use(self) -> list[BlockKey]: ...
 

@@ -9,6 +9,7 @@ from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.trace import with_blocks
 from evoke_dist.engine.session.change import validating
+from evoke_dist.engine.session.snapshot import without_removed_turn
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.policies import make_policy
@@ -131,7 +132,8 @@ def scored(view: View, block: Summary) -> pb.Block:
 
 
 def explanation(view: View) -> pb.Explanation:
-    if not (traces := [trace for trace in (view.transcript.trace, view.snapshot.trace) if trace]):
+    logged = view.transcript.trace and without_removed_turn(view.transcript.trace, view.transcript)
+    if not (traces := [trace for trace in (logged, view.snapshot.trace) if trace]):
         raise NotFoundError(f"session {view.header.log.name!r} has had no turn")
     return pb.Explanation(**with_blocks(max(traces, key=lambda trace: trace["time"]), view.transcript.spans))
 

@@ -58,8 +58,8 @@ def test_removed_text_leaves_the_log(start, when):
     if when == "released":
         session.release()
     elif when == "idle":
-        assert not rig.engine.compact_logs()
-        rig.engine.compact_logs(0)[0].result()
+        assert not rig.engine.settle_logs()
+        rig.engine.settle_logs(0)[0].result()
     else:
         rig = start()
     texts = [([each.text for each in it.messages], it.trace, it.outcome, it.carried) for it in logged(rig)]

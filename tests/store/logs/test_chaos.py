@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-import json
 import os
 import random
+import re
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,10 +16,20 @@ from evoke_dist.errors import EvokeError, UnavailableError
 from evoke_dist.store import collection, survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.pool import StorePool
+from evoke_dist.store.unfinished import UnfinishedErasures
 from evoke_dist.telemetry.counters import Counters
 
 pytestmark = pytest.mark.timeout(0)
 NAMES = [str(number) for number in range(5)]
+NO_ENGINES = SimpleNamespace(forget_stale=lambda: True, keys_in_use=list)
+
+
+def payload_of(numbers):
+    return b"".join(b"<%d=%d>" % (number, number) for number in numbers)
+
+
+def numbers_in(content):
+    return [int(number) for number in re.findall(rb"<(\d+)=\1>", content)]
 
 
 class Run:
@@ -29,6 +40,7 @@ class Run:
         self.possible = {name: {()} for name in NAMES}
         self.changes = Counter()  # by name: the acknowledged operations
         self.writers = [StorePool(pool.roster, "grpc") for _ in range(3)]  # each hears of changes when it happens to
+        self.deleted = set()  # the numbers of acknowledged deletions
         self.handles, self.away, self.down = {}, [], None
         self.collector = collection.Collector(pool.client.members, 3600, Counters())
         self.calls_left, self.strike, self.lock = None, None, threading.Lock()
@@ -56,9 +68,9 @@ class Run:
             was_current, changes = state in self.possible[name], self.changes[name]
             self.possible[name].add(new) if was_current else None
             if kind == "append":
-                log.append("", json.dumps(new[-1:]).encode(), {})
+                log.append("", payload_of(new[-1:]), {})
             elif kind == "compact":
-                log.replace([json.dumps(state).encode()])
+                log.replace([payload_of(state)])
             else:
                 log.delete()
             assert was_current, f"a writer of {name} that had missed a change was acknowledged"
@@ -68,13 +80,16 @@ class Run:
                 assert new[-1] in self.last_read
             self.changes[name] += 1
             self.counts[f"acknowledged {kind}"] += 1
-            if kind != "delete":
+            if kind == "delete":
+                self.deleted.update(state)
+                log.erase(())
+            else:
                 self.handles[name, writer] = log, new
 
     def open(self, name, writer):
         before, changes = set(self.possible[name]), self.changes[name]
         log = self.writers[writer].open_log("t", name)
-        state = self.last_read = tuple(number for _, payload in log.read() for number in json.loads(payload))
+        state = self.last_read = tuple(number for _, payload in log.read() for number in numbers_in(payload))
         assert state in before | self.possible[name], f"{name} has {state}, not one of {self.possible[name]}"
         if changes == self.changes[name]:
             self.possible[name] = {state}
@@ -163,5 +178,10 @@ def test_nothing_acknowledged_is_lost_and_nothing_deleted_returns(tmp_path, monk
         assert set(held) <= set(survey.session_names(pool.client.members, "t"))
         for writer in run.writers:
             writer.close()
+        UnfinishedErasures(pool.client.members, NO_ENGINES).finish(pool_is_whole=True, has_engines=False)
+    in_files = {
+        number for store in pool.stores.values() for number in numbers_in(store.logs.database.path.read_bytes())
+    }
+    assert run.deleted and not run.deleted & in_files
     print(dict(run.counts))
     assert run.counts["acknowledged append"] > run.counts["acknowledged compact"] > 0 < run.counts["repairs"]
