@@ -1,7 +1,7 @@
 """Runs a function on untrusted input in a worker process, whose memory and time are bounded.
 
 A task starts as a *quick* one, in a worker that is used again. Once it has had half a second of CPU time it is *slow*:
-it goes on at a low priority, and its worker ends with it. Only a few slow tasks run at a time. Any other is stopped,
+it goes on at a lower priority, and its worker ends with it. Only a few slow tasks run at a time. Any other is stopped,
 and starts again when there is room, so slow tasks never hold the places of quick ones.
 
 This guards against inputs that are costly or that crash a parser. A worker has the same rights as its parent.
@@ -35,12 +35,12 @@ from evoke_dist.telemetry.machine import format_bytes
 
 T = TypeVar("T")
 
-QUICK_TASKS = 2
+QUICK_TASKS = 4
 SLOW_TASKS = 4
 SLOW_TASKS_PER_CALLER = 2
 
 _QUICK_CPU_SECONDS = 0.5
-_SLOW_NICENESS = 10
+_NICENESS = 5  # added for every worker, and once more for a slow task
 _DEADLINE_PER_CPU_SECOND = 20  # on a busy machine, a task at a low priority gets about a tenth of a core
 _START_SECONDS = 20.0
 _IDLE_SECONDS = 300.0
@@ -158,9 +158,11 @@ class _Pool:
             error_name, value = worker.call(task, lambda: self._watch(task, worker))
         except BaseException:
             worker.close()
+            self._keep_spare(task.module)
             raise
         if worker.is_slow or error_name in ("MemoryError", "Exception"):
             worker.close()
+            self._keep_spare(task.module)
         else:
             self._keep(worker)
         if error_name is None:
@@ -184,9 +186,9 @@ class _Pool:
         if cpu_seconds > _QUICK_CPU_SECONDS and not task.is_slow:
             self._mark_slow(task)
         if task.is_slow and not worker.is_slow:
+            worker.is_slow = True
             worker.lower_priority()
-            if not self._idle:
-                self._keep(_Worker(task.module))  # so that the next quick task need not wait for one to start
+            self._keep_spare(task.module)
 
     def _mark_slow(self, task: _Task) -> None:
         with self._lock:
@@ -211,6 +213,11 @@ class _Pool:
                     return worker
                 worker.close()
         return _Worker(module)
+
+    def _keep_spare(self, module: str) -> None:
+        """So that the next quick task need not wait for a worker to start."""
+        if not self._idle:
+            self._keep(_Worker(module))
 
     def _keep(self, worker: "_Worker") -> None:
         worker.idle_since = time.monotonic()
@@ -237,6 +244,7 @@ class _Worker:
                 process_group=0,  # Ctrl-C is for the parent alone
             )
         self._meter = psutil.Process(self._process.pid)
+        self.lower_priority()
         self._cpu_seconds_before: float | None = None  # when the function was called
         self.is_slow = False
         self.idle_since = time.monotonic()
@@ -267,8 +275,7 @@ class _Worker:
 
     def lower_priority(self) -> None:
         """Only root could raise it again."""
-        self.is_slow = True
-        self._meter.nice(min(self._meter.nice() + _SLOW_NICENESS, 19))
+        self._meter.nice(min(self._meter.nice() + _NICENESS, 19))
 
     def close(self) -> None:
         self._process.kill()

@@ -88,15 +88,15 @@ def test_cancelling_from_asyncio_ends_the_worker(tmp_path):
 def test_slow_tasks_hold_up_neither_a_quick_one_nor_another_callers(tmp_path):
     endless = [submit(sandboxed.hang, str(tmp_path / str(n)), caller="flood") for n in range(sandbox.SLOW_TASKS + 1)]
     try:
-        assert submit(sandboxed.spin, 0, caller="flood").result(60) == os.nice(0)
-        assert submit(sandboxed.spin, 0.7, caller="other").result(60) > os.nice(0)
+        niceness = submit(sandboxed.spin, 0, caller="flood").result(60)
+        assert submit(sandboxed.spin, 0.7, caller="other").result(60) > niceness > os.nice(0)
         workers = [started(tmp_path / str(n)) for n in range(len(endless))]
         wait_for(lambda: sum(not has_ended(worker) for worker in workers) == sandbox.SLOW_TASKS_PER_CALLER)
         waiting = submit(sandboxed.spin, 0.7, caller="flood")
         wait_for(lambda: sum(task.is_slow for task in sandbox._pool._waiting) == 4)
     finally:
         assert all([future.cancel() for future in endless])  # noqa: C419
-    assert waiting.result(60) > os.nice(0)
+    assert waiting.result(60) > niceness
 
 
 def test_a_script_runs_once_imports_nothing_nearby_and_leaves_no_worker(tmp_path):

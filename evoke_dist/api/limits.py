@@ -12,6 +12,8 @@ TOP_LOGPROBS = 20
 CHOICES = 128  # `n`
 PROMPTS = 2048  # in one batch, times `n`
 GRAMMAR_BYTES = 1 << 20  # a JSON schema, a regex, or the schemas of the tools that a grammar covers
+GRAMMAR_SECONDS = 1.0  # of CPU time, to compile them; it grows to three times as much with their size
+GRAMMAR_MEMORY_BYTES = 192 << 20
 FILES_BYTES = 256 << 20  # a job file, or the documents in one folder
 
 BODY_BYTES = 64 << 20

@@ -62,6 +62,11 @@ def request_context(request_id: str, tenant: str, session: str) -> Iterator[None
         _request.reset(token)
 
 
+def tenant() -> str:
+    """The tenant whose request is running."""
+    return _request.get()[1]
+
+
 def log_event(kind: str, message: str) -> None:
     """Logs an event of the given kind."""
     _log.info(message, extra={"kind": kind})

@@ -124,7 +124,7 @@ class ReplyGenerator:
             assert sampled.token is not None
             token = sampled.token
             before = self.text
-            sampler.accept(token)
+            await sampler.accept(token)
             ends = token in self._end_tokens and not question.ignore_eos
             piece = "" if ends else self._detokenizer.push(token, may_stop=self.tokens >= question.min_tokens)
             if sampled.logprob is not None:

@@ -9,6 +9,7 @@ from evoke_dist.api.history import History, ToolChoice
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Logprob
 from evoke_dist.blocks.keys import Tokens
+from evoke_dist.engine.generate.grammar import ReplyGrammar
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Ranked, SamplingParams
 from evoke_dist.errors import InputError
 from evoke_dist.model import tools as tool_text
@@ -16,7 +17,7 @@ from evoke_dist.model.loading import Model
 from evoke_dist.model.template import ChatTemplate
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from evoke_dist.model.grammars import Draft
 
 # A model that was not trained on tools tends to copy its last call for ever, so after a result it must be surer.
 _ANOTHER_CALL_LOGITS = 3.5
@@ -30,7 +31,7 @@ class ReplySampler:
         self._bias, self._counts = dict(question.logit_bias), Counter[int]()
         self._first_bias: dict[int, float] = {}
         self._repeated: Tokens | None = None
-        self._matcher: LLMatcher | None = None
+        self._grammar: ReplyGrammar | None = None
 
     async def prepare(self, template: ChatTemplate | None, history: History | None = None) -> None:
         """Checks the question against the model, and compiles its grammar. `template` is None for a raw prompt."""
@@ -40,18 +41,19 @@ class ReplySampler:
             raise InputError(f"logit_bias has the token id {highest}, but the model has only {vocabulary} tokens")
         has_format = question.schema is not None or question.regex is not None
 
-        def compile() -> None:
+        def draft() -> "Draft | None":
             form = tool_text.call_format(template) if template and tools and not question.reply_start else None
             is_guided = form and (not form.is_native or choice.required or choice.strict or not choice.parallel)
             if form and not form.is_native and history and history.messages[-1].role == "tool":
                 self._first_bias = {int(model.template.encode(form.opening)[0]): -_ANOTHER_CALL_LOGITS}
-            if has_format or is_guided:
-                self._matcher = model.grammars.matcher(question, template, tools, choice)
             if question.logprobs is not None:
                 self.describe(0, None)  # loads the tokens' bytes
+            return model.grammars.draft(question, template, tools, choice) if has_format or is_guided else None
 
         if has_format or tools or question.logprobs is not None:
-            await Offload(Lane.BULK, compile, abandonable=True)
+            drafted = await Offload(Lane.BULK, draft, abandonable=True)
+            if drafted:
+                self._grammar = await ReplyGrammar.compile(model.grammars, drafted)
 
     def begin(self, prompt: Tokens) -> None:
         if self._question.repetition_penalty != 1:
@@ -59,18 +61,18 @@ class ReplySampler:
 
     @property
     def is_free_text(self) -> bool:
-        return not self._matcher and not self._question.reply_start and self._question.logprobs is None
+        return not self._grammar and not self._question.reply_start and self._question.logprobs is None
 
     @property
     def is_complete(self) -> bool:
         """Whether the grammar allows nothing more."""
-        return bool(self._matcher and self._matcher.is_stopped())
+        return bool(self._grammar and self._grammar.is_complete)
 
     @property
     def can_look_ahead(self) -> bool:
         """Whether the parameters of later tokens are known already. A penalty or a grammar depends on each token."""
         question = self._question
-        return not (self._matcher or question.presence_penalty or question.frequency_penalty) and self._repeated is None
+        return not (self._grammar or question.presence_penalty or question.frequency_penalty) and self._repeated is None
 
     def params(self, ahead: int = 0) -> SamplingParams:
         """For the next token, or for the one that comes `ahead` tokens after it."""
@@ -86,8 +88,6 @@ class ReplySampler:
             bias = self._first_bias | bias
         if index < question.min_tokens:
             bias = bias | dict.fromkeys(self._model.end_tokens, -np.inf)
-        allowed = self._matcher.compute_bitmask() if self._matcher else None
-        self._check_grammar()
         return SamplingParams(
             question.temperature,
             question.top_p,
@@ -100,13 +100,12 @@ class ReplySampler:
             repetition_penalty=question.repetition_penalty,
             repeated=self._repeated,
             bias=bias,
-            allowed=allowed,
+            allowed=self._grammar.allowed() if self._grammar else None,
         )
 
-    def accept(self, token: int) -> None:
-        if self._matcher:
-            self._matcher.consume_token(token)
-            self._check_grammar()
+    async def accept(self, token: int) -> None:
+        if self._grammar:
+            await self._grammar.accept(token)
         if self._repeated is not None and token not in self._counts:
             self._repeated = np.union1d(self._repeated, [token]).astype(np.int32)
         self._counts[token] += 1
@@ -114,7 +113,3 @@ class ReplySampler:
     def describe(self, token: int, logprob: float | None, top: Ranked = ()) -> Logprob:
         utf8 = self._model.grammars.tokenizer.decode_bytes([token])
         return Logprob(token, utf8.decode(errors="replace"), list(utf8), logprob, [self.describe(*it) for it in top])
-
-    def _check_grammar(self) -> None:
-        if self._matcher and self._matcher.is_error():
-            raise InputError(f"the reply's format cannot be enforced: {self._matcher.get_error().splitlines()[0]:.200}")

@@ -68,6 +68,7 @@ class Lane(Enum):
     STORE = auto()  # calls that wait for the network or a disk
     CPU = auto()  # milliseconds of work: a search, or copying blocks
     BULK = auto()  # work that grows with a document's length
+    GRAMMAR = auto()  # compiling and following the grammars that are costly, at a low priority
 
 
 @dataclass(frozen=True)
