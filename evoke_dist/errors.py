@@ -81,6 +81,14 @@ class RerouteError(UnavailableError):
     """A client's cached route is out of date. Nothing was done, and the client asks the router."""
 
 
+class EngineDiedError(UnavailableError):
+    """An engine's process ended during a request, which the client tries again."""
+
+
+class CrashError(EvokeError):
+    """Engines crash when they run the request. Sending it again would crash more of them."""
+
+
 class OtherConversationError(EvokeError):
     """A history may not continue the session that was guessed for it. Nothing was done, and the server starts one."""
 

@@ -107,7 +107,6 @@ def deploy(
                 Deployment(settings, access, policy_folders=folders, hub_token=get_token()),
                 head["NodeID"],
                 lifetime="detached",
-                max_restarts=-1,
             )
         service = Service(NAMESPACE)
         try:
@@ -163,6 +162,7 @@ def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Actor
     named = {"name": ROUTER, "namespace": deployment.namespace, "get_if_exists": True}
     router = ray.remote(Router).options(
         num_cpus=0,
+        max_restarts=-1,
         enable_task_events=False,
         max_concurrency=_ROUTER_THREADS,
         scheduling_strategy=placed,

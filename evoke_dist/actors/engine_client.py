@@ -14,13 +14,14 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
 from evoke_dist.actors.engine_connection import EngineConnections
-from evoke_dist.actors.protocol import Route
+from evoke_dist.actors.protocol import Route, Update
 from evoke_dist.actors.remote import CallGuard, in_background
+from evoke_dist.actors.suspects import Crashes, Suspects
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.requests import Identity
 from evoke_dist.api.results import CountedReply, Event, Reply, Token
 from evoke_dist.engine.calls import Call, Delete, Release
-from evoke_dist.errors import EvokeError, FencedError, RerouteError, UnavailableError
+from evoke_dist.errors import CrashError, EngineDiedError, EvokeError, FencedError, RerouteError, UnavailableError
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class EngineClient:
         self._routing, self._guard, self._engines = routing, guard, EngineConnections(namespace, guard)
         self._running: set[RequestHandle[Any]] = set()
         self._routes: dict[Identity, Route] = {}  # the least recently used first
+        self._suspects = Suspects()
 
     def submit(
         self, call: Call[T], emit: Callable[[Event], None] | None = None, request_id: str | None = None
@@ -68,6 +70,7 @@ class EngineClient:
     async def _run(self, call: Call[T], emit: Callable[[Event], None] | None, request_id: str) -> T:
         session, backoff, avoid = (call.options.tenant, call.options.name), Backoff(), None
         stream = _ResumedStream(emit) if emit else None
+        crashes = Crashes()
         ends_route = isinstance(call, Release | Delete)
         cached = None if ends_route else self._routes.get(session)
         while True:
@@ -76,7 +79,7 @@ class EngineClient:
                 if not (route := route or await self._routing.find_route(session, avoid, call.prefix)):
                     raise UnavailableError("no engine is running")
                 receive = stream.begin() if stream else None
-                last = await self._engines.attempt(route, call, request_id, receive, backoff.failures)
+                last = await self._attempt(route, call, request_id, receive, backoff.failures, crashes)
                 if isinstance(last.error, RerouteError):
                     avoid = route.engine if last.is_shed else None
                     continue
@@ -91,16 +94,41 @@ class EngineClient:
                     with contextlib.suppress(UnavailableError):  # a restarted router has no routes anyway
                         await self._routing.drop_route(session)
                 return cast(T, last.result)
+            except CrashError as error:
+                self._cache(session, None)
+                await self._report_abandoned(session, request_id, error)
+                raise
             except (UnavailableError, FencedError) as error:
                 self._cache(session, None)
                 try:
                     await asyncio.sleep(backoff.delay_after(error))
                 except EvokeError as final:
-                    with contextlib.suppress(EvokeError, TimeoutError):  # the router may be what has failed
-                        async with asyncio.timeout(_CLOSE_SECONDS):
-                            await self._routing.report_abandoned(session, request_id, str(final))
+                    await self._report_abandoned(session, request_id, final)
                     raise
                 avoid = route.engine if route else None
+
+    async def _attempt(
+        self,
+        route: Route,
+        call: Call[Any],
+        request_id: str,
+        emit: Callable[[Event], None] | None,
+        failures: int,
+        crashes: Crashes,
+    ) -> Update:
+        async with self._suspects.turn(crashes):
+            if crashes.count:  # or an engine that is still down would count as another crash
+                await self._engines.check_ready(route)
+            async with self._suspects.attempt(crashes, route.engine):
+                last = await self._engines.attempt(route, call, request_id, emit, failures)
+                if isinstance(last.error, EngineDiedError):
+                    raise last.error
+                return last
+
+    async def _report_abandoned(self, session: Identity, request_id: str, error: EvokeError) -> None:
+        with contextlib.suppress(EvokeError, TimeoutError):  # the router may be what has failed
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._routing.report_abandoned(session, request_id, str(error))
 
     def _cache(self, session: Identity, route: Route | None) -> None:
         self._routes.pop(session, None)

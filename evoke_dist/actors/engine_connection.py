@@ -6,11 +6,13 @@ import uuid
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
+from ray.exceptions import RayActorError
+
 from evoke_dist.actors.protocol import Attempt, Route, Update
 from evoke_dist.actors.remote import ANSWER_SECONDS, CallGuard, RemoteActor
 from evoke_dist.api.results import Event
 from evoke_dist.engine.calls import Add, Call
-from evoke_dist.errors import EvokeError
+from evoke_dist.errors import EngineDiedError, EvokeError, UnavailableError
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -42,6 +44,11 @@ class EngineConnections:
         connection.patience_seconds = max(connection.patience_seconds, _SILENT_SECONDS * 2 ** min(failures, 2))
         attempt = Attempt(uuid.uuid4().hex, connection.mailbox, request_id, route, call, emit is not None)
         return await connection.run(attempt, emit or (lambda _: None))
+
+    async def check_ready(self, route: Route) -> None:
+        """Raises unless the route's engine is ready for requests."""
+        engine = RemoteActor["EngineActor"](route.engine, self._namespace, self._guard)
+        await engine.call_async(lambda actor: actor.info.remote(), 2 * _SILENT_SECONDS)
 
 
 class _Connection:
@@ -89,6 +96,10 @@ class _Connection:
         self._uploads += uploads
         try:
             news = await self._engine.call_async(method, ANSWER_SECONDS if self._uploads else self.patience_seconds)
+        except UnavailableError as error:
+            if isinstance(error.__cause__, RayActorError):
+                raise EngineDiedError(str(error)) from error
+            raise
         finally:
             self._uploads -= uploads
         self.patience_seconds = _SILENT_SECONDS

@@ -14,7 +14,7 @@ from evoke_dist.actors.protocol import Attempt, Update
 from evoke_dist.api import limits
 from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.results import Event
-from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_dist.errors import EngineDiedError, EvokeError
 
 _POLL_SECONDS = 2.0
 _GATHER_SECONDS = 0.01  # for each busy mailbox, because every poll briefly takes a core from the model
@@ -81,7 +81,7 @@ class Mailboxes:
         box = self._boxes[mailbox]
         box.polled_at = time.monotonic()
         if lost := [id for id in started if id not in box.attempts]:
-            failed = Update(done=True, error=UnavailableError("the engine was restarted during the request"))
+            failed = Update(done=True, error=EngineDiedError("the engine was restarted during the request"))
             return dict.fromkeys(lost, failed)
         if box.is_streaming:
             busy = sum(bool(each.attempts) for each in self._boxes.values())

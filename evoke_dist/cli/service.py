@@ -13,7 +13,7 @@ from evoke_dist.config import GRPC_PORT, load_settings
 from evoke_dist.serving.access import load_access
 from evoke_dist.telemetry.machine import format_bytes
 
-_CHECK_SECONDS = 2.0
+_CHECK_SECONDS = 0.5
 _SECURITY = ("keys_file", "tls_cert", "tls_key")
 _CLUSTER = ("store_port", "node_labels", "gpus_per_node", "min_engines", "max_engines", "http_address", "http_replicas")
 _HTTP = ("budget", "policy", "codec", "idle_seconds", "cors_origins")

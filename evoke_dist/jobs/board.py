@@ -16,6 +16,7 @@ from evoke_dist.errors import (
     AccessError,
     BusyError,
     CancelledError,
+    CrashError,
     DiskError,
     EvokeError,
     FencedError,
@@ -220,6 +221,8 @@ class JobBoard:
         share_seconds = _PATIENCE_SECONDS / _MIN_ATTEMPTS
         if _may_pass(error):
             share_seconds = min(attempt_seconds + _RETRY_SECONDS, share_seconds)
+        elif isinstance(error, CrashError):
+            share_seconds = _PATIENCE_SECONDS
         job.failing_seconds += share_seconds
         if job.failing_seconds < _PATIENCE_SECONDS:
             self._counters.add("jobs/retried")

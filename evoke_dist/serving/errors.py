@@ -24,6 +24,7 @@ _KINDS: dict[type[EvokeError], tuple[int, str | None]] = {  # a subclass must co
     errors.SessionLengthError: (413, "context_length_exceeded"),
     errors.TooLargeError: (413, "request_too_large"),
     errors.InputError: (400, None),
+    errors.CrashError: (400, "request_crashes_engines"),  # clients would retry a 500
     errors.ForbiddenError: (403, None),
     errors.AccessError: (401, "invalid_api_key"),
     errors.BusyError: (429, "rate_limit_exceeded"),

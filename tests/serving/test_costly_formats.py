@@ -2,7 +2,6 @@
 
 import threading
 
-import openai
 import pytest
 
 from evoke_dist import sandbox
@@ -25,8 +24,9 @@ def test_a_schema_that_crashes_the_compiler_is_refused_as_an_answer_or_a_tool(se
     served = serve()
     tool = {"type": "function", "function": {"name": "f", "parameters": DEEP, "strict": True}}
     for fields, what in (({"response_format": as_format(DEEP)}, "the schema"), ({"tools": [tool]}, "the tool 'f'")):
-        with pytest.raises(openai.BadRequestError, match=f"compiling {what} crashed"):
-            served.chat(said("Go."), **fields)
+        refusal = served.http.post("/v1/chat/completions", json={"messages": said("Go."), **fields})
+        assert refusal.status_code == 400
+        assert f"compiling {what} crashed" in refusal.text
     assert served.chat(said("Go."), response_format=as_format({"const": 7})).choices[0].message.content == "7"
 
 
