@@ -96,6 +96,7 @@ class Question:
     schema: str | None = None  # a JSON schema, as JSON
     regex: str | None = None
     reply_start: str = ""  # text that the reply continues
+    echo: bool = False  # return the prompt with the reply
 
     def __post_init__(self) -> None:
         check_text(self.text, "the question")

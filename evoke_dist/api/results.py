@@ -18,6 +18,7 @@ class Recalled:
     first_line: int | None = None
     last_line: int | None = None
     is_header: bool = False  # a heading, a table's first row or a signature, shown for the blocks under it
+    is_filler: bool = False  # it is no strong match, and was shown because there was room
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Stats:
     prefill_seconds: float
     decode_seconds: float
     context_share: float = 0.0  # of the session's earlier text, the share that the reply saw
+    named_share: float = 1.0  # of the sources or parts that the question names, the share that the reply saw
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Reply:
     finish_reason: Literal["stop", "length"]
     stop_string: str | None = None  # the one that ended it
     logprobs: list[Logprob] | None = None
-    prompt: str | None = None  # these two are a raw prompt's, with `echo`
-    prompt_logprobs: list[Logprob] | None = None
+    prompt: str | None = None  # with `echo`: all the text that the model attended to, in order
+    prompt_logprobs: list[Logprob] | None = None  # of a raw prompt, with `echo`
     others: list["Reply"] | None = None  # with `n`, the replies that were not remembered
 
     def as_result(self, question: str) -> dict[str, Any]:
@@ -122,6 +124,7 @@ class CountedReply:
     prompt_tokens: int
     message_id: int | None = None  # of the reply in its session, if it was remembered
     session: str | None = None  # a raw prompt has none
+    echo: str | None = None  # a raw prompt's own text, if it was asked for
 
     @property
     def cached_tokens(self) -> int:

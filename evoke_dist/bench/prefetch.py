@@ -16,7 +16,7 @@ from evoke_dist.bench.report import Bar, Report
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.calls import Add, Ask
 from evoke_dist.engine.engine import Engine
-from evoke_dist.engine.kv.session_prefetcher import MATCHES, STAGED_BLOCKS
+from evoke_dist.engine.kv.session_prefetcher import MATCH_TOKENS, MATCHES, STAGED_BLOCKS
 from evoke_dist.engine.scheduler.needs import embed
 from evoke_dist.engine.session.change import Change, Scores
 from evoke_dist.engine.session.embedding import embed_blocks
@@ -27,7 +27,7 @@ from evoke_dist.model.loading import load_model
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.policies.evoke import EvokePolicy
 from evoke_dist.policies.interface import Turn
-from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.recall.index import Query, SummaryIndex
 from evoke_dist.recall.predictor import Predictor
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
@@ -89,7 +89,7 @@ async def _replay(template: ChatTemplate, conversation: Conversation) -> _Hits:
     for number, text in enumerate(each.text for each in conversation.utterances):
         message = MessageFactory(template, transcript.next_id).message(("user", "assistant")[number % 2], text)
         await embed_blocks(message.blocks)
-        matches, scores = index.search(text, (await embed([text]))[0], MATCHES), None
+        matches, scores = index.search([Query(text)], await embed([text]), MATCH_TOKENS)[:MATCHES], None
         if message.role == "user" and transcript.tokens > _BUDGET:
             plan = EvokePolicy().plan(Turn(_BUDGET - message.tokens, transcript.latest, matches.copy))
             recent = set(transcript.latest(plan.recent_tokens))  # hot, so neither buffer spends room on them

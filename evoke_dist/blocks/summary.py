@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from evoke_dist.blocks.keys import BlockKey, Tokens
 
 SCRATCH = -1  # the id of a span that is computed for one request and never logged
+MARK = -2  # the id of a span that says that text is left out; it is stored once for all sessions
 
 _ATTENTION_DECAY = 0.7
 _EXPECTATION_DECAY = 0.6
-_MAX_LINKS = 8
+MAX_LINKS = 8
 
 
 @dataclass(slots=True)
@@ -34,7 +35,7 @@ class Usage:
 
     def recalled(self, others: list[int]) -> None:
         self.uses += 1
-        self.links = tuple(dict.fromkeys((*others, *self.links)))[:_MAX_LINKS]
+        self.links = tuple(dict.fromkeys((*others, *self.links)))[:MAX_LINKS]
 
     def matched(self, turn: int, score: float) -> None:
         self.match, self.match_turn = self.expectation(turn) + score, turn
@@ -84,9 +85,11 @@ class Match:
     block: Summary
     score: float  # in standard deviations above the session's mean
     terms: tuple[str, ...] = ()  # the query terms that the block contains, rarest first
-    coverage: float = 0.0  # their IDF-weighted share of the query's terms
+    coverage: float = 0.0  # their IDF-weighted share of those of the query's terms that the session has
     meaning: float = 0.0  # the part of the score that embedding similarity gives, before priority is applied
     words: float = 0.0  # the part that BM25 gives, likewise
+    nearby: float = 0.0  # what the good matches around it in its message add to its claim on spare room
+    context_terms: tuple[str, ...] = ()  # those that it has of the other queries, such as the last exchange
 
 
 def count_tokens(spans: Iterable[Summary]) -> int:

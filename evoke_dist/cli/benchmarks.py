@@ -246,13 +246,36 @@ def qa(
     ] = False,
     data_dir: Annotated[Path | None, Option(metavar="DIR", help="Keep the documents' KV here for later runs.")] = None,
     answers: Annotated[Path | None, Option(metavar="FILE", help="Write every answer here, as JSON lines.")] = None,
+    combining: Annotated[
+        bool,
+        Option("--combining", help="Compare stored KV with fresh instead, on int8 weights."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compare answers about real documents with those of a retrieval pipeline."""
     from evoke_dist.bench.quality.qa import Choices
 
     choices = Choices(model, budget, sets or (), questions, documents, seed, evidence_only, data_dir, answers)
+    if combining:
+        _run("quality.combining:run", as_json, path, choices, "int8")
+        return
     _run("quality.qa:run", as_json, path, choices, lambda part: print(_as_text(part), file=sys.stderr, flush=True))
+
+
+@app.command()
+def context(
+    path: Annotated[
+        Path, Argument(help="A JSON file of agent runs, follow-ups or code questions, or a folder of them.")
+    ],
+    budget: Annotated[list[int] | None, Option(min=256, help="Repeatable. [default: each set's own]")] = None,
+    policy: Annotated[str, Option(help="Such as 'evoke(ids=false)', to see what a rule gains.")] = "evoke",
+    code: Annotated[
+        Path | None, Option(metavar="DIR", help="The package to ask about, if not the installed one.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Score what stands in the prompt, beside truncation and plain search."""
+    _run("context.scores:run", as_json, path, budget or (), policy, code)
 
 
 @app.command("all")
@@ -263,7 +286,7 @@ def everything(
     output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
     peers: PeerFolder = _PEERS,
 ) -> None:
-    """Run every benchmark except `locomo` and `qa` with its defaults, and write the results into a Markdown page."""
+    """Run all but `locomo`, `qa` and `context` with their defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
     standalone += [search, listing, start, read, share, transfer, recall, weights, scale, age, drafts]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}

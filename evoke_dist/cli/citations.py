@@ -13,11 +13,11 @@ _BIDI_CONTROLS = dict.fromkeys([*range(0x202A, 0x202F), *range(0x2066, 0x206A)])
 
 
 def citation_lines(recalled: Sequence[Recalled]) -> list[str]:
-    """One line for each section or, if those are too many, for each source. It skips headers and unnamed text."""
+    """A line for each section or, if those are too many, each source. It skips headers, filler and unnamed text."""
     by_section = defaultdict[tuple[str, str | None], list[Recalled]](list)
     by_source = defaultdict[str, list[Recalled]](list)
     for block in recalled:
-        if block.name is not None and not block.is_header:
+        if block.name is not None and not block.is_header and not block.is_filler:
             by_section[block.name, block.section].append(block)
             by_source[block.name].append(block)
     if len(by_section) <= _MAX_LINES:

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import json
+import math
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,7 @@ def ask(
     scope: Annotated[str, Option(metavar="recall|all", help="Use the matching blocks, or all of them.")] = "recall",
     source: Annotated[list[str] | None, Option(metavar="NAME", help="Answer from these sources only.")] = None,
     remember: Annotated[bool, Option(help="Keep the questions and answers in the session.")] = True,
+    show_prompt: Annotated[bool, Option("--show-prompt", help="Print all that the model attended to.")] = False,
     encoding: options.Encoding = None,
     gitignore: options.Gitignore = True,
     follow_links: options.FollowLinks = False,
@@ -52,7 +54,7 @@ def ask(
 ) -> None:
     """Read files, and answer questions about them."""
     given = _given(max_tokens, temperature, top_p, seed, stop)
-    given.update(remember=remember, scope=scope)
+    given.update(remember=remember, scope=scope, echo=show_prompt)
     for text in questions:  # so that a mistake is reported before the model loads
         Question(text, **given, sources=tuple(source) if source else None)
     with _open_session(files, Reader(display.note, encoding, gitignore, follow_links), **flags) as opened:
@@ -63,7 +65,7 @@ def ask(
             if as_json:
                 reply = opened.ask(text, **given)
                 print(json.dumps(reply.as_result(text)), flush=True)
-                _note_if_cut(reply, max_tokens)
+                _note_limits(reply, max_tokens)
             else:
                 _stream_answer(opened, text, given)
 
@@ -187,16 +189,23 @@ def _stream_answer(session: "Session", question: str, given: dict[str, Any]) -> 
             display.write(piece)
     display.write("\n")
     if stream.reply:
-        _note_if_cut(stream.reply, given["max_tokens"])
+        if stream.reply.prompt is not None:
+            display.note(f"Prompt:\n{stream.reply.prompt}")
+        _note_limits(stream.reply, given["max_tokens"])
         for line in citation_lines(stream.reply.recalled):
             display.note(line)
         display.note(display.summary(stream.reply))
 
 
-def _note_if_cut(reply: Reply, max_tokens: int) -> None:
+def _note_limits(reply: Reply, max_tokens: int) -> None:
     if reply.finish_reason == "length":
         setting = "--max-tokens" if reply.stats.generated_tokens >= max_tokens else "--budget"
         display.note(f"The reply was cut after {reply.stats.generated_tokens:,} tokens: raise {setting} for more.")
+    if reply.stats.named_share < 1:
+        display.note(
+            f"The model saw only {math.floor(100 * reply.stats.named_share)}% of the text that the question names: "
+            "raise --budget, or ask about all of it with --scope all (/all in a chat)."
+        )
 
 
 def _given(

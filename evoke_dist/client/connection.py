@@ -149,7 +149,7 @@ class Client:
                 Complete(dataclasses.replace(options, name=raw.route(text)), question.variant(at), raw)
                 for at in range(n)
             ]
-        found = [counted.reply for counted in self._service().call_all(calls)]
+        found = [dataclasses.replace(counted.reply, prompt=counted.echo) for counted in self._service().call_all(calls)]
         replies = [
             dataclasses.replace(found[at], others=found[at + 1 : at + n] or None) for at in range(0, len(found), n)
         ]

@@ -199,6 +199,7 @@ def make_question(
     schema: object = None,
     regex: str | None = None,
     reply_start: str = "",
+    echo: bool = False,
 ) -> Question:
     try:
         biases = tuple((int(token), bias) for token, bias in (logit_bias or {}).items())
@@ -227,4 +228,5 @@ def make_question(
         schema=None if schema is None else schema_text(schema),
         regex=regex,
         reply_start=reply_start,
+        echo=bool(echo),
     )

@@ -64,9 +64,10 @@ def _section_cuts(text: str, token_ends: NDArray[np.int64], outline: Outline) ->
     return cuts[1:]
 
 
-def segment_cuts(tokens: Tokens, strengths: NDArray[np.int8]) -> list[int]:
+def segment_cuts(tokens: Tokens, strengths: NDArray[np.int8], radius: int = _SEGMENT_RADIUS_TOKENS) -> list[int]:
     """Returns [0, *cuts, length]. Each cut has the highest rank in its radius, so an edit moves only nearby cuts."""
-    count, radius = len(tokens), _SEGMENT_RADIUS_TOKENS
+    count = len(tokens)
+    longest = radius * _MAX_SEGMENT_TOKENS // _SEGMENT_RADIUS_TOKENS
     if count <= 2 * radius:
         return [0, count]
     hashes = np.zeros(count, np.uint64)
@@ -82,8 +83,8 @@ def segment_cuts(tokens: Tokens, strengths: NDArray[np.int8]) -> list[int]:
     chosen = [at for at in peaks if radius <= at <= count - radius and best(at - radius, at + radius) == at]
     cuts = [0]
     for cut in (*chosen, count):
-        while cut - cuts[-1] > _MAX_SEGMENT_TOKENS:
-            cuts.append(best(cuts[-1] + radius, cuts[-1] + _MAX_SEGMENT_TOKENS - radius))
+        while cut - cuts[-1] > longest:
+            cuts.append(best(cuts[-1] + radius, cuts[-1] + longest - radius))
         cuts.append(cut)
     return cuts
 

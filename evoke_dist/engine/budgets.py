@@ -5,8 +5,6 @@ from evoke_dist.errors import BudgetError, ContextLengthError, InputError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Policy, TokenPolicy
 
-_MAX_DEFAULT_TOKENS = 16384
-
 
 def tiering_limit(budget: int | None, policy: Policy, model: Model) -> int | None:
     """The most that the budget can be. None if the policy cannot recall parts of a system prompt."""
@@ -22,7 +20,7 @@ def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Mo
     if not policy.bounded:
         budget = min(window_tokens, hot_tokens)
     if budget is None:
-        roomy = max(min(hot_tokens // 2, _MAX_DEFAULT_TOKENS), 2 * protected_tokens + 8 * BLOCK_TOKENS)
+        roomy = max(hot_tokens // 2, 2 * protected_tokens + 8 * BLOCK_TOKENS)
         budget = min(roomy, window_tokens, hot_tokens)
     if budget > window_tokens:
         raise BudgetError(f"the budget of {budget} tokens exceeds the model's window of {window_tokens}")

@@ -249,6 +249,16 @@ class Tokenize(Call[list[tuple[int, int, int, bool]]]):
 
 
 @dataclass(frozen=True)
+class Detokenize(Call[str]):
+    """The text of a prompt's tokens, the special ones included."""
+
+    tokens: tuple[int, ...]
+
+    async def run(self, engine: "Engine", request: "RequestInfo") -> str:
+        return await engine.detokenize(self.tokens)
+
+
+@dataclass(frozen=True)
 class ReadSegment(Call[int]):
     """Reads a segment of another engine's document into the store. The result is the number of tokens prefilled."""
 

@@ -1,6 +1,5 @@
 """An engine: one model on one device, its scheduler, and the sessions that are open on it."""
 
-import dataclasses
 import functools
 import logging
 import math
@@ -18,6 +17,9 @@ from evoke_dist.api.history import History, StoredTurns
 from evoke_dist.api.requests import CODECS, Identity, Question, RawPrompt, SessionOptions
 from evoke_dist.api.results import CountedReply, Event, Progress, SessionInfo
 from evoke_dist.blocks.keys import KeySpace
+from evoke_dist.context.catalog import Catalog
+from evoke_dist.context.messages import Message
+from evoke_dist.context.standing import TOPICS, Standing
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine import budgets, history_sync
 from evoke_dist.engine.calls import Call
@@ -45,9 +47,8 @@ from evoke_dist.engine.scheduler.request import Request, RequestInfo
 from evoke_dist.engine.scheduler.scheduler import Scheduler
 from evoke_dist.engine.scheduler.workers import Workers
 from evoke_dist.engine.session.durable import DurableSession, Encoding
-from evoke_dist.engine.session.message import Message, MessageFactory
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory, last_use, read_transcript, turns_of
-from evoke_dist.engine.session.standing import TOPICS
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.engine.session_handler import SessionHandler
 from evoke_dist.errors import (
@@ -132,7 +133,7 @@ class Engine:
         self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, chunk_tokens, draft_tokens)
         self.open_sessions = OpenSessions(self.pool)
         self.eraser = Eraser(self.store, self.tiers, self.pool, self.open_sessions, tell_peers)
-        self._reader = DocumentReader(model.template.on(_READING_DAY).preamble(None), encoder.fingerprint, helpers)
+        self._reader = DocumentReader(model.template.on(_READING_DAY), encoder.fingerprint, helpers)
         raw_bits = 8 * model.dtype.itemsize
         token_bytes = {codec: self.pages.token_bytes * (bits or raw_bits) // raw_bits for codec, bits in CODECS.items()}
         dialect, topics = f"{model.template.fingerprint} {encoder.fingerprint}", encoder(list(TOPICS), is_query=True)
@@ -305,13 +306,14 @@ class Engine:
         async with self.tiers.reserve(room, space, transcript, policy) as kv:
             try:
                 index = SummaryIndex(self._encoding.embedding_width)
-                builder = PromptBuilder(template, transcript, index, policy, room.tokens, message)
+                catalog = Catalog(Standing(self._encoding.standing_topics))
+                builder = PromptBuilder(template, transcript, index, catalog, policy, room.tokens, message)
                 read = functools.partial(self._reader.read, kv)
                 prompt = await raw_prompt(builder, transcript, index, read, is_scored)
                 reply, _ = await run_turn(model, kv, builder, prompt, question, replying, request)
             finally:
                 kv.lease.keep_only([])
-        return CountedReply(dataclasses.replace(reply, prompt=message.text if raw.echo else None), message.tokens)
+        return CountedReply(reply, message.tokens, echo=message.text if raw.echo else None)
 
     async def tokenize(self, text: str) -> list[tuple[int, int, int, bool]]:
         def describe() -> list[tuple[int, int, int, bool]]:
@@ -320,6 +322,9 @@ class Engine:
             return [(id, start, end, self.model.template.is_special(id)) for id, (start, end) in found]
 
         return await process_text(len(text), describe)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return await process_text(len(tokens), lambda: self.model.template.decode_prompt(list(tokens)))
 
     async def read_segment(self, space: KeySpace, segment: Segment) -> int:
         if space != self.model.key_space(space.tenant, space.codec):

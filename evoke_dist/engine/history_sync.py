@@ -6,12 +6,12 @@ import itertools
 
 from evoke_dist.api.history import after_trimming
 from evoke_dist.api.results import CountedReply
+from evoke_dist.context.messages import Message
 from evoke_dist.engine.ingest.placement import Arrival, batch_length
 from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.kinship import Kinship
-from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
 from evoke_dist.engine.session.transcript import REREAD_TOKENS, user_labels
 from evoke_dist.engine.session_handler import SessionHandler

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from evoke_dist.api.requests import Identity
-from evoke_dist.engine.generate.trace import Trace
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.scheduler.page_pool import PagePool
+from evoke_dist.engine.session.traces import Trace
 from evoke_dist.engine.session_handler import SessionHandler
 from evoke_dist.errors import RerouteError
 

@@ -3,26 +3,31 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from evoke_dist.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
 from evoke_dist.api.results import Added, Attachment, Reply, SessionInfo
 from evoke_dist.blocks.keys import BlockKey, Tokens
 from evoke_dist.blocks.summary import Summary, take_fitting
+from evoke_dist.context.messages import PREAMBLE, Message
+from evoke_dist.context.preamble import choose_preamble
+from evoke_dist.context.queries import request_queries
+from evoke_dist.context.sweeps import needs_sweep
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine import budgets
 from evoke_dist.engine.compression.chunked_eviction import Compressor
-from evoke_dist.engine.generate.agent import agent_queries, choose_preamble
 from evoke_dist.engine.generate.exact import make_exact
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.map_reduce import MapReduce
 from evoke_dist.engine.generate.prompt import PromptBuilder
+from evoke_dist.engine.generate.repair import repair_beginning
 from evoke_dist.engine.generate.reply import ReplyOptions
 from evoke_dist.engine.generate.sampling import ReplySampler
-from evoke_dist.engine.generate.trace import Trace
+from evoke_dist.engine.generate.search import Search
 from evoke_dist.engine.generate.turn import logged_reply, run_turn
 from evoke_dist.engine.ingest.placement import Arrival, fold, prefill
 from evoke_dist.engine.ingest.reader import DocumentReader
+from evoke_dist.engine.ingest.widening import widen
 from evoke_dist.engine.kv.manager import KVManager, KVTiers
 from evoke_dist.engine.kv.parts import Origin, Part, parts, protected_parts
 from evoke_dist.engine.kv.prefetcher import Prefetcher
@@ -33,10 +38,11 @@ from evoke_dist.engine.scheduler.page_pool import Account
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change, Setup
 from evoke_dist.engine.session.durable import DurableSession
-from evoke_dist.engine.session.message import PREAMBLE, Message, MessageFactory
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.parsing import Parser
 from evoke_dist.engine.session.resent_history import ResentHistory, turns_of
 from evoke_dist.engine.session.settings import plan_setup
+from evoke_dist.engine.session.traces import Trace, prompt_text
 from evoke_dist.errors import CancelledError, InputError, NotFoundError, StoreFullError
 from evoke_dist.model.loading import Model
 from evoke_dist.model.replies import THINK
@@ -141,6 +147,7 @@ class SessionHandler:
         framed, outline = await self.parser.parse(self.template, role, text, file_name)
         build = functools.partial(self.factory().message, role, text, name, addition.pinned, addition.priority)
         message = await process_text(len(text), lambda: build(framed=framed, file_name=file_name, outline=outline))
+        message.is_unnamed_document = name is None and addition.role is None
         if old and old.says_the_same(message):
             added = Added(message.tokens, 0, transcript.tokens)
             if name and file and file != stored:
@@ -226,6 +233,10 @@ class SessionHandler:
         header = await process_text(len(question.reply_start), lambda: template.reply_header(question.reply_start))
         if outcome := self.durable.outcomes.get(request.id):
             reply = logged_reply(outcome, transcript)
+            if question.echo:
+                traces = transcript.traces.newest_first(transcript.spans)
+                trace = next((each for each in traces if each["request_id"] == request.id), {})
+                reply = dataclasses.replace(reply, prompt=prompt_text(trace, transcript.spans, template.decode_prompt))
             return reply, reply.stats.context_tokens - next(reversed(transcript.messages.values())).tokens + len(header)
         sources = sorted({self._source(name) for name in question.sources or ()}, key=lambda source: source.id)
         if resent:
@@ -246,6 +257,7 @@ class SessionHandler:
                 template,
                 transcript,
                 self.durable.index,
+                self.durable.catalog,
                 kv.policy,
                 kv.budget_tokens,
                 asked,
@@ -258,7 +270,10 @@ class SessionHandler:
                 sent = resent.messages if resent else ()
                 prompt_tokens += await make_exact(prompt, template, transcript, asked, sent, kv.budget_tokens)
                 options = dataclasses.replace(options, prompt_tokens=options.prompt_tokens and prompt_tokens)
-            prompt = prompt or await self._partial_prompt(builder, question, options, kv, compressor)
+            prompt = prompt or await self._partial_prompt(builder, question, request, kv, compressor)
+            if not compressor:
+                await self._widen(kv, (part.span for part in prompt.parts if part.origin is Origin.STORED), request)
+                repair_beginning(prompt)
             reply, change = await run_turn(self._model, kv, builder, prompt, question, options, request)
             if question.remember:
                 if compressor:
@@ -287,23 +302,40 @@ class SessionHandler:
         if not (preamble := self.transcript.preamble):
             return []
         room = budget_tokens - sum(message.tokens for message in self.transcript.protected())
-        queries, first_tools = agent_queries(self.transcript, asked), resent.first_tools if resent else ()
-        return await choose_preamble(preamble, self.durable.preamble_index, queries, first_tools, room)
+        queries = request_queries(self.transcript, asked, follow_ups=False)
+        search = Search(self.transcript, self.durable.preamble_index, queries, None, preamble.tokens)
+        await search.run()
+        ranked = [match.block for match in search.found]
+        first_tools = resent.first_tools if resent else ()
+        chosen = await Offload(Lane.CPU, lambda: choose_preamble(preamble, ranked, first_tools, room))
+        return sorted(chosen, key=lambda block: block.id)
 
     async def _partial_prompt(
         self,
         builder: PromptBuilder,
         question: Question,
-        options: ReplyOptions,
+        request: RequestInfo,
         kv: KVManager,
         compressor: Compressor | None,
     ) -> Prompt:
         """The prompt for a session that does not fit its budget."""
-        if question.scope == "all":
-            return await MapReduce(self._model, kv, builder, question).prompt(options.sampler.is_free_text)
-        if compressor:
+        if compressor and question.scope != "all":
             return await builder.compressed(compressor)
-        return await builder.recalling(functools.partial(self._reader.read, kv), self.durable.standing.best())
+        await self._reader.read_marks(kv, builder.layout.marks[:2], builder.asked)
+        may_sweep = kv.policy.sweeps_lists and not self.setup.tools
+        index = self.durable.index
+        if question.scope == "all" or (
+            may_sweep and needs_sweep(self.transcript, index, builder.asked, kv.budget_tokens)
+        ):
+            await self._widen(kv, (block for message in builder.history() for block in message.blocks), request)
+            return await MapReduce(self._model, kv, builder, question).prompt()
+        return await builder.recalling(functools.partial(self._reader.read, kv), question.max_tokens)
+
+    async def _widen(self, kv: KVManager, shown: Iterable[Summary], request: RequestInfo) -> None:
+        if widened := await widen(kv, self._reader, shown):
+            await kv.store.flush(kv.saved)
+            with contextlib.suppress(StoreFullError):  # this entry only avoids computing the same KV again
+                await self.durable.commit(f"{request.id}/widen/{min(widened.items())}", Change(widened=widened))
 
     async def _make_hot(self, unprotected: list[Part], request: RequestInfo) -> None:
         protected = self.transcript.protected()

@@ -236,6 +236,10 @@ class ChatTemplate:
         """The text that a reply of these tokens has."""
         return str(self.reply_tokenizer.decode(tokens, skip_special_tokens=True))
 
+    def decode_prompt(self, tokens: list[int]) -> str:
+        """With the special tokens."""
+        return str(self._markup.decode(tokens, skip_special_tokens=False))
+
     def _with_visible_marks(self) -> Tokenizer:
         """A tokenizer whose decoding skips special tokens, except those that mark tool calls and reasoning."""
         if not MARKS.intersection(self._special.values()):

@@ -1,23 +1,26 @@
-"""The default policy. It attends to some recent text plus the best-matching blocks, and evicts by expected use."""
+"""The default policy. It picks the best matches, has the planner fill the rest, and evicts by expected use."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage, look_alike, text_of
-from evoke_dist.policies.interface import Plan, Policy, Pressure, Turn, check_range
+from evoke_dist.context.plan import Plan
+from evoke_dist.policies.interface import Policy, Pressure, Turn, check_range
 
 _PLACEMENTS = ("best_last", "best_first", "time")
 _SHARES = ("recent_share", "standing_share", "weakest_match")
-_EXPLAINED_MATCHES = 8
+_STRONG_MATCH = 0.5  # as a share of the best score
+_STRONG_TOKENS = 512
 _LEADING = 3
-_MOST_WORDS = 0.45  # as a share of the question's words, weighted by rarity
+_MOST_WORDS = 0.5  # these two are shares of the question's words that the session has, weighted by rarity
+_ALL_WORDS = 0.95
 
 
 @dataclass(frozen=True)
 class EvokePolicy(Policy):
     recent_share: float = 0.25  # the share of the free budget that goes to recent text
-    weakest_match: float = 0.5  # as a share of the best score; weaker matches mislead more than they help
+    weakest_match: float = 0.0  # as a share of the best score; above 0, the room is not filled with anything weaker
     placement: str = "best_last"
     refresh_blocks: int = 0  # how many of the best matches are prefilled again instead of restored
     recall_again: bool = True
@@ -32,6 +35,10 @@ class EvokePolicy(Policy):
     standing_share: float = 0.125  # for what the user said about themselves, and for standing instructions
     corrections: bool = True
     near_misses: bool = False  # whether to recall passages that are like a better one, but about another subject
+    work: bool = True  # these three are as in Plan
+    names: bool = True
+    ids: bool = True
+    sweeps_lists: bool = True
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -41,32 +48,28 @@ class EvokePolicy(Policy):
             raise ValueError(f"placement must be one of {', '.join(_PLACEMENTS)}, not {self.placement!r}")
 
     def plan(self, turn: Turn) -> Plan:
-        found = turn.matches()
-        ranked = by_passage(found)
-        lacking = {} if self.near_misses else _near_misses(ranked, turn.follows_up)
-        passages = [each for each in ranked if each[0].block not in lacking]
-        best_tokens = _tokens(passages[0]) if passages else 0
-        recent_tokens = max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - best_tokens))
-        room, chosen = turn.room_tokens - recent_tokens, list[Match]()
-        for passage in passages:
-            if chosen and passage[0].score < self.weakest_match * chosen[0].score:
-                break
-            if _tokens(passage) > room:
-                chosen = chosen or _best_part(passage, room)
-                break
-            chosen += passage
-            room -= _tokens(passage)
-        explained = found[: len(chosen) + _EXPLAINED_MATCHES]
+        ranked = by_passage(turn.matches())
+        fullest = max(ranked[:_LEADING], key=lambda passage: passage[0].coverage, default=[])
+        coverage = fullest[0].coverage if fullest and not self.near_misses else 0
+        misses = _near_misses(ranked, fullest) if coverage >= _MOST_WORDS else {}
+        chosen = self._strong([each for each in ranked if each[0].block not in misses], turn.room_tokens)
+        # Where the best match is less sure, or only the earlier turns tell them apart, one may yet be the answer.
+        sure = [each for each in ranked if coverage >= _ALL_WORDS and each[0].terms != fullest[0].terms]
         return Plan(
-            recent_tokens,
-            _passages(chosen, self.placement),
+            recent_tokens=max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - _tokens(chosen))),
+            recalled=_best_last(chosen),
             refreshed={match.block for match in chosen[: self.refresh_blocks]},
             recalls_again=self.recall_again,
-            passed_over={match.block: lacking.get(match.block) or self._reason(match, chosen) for match in explained},
-            recent_documents=not (found and found[0].terms),
+            passed_over={match.block: misses[match.block] for each in sure for match in each if match.block in misses},
+            recent_documents=False,
             standing_tokens=int(turn.room_tokens * self.standing_share),
             corrections=self.corrections,
             headers=True,
+            work=self.work,
+            names=self.names,
+            ids=self.ids,
+            fills=not self.weakest_match,
+            placement=self.placement,
         )
 
     def eviction_order(self, blocks: Sequence[Summary], pressure: Pressure) -> list[Summary]:
@@ -84,25 +87,37 @@ class EvokePolicy(Policy):
         }
         return {name: block.priority * part for name, part in parts.items()}
 
-    def _reason(self, match: Match, chosen: list[Match]) -> str:
-        if chosen and match.score < self.weakest_match * chosen[0].score:
-            return f"its score is under {self.weakest_match:.0%} of the best"
-        return "the budget had no room left"
+    def _strong(self, passages: list[list[Match]], room_tokens: int) -> list[Match]:
+        """The matches that go next to the question. The very best may take all the room."""
+        if not passages:
+            return []
+        least_score = (self.weakest_match or _STRONG_MATCH) * passages[0][0].score
+        limit_tokens = (1 - self.recent_share) * room_tokens
+        if not self.weakest_match:
+            limit_tokens = min(limit_tokens, _STRONG_TOKENS)
+        chosen = _best_part(passages[0], room_tokens)
+        tokens = _tokens(chosen)
+        for passage in passages[1:]:
+            tokens += _tokens(passage)
+            if passage[0].score < least_score or tokens > limit_tokens:
+                break
+            chosen += passage
+        return chosen
 
 
-def _near_misses(ranked: list[list[Match]], follows_up: bool) -> dict[Summary, str]:
-    """Finds the passages that a small model would mistake for the answer. Returns their blocks, each with the reason.
+def _near_misses(ranked: list[list[Match]], fullest: list[Match]) -> dict[Summary, str]:
+    """Finds the rows, records and paragraphs about other subjects. Returns their blocks, each with the reason.
 
-    If a leading passage has most of the question's words, they are those that lack one of them and are worded as it is.
+    They lack one of the question's words that the fullest match has, and are worded as it is.
     """
-    if not ranked:
-        return {}
-    fullest = max(ranked[: 1 if follows_up else _LEADING], key=lambda passage: passage[0].coverage)
-    coverage = fullest[0].coverage * (2 if follows_up else 1)  # a follow-up's query has the words of two questions
-    held, text, found = fullest[0].terms, text_of(match.block for match in fullest), dict[Summary, str]()
-    for passage in ranked if coverage >= _MOST_WORDS else ():
+    held = fullest[0].terms + fullest[0].context_terms
+    text = text_of(match.block for match in fullest)
+    found = dict[Summary, str]()
+    for passage in ranked:
         blocks = [match.block for match in passage]
-        if set(passage[0].terms) < set(held) and look_alike(text_of(blocks), text):
+        own = {*passage[0].terms, *passage[0].context_terms}
+        is_lesser = set(passage[0].terms) < set(fullest[0].terms) or own < set(held)
+        if is_lesser and look_alike(text_of(blocks), text):
             lacked = next(term for term in held if term not in passage[0].terms)
             found |= dict.fromkeys(blocks, f"it lacks {lacked!r}, which a better match has")
     return found
@@ -117,13 +132,11 @@ def _best_part(passage: list[Match], room_tokens: int) -> list[Match]:
     return [match for end, match in enumerate(passage, 1) if _tokens(passage[:end]) <= room_tokens]
 
 
-def _passages(matches: list[Match], placement: str) -> list[list[Summary]]:
-    """Joins adjacent blocks into passages, and orders them. The last passage goes next to the question."""
+def _best_last(matches: list[Match]) -> list[list[Summary]]:
+    """Joins adjacent blocks into passages, and orders them."""
     scores = {match.block: match.score for match in matches}
     passages = adjacent_runs(sorted(scores, key=lambda block: block.id))
-    if placement != "time":
-        passages.sort(key=lambda passage: max(scores[block] for block in passage), reverse=placement == "best_first")
-    return passages
+    return sorted(passages, key=lambda passage: max(scores[block] for block in passage))
 
 
 def _saturated(value: float) -> float:

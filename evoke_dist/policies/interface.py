@@ -1,7 +1,7 @@
 """The policy interface. A policy does no I/O and owns no pages. docs/policies.md shows how to write one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.context.plan import Plan
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 
 Scores = NDArray[np.float32]
@@ -22,23 +23,7 @@ class Turn:
     room_tokens: int  # the budget minus those and the question
     latest: Callable[[int], list[Summary]]  # the newest blocks that fit in a number of tokens, framing included
     matches: Callable[[], Sequence[Match]]  # searches the session's blocks; best match first
-    follows_up: bool = False  # whether the question depends on the previous turns
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What the question attends to. Recent and recalled text together must fit in `Turn.room_tokens`."""
-
-    recent_tokens: int
-    recalled: list[list[Summary]] = field(default_factory=list)  # passages of adjacent blocks, in prompt order
-    refreshed: Collection[Summary] = ()  # recalled blocks to prefill again instead of restoring them
-    recalls_again: bool = False  # whether more blocks may be recalled while the reply is generated
-    sinks: bool = True  # if False, the template's default preamble is dropped; a user's system prompt stays
-    passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why matches were rejected, for `evoke inspect`
-    recent_documents: bool = True  # if False, recent text is only the conversation, without the end of a document
-    standing_tokens: int = 0  # for the user's standing statements; weak matches give way to them
-    corrections: bool = False  # whether recalled turns bring their later corrections, and are shown in time order
-    headers: bool = False  # whether recalled blocks are shown under their headings, table headers and date lines
+    follows_up: bool = False  # whether the last exchange was searched for too
 
 
 @dataclass(frozen=True)
@@ -62,7 +47,8 @@ class Policy:
     bounded: ClassVar[bool] = True  # if False, the budget is the context window, and exceeding it is an error
     uses_matches: ClassVar[bool] = True  # if False, `plan` must not call `Turn.matches`, and no question is embedded
     uses_attention: ClassVar[bool] = True  # if False, the kernels do not measure the attention that each block gets
-    follow_ups: bool = True  # whether a question such as "and when?" takes its subject from the turns before it
+    follow_ups: bool = True  # whether the last exchange is a second, weaker query, which gives "and when?" its subject
+    sweeps_lists: bool = False  # whether a request for a list that no search can complete gets scope "all"
 
     def plan(self, turn: Turn) -> Plan:
         return Plan(recent_tokens=turn.room_tokens)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from evoke_dist.policies.interface import Plan, Policy, Turn
+from evoke_dist.context.plan import Plan
+from evoke_dist.policies.interface import Policy, Turn
 
 
 @dataclass(frozen=True)

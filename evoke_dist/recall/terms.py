@@ -30,6 +30,11 @@ _STOP_WORDS = frozenset(
         when where which who whom whose why will with would you your""",
     )
 )
+_QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+
+
+def is_question(text: str) -> bool:
+    return text.rstrip().endswith(_QUESTION_MARKS)
 
 
 def terms(text: str) -> list[str]:

@@ -11,12 +11,16 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class SessionName(_message.Message):
-    __slots__ = ("tenant", "name")
+    __slots__ = ("tenant", "name", "turn", "request_id")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     name: str
-    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    turn: int
+    request_id: str
+    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., turn: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class ClusterRequest(_message.Message):
     __slots__ = ("brief",)
@@ -336,7 +340,7 @@ class Replica(_message.Message):
     def __init__(self, store: _Optional[str] = ..., address: _Optional[str] = ..., tier: _Optional[str] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class Explanation(_message.Message):
-    __slots__ = ("request_id", "time", "question", "answer", "remembered", "stats", "seconds", "recalled", "passed_over", "evicted", "evicted_blocks")
+    __slots__ = ("request_id", "time", "question", "answer", "remembered", "stats", "seconds", "recalled", "passed_over", "evicted", "evicted_blocks", "turn", "prompt")
     class StatsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +366,8 @@ class Explanation(_message.Message):
     PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     time: float
     question: str
@@ -373,7 +379,9 @@ class Explanation(_message.Message):
     passed_over: _containers.RepeatedCompositeFieldContainer[Mention]
     evicted: _containers.RepeatedCompositeFieldContainer[Mention]
     evicted_blocks: int
-    def __init__(self, request_id: _Optional[str] = ..., time: _Optional[float] = ..., question: _Optional[str] = ..., answer: _Optional[str] = ..., remembered: _Optional[bool] = ..., stats: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recalled: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ..., passed_over: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ..., evicted_blocks: _Optional[int] = ...) -> None: ...
+    turn: int
+    prompt: str
+    def __init__(self, request_id: _Optional[str] = ..., time: _Optional[float] = ..., question: _Optional[str] = ..., answer: _Optional[str] = ..., remembered: _Optional[bool] = ..., stats: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., recalled: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ..., passed_over: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Mention, _Mapping]]] = ..., evicted_blocks: _Optional[int] = ..., turn: _Optional[int] = ..., prompt: _Optional[str] = ...) -> None: ...
 
 class Mention(_message.Message):
     __slots__ = ("key", "source", "text", "reason", "tier", "score", "meaning", "words", "terms")

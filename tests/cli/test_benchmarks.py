@@ -21,7 +21,7 @@ def test_each_command_passes_arguments_that_its_benchmark_takes(name, monkeypatc
 
     monkeypatch.setattr(pkgutil, "resolve_name", checked)
     result = CliRunner().invoke(
-        benchmarks.app, [name, "--json", *["data.json"] * (name in ("locomo", "prefetch", "qa", "trace"))]
+        benchmarks.app, [name, "--json", *["data.json"] * (name in ("context", "locomo", "prefetch", "qa", "trace"))]
     )
     assert result.exit_code == 0, result.exception
     assert "title" in json.loads(result.stdout)

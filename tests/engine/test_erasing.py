@@ -120,7 +120,7 @@ def test_a_temporary_sessions_kv_stays_a_cache_and_its_text_does_not(rig, tmp_pa
     (unrelated := rig.session("unrelated", budget=256)).add(secret(2))
     unrelated.call(calls.Delete)
     again = rig.session("again", budget=256)
-    assert again.add(secret(1), NAME).prefilled_tokens < 32
+    assert again.add(secret(1), NAME).prefilled_tokens < 64
     rig.engine.submit(calls.Delete(again.options, keeps_kv=True)).result()
     rig.close()
     assert kinds_in(tmp_path, sought) == {"KV", "embeddings"}

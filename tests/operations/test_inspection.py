@@ -144,6 +144,11 @@ def test_a_session_its_blocks_and_its_last_turn_are_shown(site):
     best = next(each for each in explained["recalled"] if each["key"] == block["key"])
     assert best["score"] == pytest.approx(best["meaning"] + best["words"], abs=1e-3)
     assert explained["passed_over"] and explained["evicted"] and explained["seconds"]["prefill"] > 0
+    assert FACT in explained["prompt"]
+    session.ask("And later?", **SHORT)
+    for turn in (explained["turn"], explained["request_id"]):
+        assert printed("inspect", "explain", "shown", turn) == explained
+    assert "has no record of a turn 99" in evoke("inspect", "explain", "shown", 99, status=2).stderr
     session.ask("Anything else?", remember=False, **SHORT)
     assert re.search("not remembered\nquestion +Anything else", evoke("inspect", "explain", "shown").stdout)
     assert "there is no session 'nobody'" in evoke("inspect", "explain", "nobody", status=2).stderr

@@ -6,7 +6,7 @@ import transformers
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.model import hub
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
-from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.recall.index import Query, SummaryIndex
 
 TEXTS = [
     "My dog was sick, so we went to the vet.",
@@ -28,7 +28,7 @@ def blocks(embed, texts):
 
 
 def search(embed, index, query):
-    return [(match.block.text, match.score) for match in index.search(query, embed([query])[0], 10)]
+    return [(match.block.text, match.score) for match in index.search([Query(query)], embed([query]), 10)]
 
 
 @pytest.mark.parametrize(

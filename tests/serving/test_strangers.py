@@ -78,7 +78,7 @@ def test_a_stock_opening_carries_nothing_from_the_caller_before(serve, check_alo
         chat_of("Oslo", *OPENING, "Where?"),
         chat_of("Lisbon", *OPENING, "Where?"),  # it looks like regenerating
         chat_of("Lisbon", *OPENING[2:], "Where am I?"),  # it looks like a trim
-        chat_of("Oslo", *OPENING, "Where?", first.output_text, "And?"),  # the usual reply to the opening
+        chat_of("Bergen", *OPENING, "Where?", first.output_text, "And?"),  # the usual reply to the opening
     ):
         assert check_alone(served, messages, budget) != first.evoke["session"]
     later = served.client.responses.create(

@@ -25,8 +25,8 @@ from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker
 from evoke_dist.telemetry.machine import usable_cores
 
-_PROMPT = "Answer in a few words. {}"
-_MAX_TOKENS = 20
+PROMPT = "Answer in a few words. {}"
+MAX_TOKENS = 20
 _WARM_UP = "What is this about?"
 
 
@@ -85,8 +85,8 @@ class _Systems:
         self.retriever.retrieve(_WARM_UP)
 
     def ask(self, query: Query) -> Iterator[tuple[str, Answer]]:
-        max_tokens = _MAX_TOKENS if self.replies else 1
-        reply = self.session.ask(_PROMPT.format(query.text), max_tokens=max_tokens, remember=False)
+        max_tokens = MAX_TOKENS if self.replies else 1
+        reply = self.session.ask(PROMPT.format(query.text), max_tokens=max_tokens, remember=False)
         saw_all = reply.stats.context_share >= 1  # documents that fit the budget are shown without being recalled
         shown = self.documents if saw_all else [block.text for block in reply.recalled]
         yield OURS, self._score(query, shown, reply if self.replies else None, 0.0)
@@ -97,8 +97,8 @@ class _Systems:
             yield CEILING, self._from_chunks(query, qa_chunks.holding(query.evidence, self.chunks), 0.0)
 
     def _from_chunks(self, query: Query, chunks: list[Chunk], search_seconds: float) -> Answer:
-        prompt = "\n\n".join([*(chunk.shown for chunk in chunks), _PROMPT.format(query.text)])
-        reply = self.empty.ask(prompt, max_tokens=_MAX_TOKENS, remember=False) if self.replies else None
+        prompt = "\n\n".join([*(chunk.shown for chunk in chunks), PROMPT.format(query.text)])
+        reply = self.empty.ask(prompt, max_tokens=MAX_TOKENS, remember=False) if self.replies else None
         shown = [piece for chunk in chunks for piece in (chunk.heading, chunk.text)]
         return self._score(query, shown, reply, search_seconds)
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import json
+import re
 import shutil
 import sys
 import time
@@ -76,9 +77,20 @@ def block(remote: Remote, key: Annotated[str, typer.Argument(metavar="KEY")], na
 
 
 @command(app)
-def explain(remote: Remote, name: Name) -> None:
-    """Explain the last turn: what was recalled, from where and why, what was evicted, and where the time went."""
-    show(remote, remote.call("Explain", remote.session(name)), reports.explanation)
+def explain(
+    remote: Remote,
+    name: Name,
+    turn: Annotated[
+        str, typer.Argument(help="A turn's number, from 1, or its request id. The default is the last.")
+    ] = "",
+) -> None:
+    """Explain a turn: its prompt, what was recalled, from where and why, what was evicted, and where the time went."""
+    wanted = remote.session(name)
+    if re.fullmatch(r"[1-9][0-9]{0,8}", turn):
+        wanted.turn = int(turn)
+    else:
+        wanted.request_id = turn
+    show(remote, remote.call("Explain", wanted), reports.explanation)
 
 
 @command(app)

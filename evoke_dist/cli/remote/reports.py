@@ -88,7 +88,9 @@ def block(it: pb.Block) -> str:
 def explanation(it: pb.Explanation) -> str:
     stats, seconds = it.stats, sorted(it.seconds.items(), key=lambda step: -step[1])
     fields: dict[str, object] = {
-        "request": f"{it.request_id}, at {_clock(it.time)}" + ", not remembered" * (not it.remembered),
+        "request": f"{it.request_id}, at {_clock(it.time)}"
+        + (f", turn {it.turn}" if it.turn else "")
+        + ", not remembered" * (not it.remembered),
         "question": it.question,
         "answer": it.answer,
         "tokens": f"{stats['context_share']:.0%} of {stats['context_tokens']:,.0f} seen; "
@@ -107,6 +109,7 @@ def explanation(it: pb.Explanation) -> str:
         _titled_table(recalled_title, ["key", "from", "match (meaning + words)", "why"], recalled),
         _titled_table("Passed over:", ["key", "match (meaning + words)", "why"], passed_over) if it.passed_over else "",
         _titled_table(evicted_title, ["key", "worth"], evicted),
+        "\n".join(["Prompt:", *map(escape, it.prompt.split("\n"))]) if it.prompt else "",
     )
 
 

@@ -16,6 +16,7 @@ from evoke_dist.api.requests import CODECS
 from evoke_dist.api.results import Progress, Tier
 from evoke_dist.blocks.keys import BlockKey, digest
 from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.context.messages import Message
 from evoke_dist.engine.compression.compact_cache import CompactCache, layer_limits
 from evoke_dist.engine.compression.layer_sensitivity import key_similarity
 from evoke_dist.engine.kv.manager import KVManager
@@ -25,7 +26,7 @@ from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload
 from evoke_dist.engine.scheduler.page_pool import Slots
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.folded_history import Cache, FoldedHistory, slots_for
-from evoke_dist.engine.session.message import Message, joined
+from evoke_dist.engine.session.message import joined
 from evoke_dist.errors import InputError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Episode, TokenPolicy

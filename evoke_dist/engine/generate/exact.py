@@ -12,10 +12,11 @@ import numpy as np
 
 from evoke_dist.api.history import ChatMessage
 from evoke_dist.blocks.keys import Tokens
+from evoke_dist.context.messages import Message
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.kv.parts import Origin, Part, in_order, parts, tokens_in
 from evoke_dist.engine.scheduler.needs import process_text
-from evoke_dist.engine.session.message import Message, MessageFactory, joined, scratch
+from evoke_dist.engine.session.message import MessageFactory, joined, scratch
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.tools import conversation_text

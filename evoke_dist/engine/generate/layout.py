@@ -1,42 +1,50 @@
-"""Puts a prompt's parts in order: protected text, recent text, recalled passages, and the question."""
+"""Makes a prompt's parts from spans: it puts the protected text before them, and the question after them."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from evoke_dist.blocks.keys import Tokens
-from evoke_dist.blocks.summary import Summary, count_tokens
+from evoke_dist.blocks.summary import MARK, SCRATCH, Match, Summary, count_tokens
+from evoke_dist.context.catalog import Catalog
+from evoke_dist.context.layout import passage_spans
+from evoke_dist.context.messages import Message
+from evoke_dist.context.planner import View
+from evoke_dist.context.request import Marks, Request
+from evoke_dist.context.selection import Choice, Purpose
 from evoke_dist.engine.generate.search import Search
 from evoke_dist.engine.kv.parts import Origin, Part, parts, protected_parts
-from evoke_dist.engine.session.message import Message, scratch, title_tokens
+from evoke_dist.engine.session.message import mark_spans, scratch, title_tokens
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.template import ChatTemplate
 
-# Without these around the recalled text, a small model continues the recalled conversation and ignores the question.
+# Without these around the passages, a model may take the question for a part of the last one.
 _LABELS = ("Context:\n", "\n\nQuestion:\n")
-_TOOL_LABELS = ("Context:\n", "\n\nResult:\n")
-_CONVERSATION = "the conversation"
 
 
 @dataclass
 class Prompt:
     parts: list[Part]
     header: list[Part]  # the last parts, which open the assistant's message
-    recent: list[Part] = field(default_factory=list)  # earlier text and its framing, which a long reply may push out
-    passages: list[list[Part]] = field(default_factory=list)  # recalled text; a long reply pushes out the first first
+    recent: list[Part] = field(default_factory=list)  # a long reply pushes these out, in the policy's eviction order
+    expendable: list[list[Part]] = field(default_factory=list)  # and then these, the last first
+    recalled: list[Part] = field(default_factory=list)  # in the prompt's order
     search: Search | None = None
     recalls_before: Part | None = None  # where passages are inserted during the reply; None if that is turned off
     other_tokens: int = 0  # of text that the reply sees indirectly, through a token policy's cache or through notes
-    answer: Tokens | None = None  # the reply, if it is known without the model
+    choices: dict[Summary, Choice] = field(default_factory=dict)  # why each block is here
     passed_over: Mapping[Summary, str] = field(default_factory=dict)  # why the policy left good matches out
-    standing: list[Part] = field(default_factory=list)  # of `recent`, the user's standing statements
-    reasons: Mapping[Summary, str] = field(default_factory=dict)  # why blocks that the policy did not choose are here
-    preamble: list[Part] = field(default_factory=list)  # what is shown of a tiered system prompt and tools
+    named_share: float = 1.0  # as in Stats
+    earlier: list["Prompt"] = field(default_factory=list)  # those whose answers this one combines
 
-    @property
-    def recalled(self) -> list[Part]:
-        titled = [part for part in self.preamble if part.span.place.titles]
-        return [part for run in (titled, self.standing, *self.passages) for part in run if not part.span.framing]
+    def refresh(self, part: Part) -> None:
+        """Has a stored part computed where it stands, for this prompt alone."""
+        copy = unkeyed(part.span)
+        if part.span in self.choices:
+            self.choices[copy] = self.choices[part.span]
+        part.span = copy
+        part.origin = Origin.FRESH
 
 
 class Layout:
@@ -44,75 +52,81 @@ class Layout:
         self,
         template: ChatTemplate,
         transcript: Transcript,
+        catalog: Catalog,
         asked: Message,
         budget_tokens: int,
-        header: Tokens | None = None,
+        header: Tokens,
         preamble: Sequence[Summary] = (),
     ) -> None:
-        """`header` takes the place of the generation prompt. `preamble` has the chosen blocks of a tiered one."""
-        self._template, self._transcript, self.asked, self._preamble = template, transcript, asked, preamble
-        self._header = template.generation_prompt if header is None else header
-        self._labels = [template.encode(text) for text in (_TOOL_LABELS if asked.role == "tool" else _LABELS)]
+        """`header` opens the reply. `preamble` has the chosen blocks of a tiered one."""
+        self._template = template
+        self._transcript = transcript
+        self._catalog = catalog
+        self._header = header
+        self._preamble = preamble
+        self.asked = asked
+        text, turns = mark_spans(template)
+        before, after = (scratch(template.encode(label)) for label in _LABELS)
+        self.marks = Marks(text, turns, before, after, lambda name: scratch(title_tokens(template, name)))
         protected_tokens = sum(message.tokens for message in transcript.protected()) + count_tokens(preamble)
         self.room_tokens = budget_tokens - protected_tokens
-        self.question_tokens, self.header_tokens = asked.tokens + len(self._header), len(self._header)
-        self.label_tokens = sum(map(len, self._labels))
+        self.header_tokens = len(header)
+        self.question_tokens = asked.tokens + len(header)
 
     def header(self) -> list[Part]:
-        return _fresh(self._header)
+        return parts(scratch(self._header), Origin.FRESH)
 
-    def prompt(
-        self, passages: list[list[Part]], question: list[Summary], recent: Sequence[Part] = (), is_note: bool = False
+    def labels(self) -> set[bytes]:
+        """The tokens of the temporary spans that quote nothing of the session."""
+        marks, asked = self.marks, self.asked
+        own = marks.text, marks.turns, *marks.before_passages, *marks.after_passages
+        return {
+            span.tokens.astype("<i4").tobytes() for span in (*own, *asked.opener, *asked.closer, *scratch(self._header))
+        }
+
+    def request(self, matches: Sequence[Match] = (), room_tokens: int = 0) -> Request:
+        return Request(self._transcript, self._catalog, self.asked, matches, room_tokens, self.marks)
+
+    def passages(self, blocks: list[Summary]) -> list[Part]:
+        """The blocks under their sources' names and their headers, with marks where text is left out."""
+        return placed(passage_spans(self.request(), [blocks]))
+
+    def labelled(self, passages: list[Part]) -> list[Part]:
+        return placed(self.marks.before_passages) + passages + placed(self.marks.after_passages)
+
+    def prompt(self, conversation: list[Part], last: list[Part], header: list[Part] | None = None) -> Prompt:
+        """`last` is the whole message that is to be answered."""
+        header = self.header() if header is None else header
+        system, *pinned = self._transcript.protected()
+        protected = protected_parts([system, *pinned])
+        preamble = parts(self._preamble, Origin.STORED)
+        protected[len(system.spans) : len(system.spans)] = preamble
+        titled = [part for part in preamble if part.span.place.titles]
+        return Prompt(protected + conversation + last + header, header, recalled=titled)
+
+    def from_view(
+        self, view: View, opener: list[Summary], question: list[Summary], refreshed: Collection[Summary]
     ) -> Prompt:
-        """`question` is a whole message. The passages go between its opener and its text."""
-        lead_in, lead_out = (_fresh(label) if passages else [] for label in self._labels)
-        asked, opened = parts(question, Origin.FRESH), len(self.asked.opener)
-        header = _fresh(self._template.generation_prompt) if is_note else self.header()
-        placed, after_system = protected_parts(self._transcript.protected()), len(self._transcript.system.spans)
-        placed[after_system:after_system] = (preamble := parts(self._preamble, Origin.STORED))
-        placed += [*recent, *asked[:opened], *lead_in, *(part for passage in passages for part in passage), *lead_out]
-        placed += [*asked[opened:], *header]
-        recalls_before = lead_out[0] if lead_out else None
-        return Prompt(placed, header, list(recent), passages, recalls_before=recalls_before, preamble=preamble)
+        """`question` is the text of the message that is to be answered, with its closer."""
+        conversation = placed(view.layout.conversation)
+        inserted = placed(view.layout.passages + view.layout.own)
+        prompt = self.prompt(conversation, parts(opener, Origin.FRESH) + inserted + parts(question, Origin.FRESH))
+        prompt.choices = {block: choice for choice in view.choices for block in choice.blocks}
+        prompt.named_share = view.named_share
+        prompt.expendable = _expendable(conversation + inserted, view.choices)
+        prompt.recalled += [part for part in conversation if _is_recalled(prompt.choices.get(part.span))]
+        prompt.recalled += [part for part in inserted if not part.span.framing]
+        if view.layout.passages:
+            prompt.recalls_before = inserted[len(view.layout.passages) - len(self.marks.after_passages)]
+        for part in prompt.recalled:
+            if part.span in refreshed:
+                prompt.refresh(part)
+        return prompt
 
-    def passages(
-        self,
-        runs: Sequence[Sequence[Summary]],
-        refreshed: Collection[Summary] = (),
-        labels: Mapping[int, str] | None = None,
-        with_headers: bool = True,
-    ) -> list[list[Part]]:
-        """Puts each run under its source's name and its headers, except those that the run before it is under too.
 
-        `labels` introduce turns of the conversation, by message id.
-        """
-        laid_out, previous = list[list[Part]](), None
-        for run in runs:
-            placed = list[Part]()
-            for block in run:
-                if not previous or block.message != previous.message:
-                    placed += self._introduction(block, previous, (labels or {}).get(block.message))
-                shown = [part.span.id for part in placed] + ([*previous.place.headers, previous.id] if previous else [])
-                headers = [id for id in block.place.headers if with_headers and id not in shown]
-                placed += parts(map(self._block, headers), Origin.STORED)
-                placed.append(Part(unkeyed(block), Origin.FRESH) if block in refreshed else Part(block, Origin.STORED))
-                previous = block
-            laid_out.append(placed)
-        return laid_out
-
-    def _introduction(self, block: Summary, previous: Summary | None, label: str | None) -> list[Part]:
-        message = self._transcript.messages.get(block.message)
-        if label:
-            return _fresh(self._template.encode(label))
-        if message and message.title:
-            return parts(message.title, Origin.STORED)
-        if block.source or (previous and previous.source):
-            return _fresh(title_tokens(self._template, block.source or _CONVERSATION))
-        return []
-
-    def _block(self, id: int) -> Summary:
-        """A very long question recalls from itself, and is not in the transcript yet."""
-        return self._transcript.spans.get(id) or self.asked.blocks[id - self.asked.blocks[0].id]
+def placed(spans: Sequence[Summary]) -> list[Part]:
+    """Labels are computed where they stand, and all else is restored."""
+    return [Part(span, Origin.FRESH if span.id == SCRATCH else Origin.STORED) for span in spans]
 
 
 def unkeyed(span: Summary) -> Summary:
@@ -120,5 +134,24 @@ def unkeyed(span: Summary) -> Summary:
     return dataclasses.replace(span, key=None)
 
 
-def _fresh(tokens: Tokens) -> list[Part]:
-    return parts(scratch(tokens), Origin.FRESH)
+def _is_recalled(choice: Choice | None) -> bool:
+    return choice is not None and choice.purpose in (Purpose.RECALLED, Purpose.FILLER)
+
+
+def _expendable(shown: list[Part], choices: list[Choice]) -> list[list[Part]]:
+    """The parts of each choice. A message's framing and marks belong to the first choice that needed the message."""
+    by_block = {block: at for at, choice in enumerate(choices) for block in choice.blocks}
+    by_message = dict[int, int]()
+    for number, choice in enumerate(choices):
+        for id in (*(message.id for message in choice.in_place), *(block.message for block in choice.blocks)):
+            by_message.setdefault(id, number)
+    groups = defaultdict[int, list[Part]](list)
+    at_before: int | None = None
+    for part in shown:
+        at = by_block.get(part.span, by_message.get(part.span.message))
+        if part.span.id == MARK and at is not None and at_before is not None:
+            at = max(at, at_before)  # it goes with the block before it, so that marks do not pile up
+        at_before = by_block.get(part.span)
+        if at is not None and choices[at].purpose is not Purpose.ESSENTIAL:
+            groups[at].append(part)
+    return [groups[at] for at in sorted(groups)]

@@ -1,25 +1,30 @@
 """Chooses what a question attends to. That depends on the log, the settings and the question, never on what is hot."""
 
+import dataclasses
+import functools
 from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
 from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
+from evoke_dist.context.catalog import Catalog
+from evoke_dist.context.messages import Message
+from evoke_dist.context.plan import Plan
+from evoke_dist.context.planner import plan_view
+from evoke_dist.context.queries import end_queries, request_queries
+from evoke_dist.context.request import task_of
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.compression.chunked_eviction import Compressor
-from evoke_dist.engine.generate.agent import agent_queries, task_in_view
 from evoke_dist.engine.generate.layout import Layout, Prompt, unkeyed
-from evoke_dist.engine.generate.planner import Planner
 from evoke_dist.engine.generate.search import Search
 from evoke_dist.engine.kv.parts import Origin, in_order, parts, protected_parts, tokens_in, with_sink
 from evoke_dist.engine.scheduler.needs import Lane, Offload
-from evoke_dist.engine.session.message import Message, joined, scratch
+from evoke_dist.engine.session.message import joined, scratch
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import ContextLengthError, InputError
 from evoke_dist.model.template import ChatTemplate
-from evoke_dist.policies.interface import Policy, TokenPolicy
-from evoke_dist.recall.index import SummaryIndex
-from evoke_dist.recall.queries import queries_at_ends
+from evoke_dist.policies.interface import Policy, TokenPolicy, Turn
+from evoke_dist.recall.index import Query, SummaryIndex
 
 _MAX_QUERY_TOKENS = 256
 
@@ -32,6 +37,7 @@ class PromptBuilder:
         template: ChatTemplate,
         transcript: Transcript,
         index: SummaryIndex,
+        catalog: Catalog,
         policy: Policy,
         budget_tokens: int,
         asked: Message,
@@ -40,22 +46,28 @@ class PromptBuilder:
         preamble: Sequence[Summary] = (),
     ) -> None:
         """With `sources`, the question sees no other documents. `preamble` has the chosen blocks of a tiered one."""
-        self._template, self._transcript, self._index, self._sources = template, transcript, index, sources
-        self.policy, self.budget_tokens, self.asked = policy, budget_tokens, asked
+        self._template = template
+        self._transcript = transcript
+        self._index = index
+        self._sources = sources
+        self.policy = policy
+        self.budget_tokens = budget_tokens
+        self.asked = asked
         header = template.reply_header(reply_start)
         if policy.bounded and transcript.tokens + asked.tokens + len(header) + BLOCK_TOKENS > budget_tokens:
             room = budget_tokens - sum(message.tokens for message in transcript.protected()) - count_tokens(preamble)
             opened = len(template.generation_prompt)  # of a long reply that is being continued, only the end is shown
             header = np.concatenate((header[:opened], header[opened:][-(room // 3) :]))
-        self.layout = Layout(template, transcript, asked, budget_tokens, header, preamble)
-        self._room, self._question_tokens = self.layout.room_tokens, self.layout.question_tokens
+        self.layout = Layout(template, transcript, catalog, asked, budget_tokens, header, preamble)
+        self._room = self.layout.room_tokens
+        self._question_tokens = self.layout.question_tokens
 
     def history(self) -> list[Message]:
         """The unprotected messages that the question may see."""
         return [message for message in self._sources or self._transcript.in_order() if not message.pinned]
 
-    def search(self, queries: list[str], without: Sequence[int] = ()) -> Search:
-        return Search(self._transcript, self._index, queries, self._sources, self.policy.follow_ups, without)
+    def search(self, queries: list[Query]) -> Search:
+        return Search(self._transcript, self._index, queries, self._sources, self._room)
 
     def whole(self, max_tokens: int, is_resent: bool) -> Prompt | None:
         """The whole history in order, if it fits. The store may already have the beginning of a resent message."""
@@ -76,21 +88,25 @@ class PromptBuilder:
         question = parts(asked.spans[:known], Origin.IN_PLACE) + parts(asked.spans[known:], Origin.FRESH)
         return Prompt(placed + question + header, header, [p for p in placed if not transcript.protects(p.span)])
 
-    async def recalling(self, read_document: ReadDocument, standing: list[Message]) -> Prompt:
-        """The blocks that a block policy chooses from a history that does not fit. `standing` is the best first."""
+    async def recalling(self, read_document: ReadDocument, max_tokens: int) -> Prompt:
+        """What a block policy and the planner choose from a history that does not fit."""
         asked = self.asked
-        task = task_in_view(self._transcript, asked, self._room)
-        kept_tokens = 2 * BLOCK_TOKENS + (count_tokens(task) + self._room // 4) * bool(task)
+        task = task_of(self._transcript, asked)
+        queries = request_queries(self._transcript, asked, self.policy.follow_ups)
+        task_tokens = min(sum(message.tokens for message in task), self._room // 4)
+        kept_tokens = 2 * BLOCK_TOKENS + (task_tokens + self._room // 4 if task else 0)
         if self._question_tokens <= max(self._room - kept_tokens, self._room // 2):
-            queries = agent_queries(self._transcript, asked) if task else [asked.text]
-            return await self._recalling(queries, asked.opener, asked.blocks + asked.closer, standing, task)
-        # Such a long message is a document with a question at its start or end, so it recalls from its own middle.
+            return await self._planned(queries, asked.opener, asked.blocks + asked.closer, max_tokens, is_long=False)
+        # Such a long message is read as a document, and its blocks are chosen like any others.
         await read_document(asked, self._room)
-        queries, question, middle = self._split_long_message(self._room - count_tokens(task))
-        queries = agent_queries(self._transcript, asked) if task else queries
+        if asked.role == "tool":
+            question, middle = scratch(joined(asked.closer)), asked.blocks
+        else:
+            own_queries, question, middle = self._split_long_message(self._room - task_tokens)
+            queries = queries if task else own_queries
         try:
             await Offload(Lane.BULK, lambda: self._index.add(middle))
-            return await self._recalling(queries, scratch(joined(asked.opener)), question, standing, task)
+            return await self._planned(queries, scratch(joined(asked.opener)), question, max_tokens, is_long=True)
         finally:
             self._index.remove(middle)
 
@@ -98,7 +114,7 @@ class PromptBuilder:
         """A token policy's cache, then the text that is not folded into it yet."""
         asked, header = self.asked, self.layout.header()
         async with compressor.folding(self._transcript.in_order()) as eviction:
-            free, queries, question = self._room - eviction.shape.cache_tokens, [asked.text], asked.spans
+            free, queries, question = self._room - eviction.shape.cache_tokens, [Query(asked.text)], asked.spans
             if self._question_tokens > free * 3 // 4:
                 eviction.history.append(asked)
                 await eviction.fold()
@@ -116,15 +132,21 @@ class PromptBuilder:
         return Prompt(protected + cache + recent + own, header, recent, other_tokens=tokens_in(cache))
 
     def _whole_sources(self, max_tokens: int) -> Prompt | None:
-        blocks = [[block] for message in self.history() for block in message.blocks]
-        if sum(map(count_tokens, blocks)) > self._room:
+        blocks = [block for message in self.history() for block in message.blocks]
+        if count_tokens(blocks) > self._room:
             return None
-        prompt = self.layout.prompt(self.layout.passages(blocks), self.asked.spans)
+        passages = self.layout.passages(blocks)
+        asked = parts(self.asked.spans, Origin.FRESH)
+        opened = len(self.asked.opener)
+        asked[opened:opened] = self.layout.labelled(passages) if passages else []
+        prompt = self.layout.prompt([], asked)
+        prompt.recalled += [part for part in passages if not part.span.framing]
+        prompt.expendable = [[part] for part in reversed(passages)]
         spare = self.budget_tokens - tokens_in(with_sink(prompt.parts))
-        return prompt if spare >= min(max_tokens, self._room // 4) else None
+        return prompt if spare >= min(max_tokens, BLOCK_TOKENS) else None
 
-    def _split_long_message(self, room: int) -> tuple[list[str], list[Summary], list[Summary]]:
-        """Returns the texts to search for, the message's two ends joined as one, and the blocks between them."""
+    def _split_long_message(self, room: int) -> tuple[list[Query], list[Summary], list[Summary]]:
+        """Returns the queries, the message's two ends joined as one, and the blocks between them."""
         asked, template, body = self.asked, self._template, joined(self.asked.blocks)
         end_tokens = min(room // 3, _MAX_QUERY_TOKENS) // 2
         head, tail = body[:end_tokens], body[-end_tokens:]
@@ -135,23 +157,50 @@ class PromptBuilder:
             for block, end in zip(asked.blocks, ends, strict=True)
             if end > end_tokens and end - len(block) < len(body) - end_tokens
         ]
-        return queries_at_ends(template.decode(head.tolist()), template.decode(tail.tolist())), question, middle
+        return end_queries(template.decode(head.tolist()), template.decode(tail.tolist())), question, middle
 
-    async def _recalling(
-        self,
-        queries: list[str],
-        opener: list[Summary],
-        question: list[Summary],
-        standing: list[Message],
-        task: list[Summary],
+    async def _planned(
+        self, queries: list[Query], opener: list[Summary], question: list[Summary], max_tokens: int, is_long: bool
     ) -> Prompt:
-        # A task that is shown whole would only outrank what it asks for.
-        is_whole = task and self._transcript.messages[task[0].message].tokens == count_tokens(task)
-        search = self.search(queries, [task[0].message] if is_whole else [])
-        if self.policy.uses_matches or self._transcript.focus:
+        transcript = self._transcript
+        search = self.search(queries)
+        if self.policy.uses_matches or transcript.focus:
             await search.run()
-        planner = Planner(self._transcript, self._index, self.layout, search, self._sources)
-        return await Offload(Lane.CPU, lambda: planner.prompt(self.policy, opener + question, standing, task))
+        room = self._room - count_tokens(opener + question) - self.layout.header_tokens
+        room -= min(max_tokens, BLOCK_TOKENS, room // 8)  # so that a short reply pushes nothing out
+        request = dataclasses.replace(
+            self.layout.request(search.found, room),
+            is_long=is_long,
+            sources={source.id for source in self._sources} if self._sources else None,
+            focus=transcript.focus,
+        )
+
+        def plan() -> Prompt:
+            latest = functools.partial(transcript.latest, shown=request.may_show)
+            chosen = self.checked_plan(Turn(room, latest, lambda: search.found, len(queries) > 1))
+            prompt = self.layout.from_view(plan_view(request, chosen), opener, question, chosen.refreshed)
+            prompt.search = search
+            prompt.passed_over = chosen.passed_over
+            if not chosen.recalls_again:
+                prompt.recalls_before = None
+            if chosen.sinks or (transcript.setup and any(transcript.setup.preamble)):
+                with_sink(prompt.parts)
+            else:
+                del prompt.parts[: len(transcript.system.spans)]
+            return prompt
+
+        return await Offload(Lane.CPU, plan)
+
+    def checked_plan(self, turn: Turn) -> Plan:
+        plan = self.policy.plan(turn)
+        name = type(self.policy).__name__
+        recalled = [block for passage in plan.recalled for block in passage]
+        tokens = max(plan.recent_tokens, 0) + count_tokens(recalled)
+        if tokens > max(turn.room_tokens, 0):
+            raise InputError(f"{name}.plan chose {tokens} tokens for a room of {turn.room_tokens}")
+        if not all(self._transcript.holds(block) or block.message == self.asked.id for block in recalled):
+            raise InputError(f"{name}.plan chose a block that the session does not have")
+        return plan
 
 
 def too_long(tokens: int, budget_tokens: int) -> ContextLengthError:

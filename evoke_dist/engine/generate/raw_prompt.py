@@ -1,6 +1,7 @@
 """Lays out a raw prompt, which has no chat template and no session. Its blocks are shared like any others."""
 
-from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
+from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting, text_of
+from evoke_dist.context.queries import end_queries
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.generate.layout import Prompt, unkeyed
 from evoke_dist.engine.generate.prompt import PromptBuilder, ReadDocument, too_long
@@ -11,7 +12,6 @@ from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import ContextLengthError, InputError
 from evoke_dist.policies.interface import TokenPolicy, Turn
 from evoke_dist.recall.index import SummaryIndex
-from evoke_dist.recall.queries import queries_at_ends
 
 
 async def raw_prompt(
@@ -41,14 +41,25 @@ async def raw_prompt(
     first, tail = message.blocks[0], take_fitting(reversed(message.blocks), max(budget // 8, BLOCK_TOKENS))[::-1]
     middle = message.blocks[1 : -len(tail)]
     await Offload(Lane.BULK, lambda: index.add(middle), abandonable=True)
-    await (search := builder.search(queries_at_ends(first.text, "".join(block.text for block in tail)))).run()
+    search = builder.search(end_queries(first.text, text_of(tail)))
+    if policy.uses_matches:
+        await search.run()
 
     def latest(room_tokens: int) -> list[Summary]:
         return take_fitting(reversed(middle), room_tokens)[::-1]
 
     turn = Turn(budget - count_tokens([first, *tail]) - 1, latest, lambda: search.found)
-    plan = await Offload(Lane.CPU, lambda: policy.plan(turn))
-    recent = parts(latest(plan.recent_tokens), Origin.STORED)
-    passages = [parts(run, Origin.STORED) for run in plan.recalled]
-    placed = [*parts([unkeyed(first)], Origin.IN_PLACE), *(part for passage in passages for part in passage), *recent]
-    return Prompt(placed + parts(map(unkeyed, tail), Origin.FRESH), [], recent, passages)
+    plan = await Offload(Lane.CPU, lambda: builder.checked_plan(turn))
+    best = [block for passage in plan.recalled for block in passage]
+    recent = sorted(set(latest(plan.recent_tokens)).difference(best), key=lambda block: block.id)
+    taken = {*best, *recent, *plan.passed_over}
+    weaker = (match.block for match in search.found if plan.fills and match.block not in taken)
+    spare_tokens = turn.room_tokens - count_tokens(best + recent) - BLOCK_TOKENS
+    filler = sorted(take_fitting(weaker, spare_tokens), key=lambda block: block.id)
+    recalled = parts(filler + best, Origin.STORED)
+    recent_parts = parts(recent, Origin.STORED)
+    placed = (
+        parts([unkeyed(first)], Origin.IN_PLACE) + recalled + recent_parts + parts(map(unkeyed, tail), Origin.FRESH)
+    )
+    first_to_go = recalled[: len(filler)] + recent_parts + recalled[len(filler) :]
+    return Prompt(placed, [], expendable=[[part] for part in reversed(first_to_go)], recalled=recalled)

@@ -12,6 +12,7 @@ from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Logprob, PromptSize, Token
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import Summary
+from evoke_dist.context.messages import Message
 from evoke_dist.documents.cutting import BLOCK_TOKENS, ends_block
 from evoke_dist.engine.generate.drafts import draft
 from evoke_dist.engine.generate.layout import Prompt
@@ -21,7 +22,7 @@ from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
 from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.engine.scheduler.needs import Emit, PassOutput, SamplingParams, process_text
-from evoke_dist.engine.session.message import Message, joined
+from evoke_dist.engine.session.message import joined
 from evoke_dist.model.detokenizer import Detokenizer
 from evoke_dist.model.loading import Model
 
@@ -51,7 +52,8 @@ class ReplyGenerator:
         self._layout, self._may_evict = builder.layout, builder.policy.bounded
         self._prompt, self._question, self._options, self._sampler = prompt, question, options, options.sampler
         self._detokenizer = Detokenizer(model.template.reply_tokenizer, question.stop)
-        self._recent, self._passages = list(prompt.recent), list(prompt.passages)  # those still in the working set
+        self._recent = list(prompt.recent)  # these two have what is still in the working set
+        self._expendable = list(prompt.expendable)
         self._last_recalled: list[Part] = []  # the passage that the reply itself recalled last
         self._blocks: list[Part] = []  # the reply's own
         self.text, self.tokens = "", 0
@@ -71,8 +73,7 @@ class ReplyGenerator:
         if self._options.prompt_tokens is not None:
             await Emit(PromptSize(self._options.prompt_tokens))
         await self._write(self._options.first_piece)
-        known = self._prompt.answer
-        await (self._generate(first) if known is None else self._recite(known.tolist()))
+        await self._generate(first)
         await self._write(self._detokenizer.finish())
         if self._detokenizer.stopped:
             self.finish_reason = "stop"
@@ -162,13 +163,6 @@ class ReplyGenerator:
         guessed = draft(np.append(self._attended.tokens, token), most_tokens)
         return [(id, self._sampler.params(ahead)) for ahead, id in enumerate(guessed, 1)]
 
-    async def _recite(self, tokens: list[int]) -> None:
-        self.finish_reason = "stop" if len(tokens) <= self._question.max_tokens else "length"
-        for token in tokens[: self._question.max_tokens]:
-            if not self._detokenizer.stopped:
-                self.tokens += 1
-                await self._write(self._detokenizer.push(token))
-
     async def _write(self, piece: str) -> None:
         self.text += piece
         if piece and self._options.streams:
@@ -178,11 +172,15 @@ class ReplyGenerator:
         if not block or not self._prompt.recalls_before:
             return
         await self._close_block()
-        self._passages, self._last_recalled = self._passages + [self._last_recalled] * bool(self._last_recalled), []
-        (passage,) = self._layout.passages([[block]])
+        if self._last_recalled:
+            self._expendable.insert(0, self._last_recalled)
+            self._last_recalled = []
+        passage = self._layout.passages([block])
         if self._make_room(tokens_in(passage) + BLOCK_TOKENS):
             await self._attended.insert(passage, self._prompt.recalls_before)
-            self._prompt.passages.append(passage)
+            at = self._prompt.parts.index(self._prompt.recalls_before)
+            self._prompt.parts[at:at] = passage
+            self._prompt.recalled += [part for part in passage if not part.span.framing]
             self._last_recalled = passage
 
     async def _close_block(self) -> None:
@@ -192,9 +190,9 @@ class ReplyGenerator:
                 await self._kv.save(self._blocks[-1:])
 
     def _make_room(self, tokens: int) -> bool:
-        """Drops recent text, then the weakest recalls, then the reply's own oldest blocks, but never the question."""
+        """Drops what the prompt needs least, then the reply's own oldest blocks, but never the question."""
         while self._attended.room_tokens < tokens:
-            gone = self._take_recent() or (self._passages.pop(0) if self._passages else self._oldest_own())
+            gone = self._take_recent() or (self._expendable.pop() if self._expendable else self._oldest_own())
             if not gone:
                 gone, self._last_recalled = self._last_recalled, []
             if not gone:

@@ -1,27 +1,24 @@
-"""Records what a turn recalled and evicted, and why.
-
-A trace has the fields of `Explanation` in inspection.proto, but names the session's blocks by id: see `with_blocks`.
-"""
+"""Records what a turn saw, recalled and evicted, and why. engine/session/traces.py describes the result."""
 
 import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from evoke_dist.api.requests import Question
 from evoke_dist.api.results import Reply
 from evoke_dist.blocks.summary import Match, Summary
+from evoke_dist.context.messages import PREAMBLE
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.scheduler.request import RequestInfo
-from evoke_dist.engine.session.change import MENTIONS
-from evoke_dist.engine.session.message import PREAMBLE, Message
-
-Trace = dict[str, Any]
+from evoke_dist.engine.session.traces import MENTIONS, Trace
 
 _EXCERPT_CHARACTERS = 100
-_MAX_PASSED_OVER, _MAX_EVICTED = 5, 32
+_MAX_SCORED = 32
+_MAX_PASSED_OVER = 5
+_MAX_EVICTED = 32
 
 
 def trace_turn(request: RequestInfo, question: Question, reply: Reply, waiting: float, search: float) -> Trace:
@@ -43,8 +40,7 @@ def trace_turn(request: RequestInfo, question: Question, reply: Reply, waiting: 
 def trace_blocks(
     prompt: Prompt,
     reply: Reply,
-    planned: Sequence[Summary],
-    focus: Message | None,
+    planned: Collection[Summary],
     evicted: Mapping[Summary, float | None],
     is_logged: Callable[[Summary], bool],
 ) -> Trace:
@@ -56,26 +52,24 @@ def trace_blocks(
             others |= {"score": rounded(match.score), "meaning": meaning, "words": words, "terms": match.terms[:4]}
         return {**({"span": block.id} if is_logged(block) else _described(block)), "reason": reason, **others}
 
-    matches = {match.block.id: match for match in (prompt.search.found if prompt.search else ())}
-    attended = {part.span.id for part in prompt.parts + prompt.recalled}
+    found = prompt.search.found if prompt.search else ()
+    matches = {match.block.id: match for match in found[:_MAX_SCORED]}
+    reasons = {block.id: choice.reason for block, choice in prompt.choices.items()}
+    attended = {part.span.id for part in prompt.parts}
 
     def why(block: Summary) -> str:
         if block not in planned:
             return "the reply mentioned it"
         if block.role == PREAMBLE:
             return "it is among the tools and instructions that suit the question best"
-        if block in prompt.reasons:
-            return prompt.reasons[block]
-        if not prompt.search or (focus and focus.id == block.message):
-            return "its source was asked for"
-        return "it matches the question" if block.id in matches else "the policy chose it"
+        return reasons.get(block.id, "its source was asked for")
 
     recalled = zip((part.span for part in prompt.recalled if part.key), reply.recalled, strict=True)
-    others = (match for id, match in matches.items() if id not in attended)
+    others = (match for match in found if match.block.id not in attended)
     return {
         "recalled": [mention(block, why(block), matches.get(block.id), tier=told.tier) for block, told in recalled],
         "passed_over": [
-            mention(match.block, prompt.passed_over.get(match.block, "the policy did not choose it"), match)
+            mention(match.block, prompt.passed_over.get(match.block, "the budget had no room left"), match)
             for match in itertools.islice(others, _MAX_PASSED_OVER)
         ],
         "evicted": [
@@ -84,6 +78,27 @@ def trace_blocks(
         ],
         "evicted_blocks": len(evicted),
     }
+
+
+def trace_prompt(prompt: Prompt, labels: Collection[bytes], is_logged: Callable[[Summary], bool]) -> list[Any]:
+    """`labels` has the tokens of the temporary spans that quote nothing of the session."""
+    pieces = list[Any]()
+    next_id = None
+    for span in attended_spans(prompt):
+        if not is_logged(span):
+            tokens = span.tokens.astype("<i4").tobytes()
+            pieces.append(tokens if tokens in labels else [tokens])
+        elif span.id == next_id:
+            pieces[-1][1] += 1
+        else:
+            pieces.append([span.id, 1])
+        next_id = span.id + 1 if is_logged(span) else None
+    return pieces
+
+
+def attended_spans(prompt: Prompt) -> list[Summary]:
+    """A token policy's cache is not text, and is left out."""
+    return [part.span for each in (*prompt.earlier, prompt) for part in each.parts if part.tables is None]
 
 
 def with_blocks(trace: Trace, spans: Mapping[int, Summary]) -> Trace:

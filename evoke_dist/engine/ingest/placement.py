@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evoke_dist.api.history import ChatMessage
+from evoke_dist.context.messages import Message
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.compression.chunked_eviction import Compressor
 from evoke_dist.engine.generate.exact import exact_prefix
 from evoke_dist.engine.generate.prompt import too_long
 from evoke_dist.engine.ingest.progress import ReadProgress
 from evoke_dist.engine.ingest.reader import DocumentReader
+from evoke_dist.engine.ingest.segments import window_for
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, in_order, parts, protected_parts, tokens_in, with_sink
 from evoke_dist.engine.kv.working_set import working_set
-from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.template import ChatTemplate
 
-_TURN_CONTEXT_TOKENS = 256
 _BATCH_TOKENS = 768
 
 
@@ -79,11 +79,12 @@ async def prefill(
             compressor.folded = None
         return await fold(compressor, [*transcript.in_order(old), *messages], kv.budget_tokens)
     elif arrival.is_turn and arrival.tokens <= room - BLOCK_TOKENS:
-        recent = transcript.latest(min(room - arrival.tokens, _TURN_CONTEXT_TOKENS), lambda each: each is not old)
+        recent_tokens = min(room - arrival.tokens, window_for(kv.budget_tokens, room))
+        recent = transcript.latest(recent_tokens, lambda each: each is not old)
         before = protected_parts(transcript.protected(old)) + parts(transcript.framed(recent), Origin.STORED)
     else:
         (message,) = messages
-        return await reader.read(kv, message, room)
+        return await reader.read(kv, message, room, old)
     with working_set(kv) as attended:
         new = parts([span for message in messages for span in message.spans], Origin.IN_PLACE)
         await attended.extend(with_sink(before) + new, on_prefill=on_prefill)

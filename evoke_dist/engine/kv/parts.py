@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import SCRATCH, Summary, count_tokens
+from evoke_dist.context.messages import Message
 from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
-from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.transcript import Transcript
 
 

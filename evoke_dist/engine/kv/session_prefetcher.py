@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Sequence
 
 from evoke_dist.blocks.summary import Match, Summary, take_fitting
+from evoke_dist.context.messages import Message
 from evoke_dist.engine.kv.prefetcher import Prefetcher
 from evoke_dist.engine.scheduler.needs import Lane, Offload, embed
 from evoke_dist.engine.scheduler.page_pool import Account
-from evoke_dist.engine.session.message import Message
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.recall.index import SummaryIndex
+from evoke_dist.recall.index import Query, SummaryIndex
 from evoke_dist.recall.predictor import Predictor
 
 MATCHES = 64
+MATCH_TOKENS = 2048
 STAGED_BLOCKS = 48
 _MAX_QUERY_CHARACTERS = 2000
 
@@ -39,9 +40,10 @@ class SessionPrefetcher:
     async def hint(self, text_or_name: str) -> None:
         if source := self._transcript.named.get(text_or_name):
             return self._stage(source.spans)
-        (embedding,) = await embed([text := text_or_name[-_MAX_QUERY_CHARACTERS:]], is_query=True)
-        found = await Offload(Lane.CPU, lambda: self._index.search(text, embedding, STAGED_BLOCKS))
-        self._stage(match.block for match in found)
+        query = Query(text_or_name[-_MAX_QUERY_CHARACTERS:])
+        embeddings = await embed([query.text], is_query=True)
+        found = await Offload(Lane.CPU, lambda: self._index.search([query], embeddings, MATCH_TOKENS))
+        self._stage(match.block for match in found[:STAGED_BLOCKS])
 
     async def discard(self, keys: Iterable[bytes]) -> None:
         await Offload(Lane.STORE, lambda: self._prefetcher.discard(set(keys).__contains__), abandonable=True)
@@ -52,7 +54,8 @@ class SessionPrefetcher:
         for message in unsearched:
             for block in message.blocks[-1:]:
                 assert block.embedding is not None
-                found = self._index.search(message.text[-_MAX_QUERY_CHARACTERS:], block.embedding, MATCHES)
+                query = Query(message.text[-_MAX_QUERY_CHARACTERS:])
+                found = self._index.search([query], block.embedding[None], MATCH_TOKENS)[:MATCHES]
                 self._predictor.observe([match for match in found if match.block.message != message.id])
         return self._predictor.likeliest(self._transcript.spans)[:STAGED_BLOCKS]
 

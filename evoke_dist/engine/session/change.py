@@ -12,14 +12,13 @@ import numpy as np
 from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
+from evoke_dist.context.messages import Message
 from evoke_dist.documents.outline import Outline, Section
 from evoke_dist.documents.places import assign_places
 from evoke_dist.engine.session.folded_history import FoldedHistory
-from evoke_dist.engine.session.message import Message
 from evoke_dist.errors import DamagedError, StoreError
 
-VERSION = 2
-MENTIONS = ("recalled", "passed_over", "evicted")  # the lists of blocks in a trace
+VERSION = 3
 _PARTS = ("opener", "title", "blocks", "closer")
 CACHES_ID = 2**63  # the id under which an entry refers to a token policy's caches
 _LARGEST_REPORT_BYTES = 1 << 28
@@ -74,11 +73,14 @@ class Carried:
     turns: int
     next_id: int
     traced_reply: int | None
-    turn_numbers: list[int]  # of the messages, in order
     pinned: list[int]  # message ids, in the order of the working set
     usage: dict[int, tuple[Any, ...]]  # the fields of `Usage`, by span id
-    standing: list[tuple[int, float]]  # as in StandingTurns
     outcomes: dict[str, dict[str, Any]]  # by request id
+
+    @staticmethod
+    def decode(stored: dict[str, Any]) -> "Carried":
+        """Older snapshots also have fields that are now worked out from the messages."""
+        return Carried(**{name: stored[name] for name in Carried.__dataclass_fields__})
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Change:
     labels: dict[str, str] = field(default_factory=dict)  # a chat's `user` and `cache_key`, and a fork's `parent`
     attachments: dict[str, tuple[int, bytes] | None] = field(default_factory=dict)  # a reply's id and data, or None
     carried: Carried | None = None  # in a snapshot's last entry
+    traces: dict[int, bytes] = field(default_factory=dict)  # in a snapshot: as in Traces
+    widened: dict[int, int] = field(default_factory=dict)  # new values of `wide_blocks`, by message id
 
     @property
     def removes_text(self) -> bool:
@@ -130,6 +134,8 @@ class Change:
             "labels": self.labels,
             "attachments": self.attachments,
             "carried": self.carried and vars(self.carried),
+            "traces": self.traces,
+            "widened": self.widened,
             "report": packer.compress(msgpack.packb(report)) + packer.flush(),
         }
         return bytes(msgpack.packb({name: value for name, value in fields.items() if value or value == 0}))
@@ -153,11 +159,13 @@ class Change:
             focus=fields.get("focus"),
             folded=FoldedHistory.decode(fields["folded"]) if fields.get("folded") else None,
             pins=fields.get("pins", {}),
-            carried=Carried(**fields["carried"]) if fields.get("carried") else None,
+            carried=Carried.decode(fields["carried"]) if fields.get("carried") else None,
             files={
                 name: SourceFile(**file | {"names": tuple(file["names"])})
                 for name, file in fields.get("files", {}).items()
             },
+            traces={int(id): bytes(packed) for id, packed in fields.get("traces", {}).items()},
+            widened={int(id): int(count) for id, count in fields.get("widened", {}).items()},
             trace=report["trace"],
             outcome=report["outcome"],
             labels={name: str(value) for name, value in fields.get("labels", {}).items()},
@@ -189,6 +197,7 @@ def _encode_message(message: Message) -> dict[str, Any]:
     head = {name: getattr(message, name) for name in ("name", "mark", "time", "file")}
     head |= {"pinned": message.pinned or None, "priority": None if message.priority == 1 else message.priority}
     head |= {"generated_tokens": message.generated_tokens or None, "call_id": message.call_id}
+    head |= {"is_unnamed_document": message.is_unnamed_document or None, "wide_blocks": message.wide_blocks or None}
     head |= {"outline": astuple(message.outline) if message.outline != Outline() else None}
     head |= {part: [encode(span) for span in getattr(message, part)] or None for part in _PARTS}
     return {"id": message.id, "role": message.role} | {name: it for name, it in head.items() if it is not None}

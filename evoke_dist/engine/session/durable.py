@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from evoke_dist.api import limits
 from evoke_dist.api.requests import Identity
+from evoke_dist.context.catalog import Catalog
+from evoke_dist.context.standing import Standing
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import CACHES_ID, Change, validating
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.snapshot import snapshot
-from evoke_dist.engine.session.standing import StandingTurns
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import EvokeError, QuotaError, SessionLengthError
 from evoke_dist.recall.index import SummaryIndex
@@ -38,7 +39,7 @@ class Encoding:
     dialect: str  # as in Setup
     embedding_width: int
     token_bytes: Mapping[str, int]  # of KV, by codec
-    standing_topics: NDArray[np.float32]  # for StandingTurns
+    standing_topics: NDArray[np.float32]  # for Standing
 
 
 class DurableSession:
@@ -48,7 +49,7 @@ class DurableSession:
         self.identity = identity
         self.encoding, self.index, self.transcript = encoding, SummaryIndex(encoding.embedding_width), Transcript()
         self.preamble_index = SummaryIndex(encoding.embedding_width)  # of a tiered system prompt and tools
-        self.standing = StandingTurns(encoding.standing_topics)
+        self.catalog = Catalog(Standing(encoding.standing_topics))
         self.outcomes: OrderedDict[str, dict[str, Any]] = OrderedDict()  # by request id
         self.has_removed_text = False  # whether the log or the stores may have text that the session has not
         self.unsettled_at: float | None = None  # since when it has had that, or keys that the log lacks
@@ -98,7 +99,7 @@ class DurableSession:
         """Replaces the log by a snapshot. This blocks. If it fails, nothing is lost, but the log must be reopened."""
         with self._writing:
             self._waste_spans = 0
-            changes = snapshot(self.transcript, self.standing, self.outcomes)
+            changes = snapshot(self.transcript, self.outcomes)
             self.log.replace((change.encode() for change in changes), erases)
             if erases:
                 self.has_removed_text = False
@@ -163,7 +164,7 @@ class DurableSession:
         for id in (*change.removed, *change.pins):
             self.index.remove(transcript.messages[id].blocks)
         for id in change.removed:
-            self.standing.forget(transcript.messages[id])
+            self.catalog.remove(transcript.messages[id])
             self._waste_spans += len(transcript.messages[id].spans)
         self._waste_spans += _SPANS_PER_ENTRY
         if change.removes_text:
@@ -176,11 +177,12 @@ class DurableSession:
                 self.preamble_index = SummaryIndex(self.encoding.embedding_width)
                 self.preamble_index.add([block for block in transcript.preamble.blocks if block.place.titles])
             self.index.add([block for message in added if not message.pinned for block in message.blocks])
-            for reply in change.messages:
-                if said := transcript.answered_by(reply):
-                    self.standing.observe(said, reply)
+            for message in change.messages:
+                if message.is_document:
+                    self.catalog.add(message)
+                elif said := transcript.answered_by(message):
+                    self.catalog.standing.observe(said, message)
         if change.carried:
-            self.standing.scores = {transcript.messages[id]: score for id, score in change.carried.standing}
             self.outcomes, self._waste_spans = OrderedDict(change.carried.outcomes), 0
         if change.outcome is not None:
             self.outcomes[request_id] = change.outcome | ({"reply": transcript.traced_reply} if change.scores else {})

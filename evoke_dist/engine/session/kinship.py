@@ -8,7 +8,8 @@ import functools
 from collections.abc import Iterator
 
 from evoke_dist.api.history import after_trimming
-from evoke_dist.engine.session.message import Message, joined
+from evoke_dist.context.messages import Message
+from evoke_dist.engine.session.message import joined
 from evoke_dist.engine.session.resent_history import ResentHistory, turns_of
 from evoke_dist.engine.session.transcript import Transcript
 

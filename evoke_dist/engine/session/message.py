@@ -1,16 +1,15 @@
-"""Messages. A text becomes one by being framed with the chat template and then cut into spans."""
+"""Makes a text a message, by framing it with the chat template and cutting it into spans."""
 
 import dataclasses
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
-from evoke_dist.api.history import turn_key
-from evoke_dist.blocks.keys import BlockKey, Tokens
-from evoke_dist.blocks.summary import SCRATCH, Summary, Usage, count_tokens, take_fitting, text_of
+from evoke_dist.blocks.keys import Tokens
+from evoke_dist.blocks.summary import MARK, SCRATCH, Summary, Usage
+from evoke_dist.context.messages import PREAMBLE, Message
 from evoke_dist.documents import cutting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.documents.formats import find_outline
@@ -19,73 +18,11 @@ from evoke_dist.documents.places import assign_places
 from evoke_dist.model import tools
 from evoke_dist.model.preamble import split_preamble
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
-from evoke_dist.recall.queries import is_question
+from evoke_dist.recall.terms import is_question
 
-PREAMBLE = "preamble"  # the role of a system prompt and tools that are too long to be protected
+_MARKS = ("\n[...]\n", "\n[turns left out]\n")
 _MAX_NAME_TOKENS = 24
 _PREAMBLE_SEGMENT_BLOCKS = 10  # few, since clients change a line of their system prompt at every turn
-
-
-@dataclass(eq=False, slots=True)
-class Message:
-    """`opener` and `closer` are the template's framing, and may be empty. The system message has only an opener."""
-
-    id: int
-    role: str
-    name: str | None = None
-    pinned: bool = False
-    priority: float = 1.0
-    mark: bytes | None = None  # of a tool call or result: a digest of it as the client sent it
-    time: int | None = None  # when it arrived, in seconds since 1970
-    file: str | None = None  # the name of a file that was sent as a turn of the conversation
-    generated_tokens: int = 0  # of a reply over HTTP: how many of its last tokens the model wrote in this conversation
-    call_id: str | None = None  # of such a reply's first tool call; it is random, so only its client knows it
-    opener: list[Summary] = field(default_factory=list)
-    title: list[Summary] = field(default_factory=list)  # framing that tells the model a source's name
-    blocks: list[Summary] = field(default_factory=list)
-    closer: list[Summary] = field(default_factory=list)
-    outline: Outline = field(default_factory=Outline)
-    # The rest are not stored in the log.
-    turn: int = 0  # how many messages the user had sent, this one included; sources do not count
-    segment_starts: Sequence[int] = ()  # indices into blocks
-    summary_keys: list[BlockKey] = field(default_factory=list)  # of its segments' embeddings, and of their sinks
-    _key: bytes | None = None
-
-    @property
-    def key(self) -> bytes:
-        """The same as that of a `ChatMessage` that says the same."""
-        self._key = self._key or turn_key(self.role, self.text, self.mark, self.file)
-        return self._key
-
-    @property
-    def is_turn(self) -> bool:
-        return self.name is None and self.role not in ("system", PREAMBLE)
-
-    @property
-    def spans(self) -> list[Summary]:
-        return [*self.opener, *self.title, *self.blocks, *self.closer]
-
-    @property
-    def tokens(self) -> int:
-        return count_tokens(self.spans)
-
-    @property
-    def text(self) -> str:
-        return text_of(self.blocks)
-
-    @property
-    def beginning(self) -> list[Summary]:
-        """Its first blocks, up to the size of one full block."""
-        return take_fitting(self.blocks, BLOCK_TOKENS)
-
-    def says_the_same(self, other: "Message") -> bool:
-        """A source that was stored without a title has no outline either, and is not read again for that."""
-        parts = ("text", "role", "pinned", "priority", *["outline"] * bool(self.title))
-        return all(getattr(self, part) == getattr(other, part) for part in parts)
-
-    def span(self, id: int, tokens: Tokens, text: str | None = None) -> Summary:
-        """Makes a span of this message. Without text, the span is framing."""
-        return Summary(id, tokens, text or "", text is None, self.id, self.role, self.name or self.file, self.priority)
 
 
 class MessageFactory:
@@ -155,6 +92,7 @@ class MessageFactory:
             message.blocks.append(message.span(self._id(), body[first:end], framed.text[left:right]))
         message.closer = self._framing(message, framed.closer)
         message.segment_starts = segment_starts
+        message.wide_blocks = len(message.blocks)  # unless it is read in a narrow window
         assign_places(message.blocks, message.outline)
         return message
 
@@ -183,6 +121,12 @@ def title_tokens(template: ChatTemplate, name: str) -> Tokens:
     """The line that introduces a source. Of a long name it has the end, where a path has the file's own name."""
     shown = template.encode(f" {' '.join(name.split())}")[-_MAX_NAME_TOKENS:]
     return np.concatenate((template.encode("\nFrom"), shown, template.encode(":\n")))
+
+
+def mark_spans(template: ChatTemplate) -> tuple[Summary, Summary]:
+    """What stands where text of a message is left out, and where whole turns are."""
+    text, turns = (Summary(MARK, template.encode(mark), framing=True) for mark in _MARKS)
+    return text, turns
 
 
 def _after(trimmed: str, outline: Outline) -> Outline:

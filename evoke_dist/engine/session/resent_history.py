@@ -9,9 +9,10 @@ from evoke_dist.api.history import ChatMessage, History, ToolCall
 from evoke_dist.api.requests import Question
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import count_tokens
+from evoke_dist.context.messages import Message
 from evoke_dist.documents.outline import Outline
 from evoke_dist.engine.scheduler.needs import process_text
-from evoke_dist.engine.session.message import Message, MessageFactory, title_tokens
+from evoke_dist.engine.session.message import MessageFactory, title_tokens
 from evoke_dist.engine.session.parsing import Parser, is_cheap
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import DamagedError, UnavailableError

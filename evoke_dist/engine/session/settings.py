@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from evoke_dist.api.requests import SessionOptions
 from evoke_dist.blocks.summary import count_tokens
+from evoke_dist.context.messages import Message
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.session.change import Change, Setup
 from evoke_dist.engine.session.durable import Encoding
-from evoke_dist.engine.session.message import Message, MessageFactory
+from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.template import ChatTemplate
@@ -69,6 +70,7 @@ def plan_setup(
                 content = each.role, each.text, each.name, each.pinned, each.priority
                 again = factory.message(*content, file_name=each.file or transcript.file_name(each.name))
                 again.time = each.time
+                again.is_unnamed_document = each.is_unnamed_document
             change.removed.append(each.id)
             change.messages.append(again)
         protected = protected[:1] + [each for each in change.messages if each.pinned and each is not protected[0]]

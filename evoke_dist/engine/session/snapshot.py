@@ -1,23 +1,23 @@
 """Writes a session's present state as a few log entries, which replace its whole log. Removed text is not in them."""
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evoke_dist.blocks.summary import Usage
-from evoke_dist.engine.session.change import MENTIONS, Carried, Change
-from evoke_dist.engine.session.message import Message
-from evoke_dist.engine.session.standing import StandingTurns
+from evoke_dist.context.messages import Message
+from evoke_dist.engine.session.change import Carried, Change
+from evoke_dist.engine.session.traces import MENTIONS, Trace
 from evoke_dist.engine.session.transcript import Transcript
 
 _SPANS_PER_ENTRY = 1024
+_TRACES_PER_ENTRY = 256
 _fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Usage)))
 
 
-def snapshot(
-    transcript: Transcript, standing: StandingTurns, outcomes: Mapping[str, dict[str, Any]]
-) -> Iterator[Change]:
+def snapshot(transcript: Transcript, outcomes: Mapping[str, dict[str, Any]]) -> Iterator[Change]:
     """Replaying these changes gives the same state as replaying the log."""
     messages, spans = list[Message](), 0
     yield Change(transcript.setup)
@@ -26,14 +26,15 @@ def snapshot(
         if (spans := spans + len(message.spans)) >= _SPANS_PER_ENTRY:
             yield Change(messages=messages)
             messages, spans = [], 0
+    traces = transcript.traces.repacked(transcript.spans)
+    while batch := dict(itertools.islice(traces, _TRACES_PER_ENTRY)):
+        yield Change(traces=batch)
     carried = Carried(
         turns=transcript.turns,
         next_id=transcript.next_id,
         traced_reply=transcript.traced_reply,
-        turn_numbers=[message.turn for message in transcript.messages.values()],
         pinned=[message.id for message in transcript.pinned],
         usage={id: _fields(span.usage) for id, span in transcript.spans.items()},
-        standing=[(message.id, score) for message, score in standing.scores.items()],
         outcomes={id: kept for id, each in outcomes.items() if (kept := _outcome(each, transcript)) is not None},
     )
     yield Change(
@@ -41,18 +42,20 @@ def snapshot(
         focus=transcript.focus.id if transcript.focus else None,
         files=transcript.files,
         folded=transcript.folded,
-        trace=transcript.trace and _trace(transcript.trace, transcript),
+        trace=last_trace(transcript),
         labels=transcript.labels,
         attachments=dict(transcript.attachments),
         carried=carried,
     )
 
 
-def without_removed_turn(trace: dict[str, Any], transcript: Transcript) -> dict[str, Any]:
-    """If the logged trace's turn has been removed, only its figures are left. Its matches had the question's words."""
+def last_trace(transcript: Transcript) -> Trace | None:
+    """If its turn has been removed, only its figures are left. Its matches had the question's words."""
+    if not transcript.trace:
+        return None
     if transcript.traced_reply in transcript.messages:
-        return trace
-    return trace | {"question": "", "answer": ""} | {name: [] for name in MENTIONS}
+        return transcript.traces.scrubbed(transcript.trace, transcript.spans)
+    return transcript.trace | {"question": "", "answer": ""} | {name: [] for name in (*MENTIONS, "prompt")}
 
 
 def _outcome(outcome: dict[str, Any], transcript: Transcript) -> dict[str, Any] | None:
@@ -61,10 +64,3 @@ def _outcome(outcome: dict[str, Any], transcript: Transcript) -> dict[str, Any] 
         return outcome
     cited = [each for each in outcome["recalled"] if not isinstance(each, dict)]
     return outcome | {"recalled": cited} if outcome["reply"] in transcript.messages else None
-
-
-def _trace(trace: dict[str, Any], transcript: Transcript) -> dict[str, Any]:
-    trace = without_removed_turn(trace, transcript)
-    return trace | {
-        name: [each for each in trace.get(name, ()) if each.get("span") in transcript.spans] for name in MENTIONS
-    }

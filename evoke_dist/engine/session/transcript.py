@@ -1,29 +1,26 @@
 """A session's state in memory. Applying changes as they happen gives the same state as replaying the log later."""
 
 import os
-from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, islice, takewhile
-from typing import Any
+from collections.abc import Callable, Iterable
+from itertools import groupby
 
 from evoke_dist.api.history import Owner, preamble_key
 from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.blocks.summary import Summary, Usage, count_tokens
+from evoke_dist.blocks.summary import MARK, MAX_LINKS, Summary, Usage, count_tokens
+from evoke_dist.context.messages import PREAMBLE, Message, Messages
 from evoke_dist.engine.session.change import Carried, Change, Scores, Setup, validating
 from evoke_dist.engine.session.folded_history import FoldedHistory
-from evoke_dist.engine.session.message import PREAMBLE, Message
+from evoke_dist.engine.session.traces import Trace, Traces
 
 REREAD_TOKENS = 128
 _USER_LABEL = "of "
 
 
-class Transcript:
+class Transcript(Messages):
     def __init__(self) -> None:
+        super().__init__()
         self.setup: Setup | None = None
-        self.messages: dict[int, Message] = {}  # in order; removed ones are gone
-        self._ids: list[int] = []  # the messages', ascending
-        self.spans: dict[int, Summary] = {}
         self.named: dict[str, Message] = {}
         self.files: dict[str, SourceFile] = {}  # by source name
         self.system = Message(-1, "system", pinned=True)
@@ -31,8 +28,9 @@ class Transcript:
         self.pinned: list[Message] = []
         self.focus: Message | None = None  # until the next remembered turn
         self.folded: FoldedHistory | None = None
-        self.trace: dict[str, Any] | None = None  # of the last remembered turn
+        self.trace: Trace | None = None  # of the last remembered turn, even if that has been removed
         self.traced_reply: int | None = None  # the id of that turn's reply
+        self.traces = Traces()
         self.labels: dict[str, str] = {}
         self.attachments: dict[str, tuple[int, bytes]] = {}  # as in Change
         self.tokens = 0
@@ -60,7 +58,7 @@ class Transcript:
         self.setup = change.setup or self.setup
         removed = [self.messages[id].name for id in change.removed]
         for id in change.removed:
-            self._remove(self.messages.pop(id))
+            self._remove(self.messages[id])
         for id, pinned in change.pins.items():
             self._pin(self.messages[id], pinned)
         self.folded = change.folded or self.folded
@@ -77,6 +75,12 @@ class Transcript:
         if change.scores:
             self._score(change.scores)
             self.traced_reply = change.messages[-1].id if change.messages else None
+            if change.trace and self.traced_reply is not None:
+                self.trace = change.trace | {"turn": self.turns}
+                self.traces.add(self.traced_reply, self.trace)
+        self.traces.packed |= change.traces
+        for id, count in change.widened.items():
+            self.messages[id].wide_blocks = count
         if change.carried:
             self._carry(change.carried)
         if change.focus is not None:
@@ -114,11 +118,10 @@ class Transcript:
             self.rekeyed.add(span)
         span.key = key
 
-    def holds(self, span: Summary) -> bool:
-        return self.spans.get(span.id) is span
-
     def refers_to(self, span: Summary) -> bool:
-        return self.holds(span) or bool(self.folded and any(cache.span is span for cache in self.folded.caches))
+        if self.holds(span) or span.id == MARK:
+            return True
+        return bool(self.folded and any(cache.span is span for cache in self.folded.caches))
 
     def keeps_exact(self) -> bool:
         """Whether a history that fits is prefilled again after a change before its end. A short one always is."""
@@ -152,39 +155,6 @@ class Transcript:
                 blocks.append(block)
         return blocks[::-1]
 
-    def exchanges(self, most: int) -> list[tuple[Message, Message]]:
-        """The questions and replies that the session ends with, the newest first."""
-        found, backwards = [], (each for each in reversed(self.messages.values()) if each.is_turn or each.name)
-        for reply, question in islice(zip(backwards, backwards, strict=False), most):
-            if (question.role, reply.role) != ("user", "assistant"):
-                break
-            found.append((question, reply))
-        return found
-
-    def tool_partners(self, message: Message) -> list[Message]:
-        """The call that a tool's result answers, or the results of a call."""
-        if not message.mark:
-            return []
-        if message.role == "tool":
-            return list(islice((each for each in self.turns_before(message) if each.role == "assistant"), 1))
-        return list(takewhile(lambda each: each.role == "tool", self.turns_after(message)))
-
-    def turns_after(self, message: Message) -> Iterator[Message]:
-        return self._turns(range(bisect_right(self._ids, message.id), len(self._ids)))
-
-    def turns_before(self, message: Message) -> Iterator[Message]:
-        """The nearest first."""
-        return self._turns(reversed(range(bisect_left(self._ids, message.id))))
-
-    def answered_by(self, reply: Message) -> Message | None:
-        said = next(self.turns_before(reply), None) if reply.role == "assistant" else None
-        return said if said and said.role == "user" else None
-
-    def reply_to(self, message: Message) -> Message | None:
-        """The assistant's answer to a user's message. A source has none."""
-        reply = next(self.turns_after(message), None) if message.role == "user" and message.name is None else None
-        return reply if reply and reply.role == "assistant" else None
-
     def framed(self, blocks: Iterable[Summary]) -> list[Summary]:
         """The blocks with their messages' framing around them, also where only a part of a message is given."""
         runs = groupby(blocks, lambda block: self.messages[block.message])
@@ -199,17 +169,9 @@ class Transcript:
             earlier.append(span := previous)
         return earlier[::-1]
 
-    def _turns(self, places: Iterable[int]) -> Iterator[Message]:
-        messages = (self.messages[self._ids[at]] for at in places)
-        return (each for each in messages if each.is_turn)
-
     def _add(self, message: Message) -> None:
-        turns = self.messages[self._ids[-1]].turn if self._ids else 0
-        message.turn = turns + (message.role == "user" and message.name is None)
-        self.messages[message.id] = message
-        insort(self._ids, message.id)
+        self.insert(message)
         for span in message.spans:
-            self.spans[span.id] = span
             span.usage.last_turn = self.turns
         self.tokens += message.tokens
         self.text_tokens += count_tokens(message.blocks)
@@ -224,9 +186,8 @@ class Transcript:
             self.named[message.name] = message
 
     def _remove(self, message: Message) -> None:
-        del self._ids[bisect_left(self._ids, message.id)]
-        for span in message.spans:
-            del self.spans[span.id]
+        self.delete(message)
+        self.traces.note_removal(message.id, self.turns)
         self.tokens -= message.tokens
         self.text_tokens -= count_tokens(message.blocks)
         if self.has_folded(message):
@@ -247,8 +208,8 @@ class Transcript:
     def _carry(self, carried: Carried) -> None:
         self.turns, self.next_id, self.traced_reply = int(carried.turns), int(carried.next_id), carried.traced_reply
         self.pinned = [self.messages[id] for id in carried.pinned]
-        for message, number in zip(self.messages.values(), carried.turn_numbers, strict=True):
-            message.turn = number
+        if self.trace and self.traced_reply in self.messages and self.traced_reply not in self.traces.packed:
+            self.traces.add(self.traced_reply, self.trace | {"turn": self.turns})  # it was all that a snapshot kept
         for id, (*numbers, links) in carried.usage.items():
             self.spans[id].usage = usage = Usage(*numbers)
             usage.links = tuple(links)
@@ -258,8 +219,9 @@ class Transcript:
             self.spans[id].usage.attended(self.turns, share)
         for id, score in scores.matches.items():
             self.spans[id].usage.matched(self.turns, score)
+        nearest = scores.recalled[::-1][: MAX_LINKS + 1]
         for id in scores.recalled:
-            self.spans[id].usage.recalled([other for other in reversed(scores.recalled) if other != id])
+            self.spans[id].usage.recalled([other for other in nearest if other != id])
 
 
 def user_labels(users: Iterable[str]) -> dict[str, str]:

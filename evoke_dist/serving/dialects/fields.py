@@ -72,6 +72,7 @@ class Sampling(Body):
     budget: int | None = None
     policy: str | None = None
     codec: str | None = None
+    return_prompt: bool = False
 
     def question(self, text: str, max_tokens: int, defaults: Defaults, **others: Any) -> Question:
         given = {name: getattr(self, name) for name in Sampling.model_fields if name in Question.__dataclass_fields__}
@@ -79,6 +80,7 @@ class Sampling(Body):
         given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         given["seed"] = secrets.randbits(63) if self.seed is None else self.seed  # so that a retry samples the same
         given["logit_bias"] = tuple(self.logit_bias.items())
+        given["echo"] = self.return_prompt
         return Question(text, max_tokens, **given | others)
 
     def options(self, request: Request, name: str, defaults: Defaults) -> SessionOptions:
@@ -124,7 +126,10 @@ class Chatting(Sampling):
 def evoke_object(counted: CountedReply) -> Json:
     """What EVOKE adds to a response: its session, the reply's stats, and the recalled blocks with their citations."""
     recalled = [vars(block) for block in counted.reply.recalled]
-    return {"evoke": vars(counted.reply.stats) | {"session": counted.session, "recalled": recalled}}
+    added = vars(counted.reply.stats) | {"session": counted.session, "recalled": recalled}
+    if counted.reply.prompt is not None:
+        added["prompt"] = counted.reply.prompt
+    return {"evoke": added}
 
 
 def session_object(session: str | None) -> Json:

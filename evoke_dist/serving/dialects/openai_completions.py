@@ -102,7 +102,7 @@ def _whole_choice(body: CompletionBody, index: int, counted: CountedReply) -> Js
     text, tokens = ("", []) if body.only_echoes else (reply.text, reply.logprobs or [])
     return {
         "index": index,
-        "text": (reply.prompt or "") + text,
+        "text": (counted.echo or "") + text,
         "logprobs": None if reply.logprobs is None else _logprobs([*(reply.prompt_logprobs or ()), *tokens], 0),
         "finish_reason": "length" if body.only_echoes else reply.finish_reason,
     }

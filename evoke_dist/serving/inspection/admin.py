@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from evoke_dist.api import limits
 from evoke_dist.api.requests import Identity, SessionOptions, check_tenant, check_text
+from evoke_dist.context.messages import Message
 from evoke_dist.engine import calls
 from evoke_dist.engine.session.change import Change
-from evoke_dist.engine.session.message import Message
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.serving.inspection import archive, integrity, owners, view
 from evoke_dist.serving.inspection.drain import drain

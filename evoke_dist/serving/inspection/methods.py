@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from evoke_dist.api.requests import Identity, check_name
+from evoke_dist.api.requests import Identity, SessionOptions, check_name
+from evoke_dist.engine.calls import Detokenize
 from evoke_dist.serving.access import Caller
 from evoke_dist.serving.inspection import integrity, view
 from evoke_dist.serving.inspection.catalog import Catalog
@@ -49,7 +50,12 @@ class Inspection(Methods):
         return self.catalog.block(request.key, self._shown(request.session.tenant), identity)
 
     def Explain(self, request: pb.SessionName) -> pb.Explanation:
-        return view.explanation(self.catalog.view(self._identity(request)))
+        tenant, name = identity = self._identity(request)
+
+        def decode(tokens: list[int]) -> str:
+            return self.cluster.call(Detokenize(SessionOptions(name, tenant=tenant), tuple(tokens)))
+
+        return view.explanation(self.catalog.view(identity), request.turn, request.request_id, decode)
 
     def ListEvents(self, request: pb.EventsRequest) -> Iterator[pb.Event]:
         visible, name = self._shown(request.session.tenant), request.session.name

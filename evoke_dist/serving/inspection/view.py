@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from evoke_dist.api.results import SessionSnapshot
@@ -9,7 +10,8 @@ from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.trace import with_blocks
 from evoke_dist.engine.session.change import validating
-from evoke_dist.engine.session.snapshot import without_removed_turn
+from evoke_dist.engine.session.snapshot import last_trace
+from evoke_dist.engine.session.traces import Trace, prompt_text
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.policies import make_policy
@@ -131,11 +133,28 @@ def scored(view: View, block: Summary) -> pb.Block:
     return shown
 
 
-def explanation(view: View) -> pb.Explanation:
-    logged = view.transcript.trace and without_removed_turn(view.transcript.trace, view.transcript)
-    if not (traces := [trace for trace in (logged, view.snapshot.trace) if trace]):
-        raise NotFoundError(f"session {view.header.log.name!r} has had no turn")
-    return pb.Explanation(**with_blocks(max(traces, key=lambda trace: trace["time"]), view.transcript.spans))
+def explanation(view: View, turn: int, request_id: str, decode: Callable[[list[int]], str]) -> pb.Explanation:
+    """Of the last turn, unless a number or a request id is given."""
+    trace = _chosen_trace(view, turn, request_id)
+    spans = view.transcript.spans
+    with validating():
+        fields: Trace = {**with_blocks(trace, spans), "prompt": prompt_text(trace, spans, decode)}
+        return pb.Explanation(**fields)
+
+
+def _chosen_trace(view: View, turn: int, request_id: str) -> Trace:
+    transcript = view.transcript
+    name = view.header.log.name
+    latest = [trace for trace in (last_trace(transcript), view.snapshot.trace) if trace]
+    if not latest:
+        raise NotFoundError(f"session {name!r} has had no turn")
+    if not turn and not request_id:
+        return max(latest, key=lambda trace: trace["time"])
+    for trace in itertools.chain(transcript.traces.newest_first(transcript.spans), latest):
+        if turn in (0, trace.get("turn")) and request_id in ("", trace["request_id"]):
+            return trace
+    wanted = f"with the request id {request_id!r:.80}" if request_id else str(turn)
+    raise NotFoundError(f"session {name!r} has no record of a turn {wanted}: its turns go from 1 to {transcript.turns}")
 
 
 def _add_blocks(page: pb.Blocks, view: View, blocks: list[Summary]) -> None:

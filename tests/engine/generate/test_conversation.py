@@ -1,13 +1,9 @@
 """What a long conversation keeps in view. The embedder is the real one, and the model is random."""
 
-import time
-
 import pytest
 
 from evoke_dist.bench.quality import memory
-from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER
-from tests import tiny
 
 TOPICS = ["kites", "soup", "chess", "tents", "violins", "ferns", "glue", "maps", "owls", "skates", "tea", "wool"]
 
@@ -29,11 +25,7 @@ def chat(session):
 
 
 def prompt_for(session, question):
-    seen, extend = [], WorkingSet.extend
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(WorkingSet, "extend", lambda self, new, *a, **k: seen.extend(new) or extend(self, new, *a, **k))
-        session.ask(question, 1, remember=False)
-    return tiny.tokenizer().decode([int(token) for part in seen for token in part.span.tokens])
+    return session.ask(question, 1, remember=False, echo=True).prompt
 
 
 def test_corrections_of_each_kind_are_recalled_and_standing_statements_stay_in_view(rig):
@@ -49,7 +41,6 @@ def test_a_correction_in_other_words_comes_after_what_it_corrects(rig, policy, c
     chat(session)
     prompt = prompt_for(session, "Where is the spare key of the boat shed?")
     assert (prompt.find("No, the crate.") > prompt.index("red bucket")) == corrected
-    assert ("Turn 2, user:\nThe spare key" in prompt and "Turn 3, user:\nNo" in prompt) == corrected
 
 
 def test_a_later_statement_with_the_same_punctuation_is_not_taken_for_another_row(rig):
@@ -60,15 +51,13 @@ def test_a_later_statement_with_the_same_punctuation_is_not_taken_for_another_ro
     assert "19:45" in prompt_for(session, "When is the choir rehearsal?")
 
 
-def test_a_turn_of_an_earlier_day_has_its_date_after_a_restart_too(start, monkeypatch):
-    session = start(embedder=DEFAULT_EMBEDDER).session(budget=500)
-    with monkeypatch.context() as patch:
-        patch.setattr("evoke_dist.engine.session.message.time", type("Clock", (), {"time": lambda: noon}))
-        noon = time.mktime((2021, 3, 9, 12, 0, 0, 0, 0, -1))
-        say(session, "Hello.", "The vet gave the parrot its vaccine today.")
+def test_a_prompt_does_not_depend_on_the_day_or_the_time_zone(rig, monkeypatch):
+    session = rig.session(budget=500)
+    say(session, "Hello.", "The vet gave the parrot its vaccine today.")
     chat(session)
-    prompt = prompt_for(start(embedder=DEFAULT_EMBEDDER).session(), "When did the parrot get its vaccine?")
-    assert "Turn 2, 9 March 2021, user:\nThe vet" in prompt
+    before = prompt_for(session, "When did the parrot get its vaccine?")
+    monkeypatch.setattr("evoke_dist.engine.session.message.time", type("Clock", (), {"time": lambda: 4e9}))
+    assert "The vet" in before == prompt_for(session, "When did the parrot get its vaccine?")
 
 
 @pytest.mark.parametrize(("policy", "kept"), [("evoke", True), ("evoke(standing_share=0)", False)])

@@ -61,15 +61,14 @@ def test_only_the_question_is_prefilled_and_tiers_are_reported(start):
     assert tier() == ("doc", "cold")
 
 
-def test_a_long_reply_gives_up_recent_text_then_recalls_then_itself(rig, monkeypatch):
+def test_a_long_reply_gives_up_filler_then_recalls_then_itself(rig, monkeypatch):
     session = rig.session(budget=512, policy="evoke(recall_again=false)")
     session.add("Never forget this.", pinned=True)
     session.add(tiny.with_fact(3000, FACT))
-    session.add("Good morning.", role="assistant")
     dropped, drop = [], WorkingSet.drop
     monkeypatch.setattr(WorkingSet, "drop", lambda self, gone: dropped.extend(gone) or drop(self, gone))
     reply = session.ask("What is the zebra code?", max_tokens=1000, remember=False)
-    recalled = {block.text for block in reply.recalled}
+    recalled = {block.text for block in reply.recalled if not block.is_filler}
     kinds = [2 if not p.span.text else int(p.span.text in recalled) for p in dropped if not p.span.framing]
     assert kinds == sorted(kinds)
     assert set(kinds) == {0, 1, 2}

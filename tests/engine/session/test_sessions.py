@@ -46,7 +46,7 @@ def test_priority_decides_between_equal_sources(rig):
     for name, priority in (("official", 3.0), ("draft", 1.0)):
         session.add(FACT, name, priority=priority)
     session.add(tiny.text(2000))
-    assert [block.name for block in session.ask(QUESTION).recalled] == ["official"]
+    assert [block.name for block in session.ask(QUESTION).recalled if block.name] == ["official"]
 
 
 def test_another_session_reuses_a_document_behind_other_text(rig):

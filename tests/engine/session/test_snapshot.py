@@ -19,8 +19,8 @@ def state(session):
     spans = {
         id: (span.key, span.text, span.place, dataclasses.astuple(span.usage)) for id, span in transcript.spans.items()
     }
-    messages = [(each.id, each.turn, each.time, each.pinned, each.name) for each in transcript.messages.values()]
-    pinned, standing = ([each.id for each in some] for some in (transcript.pinned, durable.standing.best()))
+    messages = [(each.id, each.wide_blocks, each.time, each.pinned, each.name) for each in transcript.messages.values()]
+    pinned, standing = ([each.id for each in some] for some in (transcript.pinned, durable.catalog.standing.best()))
     counts = transcript.turns, transcript.next_id, transcript.tokens, transcript.focus and transcript.focus.id
     return spans, messages, pinned, standing, counts, transcript.setup, transcript.files, list(durable.outcomes)
 

@@ -2,9 +2,10 @@
 
 import pytest
 
+from evoke_dist.bench import corpus
 from evoke_dist.bench.quality import structured
 from evoke_dist.blocks.summary import count_tokens, text_of
-from evoke_dist.engine.ingest.segments import segments
+from evoke_dist.engine.ingest.segments import segments, window_for
 from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.model.template import ChatTemplate
 from tests import tiny
@@ -37,3 +38,12 @@ def test_a_function_is_prefilled_without_the_one_before_that_looks_like_it():
 def test_running_text_is_prefilled_after_the_text_before_it():
     text = " ".join(tiny.text(1500).split())
     assert all(context for context, _ in chunks(text, "prose.txt")[1:])
+
+
+def test_in_a_wide_window_every_chunk_follows_nearly_a_window_of_text():
+    template = ChatTemplate("tiny", tiny.tokenizer())
+    message = MessageFactory(template, 0).message("user", corpus.prose(0, 40_000, lambda text: len(text) // 2))
+    found = segments(message, template.preamble(None), window_for(2048, 2000))
+    contexts = [count_tokens(context) for each in found for context, chunk in each.chunks() if not chunk[-1].framing]
+    assert len(found) > 1 and min(contexts[10:]) > 1400
+    assert sum(count_tokens(each.overlap) for each in found) < 0.2 * message.tokens
