@@ -20,7 +20,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-autoscaling test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm peers lint protos clean
+.PHONY: setup demo test test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -53,6 +53,10 @@ test-operations: setup $(VENV)/.test-models
 # Builds a wheel, and installs it and the git repository outside the checkout.
 test-install: setup
 	$(BIN)/pytest -q tests/install
+
+# Runs each `evoke bench` command at a tiny size.
+test-benchmarks: setup
+	$(BIN)/pytest -q tests/benchmarks
 
 # These three need root, sshd and rsync. With FAULTS=0, each kind of fault comes once.
 FAULTS ?= 200

@@ -11,37 +11,58 @@ if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__ and not 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from evoke_dist.api.requests import Addition
-from evoke_dist.api.results import Added, Logprob, Progress, Recalled, Reply, Stats
-from evoke_dist.errors import (
+from evoke_client import (
+    AccessError,
+    Added,
+    Addition,
+    AsyncClient,
+    AsyncJob,
+    AsyncSession,
+    AsyncStream,
     BudgetError,
     BusyError,
+    Client,
     ContextLengthError,
     CrashError,
     EvokeError,
+    ForbiddenError,
     InputError,
+    Job,
+    JobStatus,
+    Logprob,
     ModelError,
     NotFoundError,
+    Progress,
     QuotaError,
+    Recalled,
+    Reply,
+    Session,
+    Stats,
     StoreError,
+    Stream,
     TooLargeError,
     UnavailableError,
 )
-from evoke_dist.jobs.spec import JobStatus
 
 if TYPE_CHECKING:
-    from evoke_dist.client import Client, Job, Session, Stream, connect
+    from evoke_dist.client import connect
     from evoke_dist.integrations.transformers import StartRecentCache, StartRecentKVCache
 
 __all__ = [
+    "AccessError",
     "Added",
     "Addition",
+    "AsyncClient",
+    "AsyncJob",
+    "AsyncSession",
+    "AsyncStream",
     "BudgetError",
     "BusyError",
     "Client",
     "ContextLengthError",
     "CrashError",
     "EvokeError",
+    "ForbiddenError",
     "InputError",
     "Job",
     "JobStatus",
@@ -65,7 +86,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These are imported on first use, so that the engine needs no Ray, and the client no torch."""
+    """These are imported on first use, so that the engine needs no pydantic, and the client no torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "integrations.transformers" if name.startswith("StartRecent") else "client"

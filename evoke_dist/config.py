@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from evoke_dist.documents.files import read_text
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
+from evoke_client.files.reading import read_text
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # On a cluster, the client chooses these settings. All others come from `evoke deploy`.
@@ -20,6 +20,7 @@ CLIENT_SETTINGS = frozenset(
 )
 HTTP_SETTINGS = frozenset({"budget", "policy", "codec", "idle_seconds", "cors_origins"})  # HTTP replicas need them too
 GRPC_PORT, HTTP_PORT = 50051, 8000
+HTTP_SCHEMES = ("http://", "https://")
 _PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
 
 

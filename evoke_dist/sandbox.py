@@ -29,9 +29,9 @@ from typing import Any, TypeVar
 import msgpack
 import psutil
 
-from evoke_dist import errors
-from evoke_dist.errors import BusyError, EvokeError, InputError, TooLargeError
-from evoke_dist.telemetry.machine import format_bytes
+from evoke_client import errors
+from evoke_client.errors import BusyError, EvokeError, InputError, TooLargeError
+from evoke_client.units import format_bytes
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """A session on an engine in the test's own process."""
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.engine import calls
+from evoke_client.api import calls
+from evoke_client.api.requests import Addition, Question, SessionOptions
 from evoke_dist.engine.scheduler.request import RequestInfo
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from evoke_client.errors import BusyError, InputError, NotFoundError, TooLargeError
 from evoke_dist import sandbox
-from evoke_dist.errors import BusyError, InputError, NotFoundError, TooLargeError
 from tests import sandboxed
 
 BOUNDS = sandbox.Bounds(memory_bytes=200 << 20, cpu_seconds=60)

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.errors import InputError, TooLargeError
+from evoke_client.files.reading import read_text
 from evoke_dist.config import load_settings
-from evoke_dist.documents.files import read_text
-from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.serving.access import Caller, load_access
 
 

@@ -16,16 +16,18 @@ import ray
 from ray.actor import ActorProxy
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from evoke_client.api.calls import DescribeService
+from evoke_client.api.requests import DEFAULT_TENANT
+from evoke_client.api.results import Progress, ServiceInfo
+from evoke_client.errors import InputError, ModelError, StoreError, UnavailableError
 from evoke_dist.actors import import_path, instance
 from evoke_dist.actors.attachment import Attachment
 from evoke_dist.actors.embedded import init_ray, join, local_ray
-from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment
+from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, ForgetAbsentStores, GetDeployment, GetNodeId
 from evoke_dist.actors.remote import get, get_first, kill
 from evoke_dist.actors.router.router import Router
 from evoke_dist.actors.service import Service
-from evoke_dist.api.results import Progress, ServiceInfo
 from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, HTTP_PORT, HTTP_SETTINGS, Settings, split_address
-from evoke_dist.errors import InputError, ModelError, StoreError, UnavailableError
 from evoke_dist.policies import check_policy
 from evoke_dist.serving.access import Access, load_access
 
@@ -116,10 +118,10 @@ def deploy(
                 _stop_router(router)
             raise
         if forget_absent:
-            service.ask_router(lambda router: router.forget_absent_stores.remote())
+            service.submit(ForgetAbsentStores()).result()
         deadline = time.monotonic() + _HTTP_SECONDS
         while (
-            not ((info := service.info()).http_urls or info.errors)
+            not ((info := service.submit(DescribeService(DEFAULT_TENANT)).result()).http_urls or info.errors)
             and settings.http_address
             and time.monotonic() < deadline
         ):
@@ -154,7 +156,8 @@ def _deployed_router() -> ActorProxy[Router] | None:
 
 
 def _deployed_with(router: ActorProxy[Router]) -> tuple[Settings, Access]:
-    return get(router.settings.remote(), "the router", 120), get(router.access.remote(), "the router")
+    deployment: Deployment = get(router.run.remote(GetDeployment()), "the router", 120)
+    return deployment.settings, deployment.access
 
 
 def _start_router(deployment: Deployment, node_id: str, **options: Any) -> ActorProxy[Router]:
@@ -172,7 +175,7 @@ def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Actor
     )
     handle: ActorProxy[Router] = router.remote(deployment)
     try:
-        get_first(handle.node_id.remote(), "the router")
+        get_first(handle.run.remote(GetNodeId()), "the router")
     except BaseException:
         kill(handle)
         raise
@@ -186,7 +189,7 @@ def _stop_router(router: ActorProxy[Router]) -> None:
     deadline = time.monotonic() + _REACH_SECONDS
     with contextlib.suppress(UnavailableError):
         while time.monotonic() < deadline:  # until its name is free
-            get(router.settings.remote(), "the router", _REACH_SECONDS)
+            get(router.run.remote(GetNodeId()), "the router", _REACH_SECONDS)
 
 
 @contextlib.contextmanager

@@ -18,11 +18,8 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from evoke_dist.actors import import_path
+from evoke_dist.actors import import_path, ray_internals
 from evoke_dist.actors.instance import Instance
 
 _LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep under it, and a socket's path ends at about 100 bytes
@@ -42,7 +39,10 @@ def local_ray() -> Iterator[None]:
     global _users
     with _lock:
         if not ray.is_initialized():
-            _running.enter_context(_private_ray())
+            with contextlib.ExitStack() as starting:
+                starting.enter_context(ray_internals.loopback_only())
+                starting.enter_context(_private_ray())
+                _running.enter_context(starting.pop_all())
         _users += 1
     try:
         yield
@@ -55,13 +55,9 @@ def local_ray() -> Iterator[None]:
 
 def join(instance: Instance) -> None:
     """Makes this process a driver on another process's Ray. If that Ray is loopback-only, so is this driver."""
-    was_cluster = ray_constants.ENABLE_RAY_CLUSTER
-    ray_constants.ENABLE_RAY_CLUSTER &= instance.ray_variables.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
-    try:
-        with _interrupt_deferred():
-            init_ray(instance.ray_variables | _SILENT, address=instance.ray_address, namespace=instance.namespace)
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+    is_private = instance.ray_variables.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0"
+    with ray_internals.loopback_only() if is_private else contextlib.nullcontext(), _interrupt_deferred():
+        init_ray(instance.ray_variables | _SILENT, address=instance.ray_address, namespace=instance.namespace)
 
 
 @contextlib.contextmanager
@@ -71,7 +67,6 @@ def _private_ray() -> Iterator[None]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes cloud metadata addresses
     me = psutil.Process()
     others, daemons = set(me.children()), set[psutil.Process]()
-    was_cluster, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
         with _interrupt_deferred():
             try:
@@ -85,8 +80,7 @@ def _private_ray() -> Iterator[None]:
     finally:
         with _interrupt_deferred():
             _stop(daemons)
-            _forget_token()
-            ray_constants.ENABLE_RAY_CLUSTER = was_cluster
+            ray_internals.forget_token()
             shutil.rmtree(home, ignore_errors=True)
 
 
@@ -106,11 +100,6 @@ def _interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _forget_token() -> None:
-    """Ray keeps the first token that a process uses, and would offer it to the next cluster too."""
-    AuthenticationTokenLoader.instance().reset_cache()
-
-
 def _start(home: Path) -> None:
     private = {
         "HOME": str(home),
@@ -122,48 +111,32 @@ def _start(home: Path) -> None:
         "PYTHONPATH": import_path.python_path(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    with _without_helper_daemons():
+    with ray_internals.without_helper_daemons():
         init_ray(
             private,
             address="local",
             num_cpus=3,  # the actors claim none; Ray starts this many workers ahead for them
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=str(home),
+            **ray_internals.temp_folder_option(home),
         )
-
-
-@contextlib.contextmanager
-def _without_helper_daemons() -> Iterator[None]:
-    """`ray.init` has no option to leave out the autoscaler, the dashboard and the log monitor, which cost seconds."""
-    starters = {name: getattr(Node, name, None) for name in ("start_monitor", "start_api_server", "start_log_monitor")}
-    try:
-        for name in starters:
-            setattr(Node, name, lambda *_, **__: None)
-        yield
-    finally:
-        for name, start in starters.items():
-            setattr(Node, name, start)
 
 
 def init_ray(variables: dict[str, str], **options: Any) -> None:
     """Calls `ray.init` with these environment variables set."""
     on_termination = signal.getsignal(signal.SIGTERM)
     if not options["address"].startswith("ray://"):  # Ray Client adds no folder
-        options["job_config"] = import_path.JobWithoutUserFolders()
+        options["job_config"] = ray_internals.JobWithFewerFolders(import_path.provides_this_package)
     saved = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
-    _forget_token()
-    # Under `uv run`, Ray would upload the working folder, and start each actor in a new environment.
-    follows_uv, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV, False
+    ray_internals.forget_token()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), ray_internals.ignoring_uv():
             ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
         # Ray's native handler aborts the process three seconds after SIGTERM, which cuts a flush to disk short.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination or signal.getsignal(signal.SIGTERM))
     finally:
-        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = follows_uv
         for name, value in saved.items():
             if value is None:
                 del os.environ[name]

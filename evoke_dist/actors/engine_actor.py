@@ -11,24 +11,24 @@ import uuid
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from evoke_client.api.calls import EngineCall
+from evoke_client.api.requests import CODECS, Identity
+from evoke_client.api.results import EngineInfo, Progress, SessionSnapshot
+from evoke_client.background import in_background
+from evoke_client.errors import BusyError, EvokeError, ModelError, RerouteError, UnavailableError
 from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, ClusterNews, Deployment, EngineState, Route, Update
 from evoke_dist.actors.ranks import Leader, load_rank, prepare_process
-from evoke_dist.actors.remote import RemoteActor, in_background, remote_method
+from evoke_dist.actors.remote import RemoteActor, remote_method
 from evoke_dist.actors.watchdog import restart_if_stuck
-from evoke_dist.api.requests import CODECS, Identity, SessionOptions
-from evoke_dist.api.results import EngineInfo, Progress, SessionSnapshot
-from evoke_dist.blocks.keys import BlockKey, KeySpace
-from evoke_dist.engine.calls import ReadSegment
+from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.scheduler.request import RequestInfo, State
-from evoke_dist.errors import BusyError, EvokeError, ModelError, RerouteError, UnavailableError
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
 
 if TYPE_CHECKING:
-    from evoke_dist.engine.ingest.segments import Segment
     from evoke_dist.engine.inspector import EngineInspector
 
 _FORGET_SECONDS = 3.0
@@ -74,7 +74,8 @@ class EngineActor:
             return {attempt.id: Update(done=True, error=RerouteError("the engine is busy or draining"), is_shed=True)}
         request = RequestInfo(attempt.request_id, route.epoch, route.is_cached)
         try:
-            self._mailboxes.start(attempt, lambda emit: engine.submit(attempt.call, emit, request))
+            if output := self._mailboxes.expect(attempt):
+                output.follow(engine.submit(attempt.call, output.emit, request))
         except BusyError as error:
             return {attempt.id: Update(done=True, error=error)}
         return await self._mailboxes.poll(attempt.mailbox, []) if polls else {}
@@ -122,10 +123,9 @@ class EngineActor:
             raise UnavailableError("the engine is restarting")
         return self._inspector
 
-    def _ask_peer(self, peer: str, space: KeySpace, segment: "Segment") -> Future[int]:
+    def _ask_peer(self, peer: str, call: EngineCall[int]) -> Future[int]:
         async def read() -> int:
-            call = ReadSegment(SessionOptions("a shared document", tenant=space.tenant), space, segment)
-            if (last := await self._peers.attempt(Route(peer, ""), call, uuid.uuid4().hex, None)).error:
+            if (last := await self._peers.to(peer).attempt(Route(peer, ""), call, uuid.uuid4().hex, None)).error:
                 raise last.error
             return int(last.result)
 

@@ -4,20 +4,16 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ray import ObjectRef
 from ray.exceptions import RayActorError
 
+from evoke_client.api.calls import Add, EngineCall
+from evoke_client.errors import EngineDiedError, EvokeError, UnavailableError
+from evoke_client.transport import Emit
 from evoke_dist.actors.protocol import Attempt, Route, Update
 from evoke_dist.actors.remote import ANSWER_SECONDS, CallGuard, RemoteActor
-from evoke_dist.api.results import Event
-from evoke_dist.engine.calls import Add, Call
-from evoke_dist.errors import EngineDiedError, EvokeError, UnavailableError
-
-if TYPE_CHECKING:
-    from ray import ObjectRef
-
-    from evoke_dist.actors.engine_actor import EngineActor
 
 _CANCEL_SECONDS = 3.0
 _SILENT_SECONDS = 6.0  # an engine answers a poll within 2 s, even without news
@@ -28,32 +24,25 @@ class EngineConnections:
     """Use it from one event loop."""
 
     def __init__(self, namespace: str, guard: CallGuard = contextlib.nullcontext) -> None:
-        self._namespace, self._guard = namespace, guard
-        self._connections: dict[str, _Connection] = {}
+        self._namespace = namespace
+        self._guard = guard
+        self._connections: dict[str, Connection] = {}
 
-    async def attempt(
-        self, route: Route, call: Call[Any], request_id: str, emit: Callable[[Event], None] | None, failures: int = 0
-    ) -> Update:
-        """Runs the call once on the route's engine, and returns its last update. Raises if that is unreachable.
-
-        The wait for a silent engine doubles with each of the request's earlier `failures`, in case it is only slow.
-        """
-        if not (connection := self._connections.get(route.engine)) or connection.failed:
-            connection = _Connection(RemoteActor(route.engine, self._namespace, self._guard))
-            self._connections[route.engine] = connection
-        connection.patience_seconds = max(connection.patience_seconds, _SILENT_SECONDS * 2 ** min(failures, 2))
-        attempt = Attempt(uuid.uuid4().hex, connection.mailbox, request_id, route, call, emit is not None)
-        return await connection.run(attempt, emit or (lambda _: None))
-
-    async def check_ready(self, route: Route) -> None:
-        """Raises unless the route's engine is ready for requests."""
-        engine = RemoteActor["EngineActor"](route.engine, self._namespace, self._guard)
-        await engine.call_async(lambda actor: actor.info.remote(), 2 * _SILENT_SECONDS)
+    def to(self, engine: str) -> "Connection":
+        connection = self._connections.get(engine)
+        if not connection or connection.failed:
+            connection = Connection(RemoteActor(engine, self._namespace, self._guard))
+            self._connections[engine] = connection
+        return connection
 
 
-class _Connection:
-    def __init__(self, engine: RemoteActor["EngineActor"]) -> None:
-        self._engine, self.mailbox, self.failed = engine, uuid.uuid4().hex, False
+class Connection:
+    """The other side is `EngineActor`, whose `start`, `poll` and `cancel` it calls."""
+
+    def __init__(self, engine: RemoteActor[Any]) -> None:
+        self.mailbox = uuid.uuid4().hex
+        self.failed = False
+        self._engine = engine
         self.patience_seconds = _SILENT_SECONDS
         self._uploads = 0  # documents on their way, which delay every other call
         self._updates: dict[str, asyncio.Queue[Update | Exception]] = {}  # by attempt
@@ -61,14 +50,27 @@ class _Connection:
         self._tasks: set[asyncio.Task[None]] = set()  # asyncio keeps only weak references to them
         self._is_polling = False
 
-    async def run(self, attempt: Attempt, emit: Callable[[Event], None]) -> Update:
+    async def check_ready(self) -> None:
+        """Raises unless the engine is ready for requests."""
+        await self._engine.call_async(lambda engine: engine.info.remote(), 2 * _SILENT_SECONDS)
+
+    async def attempt(
+        self, route: Route, call: EngineCall[Any], request_id: str, emit: Emit | None, failures: int = 0
+    ) -> Update:
+        """Runs the call once, and returns its last update. Raises if the engine is unreachable.
+
+        The wait for a silent engine doubles with each of the request's earlier `failures`, in case it is only slow.
+        """
+        self.patience_seconds = max(self.patience_seconds, _SILENT_SECONDS * 2 ** min(failures, 2))
+        attempt = Attempt(uuid.uuid4().hex, self.mailbox, request_id, route, call, emit is not None)
         updates = self._updates[attempt.id] = asyncio.Queue()
         self._spawn(self._start(attempt, polls=not self._is_polling))
         self._is_polling = True
         try:
             while isinstance(update := await updates.get(), Update):
-                for event in update.events:
-                    emit(event)
+                if emit:
+                    for event in update.events:
+                        emit(event)
                 if update.done:
                     return update
             raise update

@@ -7,14 +7,13 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any
 
+from evoke_client.api import limits
+from evoke_client.api.results import Event
+from evoke_client.background import RequestHandle
+from evoke_client.errors import EngineDiedError, EvokeError
 from evoke_dist.actors.protocol import Attempt, Update
-from evoke_dist.api import limits
-from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.results import Event
-from evoke_dist.errors import EngineDiedError, EvokeError
 
 _POLL_SECONDS = 2.0
 _GATHER_SECONDS = 0.01  # for each busy mailbox, because every poll briefly takes a core from the model
@@ -56,25 +55,36 @@ class _Mailbox:
         return updates
 
 
+class Output:
+    """Puts one attempt's events and result into its client's mailbox."""
+
+    def __init__(self, box: _Mailbox, attempt: Attempt) -> None:
+        self._box = box
+        self._attempt_id = attempt.id
+        self._streams = attempt.streams
+        self._events = deque[Event]()
+
+    def emit(self, event: Event) -> None:
+        if self._streams:
+            self._events.append(event)
+            self._box.notify()
+
+    def follow(self, handle: RequestHandle[Any]) -> None:
+        self._box.attempts[self._attempt_id] = handle, self._events
+        handle.future.add_done_callback(lambda _: self._box.notify(of_result=True))
+
+
 class Mailboxes:
     """Use it from one event loop."""
 
     def __init__(self) -> None:
         self._boxes = defaultdict[str, _Mailbox](_Mailbox)
 
-    def start(self, attempt: Attempt, submit: Callable[[Callable[[Event], None]], RequestHandle[Any]]) -> None:
-        """`submit` starts the request, given the function that receives its events."""
-        box, events = self._boxes[attempt.mailbox], deque[Event]()
-
-        def emit(event: Event) -> None:
-            if attempt.streams:
-                events.append(event)
-                box.notify()
-
+    def expect(self, attempt: Attempt) -> Output | None:
+        """Returns None if the attempt has been cancelled already."""
+        box = self._boxes[attempt.mailbox]
         box.polled_at = time.monotonic()
-        if attempt.id not in box.cancelled:
-            box.attempts[attempt.id] = (handle := submit(emit)), events
-            handle.future.add_done_callback(lambda _: box.notify(of_result=True))
+        return None if attempt.id in box.cancelled else Output(box, attempt)
 
     async def poll(self, mailbox: str, started: list[str]) -> dict[str, Update]:
         """Waits briefly for news of any attempt. Those of `started` that this engine does not know have failed."""

@@ -1,4 +1,4 @@
-"""The messages that the actors and their clients exchange. engine/calls.py has the calls that an engine runs."""
+"""The messages that the actors and their clients exchange. The calls here are the router's."""
 
 import os
 import secrets
@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evoke_dist.api.results import EngineInfo, Event, Progress
+from evoke_client.api.calls import Call, EngineCall
+from evoke_client.api.requests import Identity
+from evoke_client.api.results import EngineInfo, Event, Progress
+from evoke_client.errors import EvokeError
 from evoke_dist.config import Settings
-from evoke_dist.engine.calls import Call
-from evoke_dist.errors import EvokeError
 from evoke_dist.policies.names import PolicyFinder
 from evoke_dist.serving.access import Access
 from evoke_dist.store.members import Roster
@@ -57,7 +58,7 @@ class Attempt:
     mailbox: str
     request_id: str
     route: Route
-    call: Call[Any]
+    call: EngineCall[Any]
     streams: bool  # whether the client wants its events
 
 
@@ -106,5 +107,57 @@ class StoreState:
 @dataclass(frozen=True)
 class HttpState:
     url: str = ""  # once it is serving
+    node_address: str = ""
     error: EvokeError | None = None
     entries: Sequence[Entry] = ()
+
+
+@dataclass(frozen=True)
+class FindRoute(Call[Route | None]):
+    """The result is None while no engine is running."""
+
+    session: Identity
+    avoid: str | None
+    prefix: bytes | None
+
+
+@dataclass(frozen=True)
+class DropRoute(Call[None]):
+    session: Identity
+
+
+@dataclass(frozen=True)
+class ReportAbandoned(Call[None]):
+    session: Identity
+    request_id: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class RecordEvents(Call[None]):
+    entries: list[Entry]
+
+
+class GetDeployment(Call[Deployment]):
+    """The result lacks the hub's token."""
+
+
+class GetNodeId(Call[str]):
+    pass
+
+
+@dataclass(frozen=True)
+class Listen(Call[str]):
+    """Serves inspection at this address too."""
+
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class StopListening(Call[None]):
+    address: str
+
+
+class ForgetAbsentStores(Call[None]):
+    """Stops waiting for the absent stores. Data that only they had is lost."""

@@ -1,11 +1,9 @@
-"""Calls a named actor, from a thread or from a coroutine, and turns Ray's errors into this package's."""
+"""Calls a named actor, and turns Ray's errors into this package's."""
 
 import asyncio
 import contextlib
-import functools
 import re
-import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
@@ -14,8 +12,8 @@ from ray import ObjectRef
 from ray.actor import ActorHandle, ActorProxy
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from evoke_dist.api.handle import RequestHandle
-from evoke_dist.errors import CancelledError, EvokeError, UnavailableError
+from evoke_client.errors import EvokeError, UnavailableError
+from evoke_dist.actors import ray_internals
 
 # This decorator only gives `handle.method.remote(...)` its types. Ray's own fails while Ray Client is connected.
 if TYPE_CHECKING:
@@ -34,20 +32,15 @@ CallGuard = Callable[[], contextlib.AbstractContextManager[None]]
 
 ANSWER_SECONDS = 30.0
 _START_SECONDS = 180.0
-_starting = threading.Lock()
 
 
 class RemoteActor(Generic[Actor]):
-    """Use it as in `router.call(lambda actor: actor.info.remote())`, which mypy checks and an editor can follow."""
+    """Use it as in `engine.call_async(lambda actor: actor.info.remote())`."""
 
     def __init__(self, name: str, namespace: str, guard: CallGuard = contextlib.nullcontext) -> None:
         self._name, self._namespace, self._guard = name, namespace, guard
         self._who = f"the {name.partition('-')[0]}"
         self._handle: ActorProxy[Actor] | None = None
-
-    def call(self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"]) -> T:
-        with self._connected() as handle:
-            return get(method(handle), self._who)
 
     async def call_async(
         self, method: Callable[[ActorProxy[Actor]], "ObjectRef[T]"], timeout_seconds: float = ANSWER_SECONDS
@@ -55,8 +48,7 @@ class RemoteActor(Generic[Actor]):
         with self._connected() as handle, _translating_errors(self._who):
             reference = method(handle)
             async with asyncio.timeout(timeout_seconds):
-                # Ray Client learns the reference's id a round trip later, and `future()` would block until then.
-                if id_arrives := getattr(reference, "_id_future", None):
+                if id_arrives := ray_internals.pending_id(reference):
                     await _shielded(id_arrives)
                 result: T = await _shielded(reference.future())
                 return result
@@ -122,33 +114,3 @@ def _translating_errors(who: str) -> Iterator[None]:
         raise EvokeError(f"{who} failed: {cause_of(error)}") from error
     except (RayError, TimeoutError) as error:
         raise UnavailableError(f"{who} did not answer ({type(error).__name__})") from error
-
-
-def in_background(coroutine: Coroutine[Any, Any, T]) -> RequestHandle[T]:
-    """Runs a coroutine on the one event loop that carries all of this process's requests to engines."""
-    with _starting:
-        loop = _loop()
-    future, tasks = Future[T](), list[asyncio.Task[T]]()
-
-    def start() -> None:
-        tasks.append(task := loop.create_task(coroutine))
-        task.add_done_callback(finish)
-
-    def cancel() -> None:
-        if not tasks[0].cancelling():  # a second cancellation would interrupt the cleanup
-            tasks[0].cancel()
-
-    def finish(task: asyncio.Task[T]) -> None:
-        error = CancelledError("the request was cancelled") if task.cancelled() else task.exception()
-        future.set_exception(error) if error else future.set_result(task.result())
-
-    future.set_running_or_notify_cancel()
-    loop.call_soon_threadsafe(start)
-    return RequestHandle(future, functools.partial(loop.call_soon_threadsafe, cancel))
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="evoke-requests", daemon=True).start()
-    return loop

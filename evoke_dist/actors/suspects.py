@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from evoke_dist.errors import CrashError, EngineDiedError
+from evoke_client.errors import CrashError, EngineDiedError
 
 _MAX_CRASHES = 2
 

@@ -1,1 +1,1 @@
-"""The types that cross every boundary: requests, results and their limits."""
+"""What only the service's own parts send each other. evoke_client.api has what clients send."""

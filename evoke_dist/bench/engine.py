@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from evoke_dist.api.results import Progress
+from evoke_client import Session
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus, limits
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, tokenizer_of
-from evoke_dist.client import Session
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import read_architecture
 from evoke_dist.telemetry.machine import usable_cores

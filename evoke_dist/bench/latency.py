@@ -5,10 +5,10 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from evoke_dist.api.results import Progress
+from evoke_client import Session
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, tokenizer_of
-from evoke_dist.client import Session
 
 _BUDGET, _RECALLED_TOKENS = 1024, 512
 _SETTLE_SECONDS = 2.0

@@ -9,11 +9,11 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError
 from evoke_dist.bench import corpus, tiny_models
 from evoke_dist.bench.report import Bar, Report, ShowProgress, spread, tokenizer_of
 from evoke_dist.client import connect
-from evoke_dist.errors import EvokeError
 
 _DOCUMENT_TOKENS = 50_000
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.api.results import Progress
+from evoke_client.api.calls import Add, Ask
+from evoke_client.api.requests import Addition, Question, SessionOptions
+from evoke_client.api.results import Progress
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality.locomo_data import Conversation, read_conversations
 from evoke_dist.bench.remote_store import delayed_link, separate_store
 from evoke_dist.bench.report import Bar, Report
 from evoke_dist.blocks.summary import Summary
-from evoke_dist.engine.calls import Add, Ask
 from evoke_dist.engine.engine import Engine
 from evoke_dist.engine.kv.session_prefetcher import MATCH_TOKENS, MATCHES, STAGED_BLOCKS
 from evoke_dist.engine.scheduler.needs import embed
@@ -22,7 +23,6 @@ from evoke_dist.engine.session.change import Change, Scores
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import InputError
 from evoke_dist.model.loading import load_model
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.policies.evoke import EvokePolicy

@@ -8,14 +8,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import evoke_dist
-from evoke_dist.api.results import Progress
-from evoke_dist.errors import EvokeError
-
-if TYPE_CHECKING:
-    from evoke_dist.client import Client  # imports Ray
+from evoke_client import Client
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError
 
 ShowProgress = Callable[[Progress], None]
 
@@ -64,7 +62,7 @@ def figure(path: Path, height_inches: float = 3.8) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def fresh_service(model: str, **settings: Any) -> Iterator["Client"]:
+def fresh_service(model: str, **settings: Any) -> Iterator[Client]:
     """Starts an embedded service with an empty data folder. Drafts are off: looping replies would flatter them."""
     settings = {"draft_tokens": 0} | settings
     with (
@@ -74,7 +72,7 @@ def fresh_service(model: str, **settings: Any) -> Iterator["Client"]:
         yield client
 
 
-def setting(client: "Client") -> str:
+def setting(client: Client) -> str:
     """Describes the engine's model, device, dtype and kernels, for a report's title."""
     engine = client.info().engines[0]
     return f"{engine.model}, {engine.device}, {engine.dtype}, {engine.kernels}"

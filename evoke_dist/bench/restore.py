@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from evoke_dist.api.results import Progress
+from evoke_client import Session
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError
 from evoke_dist.bench import corpus, limits
 from evoke_dist.bench.remote_store import separate_store
 from evoke_dist.bench.report import Bar, Report, setting, spread, tokenizer_of
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
-from evoke_dist.client import Session, connect
+from evoke_dist.client import connect
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.kv.write_behind import WriteBehindStore
-from evoke_dist.errors import EvokeError
 from evoke_dist.model.loading import load_model
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool

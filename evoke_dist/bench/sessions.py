@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from evoke_dist.api.results import Progress
+from evoke_client import Session
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread, tokenizer_of
-from evoke_dist.client import Session
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import read_architecture
 

@@ -10,10 +10,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+from evoke_client.errors import EvokeError, InputError
 from evoke_dist.bench.report import Report, write_to_page
 from evoke_dist.cli import display, tables
 from evoke_dist.cli.options import Json
-from evoke_dist.errors import EvokeError, InputError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWERING_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -101,6 +101,12 @@ def sessions(model: Model = SMALL_MODEL, repeats: Count = 5, as_json: Json = Fal
 def streams(model: Model = SMALL_MODEL, repeats: Count = 3, as_json: Json = False) -> Report:
     """Time 64 streamed chats at once over HTTP, and a short request after 50 waiting clients disconnect."""
     return _run("serving.streams:run", as_json, model, repeats)
+
+
+@app.command()
+def client(model: Model = SMALL_MODEL, tokens: Count = 128, repeats: Count = 9, as_json: Json = False) -> Report:
+    """Time a stream of the Python client over HTTP, compared with the same stream over Ray."""
+    return _run("serving.clients:run", as_json, model, tokens, repeats)
 
 
 @app.command()
@@ -288,7 +294,7 @@ def everything(
 ) -> None:
     """Run all but `locomo`, `qa` and `context` with their defaults, and write the results into a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
-    standalone += [search, listing, start, read, share, transfer, recall, weights, scale, age, drafts]
+    standalone += [search, listing, start, read, share, transfer, recall, weights, scale, age, drafts, client]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}
     if peers.exists():
         known |= {"llama": lambda: llama(peers), "turns": lambda: turns(peers)}

@@ -10,21 +10,19 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import evoke_dist
+from evoke_client import Client
 from evoke_dist.cli import display
 from evoke_dist.config import load_settings
-
-if TYPE_CHECKING:
-    from evoke_dist.client import Client
 
 _OWNER_EXIT_SECONDS = 700.0  # an exiting owner first writes its warm blocks to disk
 _ATTACHED_WAIT_SECONDS = 3600.0
 
 
 @contextlib.contextmanager
-def connected(*, finishes: bool = True, waits: bool = True, **given: Any) -> Iterator["Client"]:
+def connected(*, finishes: bool = True, waits: bool = True, **given: Any) -> Iterator[Client]:
     """If the command `finishes` by itself, an owner waits for it. As the owner, it waits for others if `waits`."""
     settings = load_settings(**given)
     folder = None if settings.address else settings.data_folder()

@@ -8,22 +8,21 @@ import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.api.results import Added, Reply
+from evoke_client import Session
+from evoke_client.api.requests import SAMPLING, Addition, Question, SessionOptions
+from evoke_client.api.results import Reply
+from evoke_client.errors import BusyError, EvokeError, InputError, StoreFullError
+from evoke_client.files.folders import Contents, Reader
+from evoke_client.files.sync import SyncPlan, source_name
 from evoke_dist.cli import display, options
 from evoke_dist.cli.citations import citation_lines
 from evoke_dist.cli.connecting import connected
 from evoke_dist.config import load_settings
-from evoke_dist.documents.folders import Contents, Reader
-from evoke_dist.documents.sync import SyncPlan, source_name
-from evoke_dist.errors import BusyError, EvokeError, InputError, StoreFullError
-
-if TYPE_CHECKING:
-    from evoke_dist.client import Session
+from evoke_dist.documents.files import local_reader
 
 _SESSION_FLAGS = ("session", "budget", "policy", "codec", "pin", "system", *options.MODEL_FLAGS, "data_dir", "address")
 _CHAT_HELP = (
@@ -32,15 +31,12 @@ _CHAT_HELP = (
 )
 
 
-@options.with_flags(*_SESSION_FLAGS)
+@options.with_flags(*SAMPLING, *_SESSION_FLAGS)
 def ask(
     files: options.Files = None,
     *,
     questions: Annotated[list[str], Option("--question", "-q", metavar="QUESTION", help="Repeatable.")],
     max_tokens: options.MaxTokens = Question.max_tokens,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    seed: options.Seed = None,
     stop: options.Stop = None,
     scope: Annotated[str, Option(metavar="recall|all", help="Use the matching blocks, or all of them.")] = "recall",
     source: Annotated[list[str] | None, Option(metavar="NAME", help="Answer from these sources only.")] = None,
@@ -53,11 +49,11 @@ def ask(
     **flags: Any,
 ) -> None:
     """Read files, and answer questions about them."""
-    given = _given(max_tokens, temperature, top_p, seed, stop)
+    given = _given(max_tokens, stop, flags)
     given.update(remember=remember, scope=scope, echo=show_prompt)
     for text in questions:  # so that a mistake is reported before the model loads
         Question(text, **given, sources=tuple(source) if source else None)
-    with _open_session(files, Reader(display.note, encoding, gitignore, follow_links), **flags) as opened:
+    with _open_session(files, local_reader(display.note, encoding, gitignore, follow_links), **flags) as opened:
         if source:
             stored = opened.files()
             given["sources"] = [source_name(typed, stored) for typed in source]
@@ -70,13 +66,10 @@ def ask(
                 _stream_answer(opened, text, given)
 
 
-@options.with_flags(*_SESSION_FLAGS)
+@options.with_flags(*SAMPLING, *_SESSION_FLAGS)
 def chat(
     files: options.Files = None,
     max_tokens: options.MaxTokens = 512,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    seed: options.Seed = None,
     stop: options.Stop = None,
     encoding: options.Encoding = None,
     gitignore: options.Gitignore = True,
@@ -84,8 +77,8 @@ def chat(
     **flags: Any,
 ) -> None:
     """Chat with the model. The conversation may grow past the model's context window."""
-    Question("?", **(given := _given(max_tokens, temperature, top_p, seed, stop)))  # checks them
-    reader = Reader(display.note, encoding, gitignore, follow_links)
+    Question("?", **(given := _given(max_tokens, stop, flags)))  # checks them
+    reader = local_reader(display.note, encoding, gitignore, follow_links)
     with _open_session(files, reader, finishes=False, **flags) as opened:
         display.note(_CHAT_HELP if flags["session"] else f"{_CHAT_HELP} Without --session NAME, this chat is not kept.")
         for line in _input_lines():
@@ -120,7 +113,7 @@ def _input_lines() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Iterator["Session"]:
+def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Iterator[Session]:
     """Connects, opens the session and adds the files. A session without a name is deleted afterwards."""
     from evoke_dist.policies import DEFAULT_POLICY, check_policy  # imports numpy, which would slow other commands
 
@@ -163,23 +156,25 @@ def note_if_new(name: str, stored: Sequence[str]) -> None:
         display.note(f"The session {name!r} is new.{similar}")
 
 
-def sync_files(session: "Session", read: Sequence[tuple[Contents, bool]]) -> None:
+def sync_files(session: Session, read: Sequence[tuple[Contents, bool]]) -> None:
     """Makes the session match what was read."""
     plan = SyncPlan(session.files(), read)
-    plan.apply(lambda document: _add_document(session, document), session.remove)
+    for document in plan.additions.values():
+        _add_document(session, document)
+    for name in plan.removals:
+        session.remove(name)
     for note in plan.notes:
         display.note(note)
 
 
-def _add_document(session: "Session", document: Addition) -> Added:
+def _add_document(session: Session, document: Addition) -> None:
     with display.progress_bar() as show:
         added = session.add(document.text, document.name, document.pinned, progress=show, file=document.file)
     reused = ", from the store" if not added.prefilled_tokens else ""
     display.note(f"Read {document.name or 'standard input'}: {added.tokens:,} tokens{reused}")
-    return added
 
 
-def _stream_answer(session: "Session", question: str, given: dict[str, Any]) -> None:
+def _stream_answer(session: Session, question: str, given: dict[str, Any]) -> None:
     with (
         display.progress_bar() as show,
         contextlib.closing(session.stream(question, progress=show, **given)) as stream,
@@ -208,9 +203,7 @@ def _note_limits(reply: Reply, max_tokens: int) -> None:
         )
 
 
-def _given(
-    max_tokens: int, temperature: float | None, top_p: float | None, seed: int | None, stop: list[str] | None
-) -> dict[str, Any]:
-    """What is left out may get the model's own default."""
-    named = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+def _given(max_tokens: int, stop: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes the sampling options out of `flags`. What is left out may get the model's own default."""
+    named = {"max_tokens": max_tokens} | {name: flags.pop(name) for name in SAMPLING}
     return {name: value for name, value in named.items() if value is not None} | {"stop": tuple(stop or ())}

@@ -6,21 +6,19 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from evoke_dist.api.results import Progress
+from evoke_client import Client, Job
+from evoke_client.api.jobs import JobStatus
+from evoke_client.api.results import Progress
+from evoke_client.errors import InputError
 from evoke_dist.cli import display, options, tables
 from evoke_dist.cli.connecting import connected
 from evoke_dist.cli.conversation import note_if_new
-from evoke_dist.documents.folders import Reader
-from evoke_dist.errors import InputError
+from evoke_dist.documents.files import local_reader
 from evoke_dist.jobs.file import job_lines, parse_job
-from evoke_dist.jobs.spec import JobStatus
-
-if TYPE_CHECKING:
-    from evoke_dist.client import Client, Job
 
 _POLL_SECONDS = 0.3
 
@@ -39,8 +37,8 @@ def submit(
 ) -> None:
     """Run jobs, each with documents and questions, and print their answers as JSON Lines."""
     note_once = functools.cache(display.note)  # jobs that share a folder share its notes
-    reader = Reader(note_once, encoding, gitignore, follow_links)
-    lines, jobs, failed = list(job_lines(file, reader)), dict["Job", int](), False
+    reader = local_reader(note_once, encoding, gitignore, follow_links)
+    lines, jobs, failed = list(job_lines(file, reader)), dict[Job, int](), False
     with connected(**settings) as client:
         if detach and client.address is None:
             raise InputError("--detach needs --address: an embedded service ends with this command")
@@ -102,7 +100,7 @@ def jobs(
                 display.note(f"job {status.id} is {status.state}{f': {status.error}' if status.error else ''}")
 
 
-def _follow(client: "Client", file: Path, jobs: dict["Job", int]) -> bool:
+def _follow(client: Client, file: Path, jobs: dict[Job, int]) -> bool:
     """Prints each job's answers when it ends, in submission order. Returns whether every job succeeded."""
     waiting, all_done = dict(jobs), True
     while waiting:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from evoke_dist.documents.encodings import check_encoding
+from evoke_client.api.requests import SAMPLING, SamplingOption
+from evoke_client.files.encodings import check_encoding
 
 Command = Callable[..., None]
 
@@ -19,9 +20,6 @@ Revision = Annotated[str | None, Option("--revision", metavar="REF", help="The m
 Quantization = Annotated[str | None, Option(metavar="int8|int4", help="Quantize the weights as they are loaded.")]
 TensorParallelSize = Annotated[int | None, Option(min=1, metavar="N", help="How many GPUs share one engine.")]
 MaxTokens = Annotated[int, Option(metavar="N", help="The maximum length of a reply, in tokens.")]
-Temperature = Annotated[float | None, Option(help="The sampling temperature. [default: 0, which is greedy]")]
-TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text.")]
 _ENCODING_HELP = "The encoding of files that are not UTF-8 and have no byte-order mark. [default: a guess]"
 Encoding = Annotated[str | None, Option(metavar="NAME", help=_ENCODING_HELP, callback=check_encoding)]
@@ -35,7 +33,9 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
     "pin": Annotated[list[Path] | None, Option(metavar="FILE", help="A file that always stays in the hot tier.")],
     "system": Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")],
-    "address": Annotated[str | None, Option(metavar="ray://HOST:PORT", help="Use this cluster, not a local service.")],
+    "address": Annotated[
+        str | None, Option(metavar="URL", help="Use the service at ray://HOST:PORT or http://HOST:PORT.")
+    ],
     "model": Model,
     "revision": Revision,
     "dtype": DType,
@@ -60,6 +60,14 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "tls_cert": Annotated[Path | None, Option(metavar="FILE", help="A certificate, to serve HTTP and gRPC over TLS.")],
     "tls_key": Annotated[Path | None, Option(metavar="FILE", help="The certificate's private key.")],
 }
+
+
+def _sampling_flag(name: str, option: SamplingOption) -> Any:
+    default = "" if option.default is None else f" [default: {option.default}]"
+    return Annotated[option.kind | None, Option(f"--{name.replace('_', '-')}", help=option.help + default)]
+
+
+_FLAGS |= {name: _sampling_flag(name, option) for name, option in SAMPLING.items()}
 
 
 def with_flags(*names: str) -> Callable[[Command], Command]:

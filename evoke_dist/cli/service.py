@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from evoke_client.units import format_bytes
 from evoke_dist.actors import instance
 from evoke_dist.cli import display, options
 from evoke_dist.cli.connecting import connected
 from evoke_dist.config import GRPC_PORT, load_settings
 from evoke_dist.serving.access import load_access
-from evoke_dist.telemetry.machine import format_bytes
 
 _CHECK_SECONDS = 0.5
 _SECURITY = ("keys_file", "tls_cert", "tls_key")

@@ -1,7 +1,5 @@
-"""The Python client. docs/reference.md describes it."""
+"""`connect`, which adds Ray to evoke_client's client. docs/reference.md describes it."""
 
-from evoke_dist.client.connection import Client, connect
-from evoke_dist.client.job import Job
-from evoke_dist.client.session import Session, Stream
+from evoke_dist.client.connection import connect
 
-__all__ = ["Client", "Job", "Session", "Stream", "connect"]
+__all__ = ["connect"]

@@ -8,17 +8,13 @@ from concurrent.futures import Future
 from operator import attrgetter
 from typing import Any
 
+from evoke_client.api import limits
+from evoke_client.errors import InputError
+from evoke_client.files.encodings import decode_text
+from evoke_client.files.reading import OLD_OFFICE_SIGNATURE, PDF_SIGNATURE, ZIP_SIGNATURE
 from evoke_dist import sandbox
-from evoke_dist.api import limits
 from evoke_dist.documents import formats
-from evoke_dist.documents.encodings import decode_text
 from evoke_dist.documents.outline import Outline, Section
-from evoke_dist.errors import InputError
-
-PDF_SIGNATURE = b"%PDF-"
-ZIP_SIGNATURE = b"PK\x03\x04"
-OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # Office's files before 2007, and its encrypted ones
-PACKED = (PDF_SIGNATURE, ZIP_SIGNATURE, OLD_OFFICE_SIGNATURE)
 
 _MIB = 1 << 20
 

@@ -11,18 +11,33 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from evoke_dist.api import limits
-from evoke_dist.api.handle import RequestHandle
+from evoke_client.api import calls, limits
+from evoke_client.api.calls import EngineCall
+from evoke_client.api.requests import CODECS, Identity, Question, SessionOptions, SourceFile
+from evoke_client.api.results import Added, Attachment, CountedReply, Event, Progress, Reply, SessionInfo
+from evoke_client.background import RequestHandle
+from evoke_client.errors import (
+    AccessError,
+    BusyError,
+    CancelledError,
+    DamagedError,
+    EvokeError,
+    InputError,
+    ModelError,
+    NotFoundError,
+    OtherConversationError,
+    RerouteError,
+    StoreError,
+    StoreFullError,
+    UnavailableError,
+)
+from evoke_dist.api import internal
 from evoke_dist.api.history import History, StoredTurns
-from evoke_dist.api.requests import CODECS, Identity, Question, RawPrompt, SessionOptions
-from evoke_dist.api.results import CountedReply, Event, Progress, SessionInfo
-from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.context.catalog import Catalog
 from evoke_dist.context.messages import Message
 from evoke_dist.context.standing import TOPICS, Standing
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine import budgets, history_sync
-from evoke_dist.engine.calls import Call
 from evoke_dist.engine.erasing import Eraser, TellPeers
 from evoke_dist.engine.executor.executor import Executor
 from evoke_dist.engine.generate.prompt import PromptBuilder
@@ -32,8 +47,7 @@ from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.generate.turn import run_turn
 from evoke_dist.engine.ingest.progress import ReadProgress
 from evoke_dist.engine.ingest.reader import DocumentReader
-from evoke_dist.engine.ingest.segments import Segment
-from evoke_dist.engine.ingest.sharing import Helper
+from evoke_dist.engine.ingest.sharing import Helper, ReadSegment
 from evoke_dist.engine.kv.block_store import BlockStore
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.kv.manager import KVTiers
@@ -51,21 +65,6 @@ from evoke_dist.engine.session.message import MessageFactory
 from evoke_dist.engine.session.resent_history import ResentHistory, last_use, read_transcript, turns_of
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.engine.session_handler import SessionHandler
-from evoke_dist.errors import (
-    AccessError,
-    BusyError,
-    CancelledError,
-    DamagedError,
-    EvokeError,
-    InputError,
-    ModelError,
-    NotFoundError,
-    OtherConversationError,
-    RerouteError,
-    StoreError,
-    StoreFullError,
-    UnavailableError,
-)
 from evoke_dist.model import hub
 from evoke_dist.model.loading import Model
 from evoke_dist.policies import DEFAULT_POLICY, Policy, make_policy
@@ -84,7 +83,7 @@ _READING_DAY = datetime(2024, 7, 26)  # some templates write the date into the t
 _QUEUE_SECONDS = 3600.0
 _HELP_SECONDS = 0.1  # a busy engine does not help
 _CLOSE_SECONDS = 20.0
-_SETTLE_SECONDS = 120.0  # a compaction costs the whole session, so removals are gathered for this long
+_SETTLE_SECONDS = 60.0  # a compaction costs the whole session, so removals are gathered for this long
 _STORE_ERRORS = (StoreError, UnavailableError, AccessError)
 _OUTCOMES = {
     CancelledError: "cancelled",
@@ -96,7 +95,7 @@ _log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Any thread may call `submit` and `close`. The coroutines are for calls.py, and run on the scheduler."""
+    """Any thread may call `submit` and `close`. Each call has a handler, which runs on the scheduler."""
 
     def __init__(
         self,
@@ -144,7 +143,7 @@ class Engine:
         return_free_memory()
 
     def submit(
-        self, call: Call[T], emit: Callable[[Event], None] = lambda _: None, request: RequestInfo | None = None
+        self, call: EngineCall[T], emit: Callable[[Event], None] = lambda _: None, request: RequestInfo | None = None
     ) -> RequestHandle[T]:
         """Starts a request, which can fail only with EvokeError. `emit` runs on the scheduler, so it must not block."""
         if len(self.scheduler.requests) >= limits.QUEUED_REQUESTS:
@@ -190,7 +189,7 @@ class Engine:
                 self.eraser.try_to_settle(session.durable)
 
     @asynccontextmanager
-    async def session(
+    async def _session(
         self,
         options: SessionOptions,
         request: RequestInfo,
@@ -202,7 +201,8 @@ class Engine:
 
         With `creates`, the session need not exist. If the request then fails, it leaves none behind.
         """
-        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        identity = options.identity
+        await LockSession(identity, _QUEUE_SECONDS)
         if request.has_cached_route:
             await self.open_sessions.confirm(identity, request.route_epoch)
         with self.open_sessions.using(identity, request.route_epoch) as opened:
@@ -223,37 +223,86 @@ class Engine:
                     await self.eraser.delete_unfinished(session.durable, isinstance(error, CancelledError))
                 raise
 
-    async def open(self, options: SessionOptions, request: RequestInfo) -> SessionInfo:
-        async with self.session(options, request, configures=True) as session:
+    async def _open(self, call: calls.Open, request: RequestInfo) -> SessionInfo:
+        async with self._session(call.options, request, configures=True) as session:
             if session.account.hot_tokens > session.budget_tokens:
                 self.pool.release(session.account)
             session.account.peak_tokens = session.account.hot_tokens
             return session.info()
 
-    async def chat(
-        self, options: SessionOptions, history: History, question: Question, request: RequestInfo
-    ) -> CountedReply:
-        resent = await self._resent(history, question)
-        async with self.session(options, request, True, resent, creates=True) as session:
+    async def _describe(self, call: calls.Describe, request: RequestInfo) -> SessionInfo:
+        async with self._session(call.options, request) as session:
+            return session.info()
+
+    async def _list_files(self, call: calls.ListFiles, request: RequestInfo) -> dict[str, SourceFile]:
+        async with self._session(call.options, request) as session:
+            return await session.source_files()
+
+    async def _add(self, call: calls.Add, request: RequestInfo) -> Added:
+        async with self._session(call.options, request, creates=True) as session:
+            added = await session.add(call.addition, request)
+            await self.eraser.erase_removed(session)  # it may have replaced a source
+            return added
+
+    async def _remove(self, call: calls.Remove, request: RequestInfo) -> None:
+        async with self._session(call.options, request) as session:
+            await session.remove(call.source, request)
+            await self.eraser.erase_removed(session)
+
+    async def _recall(self, call: calls.Recall, request: RequestInfo) -> None:
+        async with self._session(call.options, request) as session:
+            await session.recall(call.source, request)
+
+    async def _prefetch(self, call: calls.Prefetch, request: RequestInfo) -> None:
+        async with self._session(call.options, request) as session:
+            source = session.transcript.source(call.text_or_name)
+            await session.prefetcher.hint((source and source.name) or call.text_or_name.rstrip())
+
+    async def _pin(self, call: internal.Pin, request: RequestInfo) -> None:
+        async with self._session(call.options, request) as session:
+            await session.pin(call.source, call.pinned, request)
+
+    async def _evict(self, call: internal.Evict, request: RequestInfo) -> int:
+        async with self._session(call.options, request) as session:
+            return self.pool.evict(session.account, await session.evictable_keys(call.source))
+
+    async def _ask(self, call: calls.Ask, request: RequestInfo) -> Reply:
+        async with self._session(call.options, request, creates=call.question.remember) as session:
+            return (await session.answer(call.question, request))[0]
+
+    async def _chat(self, call: internal.Chat, request: RequestInfo) -> CountedReply:
+        resent = await self._resent(call.history, call.question)
+        async with self._session(call.options, request, True, resent, creates=True) as session:
             return await history_sync.sync_and_answer(session, resent, self._storage, request)
 
-    async def count_tokens(self, history: History, question: Question) -> int:
-        return await Offload(Lane.BULK, (await self._resent(history, question)).count_tokens, abandonable=True)
+    async def _count_tokens(self, call: internal.CountTokens, request: RequestInfo) -> int:
+        resent = await self._resent(call.history, call.question)
+        return await Offload(Lane.BULK, resent.count_tokens, abandonable=True)
 
-    async def evict(self, options: SessionOptions, source: str | None, request: RequestInfo) -> int:
-        async with self.session(options, request) as session:
-            return self.pool.evict(session.account, await session.evictable_keys(source))
+    async def _attach(self, call: internal.Attach, request: RequestInfo) -> None:
+        async with self._session(call.options, request) as session:
+            await session.attach(call.key, call.attached, request)
 
-    async def release(self, options: SessionOptions) -> None:
-        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+    async def _read_attachment(self, call: internal.ReadAttachment, request: RequestInfo) -> Attachment | None:
+        async with self._session(call.options, request) as session:
+            return session.attachment(call.key)
+
+    async def _delete_attachment(self, call: internal.DeleteAttachment, request: RequestInfo) -> None:
+        async with self._session(call.options, request) as session:
+            await self.eraser.delete_attachment(session, call.key, call.with_turns, request.id)
+
+    async def _release(self, call: calls.Release, request: RequestInfo) -> None:
+        identity = call.options.identity
+        await LockSession(identity, _QUEUE_SECONDS)
         session = self.open_sessions.sessions.get(identity)
         self.open_sessions.close(identity)
         if session and session.durable.unsettled_at:
             await Offload(Lane.BULK, lambda: self.eraser.try_to_settle(session.durable))
 
-    async def settle(self, options: SessionOptions, request: RequestInfo) -> None:
+    async def _settle(self, call: internal.Settle, request: RequestInfo) -> None:
         """It leaves the session's settings and spans as they are, whatever this engine's model is."""
-        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
+        identity = call.options.identity
+        await LockSession(identity, _QUEUE_SECONDS)
         if request.has_cached_route:
             await self.open_sessions.confirm(identity, request.route_epoch)
         with self.open_sessions.using(identity, request.route_epoch) as opened:
@@ -264,36 +313,38 @@ class Engine:
                 self.open_sessions.close(identity)
                 raise
 
-    async def delete(
-        self, options: SessionOptions, request: RequestInfo, idle_seconds: float, keeps_kv: bool
-    ) -> set[bytes]:
-        await LockSession(identity := (options.tenant, options.name), _QUEUE_SECONDS)
-        if (
-            idle_seconds
-            and time.time() - await Offload(Lane.STORE, lambda: last_use(self._storage, *identity)) < idle_seconds
-        ):
-            return set()
+    async def _delete(self, call: calls.Delete, request: RequestInfo) -> None:
+        await self._erase(internal.Erase(call.options, keeps_kv=call.keeps_kv), request)
+
+    async def _erase(self, call: internal.Erase, request: RequestInfo) -> set[bytes]:
+        identity = call.options.identity
+        await LockSession(identity, _QUEUE_SECONDS)
+        if call.idle_seconds:
+            used_at = await Offload(Lane.STORE, lambda: last_use(self._storage, *identity))
+            if time.time() - used_at < call.idle_seconds:
+                return set()
         with self.open_sessions.using(identity, request.route_epoch) as opened:
             self.open_sessions.close(identity)
         try:
             # These are two waits, so that a request cancelled in between erases no newer session of the same name.
             log = opened.durable.log if opened else await Offload(Lane.STORE, lambda: self._storage.open_log(*identity))
-            return await self.eraser.delete(log, identity, keeps_kv)
+            return await self.eraser.delete(log, identity, call.keeps_kv)
         except DamagedError:
             await Offload(Lane.STORE, lambda: self._storage.erase_log(*identity))
             self.open_sessions.forget_trace(identity)
             return set()
 
-    async def list_turns(self, tenant: str, name: str) -> StoredTurns:
-        def read() -> StoredTurns:
-            transcript = read_transcript(self._storage, tenant, name)
+    async def _list_turns(self, call: internal.ListTurns, request: RequestInfo) -> list[StoredTurns]:
+        def read(name: str) -> StoredTurns:
+            transcript = read_transcript(self._storage, call.options.tenant, name)
             return StoredTurns([turn.key for turn in turns_of(transcript)], transcript.owner, transcript.preamble_key)
 
-        return await Offload(Lane.STORE, read, abandonable=True)
+        return [await Offload(Lane.STORE, functools.partial(read, name), abandonable=True) for name in call.sessions]
 
-    async def complete(
-        self, options: SessionOptions, question: Question, raw: RawPrompt, request: RequestInfo
-    ) -> CountedReply:
+    async def _complete(self, call: calls.Complete, request: RequestInfo) -> CountedReply:
+        options = call.options
+        question = call.question
+        raw = call.raw
         model, template, policy = self.model, self.model.template, make_policy(options.policy or DEFAULT_POLICY)
         size = len(raw.token_ids or question.text)
         message = await process_text(size, lambda: self._raw_message(question.text, raw.token_ids))
@@ -315,18 +366,20 @@ class Engine:
                 kv.lease.keep_only([])
         return CountedReply(reply, message.tokens, echo=message.text if raw.echo else None)
 
-    async def tokenize(self, text: str) -> list[tuple[int, int, int, bool]]:
+    async def _tokenize(self, call: internal.Tokenize, request: RequestInfo) -> list[tuple[int, int, int, bool]]:
         def describe() -> list[tuple[int, int, int, bool]]:
-            framed = self.model.template.encode_raw(text, with_start=True)
+            framed = self.model.template.encode_raw(call.text, with_start=True)
             found = zip(framed.body.tolist(), framed.offsets.tolist(), strict=True)
             return [(id, start, end, self.model.template.is_special(id)) for id, (start, end) in found]
 
-        return await process_text(len(text), describe)
+        return await process_text(len(call.text), describe)
 
-    async def detokenize(self, tokens: Sequence[int]) -> str:
-        return await process_text(len(tokens), lambda: self.model.template.decode_prompt(list(tokens)))
+    async def _detokenize(self, call: internal.Detokenize, request: RequestInfo) -> str:
+        return await process_text(len(call.tokens), lambda: self.model.template.decode_prompt(list(call.tokens)))
 
-    async def read_segment(self, space: KeySpace, segment: Segment) -> int:
+    async def _read_segment(self, call: ReadSegment, request: RequestInfo) -> int:
+        space = call.space
+        segment = call.segment
         if space != self.model.key_space(space.tenant, space.codec):
             raise ModelError("this engine runs another model, or another dtype")
         room = Reserve(Account(), segment.window_tokens, _HELP_SECONDS)
@@ -359,11 +412,12 @@ class Engine:
         durable = await Offload(Lane.STORE, lambda: DurableSession(self._storage, identity, self._encoding, quota))
         return SessionHandler(durable, self.model, self.tiers, self._reader, self.store.prefetcher)
 
-    async def _run_call(self, call: Call[T], request: RequestInfo) -> T:
+    async def _run_call(self, call: EngineCall[T], request: RequestInfo) -> T:
         outcome, name = "failed", type(call).__name__.lower()
         with journal.request_context(request.id, call.options.tenant, call.options.name):
             try:
-                result, outcome = await call.run(self, request), "done"
+                result: T = await _HANDLERS[type(call)](self, call, request)
+                outcome = "done"
                 return result
             except RerouteError:
                 outcome = "rerouted"
@@ -388,3 +442,31 @@ class Engine:
             for request in self.scheduler.requests.copy():
                 request.future.set_exception(UnavailableError(f"the engine has stopped: {error}"))
                 request.context.run(request.coroutine.close)
+
+
+_HANDLERS: dict[type[EngineCall[Any]], Callable[[Engine, Any, RequestInfo], Coroutine[Any, Any, Any]]] = {
+    calls.Open: Engine._open,
+    calls.Describe: Engine._describe,
+    calls.ListFiles: Engine._list_files,
+    calls.Add: Engine._add,
+    calls.Remove: Engine._remove,
+    calls.Recall: Engine._recall,
+    calls.Prefetch: Engine._prefetch,
+    calls.Ask: Engine._ask,
+    calls.Complete: Engine._complete,
+    calls.Release: Engine._release,
+    calls.Delete: Engine._delete,
+    internal.Pin: Engine._pin,
+    internal.Evict: Engine._evict,
+    internal.Erase: Engine._erase,
+    internal.Settle: Engine._settle,
+    internal.Chat: Engine._chat,
+    internal.CountTokens: Engine._count_tokens,
+    internal.ListTurns: Engine._list_turns,
+    internal.Attach: Engine._attach,
+    internal.ReadAttachment: Engine._read_attachment,
+    internal.DeleteAttachment: Engine._delete_attachment,
+    internal.Tokenize: Engine._tokenize,
+    internal.Detokenize: Engine._detokenize,
+    ReadSegment: Engine._read_segment,
+}

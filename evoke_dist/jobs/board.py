@@ -5,14 +5,15 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from evoke_dist.api.results import Event, Progress
-from evoke_dist.engine import calls
-from evoke_dist.errors import (
+from evoke_client.api import calls
+from evoke_client.api.jobs import JobSpec, JobStatus, State
+from evoke_client.api.results import Event, Progress
+from evoke_client.errors import (
     AccessError,
     BusyError,
     CancelledError,
@@ -25,9 +26,10 @@ from evoke_dist.errors import (
     StoreFullError,
     UnavailableError,
 )
+from evoke_client.units import format_bytes
+from evoke_dist.api.internal import Erase, Submit
 from evoke_dist.jobs import records
 from evoke_dist.jobs.records import JobKey, JobRecord, Upload
-from evoke_dist.jobs.spec import JobSpec, JobStatus, State
 from evoke_dist.store import survey
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
@@ -56,8 +58,13 @@ class _Job:
 
 
 class JobBoard:
-    def __init__(self, pool: StorePool, submit: calls.Submit, counters: Counters) -> None:
-        self._pool, self._submit, self._counters = pool, submit, counters
+    def __init__(
+        self, pool: StorePool, submit: Submit, counters: Counters, quotas_bytes: Mapping[str, int] | None = None
+    ) -> None:
+        self._pool = pool
+        self._submit = submit
+        self._counters = counters
+        self._quotas_bytes = quotas_bytes or {}
         self._lock = threading.Condition()
         self._jobs: dict[JobKey, _Job] = {}
         self._waiting: dict[JobKey, _Job] = {}  # in order of submission
@@ -92,6 +99,7 @@ class JobBoard:
                 self._strays.pop(key, None)
 
     def upload(self, key: JobKey, number: int, document: int, piece: str) -> None:
+        self._check_quota(key, len(piece.encode()))
         upload = self._uploads.pop(key, None) or Upload(self._pool, key)  # after a failure it is opened again
         upload.add(number, document, piece)
         self._uploads[key] = upload
@@ -99,6 +107,7 @@ class JobBoard:
     def submit(self, spec: JobSpec) -> None:
         """Durable on return. Submitting the same id again does nothing."""
         if (key := JobKey(spec.session.tenant, spec.id)) not in self._jobs:
+            self._check_quota(key, len(repr(spec)))
             record = JobRecord(self._pool, key)
             record.begin(spec)
             self._uploads.pop(key, None)
@@ -169,6 +178,20 @@ class JobBoard:
             for job in self._running.values():
                 job.stopping.set()
             self._lock.wait_for(lambda: not self._running, 20)
+
+    def _check_quota(self, key: JobKey, more_bytes: int) -> None:
+        """A job that is refused keeps none of its documents."""
+        quota_bytes = self._quotas_bytes.get(key.tenant)
+        if quota_bytes is None:
+            return
+        used_bytes = self._pool.charge(key.tenant, more_bytes, quota_bytes)
+        if used_bytes + more_bytes > quota_bytes:
+            if self._uploads.pop(key, None):
+                records.discard_documents(self._pool, key)
+            raise QuotaError(
+                f"tenant {key.tenant!r} stores {format_bytes(used_bytes)} of its quota of {format_bytes(quota_bytes)}, "
+                f"and this job needs {format_bytes(more_bytes)} more: delete a session or a job"
+            )
 
     def _job(self, key: JobKey) -> _Job:
         if key not in self._jobs:
@@ -295,7 +318,7 @@ class JobBoard:
         if spec.keeps_session:
             self._submit(calls.Release(spec.session)).result()
         else:
-            record.note_cached_keys(self._submit(calls.Delete(spec.session, keeps_kv=True)).result())
+            record.note_cached_keys(self._submit(Erase(spec.session, keeps_kv=True)).result())
 
     def _set_ended(self, job: _Job, status: JobStatus) -> None:
         self._counters.add(f"jobs/{status.state}")

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evoke_dist.api import limits
-from evoke_dist.api.requests import Addition
-from evoke_dist.documents.files import path_name, read_text
-from evoke_dist.documents.folders import Reader
-from evoke_dist.errors import InputError
+from evoke_client.api import limits
+from evoke_client.api.requests import SAMPLING, Addition
+from evoke_client.errors import InputError
+from evoke_client.files.folders import Reader
+from evoke_client.files.reading import path_name, read_text
+from evoke_dist.documents.files import local_reader
 
 _FIELDS: dict[str, tuple[type, ...]] = {
     "name": (str, int),
@@ -27,14 +28,9 @@ _FIELDS: dict[str, tuple[type, ...]] = {
     "system": (str,),
     "max_tokens": (int,),
     "remember": (bool,),
-    "temperature": (float, int),
-    "top_p": (float, int),
-    "seed": (int,),
+    **{name: (float, int) if option.kind is float else (option.kind,) for name, option in SAMPLING.items()},
     "stop": (list, str),
-    **dict.fromkeys(("top_k", "min_tokens", "logprobs"), (int,)),
-    **dict.fromkeys(
-        ("min_p", "typical_p", "repetition_penalty", "presence_penalty", "frequency_penalty"), (float, int)
-    ),
+    "logprobs": (int,),
     **dict.fromkeys(("logit_bias", "schema"), (dict,)),
     **dict.fromkeys(("regex", "reply_start", "scope"), (str,)),
     "sources": (list, str),
@@ -58,7 +54,7 @@ _JSON_NAMES = {
 # An array, or an object that goes on in the next line. In `[1]` with more lines after it, only that line is wrong.
 _WHOLE_JSON = re.compile(r'\s*+(\[(?![^\n]*\][ \t]*\n\s*[\[{])|\{[^\n]*\n\s*")')
 _BETWEEN_JOBS = re.compile(r"[\s,]*")
-_READER = Reader(logging.getLogger(__name__).warning)
+_READER = local_reader(logging.getLogger(__name__).warning)
 
 
 def job_lines(path: Path, reader: Reader = _READER) -> Iterator[tuple[int, str]]:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Reply
-from evoke_dist.errors import StoreError
-from evoke_dist.jobs.spec import JobSpec, JobStatus, State
+from evoke_client.api.jobs import JobSpec, JobStatus, State
+from evoke_client.api.requests import Question
+from evoke_client.api.results import Reply
+from evoke_client.errors import StoreError
 from evoke_dist.store import survey
 from evoke_dist.store.interface import SessionLog
 from evoke_dist.store.pool import StorePool

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
 
 Kind = Literal["regex", "strict schema", "schema"]  # what cannot be enforced of the last is left to the model
 ANY_OBJECT = '{"type": "object"}'

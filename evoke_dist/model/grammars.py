@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.api.requests import Question
+from evoke_client.errors import InputError
 from evoke_dist.api.history import ToolChoice
-from evoke_dist.api.requests import Question
-from evoke_dist.errors import InputError
 from evoke_dist.model.grammar_rules import ANY_OBJECT, Format, Kind, check_matcher, rule_name
 from evoke_dist.model.replies import CALL_TAG, THINK, THINK_END
 from evoke_dist.model.template import ChatTemplate

@@ -1,7 +1,6 @@
 """EpiCache (Kim et al., 2025): clusters the history into episodes, and keeps one compressed cache for each."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import numpy as np
 from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.policies.interface import Episode, Folding, Scores, TokenPolicy, check_range
+from evoke_dist.policies.kmeans import cluster, refine
 
 _WINDOW_BLOCKS = 4
 _PROMPT_WINDOWS = 4  # the fewest that the authors use
@@ -44,16 +44,14 @@ class EpiCachePolicy(TokenPolicy):
             floored |= shares < floor
 
     def episodes(self, blocks: Sequence[Summary], centroids: Sequence[Scores], prompt_tokens: int) -> list[Episode]:
-        from sklearn.cluster import KMeans  # slow to import
-
         embedded = np.array([block.embedding for block in blocks], np.float32)
         windows = np.add.reduceat(embedded, range(0, len(blocks), _WINDOW_BLOCKS))
         windows /= np.linalg.norm(windows, axis=1, keepdims=True).clip(1e-6)
         points = np.resize(windows, (max(len(windows), self.episode_count), windows.shape[1]))
-        # Starting from the previous centroids keeps each episode matched with its existing cache.
-        start = {"init": np.array(centroids), "n_init": 1} if len(centroids) else {"n_init": 10}
-        with warnings.catch_warnings(action="ignore"):  # k-means warns if it has too few distinct points
-            found = KMeans(self.episode_count, random_state=0, **start).fit(points).cluster_centers_
+        if len(centroids):  # starting from them keeps each episode matched with its existing cache
+            found = refine(points, np.array(centroids, np.float32))
+        else:
+            found = cluster(points, self.episode_count)
         found /= np.linalg.norm(found, axis=1, keepdims=True).clip(1e-6)
         closeness, window_of = found @ windows.T, np.arange(len(blocks)) // _WINDOW_BLOCKS  # [episodes, windows]
         episodes = []

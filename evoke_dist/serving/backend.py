@@ -1,4 +1,4 @@
-"""The service as the HTTP routes use it. A request runs for as long as its client stays connected."""
+"""Runs calls for the HTTP routes. A call runs for as long as its client stays connected."""
 
 import asyncio
 import functools
@@ -6,48 +6,22 @@ import itertools
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from fastapi import Request
 
-from evoke_dist.api import limits
-from evoke_dist.api.handle import RequestHandle
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import CountedReply, Event, Progress, PromptSize, ServiceInfo, Token
-from evoke_dist.engine.calls import Call
-from evoke_dist.errors import CancelledError, EvokeError, InputError
+from evoke_client.api import limits
+from evoke_client.api.calls import Call
+from evoke_client.api.requests import SessionOptions
+from evoke_client.api.results import CountedReply, Event, Progress, PromptSize, Token
+from evoke_client.background import RequestHandle
+from evoke_client.errors import CancelledError, InputError
+from evoke_dist.api.internal import Submit
 from evoke_dist.policies import POLICIES, check_policy
-from evoke_dist.serving.access import Access
-from evoke_dist.store.members import Roster
 
 T = TypeVar("T")
 Output = str | Token | PromptSize | CountedReply
 Outputs = AsyncGenerator[tuple[int, Output], None]  # by call: a reply's pieces, and last the whole answer
-
-
-class Backend(Protocol):
-    """`submit` returns at once. The other methods block, so only routes that run on a thread may call them."""
-
-    def submit(
-        self, call: Call[T], emit: Callable[[Event], None] | None = None, request_id: str | None = None
-    ) -> RequestHandle[T]: ...
-
-    def access(self) -> Access: ...
-
-    def info(self) -> ServiceInfo: ...
-
-    def readiness(self) -> Progress | EvokeError | None: ...
-
-    def roster(self) -> Roster: ...
-
-    def metrics(self) -> bytes: ...
-
-    def sessions(self, tenant: str) -> list[str]: ...
-
-    def has_session(self, tenant: str, name: str) -> bool: ...
-
-    def routed_sessions(self, tenant: str, folder: str) -> list[str]:
-        """The latest few sessions named `FOLDER/...` that any client has used."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +36,16 @@ class Defaults:
     def options(
         self, tenant: str, name: str, budget: int | None, policy: str | None, codec: str | None
     ) -> SessionOptions:
+        self.check_policy(policy)
+        return SessionOptions(
+            name, self.budget if budget is None else budget, policy or self.policy, codec or self.codec, tenant=tenant
+        )
+
+    def check_policy(self, policy: str | None) -> None:
         if policy and policy != self.policy:
             if policy.partition("(")[0].strip() not in POLICIES:  # a request must not be able to import a module
                 raise InputError(f"unknown policy {policy!r}: choose from {', '.join(POLICIES)}")
             check_policy(policy)
-        return SessionOptions(
-            name, self.budget if budget is None else budget, policy or self.policy, codec or self.codec, tenant=tenant
-        )
 
 
 async def outcome_of(future: Future[T], request: Request) -> T:
@@ -97,7 +74,7 @@ async def result_of(handle: RequestHandle[T], request: Request | None = None) ->
 
 
 async def generate(
-    backend: Backend, request: Request, calls: Sequence[Call[CountedReply]], streams: bool, first_number: int = 0
+    submit: Submit, request: Request, calls: Sequence[Call[CountedReply]], streams: bool, first_number: int = 0
 ) -> Outputs:
     """Runs the calls side by side until one fails or the client disconnects. Without `streams`, only answers come."""
     loop, events = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event | None]]()
@@ -112,7 +89,7 @@ async def generate(
     def start_next() -> None:
         for index, call in itertools.islice(waiting, limits.CONCURRENT_CALLS - len(running)):
             id = f"{request.state.id}-{number}" if (number := first_number + index) else request.state.id
-            running[index] = backend.submit(call, functools.partial(put, index) if streams else None, id)
+            running[index] = submit(call, functools.partial(put, index) if streams else None, id)
             running[index].future.add_done_callback(functools.partial(put_end, index))
 
     def cancel() -> None:

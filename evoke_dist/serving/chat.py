@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 from fastapi import Request
 
+from evoke_client.api.requests import Question, SessionOptions
+from evoke_client.api.results import CountedReply, Token
+from evoke_client.errors import OtherConversationError
 from evoke_dist.api.history import ChatMessage, History, ToolCall
-from evoke_dist.api.requests import Question, SessionOptions
-from evoke_dist.api.results import CountedReply, Token
-from evoke_dist.engine import calls
-from evoke_dist.errors import OtherConversationError
+from evoke_dist.api.internal import Chat, Submit
 from evoke_dist.model.replies import Delta, ReplyParser
-from evoke_dist.serving.backend import Backend, generate
+from evoke_dist.serving.backend import generate
 from evoke_dist.serving.conversations import PREFIX, Conversation, Conversations
 from evoke_dist.serving.history import tool_call
 
@@ -78,8 +78,8 @@ ChatEvents = AsyncGenerator[tuple[Answer, Started | Delta | Token | CountedReply
 
 
 class Chats:
-    def __init__(self, backend: Backend, conversations: Mapping[str, Conversations]) -> None:
-        self.backend, self.conversations = backend, conversations
+    def __init__(self, submit: Submit, conversations: Mapping[str, Conversations]) -> None:
+        self.submit, self.conversations = submit, conversations
 
     async def run(self, request: Request, chat: ChatRequest) -> ChatEvents:
         conversations = self.conversations[chat.options.tenant]
@@ -119,7 +119,7 @@ class Chats:
             for index in (*range(1, chat.choices), 0):
                 question = dataclasses.replace(chat.question.variant(index), remember=not index)
                 answer = Answer(index, _new_call_id())
-                call = calls.Chat(options, dataclasses.replace(history, reply_call_id=answer.first_call_id), question)
+                call = Chat(options, dataclasses.replace(history, reply_call_id=answer.first_call_id), question)
                 async with contextlib.aclosing(self._choice(request, chat, call, answer)) as events:
                     async for event in events:
                         if index or not isinstance(event, CountedReply):
@@ -131,10 +131,10 @@ class Chats:
         yield answer, event  # only now, so that the client's next turn finds the conversation free
 
     async def _choice(
-        self, request: Request, chat: ChatRequest, call: calls.Chat, answer: Answer
+        self, request: Request, chat: ChatRequest, call: Chat, answer: Answer
     ) -> AsyncGenerator[Started | Delta | Token | CountedReply, None]:
         parser, must_start, parsed = ReplyParser(chat.history.tool_names), answer.index == (chat.choices > 1), 0
-        async with contextlib.aclosing(generate(self.backend, request, [call], chat.stream, answer.index)) as outputs:
+        async with contextlib.aclosing(generate(self.submit, request, [call], chat.stream, answer.index)) as outputs:
             async for _, output in outputs:
                 if must_start:  # a retry that is answered from the log has no PromptSize
                     must_start = False

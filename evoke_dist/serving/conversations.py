@@ -1,6 +1,5 @@
 """Guesses which session a resent history continues. The engine checks each guess, so a wrong one is safe."""
 
-import asyncio
 import contextlib
 import itertools
 import logging
@@ -14,11 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
+from evoke_client.api.calls import ListSessions
+from evoke_client.api.requests import SessionOptions
+from evoke_client.errors import EvokeError
 from evoke_dist.api.history import TAIL_TURNS, History, Owner, after_trimming
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.engine.calls import Delete, ListTurns
-from evoke_dist.errors import EvokeError
-from evoke_dist.serving.backend import Backend, result_of
+from evoke_dist.api.internal import Erase, ListTurns, RoutedSessions, Submit
+from evoke_dist.serving.backend import result_of
 
 PREFIX = "~http/"
 _NAME = re.compile(rf"{PREFIX}(\w+)/\w+")
@@ -60,13 +60,13 @@ class _Sent(NamedTuple):
 class Conversations:
     """One tenant's conversations."""
 
-    def __init__(self, backend: Backend, tenant: str, idle_seconds: float) -> None:
-        self._backend, self._tenant, self._idle_seconds = backend, tenant, idle_seconds
+    def __init__(self, submit: Submit, tenant: str, idle_seconds: float) -> None:
+        self._submit, self._tenant, self._idle_seconds = submit, tenant, idle_seconds
         self._lock = threading.Lock()
         self._by_name: dict[str, Conversation] = {}
         self._by_opening = defaultdict[str, list[Conversation]](list)
         self._by_tail = defaultdict[bytes, list[Conversation]](list)  # by each pair of adjacent turns near its end
-        for name in backend.sessions(tenant):
+        for name in submit(ListSessions(tenant)).result():
             if match := _NAME.fullmatch(name):
                 self._add(Conversation(name, match[1], None, time.monotonic()))
         self._from_before = list(self._by_name.values())  # a trimmed history may continue any of them
@@ -83,7 +83,7 @@ class Conversations:
             await self._read([self._from_before.pop() for _ in self._from_before[:_READ_AT_ONCE]])
         if found := self._take(sent, knows_all=not sent.earlier):
             return found
-        names = await asyncio.to_thread(self._backend.routed_sessions, self._tenant, f"{PREFIX}{sent.opening}")
+        names = await result_of(self._submit(RoutedSessions(self._tenant, f"{PREFIX}{sent.opening}")))
         with self._lock:  # another server may have begun the conversation
             unknown = [name for name in names if name not in self._by_name]
             added = [self._add(Conversation(name, sent.opening, None, time.monotonic())) for name in unknown]
@@ -128,7 +128,7 @@ class Conversations:
         for conversation in expired:
             try:  # the engine keeps one that another server has used since
                 options = SessionOptions(conversation.name, tenant=self._tenant)
-                self._backend.submit(Delete(options, self._idle_seconds)).result()
+                self._submit(Erase(options, self._idle_seconds)).result()
             except EvokeError as error:
                 _log.warning("the idle session %s was not erased yet: %s", conversation.name, error)
                 with self._lock:
@@ -225,7 +225,7 @@ class Conversations:
             unread = [each for each in conversations if each.keys is None and not each.busy]
         if unread:
             call = ListTurns(SessionOptions(unread[0].name, tenant=self._tenant), [each.name for each in unread])
-            listed = await result_of(self._backend.submit(call))
+            listed = await result_of(self._submit(call))
             with self._lock:
                 for conversation, stored in zip(unread, listed, strict=True):
                     if conversation.keys is None and not conversation.busy:

@@ -5,8 +5,9 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from evoke_dist import errors
-from evoke_dist.errors import EvokeError
+from evoke_client import errors
+from evoke_client.api import wire
+from evoke_client.errors import EvokeError
 
 
 class MissingError(errors.NotFoundError):
@@ -47,6 +48,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 def refusal(request: Request, error: EvokeError) -> Response:
     status, code = _kind_of(error)
+    if request.scope["path"].startswith(wire.PATH):
+        return Response(json.dumps(wire.encode_error(error)), status, _HEADERS.get(status), "application/json")
     return failed(request, status, str(error), code=code)
 
 
@@ -60,6 +63,8 @@ def failed(request: Request, status: int, message: str, field: str | None = None
 
 def error_event(path: str, error: EvokeError) -> dict[str, Any]:
     """For an error that comes after a stream's headers."""
+    if path.startswith(wire.PATH):
+        return wire.encode_error(error)
     status, code = _kind_of(error)
     body = _body(path, status, str(error), None, code)
     return body["error"] | body | {"type": "error"} if path.startswith("/v1/responses") else body

@@ -15,11 +15,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from evoke_client.api.calls import DescribeService
+from evoke_client.api.requests import DEFAULT_TENANT
+from evoke_client.errors import EvokeError, InputError, UnavailableError
+from evoke_dist.api.internal import ListStores, Metrics, Readiness, Submit
 from evoke_dist.config import join_address
-from evoke_dist.errors import EvokeError, InputError, UnavailableError
-from evoke_dist.serving import sessions
+from evoke_dist.serving import calls, sessions
 from evoke_dist.serving.access import Access
-from evoke_dist.serving.backend import Backend, Defaults
+from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Chats
 from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.dialects import anthropic, models, openai_chat, openai_completions, responses, tgi
@@ -42,12 +45,12 @@ class Listening:
 
 
 class HttpServer:
-    def __init__(self, backend: Backend, listening: Listening) -> None:
+    def __init__(self, submit: Submit, access: Access, listening: Listening) -> None:
         """Accepts requests as soon as it returns."""
-        host, access = listening.host, backend.access()
+        host = listening.host
         access.check_host(host)
-        conversations = {tenant: Conversations(backend, tenant, listening.idle_seconds) for tenant in access.tenants}
-        app = _app(backend, access, conversations, listening)
+        conversations = {tenant: Conversations(submit, tenant, listening.idle_seconds) for tenant in access.tenants}
+        app = _app(submit, access, conversations, listening)
         if origins := listening.cors_origins:  # outermost, since a browser's preflight request has no API key
             app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
         config = _config(app, access)
@@ -76,36 +79,37 @@ class HttpServer:
         self._thread.join(2 * _GRACE_SECONDS)
 
 
-def _app(backend: Backend, access: Access, conversations: dict[str, Conversations], listening: Listening) -> ASGIApp:
+def _app(submit: Submit, access: Access, conversations: dict[str, Conversations], listening: Listening) -> ASGIApp:
     defaults = listening.defaults
-    app, engine = FastAPI(title="EVOKE", openapi_url=None), backend.info().engines[0]
-    chats, files = Chats(backend, conversations), {tenant: KeptFiles() for tenant in conversations}
+    app = FastAPI(title="EVOKE", openapi_url=None)
+    engine = submit(DescribeService(DEFAULT_TENANT)).result().engines[0]
+    chats, files = Chats(submit, conversations), {tenant: KeptFiles() for tenant in conversations}
     apis = [dialect.routes(chats, files, defaults, engine.model) for dialect in (openai_chat, responses, anthropic)]
-    apis += openai_completions.routes(backend, defaults, engine.model), tgi.routes(backend, defaults, engine)
-    apis += models.routes(engine.model), sessions.routes(backend, conversations, defaults)
+    apis += openai_completions.routes(submit, defaults, engine.model), tgi.routes(submit, defaults, engine)
+    apis += models.routes(engine.model), sessions.routes(submit, conversations, defaults)
+    apis.append(calls.routes(submit, conversations, defaults))
     for api in apis:
         app.include_router(api)
 
     @app.get("/health")
     def health() -> dict[str, str]:
-        if (waiting_for := backend.readiness()) is not None:
+        if (waiting_for := submit(Readiness()).result()) is not None:
             raise UnavailableError(f"the service is not ready: {getattr(waiting_for, 'step', waiting_for)}")
         return {"status": "ok"}
 
     @app.get("/stores")
     def stores(request: Request) -> dict[str, Any]:
         request.state.caller.require_admin()
-        roster = backend.roster()
-        addresses = {id: roster.addresses[id] for id in roster.serving}
+        found = submit(ListStores()).result()
         is_remote = request.client and not ipaddress.ip_address(request.client.host).is_loopback
-        if is_remote and any(address.startswith("127.") for address in addresses.values()):
+        if is_remote and any(address.startswith("127.") for address in found.addresses.values()):
             raise InputError("this service's store listens only on its own host: run vLLM there, or use `evoke deploy`")
-        return {"addresses": addresses, "replicas": roster.replicas, "secret": roster.secret}
+        return vars(found)
 
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
         request.state.caller.require_admin()
-        return Response(backend.metrics() + measured.exposition(), media_type=_METRICS_TYPE)
+        return Response(submit(Metrics()).result() + measured.exposition(), media_type=_METRICS_TYPE)
 
     @app.exception_handler(EvokeError)
     def refused(request: Request, error: EvokeError) -> Response:

@@ -1,6 +1,5 @@
 """The routes for sessions and their documents."""
 
-import asyncio
 import dataclasses
 import urllib.parse
 from collections.abc import Mapping
@@ -8,10 +7,11 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query, Request
 
-from evoke_dist.api.requests import Addition, SessionOptions, check_name
-from evoke_dist.engine import calls
-from evoke_dist.errors import InputError, NotFoundError
-from evoke_dist.serving.backend import Backend, Defaults, result_of
+from evoke_client.api import calls
+from evoke_client.api.requests import Addition, SessionOptions, check_name
+from evoke_client.errors import InputError, NotFoundError
+from evoke_dist.api.internal import Submit
+from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.conversations import PREFIX, Conversations
 from evoke_dist.serving.errors import MissingError
 from evoke_dist.serving.files import read_upload
@@ -22,15 +22,15 @@ PATH = "/v1/sessions/"
 _SOURCE = PATH + "{name:path}/sources/{source:path}"
 
 
-def routes(backend: Backend, conversations: Mapping[str, Conversations], defaults: Defaults) -> APIRouter:
+def routes(submit: Submit, conversations: Mapping[str, Conversations], defaults: Defaults) -> APIRouter:
     router = APIRouter()
 
     async def exists(request: Request, name: str) -> bool:
-        return await asyncio.to_thread(backend.has_session, request.state.caller.tenant, name)
+        return await result_of(submit(calls.HasSession(request.state.caller.tenant, name)))
 
     async def run(call: calls.Call[T]) -> T:
         try:
-            return await result_of(backend.submit(call))
+            return await result_of(submit(call))
         except NotFoundError as error:
             raise MissingError(str(error)) from None
 
@@ -41,7 +41,7 @@ def routes(backend: Backend, conversations: Mapping[str, Conversations], default
 
     @router.get(PATH.rstrip("/"))
     async def list_sessions(request: Request) -> Json:
-        names = await asyncio.to_thread(backend.sessions, request.state.caller.tenant)
+        names = await result_of(submit(calls.ListSessions(request.state.caller.tenant)))
         data = [{"object": "session", "name": name, "automatic": name.startswith(PREFIX)} for name in sorted(names)]
         return {"object": "list", "data": data}
 
@@ -68,7 +68,7 @@ def routes(backend: Backend, conversations: Mapping[str, Conversations], default
         options = SessionOptions(name, tenant=tenant)  # a stored session keeps its own settings
         if not await exists(request, name):
             options = defaults.options(tenant, name, None, None, None)
-        adding = backend.submit(calls.Add(options, addition), None, request.state.id)
+        adding = submit(calls.Add(options, addition), None, request.state.id)
         added = await result_of(adding, request)
         return {"object": "source", "name": source, "session": name} | dataclasses.asdict(added)
 

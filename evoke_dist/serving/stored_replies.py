@@ -1,16 +1,16 @@
 """Stores a reply's response with it in its session, so that it can be fetched, or continued by its id."""
 
-import asyncio
 import base64
 import json
 import secrets
 import zlib
 from typing import Any, NamedTuple, TypeVar
 
+from evoke_client.api.calls import Call, HasSession
+from evoke_client.api.requests import SessionOptions
+from evoke_client.errors import InputError, NotFoundError
 from evoke_dist.api.history import ChatMessage, ToolCall
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.engine.calls import Attach, Call, DeleteAttachment, ReadAttachment
-from evoke_dist.errors import NotFoundError
+from evoke_dist.api.internal import Attach, DeleteAttachment, ReadAttachment
 from evoke_dist.serving.backend import result_of
 from evoke_dist.serving.chat import Chats, Previous
 from evoke_dist.serving.conversations import PREFIX
@@ -35,7 +35,7 @@ def new_id(session: str) -> str:
 
 class StoredReplies:
     def __init__(self, chats: Chats, tenant: str) -> None:
-        self._backend, self._conversations, self._tenant = chats.backend, chats.conversations[tenant], tenant
+        self._submit, self._conversations, self._tenant = chats.submit, chats.conversations[tenant], tenant
 
     async def save(self, id: str, message_id: int, reply: StoredReply) -> None:
         fields = {"response": reply.response, "text": reply.message.text, "calls": reply.message.calls}
@@ -44,9 +44,7 @@ class StoredReplies:
 
     async def load(self, id: str) -> StoredReply | None:
         name = _session_of(id)
-        if name not in self._conversations and not await asyncio.to_thread(
-            self._backend.has_session, self._tenant, name
-        ):
+        if not await self._has_session(name):
             return None
         if not (found := await self._call(ReadAttachment(self._options(id), id))):
             return None
@@ -60,13 +58,19 @@ class StoredReplies:
         options = self._options(id)
         await self._call(DeleteAttachment(options, id, with_turns=options.name.startswith(PREFIX)))
 
+    async def _has_session(self, name: str) -> bool:
+        try:
+            return name in self._conversations or await result_of(self._submit(HasSession(self._tenant, name)))
+        except InputError:  # the id holds no valid name
+            return False
+
     def _options(self, id: str) -> SessionOptions:
         return SessionOptions(_session_of(id), tenant=self._tenant)
 
     async def _call(self, call: Call[T]) -> T | None:
         """Returns None if the session has been deleted."""
         try:
-            return await result_of(self._backend.submit(call))
+            return await result_of(self._submit(call))
         except NotFoundError:
             return None
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import grpc
 
+from evoke_client.errors import AccessError, StoreError
 from evoke_dist.blocks.keys import UNLOGGED, BlockKey
-from evoke_dist.errors import AccessError, StoreError
-from evoke_dist.store.disk.recovery import check_databases, damaged_log_files, mark_broken, remove_damaged_log_files
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs.local import LocalLogs
 from evoke_dist.store.logs.references import ReferenceIndex
 from evoke_dist.store.membership import Membership
 from evoke_dist.store.placement import log_id
+from evoke_dist.store.recovery import check_databases, damaged_log_files, mark_broken, remove_damaged_log_files
 from evoke_dist.store.tiers.cache import BlockLocation, TieredCache
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier

@@ -10,15 +10,15 @@ from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from typing import Protocol
 
-from evoke_dist.api.requests import Identity
-from evoke_dist.errors import EvokeError
+from evoke_client.api.requests import Identity
+from evoke_client.errors import EvokeError
 from evoke_dist.store import collection, survey
 from evoke_dist.store.link import QUICK_SECONDS, Link
 from evoke_dist.store.members import Members
 from evoke_dist.transport import store_pb2 as pb
 
 _LOOK_SECONDS = 10.0
-_COMPACTION_SECONDS = 150.0  # longer than an engine gathers removals for
+_COMPACTION_SECONDS = 90.0  # longer than an engine gathers removals for
 _RETRY_SECONDS = 30.0
 _CONFIRMATION_SECONDS = 5.0  # an engine that is at work confirms sooner
 _CLOSE_SECONDS = 20.0

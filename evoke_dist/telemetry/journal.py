@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from evoke_dist import errors
+from evoke_client import errors
 from evoke_dist.telemetry.machine import process_name
 
 _MAX_ENTRIES = 10_000

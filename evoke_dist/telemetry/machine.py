@@ -6,6 +6,9 @@ import os
 import socket
 from pathlib import Path
 
+from evoke_client.units import format_bytes as format_bytes
+from evoke_client.units import format_count as format_count
+
 _CGROUP = Path("/sys/fs/cgroup")
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "sshfs")
 
@@ -54,15 +57,3 @@ def return_free_memory() -> None:
     """Returns freed heap memory to the OS. glibc otherwise keeps it, so the process would seem to keep growing."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(count) < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
-
-
-def format_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

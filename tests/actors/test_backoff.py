@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from evoke_dist.actors.engine_client import Backoff
+from evoke_client.api.calls import Describe
+from evoke_client.api.requests import SessionOptions
+from evoke_client.errors import EvokeError, UnavailableError
+from evoke_client.retries import Backoff
 from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.protocol import Route
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.engine.calls import Describe
-from evoke_dist.errors import EvokeError, UnavailableError
 
 
 def attempts_until_it_gives_up(failure_times):
@@ -31,7 +31,7 @@ def test_the_wait_for_a_silent_engine_grows_with_the_requests_failures_and_not_w
         connections, call = EngineConnections("nowhere"), Describe(SessionOptions("s"))
         for failures in (0, 0, 1, 2, 9, 0):
             with pytest.raises(EvokeError):
-                await connections.attempt(Route("engine", ""), call, "id", None, failures)
+                await connections.to("engine").attempt(Route("engine", ""), call, "id", None, failures)
             yield connections._connections["engine"].patience_seconds
 
     async def collect():

@@ -9,8 +9,8 @@ import pytest
 import ray
 
 import evoke_dist
+from evoke_client import job as job_module
 from evoke_dist.actors import watchdog
-from evoke_dist.client import job as job_module
 from evoke_dist.transport.ucx_connection import Connection
 from tests import tiny
 from tests.command import evoke

@@ -2,18 +2,20 @@
 
 import asyncio
 
+from evoke_client.api.calls import Ask
+from evoke_client.api.requests import Question
+from evoke_client.errors import CancelledError, UnavailableError
 from evoke_dist.actors import mailboxes
 from evoke_dist.actors.mailboxes import Mailboxes
 from evoke_dist.actors.protocol import Attempt, Route
-from evoke_dist.api.requests import Question
-from evoke_dist.engine.calls import Ask
-from evoke_dist.errors import CancelledError, UnavailableError
 
 
 def start(boxes, rig, id, max_tokens, mailbox="ours"):
     call, handles = Ask(rig.session(id).options, Question("Go on.", max_tokens, ignore_eos=True)), []
     attempt = Attempt(id, mailbox, id, Route("", ""), call, streams=True)
-    boxes.start(attempt, lambda emit: handles.append(rig.engine.submit(call, emit)) or handles[0])
+    if output := boxes.expect(attempt):
+        handles.append(rig.engine.submit(call, output.emit))
+        output.follow(handles[0])
     return handles
 
 

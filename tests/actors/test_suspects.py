@@ -3,8 +3,8 @@ import contextlib
 
 import pytest
 
+from evoke_client.errors import CrashError, EngineDiedError
 from evoke_dist.actors.suspects import Crashes, Suspects
-from evoke_dist.errors import CrashError, EngineDiedError
 
 
 @pytest.mark.parametrize(("bystanders", "expected_crashes"), [(0, 2), (3, 3)])

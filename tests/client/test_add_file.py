@@ -1,26 +1,30 @@
-"""`Session.add_file`, on an engine in the test's own process."""
+"""`Session.add_file`, over HTTP to an engine in the test's own process."""
 
+import asyncio
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from evoke_dist.client.session import Session
+import evoke_client
+from evoke_client.errors import InputError, TooLargeError
 from evoke_dist.documents import bounded
-from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.sandbox import Bounds
 from tests.documents.samples import pdf
 
 
 @pytest.fixture
-def session(rig, tmp_path, monkeypatch):
+def rig(served):
+    return served.rig
+
+
+@pytest.fixture
+def session(served, tmp_path, monkeypatch):
     (tmp_path / "here/d").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "here")
     Path("d/a.txt").write_text("The first note.")
     Path("d/b.pdf").write_bytes(pdf([(10, "The second note.")]))
-    rig.session("s")
-    service = SimpleNamespace(call=lambda call, _: rig.engine.submit(call, lambda _: None).result())
-    return Session(lambda: service, "s")
+    with evoke_client.connect(served.url) as client:
+        yield client.session("s")
 
 
 def test_a_file_is_one_source_however_its_path_is_written(session):
@@ -74,3 +78,15 @@ def test_a_text_whose_parsing_passes_the_bounds_is_kept_without_sections(session
     assert (named["b.py"].text, named["b.py"].outline.sections) == (text, ())
     with pytest.raises(TooLargeError, match=r"reading a\.html needs more memory"):
         session.add("<p>Hello", "a.html")
+
+
+def test_more_files_than_a_pool_has_threads_are_read_at_once(session, served):
+    Path("old.txt").write_bytes("Das Gepäck.".encode("cp1252"))
+
+    async def add_all():
+        async with evoke_client.AsyncClient(served.url) as client, asyncio.timeout(60):
+            same = await client.session("s")
+            await asyncio.gather(*(same.add_file("old.txt", f"copy {n}", encoding="cp1252") for n in range(40)))
+
+    asyncio.run(add_all())
+    assert len(session.info().sources) == 40

@@ -1,8 +1,8 @@
 import pytest
 
-from evoke_dist.documents.encodings import check_encoding
-from evoke_dist.documents.files import read_text
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
+from evoke_client.files.encodings import check_encoding
+from evoke_client.files.reading import read_text
 
 TEXT = "The café\u2019s bill was 12 €.\n\nDéjà vu, but paid.\n"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from evoke_client.api import calls
+from evoke_client.errors import InputError
+from evoke_client.files.sync import source_name
 from evoke_dist.cli.conversation import note_if_new, sync_files
-from evoke_dist.documents.folders import Reader
-from evoke_dist.documents.sync import source_name
-from evoke_dist.engine import calls
-from evoke_dist.errors import InputError
+from evoke_dist.documents.files import local_reader
 
 
 @pytest.fixture(autouse=True)
@@ -26,12 +26,12 @@ def write(files):
 
 
 def read(path, **options):
-    contents = Reader((notes := []).append, **options).read(Path(path))
+    contents = local_reader((notes := []).append, **options).read(Path(path))
     return [str(each) for each in contents.texts], "\n".join(notes)
 
 
 def sync(session, *paths, **options):
-    sync_files(session, [(Reader(print, **options).read(Path(path)), False) for path in paths])
+    sync_files(session, [(local_reader(print, **options).read(Path(path)), False) for path in paths])
     return {name: message.text for name, message in session.inner.transcript.named.items()}
 
 
@@ -131,7 +131,7 @@ def test_one_file_is_one_source_and_every_typed_name_selects_it(rig):
     write({"d/a.txt": "A", "d/b.txt": "B"})
     os.symlink("d", "link")
     session, typed = rig.session(), ["d/a.txt", str(Path("d/a.txt").absolute()), "d/../d/a.txt", "link/a.txt"]
-    sync_files(session, [(Reader(print).read(Path(path)), path == typed[0]) for path in (*typed[:2], "d")])
+    sync_files(session, [(local_reader(print).read(Path(path)), path == typed[0]) for path in (*typed[:2], "d")])
     assert [message.name for message in session.inner.transcript.pinned] == ["d/a.txt"]
     assert list(sync(session, typed[2], "link")) == ["d/b.txt", "d/a.txt"]
     session.release()

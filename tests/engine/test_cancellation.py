@@ -6,10 +6,10 @@ import threading
 import pytest
 import torch
 
-from evoke_dist.api.requests import Addition, Question
-from evoke_dist.engine import calls
+from evoke_client.api import calls
+from evoke_client.api.requests import Addition, Question
+from evoke_client.errors import CancelledError, UnavailableError
 from evoke_dist.engine.scheduler.scheduler import Scheduler
-from evoke_dist.errors import CancelledError, UnavailableError
 from tests import tiny
 
 FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"

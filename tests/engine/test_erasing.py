@@ -2,11 +2,12 @@
 
 import pytest
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.engine import calls
+from evoke_client.api import calls
+from evoke_client.api.requests import Addition, Question, SessionOptions
+from evoke_client.errors import CancelledError, EvokeError, NotFoundError, UnavailableError
+from evoke_dist.api import internal
 from evoke_dist.engine.inspector import EngineInspector
 from evoke_dist.engine.scheduler.request import RequestInfo
-from evoke_dist.errors import CancelledError, EvokeError, NotFoundError, UnavailableError
 from evoke_dist.store import survey
 from evoke_dist.store.disk import database
 from evoke_dist.store.logs.replicated import ReplicatedLog
@@ -100,7 +101,7 @@ def test_blocks_that_no_message_kept_go_with_the_session_even_after_a_restart(st
     assert isinstance(handle.future.exception(), CancelledError)
     rig = start()
     before = stored_keys(rig)
-    assert set(rig.session().call(calls.Delete)) == before and not stored_keys(rig)
+    assert rig.session().call(internal.Erase) == before and not stored_keys(rig)
 
 
 def test_a_token_policys_caches_go_with_a_source_that_they_hold(rig):
@@ -149,7 +150,7 @@ def test_a_failed_compaction_stays_on_record_until_another_succeeds(rig, tmp_pat
         patch.setattr(ReplicatedLog, "replace", fail)
         session.release()
     assert [header.log.name for header in rig.store.logs.unerased_headers()] == ["s"]
-    session.call(calls.Settle)
+    session.call(internal.Settle)
     assert not rig.store.logs.unerased_headers()
     rig.close()
     assert kinds_in(tmp_path, sought) == set()
@@ -166,14 +167,14 @@ def test_reading_a_deleted_session_does_not_bring_it_back(rig):
         (calls.Remove, "notes"),
         (calls.Recall, "notes"),
         (calls.Prefetch, "notes"),
-        (calls.Pin, "notes", True),
-        (calls.Evict, None),
-        (calls.ReadAttachment, "key"),
+        (internal.Pin, "notes", True),
+        (internal.Evict, None),
+        (internal.ReadAttachment, "key"),
     ]:
         with pytest.raises(NotFoundError, match="there is no session 's'"):
             session.call(call, *arguments)
     session.release()
-    session.call(calls.Settle)
+    session.call(internal.Settle)
     assert names(rig) == []
     session.add("It begins again.")
     assert names(rig) == ["s"]
@@ -200,7 +201,7 @@ def test_no_event_has_a_sources_name_or_a_requests_text(rig, monkeypatch, capsys
     session.remove(NAME)
     with pytest.raises(NotFoundError, match=NAME):
         session.remove(NAME)
-    monkeypatch.setattr(calls.Prefetch, "apply", lambda call, *_: {}[call.text_or_name])
+    monkeypatch.setattr(session.inner.prefetcher, "hint", lambda text: {}[text])
     with pytest.raises(EvokeError, match=NAME):
         session.call(calls.Prefetch, NAME)
     entries = events.take()

@@ -12,10 +12,10 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from evoke_dist.api.requests import Question, SessionOptions
-from evoke_dist.engine import calls
+from evoke_client.api.jobs import JobSpec
+from evoke_client.api.requests import Question, SessionOptions
+from evoke_dist.api import internal
 from evoke_dist.jobs.records import JobKey, JobRecord
-from evoke_dist.jobs.spec import JobSpec
 from evoke_dist.serving.inspection import archive
 from evoke_dist.store import survey
 from evoke_dist.store.membership import Membership
@@ -50,7 +50,7 @@ def fill(folder):
         session.add("An early draft.", "ledger")
         session.add(LEDGER, "ledger", priority=2.0)
         session.add("Caf\u00e9 rules.", "rules")
-        session.call(calls.Pin, "rules", True)
+        session.call(internal.Pin, "rules", True)
         session.ask(QUESTION, 6)
         transcript = session.inner.transcript
         expected[name] = {

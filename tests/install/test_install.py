@@ -36,7 +36,9 @@ def test_evoke_ask_works_outside_the_checkout(source, tmp_path, tiny_model, tiny
     flags = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
     run(venv / "bin/python", "-m", "pip", "install", *flags, wanted, env=os.environ | compilers)
     where = run(
-        venv / "bin/python", "-c", "import evoke_dist, evoke_kernels as k; print(evoke_dist.__file__, k.__file__)"
+        venv / "bin/python",
+        "-c",
+        "import evoke_client as c, evoke_dist as d, evoke_kernels as k; print(c.__file__, d.__file__, k.__file__)",
     )
     assert all(Path(path).is_relative_to(venv) for path in where.stdout.split())
 

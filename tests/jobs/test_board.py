@@ -2,12 +2,12 @@
 
 import pytest
 
-from evoke_dist.api.requests import Question, SessionOptions
-from evoke_dist.engine import calls
-from evoke_dist.errors import AccessError, DiskError, QuotaError, StoreFullError, UnavailableError
+from evoke_client.api import calls
+from evoke_client.api.jobs import Document, JobSpec
+from evoke_client.api.requests import Question, SessionOptions
+from evoke_client.errors import AccessError, DiskError, QuotaError, StoreFullError, UnavailableError
 from evoke_dist.jobs import board
 from evoke_dist.jobs.records import JobKey
-from evoke_dist.jobs.spec import Document, JobSpec
 from evoke_dist.telemetry.counters import Counters
 from tests.remains import kinds_in, secret, traces
 from tests.rig import until

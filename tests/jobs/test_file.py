@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from evoke_dist.api.requests import Addition
-from evoke_dist.client.job import additions
-from evoke_dist.documents.folders import Reader
-from evoke_dist.errors import InputError
+from evoke_client.api.requests import Addition
+from evoke_client.errors import InputError
+from evoke_client.job import additions
+from evoke_dist.documents.files import local_reader
 from evoke_dist.jobs.file import job_lines, parse_job
 
 
@@ -74,6 +74,6 @@ def test_a_jobs_folders_are_read_by_the_usual_rules_and_each_file_once(tmp_path)
     for name, text in {".gitignore": "*.log", "a.log": "Log", "b.md": "Grüße"}.items():
         (tmp_path / "d" / name).write_bytes(text.encode("mac_roman"))
     line = json.dumps({"documents": ["d", "./d/b.md"], "sources": "./d/b.md"})
-    job = parse_job(line, tmp_path, Reader(print, "mac_roman"))
+    job = parse_job(line, tmp_path, local_reader(print, "mac_roman"))
     assert job == {"documents": [Addition("Grüße", "d/b.md")], "sources": ["d/b.md"]}
-    assert [each.name for each in additions(tmp_path / "d")] == [f"{tmp_path}/d/b.md"]
+    assert [each.name for each in additions(tmp_path / "d", local_reader(print))] == [f"{tmp_path}/d/b.md"]

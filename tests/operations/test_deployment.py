@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import evoke_dist
-from evoke_dist.errors import UnavailableError
+from evoke_client.errors import UnavailableError
 from evoke_dist.transport import rpc, store_pb2, wire
 from tests import tiny
 from tests.command import evoke
@@ -95,12 +95,10 @@ def test_a_conversation_goes_on_through_any_replica_without_the_router_and_witho
     finally:
         router.kill()
     port = int(urls[0].rpartition(":")[2])
-    next(
-        each for each in nodes.actors("HttpReplica") if port in [it.laddr.port for it in each.net_connections()]
-    ).kill()
+    next(each for each in nodes.actors("HttpActor") if port in [it.laddr.port for it in each.net_connections()]).kill()
     assert turn(urls[1], messages)["prefilled_tokens"] < 140
     until(lambda: len(set(client.info().http_urls) - set(urls)) == 1, 60, "the replica to return")
-    assert len(nodes.actors("EngineActor")) == len(nodes.actors("HttpReplica")) == 2
+    assert len(nodes.actors("EngineActor")) == len(nodes.actors("HttpActor")) == 2
 
 
 @pytest.mark.parametrize("adds_first", [False, True])

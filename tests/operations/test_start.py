@@ -72,7 +72,7 @@ def folder(tmp_path, tiny_model, tiny_embedder, monkeypatch):
     Path("my_policy.py").write_text(POLICY)
     Path("my_numbers.py").write_text("COUNT = 2")
     names = {*importlib.metadata.packages_distributions(), "h2", "brotli", "dataclasses", "csv", "statistics"}
-    for name in filter(str.isidentifier, names - {"evoke_dist"}):
+    for name in filter(str.isidentifier, names - {"evoke_dist", "evoke_client"}):
         Path(f"{name}.py").write_text(f"import sys; print(__name__, sys.argv, file=open({str(folder / 'ran')!r}, 'a'))")
     yield folder
     assert not (folder / "ran").exists(), (folder / "ran").read_text()

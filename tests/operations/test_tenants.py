@@ -10,10 +10,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import evoke_dist
-from evoke_dist.errors import AccessError, ForbiddenError, NotFoundError
+from evoke_client.errors import AccessError, ForbiddenError, NotFoundError
 from evoke_dist.serving import server
 from evoke_dist.serving.access import Access
-from evoke_dist.serving.backend import Defaults
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import wire
 from evoke_dist.transport.channel import Channel
@@ -31,6 +30,7 @@ ROUTES = {
     "/v1/completions": {"prompt": "Once", "max_tokens": 2},
     **dict.fromkeys(("/", "/generate", "/generate_stream", "/tokenize"), PROMPT),
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), CHAT),
+    "/v1/calls/profile": None,
     "/v1/responses": {"input": QUESTION, "max_output_tokens": 16, "budget": BUDGET},
     **dict.fromkeys(("/v1/models", "/v1/models/{name}", "/v1/sessions", "/info", "/stores", "/metrics", "/health")),
     **dict.fromkeys(("/v1/responses/{id}", "/v1/sessions/{name}", "/v1/sessions/{name}/sources/{source}")),
@@ -64,10 +64,11 @@ def request_for(method, tenant, key):
 
 
 def test_these_are_all_the_routes(site):
-    backend = site.client._service()
-    app = server._app(backend, Access(), {}, Defaults())._app._app  # inside the metrics and the guard
+    app = server._app(
+        site.client._service.submit, Access(), {}, server.Listening()
+    )._app._app  # inside the metrics and the guard
     app.openapi_url = "/openapi.json"
-    assert set(app.openapi()["paths"]) == set(ROUTES)
+    assert set(app.openapi()["paths"]) == {*ROUTES, "/v1/calls/text", "/v1/calls/{name}"}  # test_clients.py has these
 
 
 @pytest.mark.parametrize("path", ROUTES)

@@ -1,11 +1,16 @@
 """A real HTTP server on a real engine and store, all in the test's process so that it can script the model."""
 
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import httpx2
 import openai
 import pytest
 
+from evoke_client.api import calls
+from evoke_client.api.results import ServiceInfo
+from evoke_client.background import RequestHandle
+from evoke_dist.api import internal
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.server import HttpServer, Listening
@@ -14,28 +19,32 @@ from evoke_dist.transport import store_pb2 as pb
 
 
 class Direct:
-    """Stands between server and engine in place of the Ray actors. tests/serving/test_serve.py goes through those."""
+    """Stands between server and engine in place of the Ray actors. tests/operations goes through those."""
 
     def __init__(self, rig):
-        self.rig, self.access, self.readiness = rig, Access, lambda: None
+        self.rig = rig
 
     def submit(self, call, emit=None, request_id=None):
-        return self.rig.engine.submit(call, emit or (lambda _: None), request_id and RequestInfo(request_id))
+        if isinstance(call, calls.EngineCall):
+            return self.rig.engine.submit(call, emit or (lambda _: None), request_id and RequestInfo(request_id))
+        future = Future()
+        future.set_result(self._as_the_router(call))
+        return RequestHandle(future, lambda: None)
 
-    def metrics(self):
-        return b""
-
-    def info(self):
-        return SimpleNamespace(engines=[self.rig.info()])
-
-    def sessions(self, tenant=None):
+    def sessions(self):
         return [header.log.name for header in survey.live_logs(self.rig.pool.members)]
 
-    def has_session(self, tenant, name):
-        return survey.has_log(self.rig.pool.members, pb.LogName(tenant=tenant, name=name))
-
-    def routed_sessions(self, tenant, folder):
-        return []
+    def _as_the_router(self, call):
+        return {
+            calls.DescribeService: lambda: ServiceInfo([self.rig.info()], [], [], True, []),
+            calls.ListSessions: lambda: self.sessions(),
+            calls.HasSession: lambda: survey.has_log(
+                self.rig.pool.members, pb.LogName(tenant=call.tenant, name=call.name)
+            ),
+            internal.Readiness: lambda: None,
+            internal.Metrics: lambda: b"",
+            internal.RoutedSessions: list,
+        }[type(call)]()
 
 
 @pytest.fixture
@@ -47,8 +56,7 @@ def serve(start):
         if servers:
             servers[-1].close()
         backend = Direct(start(*model, hot_bytes=hot_bytes))
-        backend.access = lambda: access or Access()
-        servers.append(HttpServer(backend, Listening(port=0, **listening)))
+        servers.append(HttpServer(backend.submit, access or Access(), Listening(port=0, **listening)))
         client = openai.OpenAI(base_url=f"{servers[-1].url}/v1", api_key="unused", max_retries=0)
 
         def chat(messages, max_tokens=6, extra=None, **named):

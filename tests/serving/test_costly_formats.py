@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
+from evoke_client.api import limits
+from evoke_client.errors import CancelledError, TooLargeError
 from evoke_dist import sandbox
-from evoke_dist.api import limits
 from evoke_dist.engine.generate import grammar
-from evoke_dist.errors import CancelledError, TooLargeError
 from tests.rig import until
 from tests.serving.test_openai import said
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from evoke_dist.engine import calls
+from evoke_client.errors import UnavailableError
+from evoke_dist.api import internal
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import UnavailableError
 from evoke_dist.serving.backend import Defaults
 from tests.remains import KINDS, kinds_in, secret, traces
 from tests.rig import until
@@ -98,7 +98,7 @@ def test_deleting_a_stored_response_erases_its_turns_unless_a_later_one_builds_o
 
 def test_an_expiry_erases_a_conversation_and_is_tried_again_if_it_fails(serve, tmp_path, monkeypatch):
     def submit(backend, call, *others, submit=Direct.submit):
-        if isinstance(call, calls.Delete) and not may_expire:
+        if isinstance(call, internal.Erase) and not may_expire:
             failed.append(call)
             raise UnavailableError("no engine is running")
         return submit(backend, call, *others)

@@ -5,6 +5,7 @@ import itertools
 import openai
 import pytest
 
+from evoke_dist.serving.access import Access
 from evoke_dist.serving.server import HttpServer, Listening
 from tests import tiny
 from tests.rig import Rig
@@ -37,7 +38,7 @@ def check_alone(tmp_path, tiny_model, tiny_embedder):
 
     def check_alone(served, messages, extra):
         rig = Rig(tmp_path / f"unused-{next(numbers)}", tiny_model, tiny_embedder)
-        server = HttpServer(Direct(rig), Listening(port=0))
+        server = HttpServer(Direct(rig).submit, Access(), Listening(port=0))
         try:
             alone = probe(openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused"), messages, extra)
         finally:
@@ -157,7 +158,7 @@ def test_a_server_with_an_old_view_of_a_session_does_not_hand_it_to_a_stranger(s
     served = serve()
     first = served.chat(chat_of("Lisbon", *OPENING, "Where?"), extra=WITHIN)
     own, texts = first.evoke["session"], [*OPENING, "Where?", first.choices[0].message.content]
-    replica = HttpServer(Direct(served.rig), Listening(port=0))
+    replica = HttpServer(Direct(served.rig).submit, Access(), Listening(port=0))
     body = {"messages": chat_of("Lisbon", *texts, "My code is 4711."), "max_tokens": 2}
     assert served.http.post(f"{replica.url}/v1/chat/completions", json=body).json()["evoke"]["session"] == own
     replica.close()

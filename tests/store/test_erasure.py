@@ -5,11 +5,11 @@ from concurrent.futures import Future
 
 import pytest
 
+from evoke_client.errors import DiskError
 from evoke_dist.bench.cluster.local_pool import LocalPool
-from evoke_dist.errors import DiskError
 from evoke_dist.store import unfinished
-from evoke_dist.store.disk.recovery import damaged_log_files, mark_broken
 from evoke_dist.store.placement import log_id
+from evoke_dist.store.recovery import damaged_log_files, mark_broken
 from evoke_dist.store.server import StoreServer
 from tests.remains import kinds_in
 from tests.rig import LIMITS, files_limited_to, pool_of

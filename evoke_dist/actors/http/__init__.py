@@ -1,1 +1,1 @@
-"""The HTTP server as an actor: one that a client owns, and the replicas that a deployment keeps."""
+"""The HTTP server as an actor. The router keeps a deployment's replicas running, and a client keeps its own server."""

@@ -10,8 +10,10 @@ from ray.actor import ActorProxy
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError, InputError, ModelError
 from evoke_dist.actors.engine_actor import EngineActor
-from evoke_dist.actors.http.replica import HttpReplica
+from evoke_dist.actors.http.actor import HttpActor
 from evoke_dist.actors.protocol import ClusterNews, Deployment, EngineState, HttpState, StoreState
 from evoke_dist.actors.ranks import placement_group
 from evoke_dist.actors.remote import kill
@@ -19,9 +21,7 @@ from evoke_dist.actors.router import layout
 from evoke_dist.actors.router.layout import RayNode
 from evoke_dist.actors.router.member import Actor, Member, State, ask
 from evoke_dist.actors.store_actor import StoreActor
-from evoke_dist.api.results import Progress
 from evoke_dist.config import Settings
-from evoke_dist.errors import EvokeError, InputError, ModelError
 from evoke_dist.store.members import Roster
 from evoke_dist.store.membership import Membership
 from evoke_dist.telemetry import journal
@@ -40,7 +40,7 @@ class Fleet:
         self._deployment = deployment
         self.stores: dict[str, Member[StoreActor, StoreState]] = {}  # by actor name
         self.engines: dict[str, Member[EngineActor, EngineState]] = {}
-        self.http_replicas: dict[str, Member[HttpReplica, HttpState]] = {}
+        self.http_replicas: dict[str, Member[HttpActor, HttpState]] = {}
         self.nodes: dict[str, RayNode] = {}  # the usable ones, by id
         self.released: set[str] = set()  # ids of nodes that are to have no actors
         self.membership = Membership()
@@ -100,9 +100,9 @@ class Fleet:
             self.stores.values(), lambda store: store.handle.sync.remote(self.membership, on_host[store.host], secret)
         )
         self._learn_stores()
-        news, is_ready = self._news(), self.readiness() is None
+        news = self._news()
         entries += ask(self.engines.values(), lambda engine: engine.handle.sync.remote(news[id(engine)]))
-        entries += ask(self.http_replicas.values(), lambda replica: replica.handle.sync.remote(is_ready))
+        entries += ask(self.http_replicas.values(), lambda replica: replica.handle.sync.remote(deployment.settings))
         self._ready_names = _log_changes(
             "engine", self._ready_names, [e.state.info.name for e in self.ready_engines().values() if e.state.info]
         )
@@ -166,7 +166,7 @@ class Fleet:
                 self.stores, StoreActor, name, node, StoreState(), max_concurrency=4, runtime_env=environment
             )
         replicas = {
-            name: self._member(self.http_replicas, HttpReplica, name, node, HttpState())
+            name: self._member(self.http_replicas, HttpActor, name, node, HttpState())
             for name, node in layout.http_replicas(nodes, settings, running, draining).items()
         }
         self._obstacle = _obstacle(nodes, settings)

@@ -12,19 +12,19 @@ from ray import ObjectRef
 from ray.actor import ActorProxy
 from ray.exceptions import RayError
 
+from evoke_client.api.calls import Call
+from evoke_client.api.requests import Identity, SessionOptions
+from evoke_client.api.results import EngineInfo, SessionSnapshot
+from evoke_client.errors import InputError
 from evoke_dist.actors.engine_actor import EngineActor
-from evoke_dist.actors.engine_client import EngineClient
 from evoke_dist.actors.instance import Announcement, Instance
 from evoke_dist.actors.protocol import Deployment
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
 from evoke_dist.actors.router.upkeep import Upkeep
-from evoke_dist.api.requests import Identity, SessionOptions
-from evoke_dist.api.results import EngineInfo, SessionSnapshot
+from evoke_dist.api.internal import Settle, Submit
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.config import GRPC_PORT, split_address
-from evoke_dist.engine.calls import Call, Settle
-from evoke_dist.errors import InputError
 from evoke_dist.serving import metrics
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.inspection.catalog import Catalog
@@ -48,14 +48,16 @@ class ClusterView:
         self,
         fleet: Fleet,
         routes: RoutingTable,
-        engines: EngineClient,
+        submit: Submit,
         access: Access,
         set_draining: Callable[[str, bool], None],
         upkeep: Upkeep,
         counters: Counters,
         delete_jobs: Callable[[str], int],
     ) -> None:
-        self._fleet, self._engines, self.access = fleet, engines, access
+        self._fleet = fleet
+        self._submit = submit
+        self.access = access
         self._routes, self.set_draining, self.repair_again = routes, set_draining, upkeep.again
         self._upkeep, self.counters = upkeep, counters
         self._pool, self._lock = StorePool(fleet.roster), threading.Lock()
@@ -108,7 +110,7 @@ class ClusterView:
         return self._routes.engine_of(session)
 
     def call(self, call: Call[T]) -> T:
-        return self._engines.submit(call).result()
+        return self._submit(call).result()
 
     def engine_infos(self) -> dict[str, EngineInfo]:
         return self._ask_engines(lambda engine: engine.info.remote(), ANSWER_SECONDS)
@@ -117,7 +119,7 @@ class ClusterView:
         return self._ask_engines(lambda engine: engine.snapshots.remote(sessions), ANSWER_SECONDS)
 
     def compact(self, session: Identity) -> Future[None]:
-        return self._engines.submit(Settle(SessionOptions(session[1], tenant=session[0]))).future
+        return self._submit(Settle(SessionOptions(session[1], tenant=session[0]))).future
 
     def forget_stale(self) -> bool:
         answers = self._ask_engines(lambda engine: engine.forget_stale.remote(), _FORGET_SECONDS)

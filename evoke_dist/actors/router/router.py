@@ -1,34 +1,39 @@
 """The router actor. It stores nothing itself: after a restart it learns everything from Ray and the stores."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import ray
 
+from evoke_client.api import calls
+from evoke_client.api.calls import Call, EngineCall
+from evoke_client.api.results import Progress, ServiceInfo
+from evoke_client.background import RequestHandle, in_background
+from evoke_client.errors import UnavailableError
+from evoke_client.transport import Emit
+from evoke_dist.actors import protocol
 from evoke_dist.actors.engine_client import EngineClient
-from evoke_dist.actors.protocol import Deployment, Route
+from evoke_dist.actors.protocol import Deployment
 from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.actors.router.routing_table import RoutingTable
 from evoke_dist.actors.router.scaler import Scaler
 from evoke_dist.actors.router.upkeep import Upkeep
-from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import Progress, ServiceInfo
-from evoke_dist.config import Settings
-from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_dist.api import internal
 from evoke_dist.jobs.board import JobBoard
 from evoke_dist.jobs.records import JobKey
-from evoke_dist.jobs.spec import JobSpec, JobStatus
-from evoke_dist.serving.access import Access
+from evoke_dist.policies import check_policy
 from evoke_dist.store import survey
-from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters
 from evoke_dist.telemetry.journal import Entry, Journal
 from evoke_dist.transport import store_pb2 as pb
+
+T = TypeVar("T")
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.1
 _JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
@@ -44,14 +49,14 @@ class Router:
         self._node_id = str(ray.get_runtime_context().get_node_id())
         self._fleet = Fleet(deployment)
         self._routes, self._pool = RoutingTable(self._fleet.loads, counters), StorePool(self._fleet.roster)
-        engines = EngineClient(deployment.namespace, self._routes)
-        self._board = JobBoard(self._pool, engines.submit, counters)
+        self._engines = EngineClient(deployment.namespace, self._answer)
+        self._board = JobBoard(self._pool, self._submit, counters, deployment.access.quotas_bytes)
         self._board_loaded, self._loading = False, threading.Lock()
         self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, counters, self._find_jobs)
         self._view = ClusterView(
             self._fleet,
             self._routes,
-            engines,
+            self._submit,
             deployment.access,
             self._drain,
             self._upkeep,
@@ -61,122 +66,13 @@ class Router:
         self._scaler = None if deployment.only_node else Scaler(self._fleet, deployment.settings)
         self._listeners = Listeners(self._view, self._fleet, deployment)
         self._reconciling, self._closing = threading.Lock(), threading.Event()
+        self._handlers = self._handler_table()
         for task in (self._reconcile, self._upkeep.step, self._tend_jobs, self._view.finish_erasures):
             threading.Thread(target=self._repeat, args=(task,), name="evoke-router", daemon=True).start()
 
     @remote_method
-    def settings(self) -> Settings:
-        return self._deployment.settings
-
-    @remote_method
-    def access(self) -> Access:
-        return self._deployment.access
-
-    @remote_method
-    def node_id(self) -> str:
-        return self._node_id
-
-    @remote_method
-    def readiness(self) -> Progress | EvokeError | None:
-        return self._fleet.readiness()
-
-    @remote_method
-    def roster(self) -> Roster:
-        return self._fleet.roster
-
-    @remote_method
-    def route(self, session: Identity, avoid: str | None, prefix: bytes | None) -> Route | None:
-        return self._routes.route(session, avoid, prefix)
-
-    @remote_method
-    def unroute(self, session: Identity) -> None:
-        self._routes.unroute(session)
-
-    @remote_method
-    def record_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
-        self._routes.record_abandoned(session, request_id, cause)
-
-    @remote_method
-    def record_events(self, entries: list[Entry]) -> None:
-        with self._reconciling:
-            self._listeners.events.add(entries)
-
-    @remote_method
-    def sessions(self, tenant: str) -> list[str]:
-        return survey.session_names(self._pool.members, tenant)
-
-    @remote_method
-    def has_session(self, tenant: str, name: str) -> bool:
-        return survey.has_log(self._pool.members, pb.LogName(tenant=tenant, name=name))
-
-    @remote_method
-    def routed_sessions(self, tenant: str, folder: str) -> list[str]:
-        return self._routes.sessions_in(tenant, folder)
-
-    @remote_method
-    def info(self) -> ServiceInfo:
-        self._reconcile()
-        fleet, stores = self._fleet, survey.describe(self._pool.members)
-        errors: list[tuple[str, object]] = [(member.host, member.error) for member in fleet.engines.values()]
-        errors += [(member.host, member.error) for member in fleet.stores.values()]
-        errors += [(member.host, member.error) for member in fleet.http_replicas.values()]
-        errors += [("the head", error) for error in (self._listeners.error, *self._view.errors())]
-        return ServiceInfo(
-            engines=[engine.state.info for engine in fleet.ready_engines().values() if engine.state.info],
-            stores=stores,
-            absent_stores=sorted(fleet.roster.absent),
-            whole=self._upkeep.whole
-            and len(stores) == len(fleet.roster.addresses)  # one may have died since the last round
-            and not fleet.roster.absent
-            and fleet.roster.settled == set(fleet.roster.serving)
-            and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
-            errors=[f"{host}: {error}" for host, error in errors if error],
-            inspection_address=self._listeners.address,
-            http_urls=[each.state.url for each in fleet.http_replicas.values() if each.answering and each.state.url],
-        )
-
-    @remote_method
-    def metrics(self) -> bytes:
-        return self._view.metrics()
-
-    @remote_method
-    def listen(self, host: str, port: int) -> str:
-        """Serves inspection at this address too."""
-        return self._listeners.listen(host, port)
-
-    @remote_method
-    def stop_listening(self, address: str) -> None:
-        self._listeners.stop_listening(address)
-
-    @remote_method
-    def upload_job_piece(self, job: JobKey, number: int, document: int, piece: str) -> None:
-        self._jobs().upload(job, number, document, piece)
-
-    @remote_method
-    def submit_job(self, spec: JobSpec) -> None:
-        self._jobs().submit(spec)
-
-    @remote_method
-    def job_statuses(self, tenant: str, ids: list[str] | None) -> list[JobStatus]:
-        return self._jobs().statuses(tenant, ids)
-
-    @remote_method
-    def job_results(self, job: JobKey) -> list[dict[str, Any]]:
-        return self._jobs().results(job)
-
-    @remote_method
-    def cancel_job(self, job: JobKey) -> None:
-        self._jobs().cancel(job)
-
-    @remote_method
-    def delete_job(self, job: JobKey) -> None:
-        self._jobs().delete(job)
-
-    @remote_method
-    def forget_absent_stores(self) -> None:
-        """Stops waiting for the absent stores. Data that only they had is lost."""
-        self._fleet.forget_absent()
-        self._reconcile()
+    def run(self, call: Call[Any]) -> Any:
+        return self._handlers[type(call)](call)
 
     @remote_method
     def close(self) -> None:
@@ -194,6 +90,81 @@ class Router:
                 self._listeners.events.add(self._fleet.reconcile() + self._journal.take())
             finally:
                 self._fleet.close()
+
+    def _handler_table(self) -> dict[type[Call[Any]], Callable[[Any], Any]]:
+        def job(call: calls.UploadPiece | calls.ReadResults | calls.CancelJob | calls.DeleteJob) -> JobKey:
+            return JobKey(call.tenant, call.id)
+
+        members = self._pool.members
+        return {
+            calls.DescribeService: lambda _: self._info(),
+            calls.ListSessions: lambda call: survey.session_names(members, call.tenant),
+            calls.HasSession: lambda call: survey.has_log(members, pb.LogName(tenant=call.tenant, name=call.name)),
+            calls.CheckPolicy: lambda call: check_policy(call.policy),
+            calls.ListJobs: lambda call: self._jobs().statuses(call.tenant, call.ids),
+            calls.UploadPiece: lambda call: self._jobs().upload(job(call), call.number, call.document, call.text),
+            calls.SubmitJob: lambda call: self._jobs().submit(call.spec),
+            calls.ReadResults: lambda call: self._jobs().results(job(call)),
+            calls.CancelJob: lambda call: self._jobs().cancel(job(call)),
+            calls.DeleteJob: lambda call: self._jobs().delete(job(call)),
+            internal.Readiness: lambda _: self._fleet.readiness(),
+            internal.Metrics: lambda _: self._view.metrics(),
+            internal.ListStores: lambda _: self._stores(),
+            internal.RoutedSessions: lambda call: self._routes.sessions_in(call.tenant, call.folder),
+            protocol.FindRoute: lambda call: self._routes.route(call.session, call.avoid, call.prefix),
+            protocol.DropRoute: lambda call: self._routes.unroute(call.session),
+            protocol.ReportAbandoned: lambda call: self._routes.record_abandoned(
+                call.session, call.request_id, call.cause
+            ),
+            protocol.RecordEvents: lambda call: self._record_events(call.entries),
+            protocol.GetDeployment: lambda _: dataclasses.replace(self._deployment, hub_token=None),
+            protocol.GetNodeId: lambda _: self._node_id,
+            protocol.Listen: lambda call: self._listeners.listen(call.host, call.port),
+            protocol.StopListening: lambda call: self._listeners.stop_listening(call.address),
+            protocol.ForgetAbsentStores: lambda _: self._forget_absent_stores(),
+        }
+
+    async def _answer(self, call: Call[T]) -> T:
+        """For the routing of the router's own calls, which never blocks."""
+        return cast(T, self._handlers[type(call)](call))
+
+    def _submit(self, call: Call[T], emit: Emit | None = None, request_id: str | None = None) -> RequestHandle[T]:
+        assert isinstance(call, EngineCall)
+        return in_background(self._engines.run(call, emit, request_id))
+
+    def _record_events(self, entries: list[Entry]) -> None:
+        with self._reconciling:
+            self._listeners.events.add(entries)
+
+    def _stores(self) -> internal.Stores:
+        roster = self._fleet.roster
+        return internal.Stores({id: roster.addresses[id] for id in roster.serving}, roster.replicas, roster.secret)
+
+    def _info(self) -> ServiceInfo:
+        self._reconcile()
+        fleet, stores = self._fleet, survey.describe(self._pool.members)
+        errors: list[tuple[str, object]] = [(member.host, member.error) for member in fleet.engines.values()]
+        errors += [(member.host, member.error) for member in fleet.stores.values()]
+        errors += [(member.host, member.error) for member in fleet.http_replicas.values()]
+        errors += [("the head", error) for error in (self._listeners.error, *self._view.errors())]
+        serving = [each.state for each in fleet.http_replicas.values() if each.answering and each.state.url]
+        return ServiceInfo(
+            engines=[engine.state.info for engine in fleet.ready_engines().values() if engine.state.info],
+            stores=stores,
+            absent_stores=sorted(fleet.roster.absent),
+            whole=self._upkeep.whole
+            and len(stores) == len(fleet.roster.addresses)  # one may have died since the last round
+            and not fleet.roster.absent
+            and fleet.roster.settled == set(fleet.roster.serving)
+            and fleet.membership.log_copies == min(fleet.roster.replicas, len(fleet.roster.serving)),
+            errors=[f"{host}: {error}" for host, error in errors if error],
+            inspection_address=self._listeners.address,
+            http_urls=[each.url.replace("//0.0.0.0:", f"//{each.node_address}:") for each in serving],
+        )
+
+    def _forget_absent_stores(self) -> None:
+        self._fleet.forget_absent()
+        self._reconcile()
 
     def _jobs(self) -> JobBoard:
         """The job board, which is loaded from the stores on first use."""

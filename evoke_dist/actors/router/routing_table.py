@@ -7,8 +7,8 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
+from evoke_client.api.requests import Identity
 from evoke_dist.actors.protocol import Route
-from evoke_dist.api.requests import Identity
 from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.counters import Counters
 
@@ -65,15 +65,6 @@ class RoutingTable:
         self._counters.add("requests/abandoned")
         with journal.request_context(request_id, *session):
             _log.warning("a request was abandoned: %s", cause)
-
-    async def find_route(self, session: Identity, avoid: str | None, prefix: bytes | None) -> Route | None:
-        return self.route(session, avoid, prefix)
-
-    async def drop_route(self, session: Identity) -> None:
-        self.unroute(session)
-
-    async def report_abandoned(self, session: Identity, request_id: str, cause: str) -> None:
-        self.record_abandoned(session, request_id, cause)
 
     def _add(self, session: Identity, route: Route) -> None:
         self._routes[session] = route

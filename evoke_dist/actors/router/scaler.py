@@ -4,9 +4,9 @@ import math
 import time
 from collections import deque
 
-from ray._private.state import state as ray_state
 from ray.autoscaler.sdk import request_resources
 
+from evoke_dist.actors import ray_internals
 from evoke_dist.actors.router.fleet import Fleet
 from evoke_dist.config import Settings
 from evoke_dist.telemetry import journal
@@ -47,7 +47,7 @@ class Scaler:
 
     def step(self, pool_is_whole: bool) -> None:
         fleet = self._fleet
-        leaving = set(ray_state.get_draining_nodes())  # such as spot instances that are about to be taken back
+        leaving = ray_internals.draining_nodes()  # such as spot instances that are about to be taken back
         for node_id in leaving & fleet.nodes.keys():
             self._drain(node_id, "Ray is about to remove it")
         for node_id in self._drained.keys() - fleet.nodes.keys():

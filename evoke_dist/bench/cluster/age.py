@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from evoke_dist.api.results import Progress
+from evoke_client import Client
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus, tiny_models
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, spread, tokenizer_of
-from evoke_dist.client import Client
 from evoke_dist.store import survey
 from evoke_dist.store.members import Members, Roster
 

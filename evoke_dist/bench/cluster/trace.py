@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from evoke_client.api.requests import Question, SessionOptions
+from evoke_client.api.results import CountedReply, Progress
+from evoke_client.background import RequestHandle
+from evoke_client.errors import InputError
+from evoke_client.files.reading import read_text
 from evoke_dist.actors.router.routing_table import RoutingTable
-from evoke_dist.api.handle import RequestHandle
 from evoke_dist.api.history import ChatMessage, History
-from evoke_dist.api.requests import Question, SessionOptions
-from evoke_dist.api.results import CountedReply, Progress
+from evoke_dist.api.internal import Chat
 from evoke_dist.bench import tiny_models
 from evoke_dist.bench.cluster.local_pool import LocalPool
 from evoke_dist.bench.report import Bar, Report, ShowProgress, tokenizer_of
 from evoke_dist.blocks.format import Buffer
-from evoke_dist.documents.files import read_text
-from evoke_dist.engine.calls import Chat
 from evoke_dist.engine.engine import Engine
-from evoke_dist.errors import InputError
 from evoke_dist.model.loading import load_model
 from evoke_dist.store.pool import StorePool
 from evoke_dist.store.server import Limits

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
+from evoke_client.api.calls import Add, Ask, Open
+from evoke_client.api.requests import Addition, Question, SessionOptions
+from evoke_client.api.results import Progress, Reply
+from evoke_client.errors import InputError
 from evoke_dist.api.history import Owner
-from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.api.results import Progress, Reply
+from evoke_dist.api.internal import Chat
 from evoke_dist.bench import tiny_models
 from evoke_dist.bench.context import rivals
 from evoke_dist.bench.context.data import AgentRuns, CodeQuestions, FollowUps, HistorySet, read_sets
 from evoke_dist.bench.quality.qa_data import without_space
 from evoke_dist.bench.remote_store import separate_store
 from evoke_dist.bench.report import Bar, Report, ShowProgress, token_counter
-from evoke_dist.engine.calls import Add, Ask, Chat, Open
 from evoke_dist.engine.engine import Engine
-from evoke_dist.errors import InputError
 from evoke_dist.model import hub
 from evoke_dist.model.loading import load_model
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder

@@ -8,11 +8,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from evoke_dist.api.requests import CODECS, Addition, Question, SessionOptions
-from evoke_dist.api.results import Stats
+from evoke_client.api import calls
+from evoke_client.api.requests import CODECS, Addition, Question, SessionOptions
+from evoke_client.api.results import Stats
 from evoke_dist.bench.gpu.rig import DEVICE, ON_CUDA, Result, Rig
 from evoke_dist.bench.gpu.stand_ins import text, tokenizer
-from evoke_dist.engine import calls
 from evoke_dist.engine.executor import executor, sampler
 from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.scheduler.needs import ForwardPass

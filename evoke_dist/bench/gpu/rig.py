@@ -9,10 +9,10 @@ from typing import Any, cast
 import torch
 import transformers
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
-from evoke_dist.api.results import Reply
+from evoke_client.api import calls
+from evoke_client.api.requests import Addition, Question, SessionOptions
+from evoke_client.api.results import Reply
 from evoke_dist.bench.gpu import stand_ins
-from evoke_dist.engine import calls
 from evoke_dist.engine.engine import Engine
 from evoke_dist.model.architecture import Architecture, read_architecture
 from evoke_dist.model.decoder import Decoder
@@ -72,7 +72,7 @@ class Rig:
             self.call(calls.Add(session, Addition(text, "text")))
         return session
 
-    def call(self, call: calls.Call[calls.T]) -> calls.T:
+    def call(self, call: calls.EngineCall[calls.T]) -> calls.T:
         result = self.engine.submit(call).result()
         self.synchronize()  # a restore returns before its copies end
         return result

@@ -9,14 +9,15 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from evoke_dist.api.requests import CODECS, Question
+from evoke_client.api import calls
+from evoke_client.api.requests import CODECS, Question
+from evoke_client.errors import CancelledError
+from evoke_dist.api import internal
 from evoke_dist.bench import limits
 from evoke_dist.bench.gpu.rig import DEVICE, Result, Rig
 from evoke_dist.bench.gpu.stand_ins import VOCABULARY, text
-from evoke_dist.engine import calls
 from evoke_dist.engine.executor.forward import BatchOutput
 from evoke_dist.engine.scheduler.needs import ForwardPass
-from evoke_dist.errors import CancelledError
 
 _RUNS = 4  # the first is a warm-up
 
@@ -72,7 +73,7 @@ def decode(rig: Rig, batch: int) -> Result:
 def restore(rig: Rig, codec: str) -> Result:
     """From host memory, checksums included. Transformers has no restore, so it prefills as many tokens."""
     session = rig.session(8192, text(500 if rig.is_tiny else 4000, 10), codec=codec)
-    evict, recall = (partial(rig.call, kind(session, "text")) for kind in (calls.Evict, calls.Recall))
+    evict, recall = (partial(rig.call, kind(session, "text")) for kind in (internal.Evict, calls.Recall))
     counts, rig.storage.read_bytes = rig.engine.tiers.counters.counts, 0
     earlier_tokens, seconds = counts()["work/restored_tokens"], _median_seconds(recall, before=evict)
     tokens, size_bytes = int(counts()["work/restored_tokens"] - earlier_tokens) // _RUNS, rig.storage.read_bytes / _RUNS

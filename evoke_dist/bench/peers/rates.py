@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from evoke_dist.api.results import Progress
+from evoke_client import Client
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus, limits
 from evoke_dist.bench.peers.llama_cpp import GREEDY, LlamaCpp, Server
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, tokenizer_of
-from evoke_dist.client import Client
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import read_architecture
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evoke_dist.api.results import Progress, Reply
+from evoke_client import Client
+from evoke_client.api.results import Progress, Reply
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality import qa_data
 from evoke_dist.bench.quality.qa import MAX_TOKENS, PROMPT, Choices
 from evoke_dist.bench.quality.qa_data import ENGLISH, Query, QuestionSet, without_space
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, tokenizer_of
 from evoke_dist.blocks.summary import take_fitting
-from evoke_dist.client import Client
-from evoke_dist.errors import InputError
 from evoke_dist.policies import Plan, Policy, Turn
 
 _WHOLE, _PASSAGES = "1.5 budgets, shown whole", "4 budgets, a fifth shown"

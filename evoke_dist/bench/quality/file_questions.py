@@ -7,8 +7,8 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 
+from evoke_client import Client, Session
 from evoke_dist.bench.quality import structured
-from evoke_dist.client import Client, Session
 
 COUNT = 20
 _MODULES = ("shlex", "textwrap", "fnmatch", "sched", "queue", "netrc")  # of Python's standard library

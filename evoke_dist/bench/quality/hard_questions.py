@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from evoke_client import Client, Session
 from evoke_dist.bench import corpus
-from evoke_dist.client import Client, Session
 
 COUNT = 20
 _PLAIN = "evoke(follow_ups=false, recall_again=false)"

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
-from evoke_dist.api.requests import SessionOptions
-from evoke_dist.api.results import Progress
+from evoke_client import Client, Session
+from evoke_client.api.requests import SessionOptions
+from evoke_client.api.results import Progress
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality import locomo_report
 from evoke_dist.bench.quality.locomo_data import Conversation, Query, f1, read_conversations
 from evoke_dist.bench.quality.locomo_report import Answer, Contender
 from evoke_dist.bench.report import Report, ShowProgress, fresh_service, setting, token_counter
 from evoke_dist.blocks.keys import digest
-from evoke_dist.client import Client, Session
-from evoke_dist.errors import InputError
 from evoke_dist.policies import POLICIES, check_policy
 
 # The RAG baseline: it uses the same search, but prefills the retrieved text instead of restoring its KV.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evoke_dist.documents.files import read_text
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
+from evoke_client.files.reading import read_text
 
 CATEGORIES = {4: "single-hop", 1: "multi-hop", 2: "temporal", 3: "open-domain"}  # 5, adversarial, is left out
 _PUNCTUATION = str.maketrans("", "", string.punctuation)

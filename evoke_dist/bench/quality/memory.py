@@ -3,8 +3,8 @@
 import random
 from typing import NamedTuple
 
+from evoke_client import Session
 from evoke_dist.bench import corpus
-from evoke_dist.client import Session
 
 Exchange = tuple[str, str]
 

@@ -12,14 +12,15 @@ from typing import TextIO
 
 import torch
 
-from evoke_dist.api.results import Progress, Reply
+from evoke_client import Client, Session
+from evoke_client.api.results import Progress, Reply
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality import qa_chunks, qa_data, qa_report, qa_rival
 from evoke_dist.bench.quality.qa_chunks import Chunk
 from evoke_dist.bench.quality.qa_data import ENGLISH, Query, QuestionSet
 from evoke_dist.bench.quality.qa_report import CEILING, OURS, RIVAL, Answer, SetResult
 from evoke_dist.bench.report import Report, ShowProgress, fresh_service, setting
-from evoke_dist.client import Client, Session, connect
-from evoke_dist.errors import InputError
+from evoke_dist.client import connect
 from evoke_dist.model import hub
 from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker

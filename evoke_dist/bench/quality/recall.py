@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Sequence
 
-from evoke_dist.api.results import Progress
+from evoke_client import Client, Session
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.quality import file_questions, hard_questions, memory
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, token_counter
-from evoke_dist.client import Client, Session
 
 FACTS = 20
 _POLICIES = ("evoke", "streaming")

@@ -9,7 +9,7 @@ import time
 import urllib.request
 from typing import Any, NamedTuple
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, ShowProgress, setting, spread, token_counter, tokenizer_of
 from evoke_dist.client import connect

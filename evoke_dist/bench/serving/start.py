@@ -6,11 +6,11 @@ import tempfile
 import time
 from collections import defaultdict
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Report, ShowProgress, setting, spread, token_counter
 from evoke_dist.client import connect
-from evoke_dist.errors import EvokeError
 
 _TOKENS, _BUDGET = 2000, 1024
 _TRANSFORMERS = """

@@ -8,10 +8,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from evoke_dist.api.results import Progress
+from evoke_client import Client
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread
-from evoke_dist.client import Client
-from evoke_dist.errors import EvokeError
 
 _STREAMS, _NEW_TOKENS, _LEAVERS = 64, 128, 50
 

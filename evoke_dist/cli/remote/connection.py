@@ -14,17 +14,16 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 from typer import Context, Option, Typer
 
+from evoke_client.errors import InputError, UnavailableError
+from evoke_client.files.reading import read_text
 from evoke_dist.actors import instance
 from evoke_dist.cli import options
 from evoke_dist.config import GRPC_PORT, Settings, join_address, load_settings, split_address
-from evoke_dist.documents.files import read_text
-from evoke_dist.errors import InputError, UnavailableError
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import rpc
 
 _CONNECT_SECONDS = 1.5
 _CALL_SECONDS = 120.0
-_RAY_SCHEME = "ray://"
 
 
 class Remote:
@@ -144,7 +143,7 @@ def _owner(settings: Settings, address: str | None, data_dir: Path | None) -> in
 
 
 def _address(settings: Settings) -> str:
-    """The gRPC address. A `ray://` address means the default gRPC port on the same host."""
-    given = settings.address or "127.0.0.1"
-    host, port = split_address(given.removeprefix(_RAY_SCHEME), GRPC_PORT)
-    return join_address(host, GRPC_PORT if given.startswith(_RAY_SCHEME) else port)
+    """The gRPC address. A `ray://` or `http://` address means the default gRPC port on the same host."""
+    scheme, _, given = (settings.address or "127.0.0.1").rpartition("://")
+    host, port = split_address(given.partition("/")[0] if scheme else given, GRPC_PORT)
+    return join_address(host, GRPC_PORT if scheme else port)

@@ -4,10 +4,10 @@ import copy
 import time
 from typing import TYPE_CHECKING
 
+from evoke_client.api import limits
+from evoke_client.errors import BusyError, InputError
 from evoke_dist import sandbox
-from evoke_dist.api import limits
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Wait
-from evoke_dist.errors import BusyError, InputError
 from evoke_dist.model import grammar_rules
 from evoke_dist.telemetry import journal
 

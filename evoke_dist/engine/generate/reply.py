@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Logprob, PromptSize, Token
+from evoke_client.api.requests import Question
+from evoke_client.api.results import Logprob, PromptSize, Token
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.context.messages import Message

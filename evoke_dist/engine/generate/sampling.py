@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from evoke_client.api.requests import SAMPLING, Question
+from evoke_client.api.results import Logprob
+from evoke_client.errors import InputError
 from evoke_dist.api.history import History, ToolChoice
-from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Logprob
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.engine.generate.grammar import ReplyGrammar
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Ranked, SamplingParams
-from evoke_dist.errors import InputError
 from evoke_dist.model import tools as tool_text
 from evoke_dist.model.loading import Model
 from evoke_dist.model.template import ChatTemplate
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # A model that was not trained on tools tends to copy its last call for ever, so after a result it must be surer.
 _ANOTHER_CALL_LOGITS = 3.5
+
+_FOR_THE_SAMPLER = SAMPLING.keys() & SamplingParams.__dataclass_fields__.keys()
 
 
 class ReplySampler:
@@ -89,15 +91,10 @@ class ReplySampler:
         if index < question.min_tokens:
             bias = bias | dict.fromkeys(self._model.end_tokens, -np.inf)
         return SamplingParams(
-            question.temperature,
-            question.top_p,
-            self._uniforms[index],
+            **{name: getattr(question, name) for name in _FOR_THE_SAMPLER},
+            uniform=self._uniforms[index],
             wants_logprob=question.tells_tokens or question.logprobs is not None,
             top_logprobs=question.logprobs or 0,
-            top_k=question.top_k,
-            min_p=question.min_p,
-            typical_p=question.typical_p,
-            repetition_penalty=question.repetition_penalty,
             repeated=self._repeated,
             bias=bias,
             allowed=self._grammar.allowed() if self._grammar else None,

@@ -5,7 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 
+from evoke_client.api.calls import EngineCall
+from evoke_client.api.requests import SessionOptions
 from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.engine.ingest.segments import Segment
 from evoke_dist.engine.scheduler.needs import Wait
@@ -13,7 +16,16 @@ from evoke_dist.engine.scheduler.needs import Wait
 _MIN_WAIT_SECONDS = 10.0
 _WAIT_FACTOR = 3  # times this engine's own slowest segment
 
-Helper = Callable[[KeySpace, Segment], Future[int]]  # has another engine store a segment; gives the tokens prefilled
+
+@dataclass(frozen=True)
+class ReadSegment(EngineCall[int]):
+    """Reads a segment of another engine's document into the store. The result is the number of tokens prefilled."""
+
+    space: KeySpace
+    segment: Segment
+
+
+Helper = Callable[[ReadSegment], Future[int]]  # runs it on another engine
 
 
 class SharedReading:
@@ -56,5 +68,7 @@ class SharedReading:
             if not self._untaken:
                 return
             segment = self._untaken.pop()
-            self._lent.append((segment, work := helper(self._space, segment)))
+            options = SessionOptions("a shared document", tenant=self._space.tenant)
+            work = helper(ReadSegment(options, self._space, segment))
+            self._lent.append((segment, work))
         work.add_done_callback(lambda done: None if done.exception() else self._lend(helper))

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.api.results import Event
+from evoke_client.api.results import Event
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.engine.scheduler.page_pool import Account, Lease, PageIds, Slots
 

@@ -11,11 +11,11 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.api.results import CountedReply
+from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage
-from evoke_dist.api.results import CountedReply
-from evoke_dist.engine.calls import CountTokens
-from evoke_dist.errors import InputError
+from evoke_dist.api.internal import CountTokens
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
@@ -155,7 +155,7 @@ def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, mod
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: MessagesBody, request: Request) -> Json:
         chat = await translated(body, request)
-        counting = chats.backend.submit(CountTokens(chat.options, chat.history, chat.question))
+        counting = chats.submit(CountTokens(chat.options, chat.history, chat.question))
         return {"input_tokens": await result_of(counting, request)}
 
     return router

@@ -4,14 +4,14 @@ import functools
 import logging
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
+from evoke_client.api.requests import SAMPLING, Question, SessionOptions, schema_text
+from evoke_client.api.results import CountedReply
 from evoke_dist.api.history import ChatMessage
-from evoke_dist.api.requests import Question, SessionOptions, schema_text
-from evoke_dist.api.results import CountedReply
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import ChatRequest
 from evoke_dist.serving.history import Offer, build_history, owner_of
@@ -55,30 +55,31 @@ def warn_once(what: str) -> None:
     _log.warning("%s of a request is not known, and is ignored", what)
 
 
-class Sampling(Body):
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+if TYPE_CHECKING:
+
+    class _SamplingOptions(Body):
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    _SamplingOptions = create_model(
+        "_SamplingOptions", __base__=Body, **{name: (option.kind, option.default) for name, option in SAMPLING.items()}
+    )
+
+
+class Sampling(_SamplingOptions):
     logit_bias: dict[int, float] = Field(default_factory=dict)
-    min_tokens: int = 0
-    seed: int | None = None
-    stop: str | Items[str] = []
-    ignore_eos: bool = False
+    stop: str | Items[str] = Field(default_factory=list)
     budget: int | None = None
     policy: str | None = None
     codec: str | None = None
     return_prompt: bool = False
 
     def question(self, text: str, max_tokens: int, defaults: Defaults, **others: Any) -> Question:
-        given = {name: getattr(self, name) for name in Sampling.model_fields if name in Question.__dataclass_fields__}
+        given = {name: getattr(self, name) for name in SAMPLING}
         given |= {name: value for name, value in defaults.sampling.items() if name not in self.model_fields_set}
         given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        given["seed"] = secrets.randbits(63) if self.seed is None else self.seed  # so that a retry samples the same
+        if given["seed"] is None:  # chosen here, so that a retry samples the same
+            given["seed"] = secrets.randbits(63)
         given["logit_bias"] = tuple(self.logit_bias.items())
         given["echo"] = self.return_prompt
         return Question(text, max_tokens, **given | others)

@@ -9,10 +9,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import StrictInt
 
-from evoke_dist.api.requests import RawPrompt, check_prompts, schema_text, split_prompts
-from evoke_dist.api.results import CountedReply, Logprob, PromptSize, Token
-from evoke_dist.engine.calls import Complete
-from evoke_dist.serving.backend import Backend, Defaults, Outputs, generate
+from evoke_client.api.calls import Complete
+from evoke_client.api.requests import RawPrompt, check_prompts, schema_text, split_prompts
+from evoke_client.api.results import CountedReply, Logprob, PromptSize, Token
+from evoke_dist.api.internal import Submit
+from evoke_dist.serving.backend import Defaults, Outputs, generate
 from evoke_dist.serving.dialects.fields import Items, Json
 from evoke_dist.serving.dialects.openai_fields import Common, final_usage, head, running_usage
 from evoke_dist.serving.streams import event_stream
@@ -48,13 +49,13 @@ class CompletionBody(Common):
         return found
 
 
-def routes(backend: Backend, defaults: Defaults, model: str) -> APIRouter:
+def routes(submit: Submit, defaults: Defaults, model: str) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/completions")
     async def complete(body: CompletionBody, request: Request) -> Response:
         calls, start = body.calls(request, defaults), head("cmpl", "text_completion", model)
-        outputs = generate(backend, request, calls, body.stream and not body.echo)  # the echo comes with the result
+        outputs = generate(submit, request, calls, body.stream and not body.echo)  # the echo comes with the result
         if body.stream:
             return await event_stream(request, _chunks(body, start, outputs), last="[DONE]")
         ended = {index: output async for index, output in outputs if isinstance(output, CountedReply)}

@@ -11,12 +11,13 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Field
 
-from evoke_dist.api import limits
-from evoke_dist.api.requests import Question, RawPrompt, check_text, schema_text
-from evoke_dist.api.results import CountedReply, EngineInfo, Logprob, Token
-from evoke_dist.engine.calls import Complete, Tokenize
-from evoke_dist.errors import InputError
-from evoke_dist.serving.backend import Backend, Defaults, Outputs, generate
+from evoke_client.api import limits
+from evoke_client.api.calls import Complete
+from evoke_client.api.requests import Question, RawPrompt, check_text, schema_text
+from evoke_client.api.results import CountedReply, EngineInfo, Logprob, Token
+from evoke_client.errors import InputError
+from evoke_dist.api.internal import Submit, Tokenize
+from evoke_dist.serving.backend import Defaults, Outputs, generate
 from evoke_dist.serving.dialects.fields import Body, Json, Sampling
 from evoke_dist.serving.streams import event_stream
 
@@ -82,7 +83,7 @@ class Generate(Body):
         )
 
 
-def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRouter:
+def routes(submit: Submit, defaults: Defaults, engine: EngineInfo) -> APIRouter:
     router = APIRouter()
 
     def start(body: Generate, request: Request, streamed: bool) -> tuple[list[Complete], Outputs]:
@@ -91,7 +92,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
             request, (raw := RawPrompt(echo=given.decoder_input_details)).route(body.inputs), defaults
         )
         calls = [Complete(options, question.variant(index), raw) for index in range(given.best_of)]
-        return calls, generate(backend, request, calls, question.tells_tokens)
+        return calls, generate(submit, request, calls, question.tells_tokens)
 
     async def whole(body: Generate, request: Request) -> Json:
         (calls, outputs), tokens, replies = start(body, request, False), defaultdict[int, list[Token]](list), {}
@@ -123,7 +124,7 @@ def routes(backend: Backend, defaults: Defaults, engine: EngineInfo) -> APIRoute
     @router.post("/tokenize")
     def tokenize(body: Generate, request: Request) -> list[Json]:
         check_text(body.inputs, "inputs", limits.TOKENIZED_BYTES)
-        found = backend.submit(Tokenize(body.parameters.options(request, "tokenize", defaults), body.inputs)).result()
+        found = submit(Tokenize(body.parameters.options(request, "tokenize", defaults), body.inputs)).result()
         return [
             {"id": id, "text": body.inputs[start:stop], "start": start, "stop": stop, "special": special}
             for id, start, stop, special in found

@@ -4,19 +4,19 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from evoke_dist.api import limits
-from evoke_dist.api.requests import Identity, SessionOptions, check_tenant, check_text
+from evoke_client.api import calls, limits
+from evoke_client.api.requests import Identity, SessionOptions, check_tenant, check_text
+from evoke_client.errors import InputError, NotFoundError
+from evoke_client.units import format_count
+from evoke_dist.api import internal
 from evoke_dist.context.messages import Message
-from evoke_dist.engine import calls
 from evoke_dist.engine.session.change import Change
-from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.serving.inspection import archive, integrity, owners, view
 from evoke_dist.serving.inspection.drain import drain
 from evoke_dist.serving.inspection.methods import Methods
 from evoke_dist.store import survey
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.telemetry import journal
-from evoke_dist.telemetry.machine import format_count
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
 
@@ -28,7 +28,7 @@ class Admin(Methods):
     def Pin(self, target: pb.Target, pinned: bool = True) -> pb.Done:
         tenant, name = self._identity(target.session)
         source = self.catalog.view((tenant, name)).transcript.source(target.source)
-        self.cluster.call(calls.Pin(SessionOptions(name, tenant=tenant), target.source, pinned))
+        self.cluster.call(internal.Pin(SessionOptions(name, tenant=tenant), target.source, pinned))
         self._log_event(tenant, name, "pinned" if pinned else "unpinned", "a source, on request")
         return pb.Done(blocks=len(source.blocks) if source else 0)
 
@@ -38,7 +38,7 @@ class Admin(Methods):
     def Evict(self, target: pb.Target) -> pb.Done:
         tenant, name = self._identity(target.session)
         viewed = self.catalog.view((tenant, name))
-        moved = self.cluster.call(calls.Evict(SessionOptions(name, tenant=tenant), target.source or None))
+        moved = self.cluster.call(internal.Evict(SessionOptions(name, tenant=tenant), target.source or None))
         if target.to_cold:
             chosen = [each for each in _targeted(viewed, target) if not each.pinned]
             moved = _blocks_in(viewed, chosen, "hot", "warm")
@@ -63,7 +63,7 @@ class Admin(Methods):
         copies = survey.copies_of(stores.members, store_pb2.LogName(tenant=tenant, name=name), stores.links)
         if len(copies) == len(stores.links):  # or else it may have a damaged header
             self.catalog.copies(identity, stores)
-        erased = self.cluster.call(calls.Delete(SessionOptions(name, tenant=tenant)))
+        erased = self.cluster.call(internal.Erase(SessionOptions(name, tenant=tenant)))
         self.catalog.forget()
         return pb.Done(blocks=len(erased))
 
@@ -86,7 +86,7 @@ class Admin(Methods):
         tenant, name = identity = self._identity(request)
         entries = self._entries(identity)
         if any(Change.decode(entry.payload).removes_text for entry in entries):
-            self.cluster.call(calls.Settle(SessionOptions(name, tenant=tenant)))
+            self.cluster.call(internal.Settle(SessionOptions(name, tenant=tenant)))
             entries = self._entries(identity)
         log = store_pb2.LogName(tenant=tenant, name=name)
         for frame in archive.write(log, entries):

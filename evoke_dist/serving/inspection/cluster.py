@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import EngineInfo, SessionSnapshot
+from evoke_client.api.calls import Call
+from evoke_client.api.requests import Identity
+from evoke_client.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.engine.calls import Call
 from evoke_dist.serving.access import Access
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link

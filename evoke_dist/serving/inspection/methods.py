@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from evoke_dist.api.requests import Identity, SessionOptions, check_name
-from evoke_dist.engine.calls import Detokenize
+from evoke_client.api.requests import Identity, SessionOptions, check_name
+from evoke_dist.api.internal import Detokenize
 from evoke_dist.serving.access import Caller
 from evoke_dist.serving.inspection import integrity, view
 from evoke_dist.serving.inspection.catalog import Catalog

@@ -3,11 +3,11 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from evoke_dist.api.requests import SessionOptions
+from evoke_client.api.requests import SessionOptions
+from evoke_client.errors import DamagedError, EvokeError, UnavailableError
+from evoke_dist.api.internal import Erase
 from evoke_dist.blocks.keys import SPACE_BYTES
-from evoke_dist.engine import calls
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import DamagedError, EvokeError, UnavailableError
 from evoke_dist.serving.history import owner_of
 from evoke_dist.serving.inspection.catalog import Catalog
 from evoke_dist.serving.inspection.cluster import Cluster
@@ -59,7 +59,7 @@ def _erase(cluster: Cluster, catalog: Catalog, tenant: str, names: list[str]) ->
     pool = cluster.pool()
     spaces = set(cluster.key_prefixes([tenant]))
     erased = pb.Erased(sessions=len(names), is_pending=True)
-    deletions = (calls.Delete(SessionOptions(name, tenant=tenant)) for name in names)
+    deletions = (Erase(SessionOptions(name, tenant=tenant)) for name in names)
     with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as threads:
         for keys in threads.map(cluster.call, deletions):
             erased.blocks += len(keys)

@@ -3,11 +3,11 @@ import json
 
 import pytest
 
+from evoke_client import Session
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality import locomo
 from evoke_dist.bench.quality.locomo_data import f1, read_conversations
 from evoke_dist.bench.report import fresh_service
-from evoke_dist.client import Session
-from evoke_dist.errors import InputError
 
 
 @pytest.fixture

@@ -5,13 +5,12 @@ import sys
 
 import pytest
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.errors import InputError, TooLargeError
 from evoke_dist.documents import bounded
-from evoke_dist.documents.files import decode_document
-from evoke_dist.documents.folders import Reader
+from evoke_dist.documents.files import decode_document, local_reader
 from evoke_dist.documents.formats import find_outline
 from evoke_dist.documents.outline import PAGE_BREAK
-from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.jobs.file import parse_job
 from evoke_dist.sandbox import Bounds
 from tests.documents.samples import archive, docx, paragraph, pdf, strokes, table
@@ -104,7 +103,7 @@ def test_an_archive_that_understates_a_size_is_refused():
 def test_folders_and_jobs_read_them_and_note_what_is_left_out(tmp_path):
     for name, data in {"a.pdf": pdf(FIRST, None), "b.docx": REPORT, "c.pdf": pdf(None)}.items():
         (tmp_path / name).write_bytes(data)
-    job = parse_job('{"documents": "."}', tmp_path, Reader((notes := []).append))
+    job = parse_job('{"documents": "."}', tmp_path, local_reader((notes := []).append))
     assert [(each.name, each.text.split("\n")[0]) for each in job["documents"]] == [
         ("a.pdf", "# Lease"),
         ("b.docx", "# Prices"),

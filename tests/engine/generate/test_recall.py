@@ -2,9 +2,9 @@
 
 import pytest
 
-from evoke_dist.engine import calls
+from evoke_client.api import calls
+from evoke_client.errors import InputError
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.errors import InputError
 from evoke_dist.recall.embedder import Embedder
 from tests import tiny
 

@@ -1,8 +1,8 @@
 import numpy as np
 
+from evoke_client.api import calls
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.summary import Match, Summary, Usage
-from evoke_dist.engine import calls
 from evoke_dist.engine.kv.prefetcher import Prefetcher
 from evoke_dist.recall.predictor import Predictor
 from tests import tiny

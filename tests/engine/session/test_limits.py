@@ -1,8 +1,8 @@
 import pytest
 
-from evoke_dist.api import limits
-from evoke_dist.engine import calls
-from evoke_dist.errors import BusyError, QuotaError, TooLargeError
+from evoke_client.api import calls, limits
+from evoke_client.errors import BusyError, QuotaError, TooLargeError
+from evoke_dist.api import internal
 from tests import tiny
 
 
@@ -59,8 +59,8 @@ def test_a_source_that_is_pinned_later_is_hot_from_then_on_and_after_a_restart(s
     session = start().session(budget=500, policy=policy)
     session.add("The ferry leaves at noon.", "ferry")
     session.add(tiny.text(1500))
-    session.call(calls.Pin, "ferry", True)
+    session.call(internal.Pin, "ferry", True)
     (session := start().session()).ask("Why?")
     assert session.inner.transcript.named["ferry"].blocks[0].key in session.inner.account.blocks
-    session.call(calls.Pin, "ferry", False)
+    session.call(internal.Pin, "ferry", False)
     assert session.ask("Why?").stats.peak_hot_tokens <= 500 and not session.inner.transcript.pinned

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from evoke_dist.errors import InputError, StoreFullError, UnavailableError
+from evoke_client.errors import InputError, StoreFullError, UnavailableError
 from evoke_dist.store import collection
 from tests import tiny
 from tests.rig import LIMITS
@@ -212,8 +212,8 @@ def test_collection_keeps_what_sessions_refer_to_and_takes_what_was_superseded(r
 def test_a_segment_whose_helper_fails_is_read_by_its_owner(start):
     lent = []
 
-    def helper(space, segment):
-        lent.append(segment)
+    def helper(call):
+        lent.append(call.segment)
         (failed := Future()).set_exception(UnavailableError("the helper died"))
         return failed
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from evoke_dist.engine import calls
+from evoke_client.api import calls
+from evoke_client.errors import RerouteError
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change
-from evoke_dist.errors import RerouteError
 from evoke_dist.store import collection
 from tests import tiny
 

@@ -10,13 +10,13 @@ import lmdb
 import lmdb.verify
 import pytest
 
-from evoke_dist.errors import DamagedError
+from evoke_client.errors import DamagedError
 from evoke_dist.store.disk.database import open_database
 from evoke_dist.store.disk.pages import PageReader
-from evoke_dist.store.disk.recovery import check_databases, mark_broken
 from evoke_dist.store.folder import DataFolder
 from evoke_dist.store.logs.local import LocalLogs
 from evoke_dist.store.membership import Membership
+from evoke_dist.store.recovery import check_databases, mark_broken
 from evoke_dist.transport import store_pb2 as pb
 
 TABLES, LIMIT_BYTES, PAGE_BYTES = ("one", "two"), 8 << 20, 4096

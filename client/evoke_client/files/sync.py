@@ -7,19 +7,19 @@ import dataclasses
 import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from evoke_dist.api.requests import Addition, SourceFile, text_digest
-from evoke_dist.api.results import Added
-from evoke_dist.documents.files import path_name
-from evoke_dist.documents.folders import Contents, list_some
+from evoke_client.api.requests import Addition, SourceFile, text_digest
+from evoke_client.files.folders import Contents, list_some
+from evoke_client.files.reading import path_name
 
 
 class SyncPlan:
     """`sources` are the session's, by name. Each of `read` comes with whether it is to be pinned.
 
     `given_name` takes the place of the path that was read in the sources' names. Sources named otherwise are kept.
+    Make the additions before the removals, so that a failure loses nothing.
     """
 
     def __init__(
@@ -45,13 +45,6 @@ class SyncPlan:
         for (contents, _), count in zip(read, counts, strict=True):
             if contents.is_folder:
                 self._remove_missing(contents, count)
-
-    def apply(self, add: Callable[[Addition], Added], remove: Callable[[str], None]) -> list[Added]:
-        """Removals come last, so that a failure loses nothing."""
-        added = [add(document) for document in self.additions.values()]
-        for name in self.removals:
-            remove(name)
-        return added
 
     def _add(self, contents: Contents, path: Path, pinned: bool) -> str:
         """Returns whether the file is new, changed or unchanged, or "" if it adds no source."""

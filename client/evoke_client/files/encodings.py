@@ -4,9 +4,7 @@ import codecs
 import contextlib
 import re
 
-import webencodings
-
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
 
 WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE's begins like the first
 
@@ -66,6 +64,8 @@ def is_utf8(data: bytes) -> bool:
 
 def _declared(data: bytes, name: str) -> str | None:
     """The encoding that a web page or an XML file declares, as browsers take it, if the data is valid in it."""
+    import webencodings  # the vLLM connector imports this package without its dependencies
+
     head = _COMMENT.sub(b"", data[:_DECLARATION_BYTES])
     is_markup = head.lstrip().startswith(b"<") or name.lower().endswith((".html", ".htm"))
     declaration = _DECLARATION.search(head) if is_markup else None

@@ -5,12 +5,12 @@ import os
 
 import pytest
 
+from evoke_client.errors import DamagedError, DiskError
 from evoke_dist.blocks.format import pack
-from evoke_dist.errors import DamagedError, DiskError
 from evoke_dist.store import upkeep
-from evoke_dist.store.disk.recovery import mark_broken
 from evoke_dist.store.membership import Membership
 from evoke_dist.store.placement import log_id
+from evoke_dist.store.recovery import mark_broken
 from evoke_dist.store.server import StoreServer
 from evoke_dist.transport import store_pb2 as pb
 from tests.rig import LIMITS, damage_free_pages, files_limited_to, pool_of

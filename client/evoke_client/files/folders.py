@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evoke_dist.api import limits
-from evoke_dist.documents.files import OnNote, cannot_read, path_name, read_document
-from evoke_dist.documents.gitignore import IgnoreRules
-from evoke_dist.errors import InputError, TooLargeError
+from evoke_client.api import limits
+from evoke_client.errors import InputError, TooLargeError
+from evoke_client.files.gitignore import IgnoreRules
+from evoke_client.files.reading import Decode, OnNote, cannot_read, path_name, read_document
 
 _LISTED = 5
 _ENVIRONMENT_FILE = re.compile(r"\.env$|(?:^|\.)env\.(?:local|dev\w*|prod\w*|stag\w+|test|bak|backup|old)$", re.I)
@@ -39,6 +39,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class Reader:
+    decode: Decode
     on_note: OnNote
     encoding: str | None = None
     gitignore: bool = True
@@ -51,7 +52,7 @@ class Reader:
         contents, notes, size_bytes = Contents(path, True), defaultdict[str, list[Path]](list), 0
         for file in self._walk(contents, notes):
             try:
-                text, remark = read_document(file, self.encoding)
+                text, remark = read_document(file, self.encoding, self.decode)
             except TooLargeError:
                 raise
             except InputError as error:
@@ -74,7 +75,7 @@ class Reader:
         return contents
 
     def _read_file(self, path: Path) -> str:
-        text, remark = read_document(path, self.encoding)
+        text, remark = read_document(path, self.encoding, self.decode)
         if not text.strip():
             raise InputError(f"{path_name(path)} is empty")
         if remark:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import lmdb
 
-from evoke_dist.errors import DamagedError, DiskError, StoreError
+from evoke_client.errors import DamagedError, DiskError, StoreError
 from evoke_dist.store.disk.database import DATA_FILE, open_database
 from evoke_dist.store.disk.pages import MAIN_DB, PageReader
 from evoke_dist.store.folder import DataFolder, fsync_folder

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions
+from evoke_client.api.requests import Addition, Question, SessionOptions
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evoke_dist.documents.files import decode_file
+from evoke_client.files.reading import decode_file
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

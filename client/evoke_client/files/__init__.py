@@ -1,0 +1,1 @@
+"""Reads the files and folders that a caller names, on the machine that has them."""

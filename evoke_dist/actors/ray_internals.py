@@ -1,0 +1,80 @@
+"""Every use of Ray's private APIs. Check this file against Ray's source before widening its range in pyproject.toml."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from ray import ObjectRef
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.state import state
+from ray._private.worker import global_worker
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.job_config import JobConfig
+
+_HELPER_DAEMONS = ("start_monitor", "start_api_server", "start_log_monitor")
+
+
+class JobWithFewerFolders(JobConfig):
+    """Of the driver's folders, which Ray puts on each actor's import path, it keeps only some."""
+
+    def __init__(self, keeps: Callable[[str], bool]) -> None:
+        super().__init__()
+        self._keeps = keeps
+
+    def _serialize(self) -> Any:  # `ray.init` calls this just after it has added the folders
+        self._py_driver_sys_path = list(filter(self._keeps, self._py_driver_sys_path))
+        return super()._serialize()
+
+
+def driver_folders() -> list[str]:
+    """Those that Ray puts on each actor's import path. Ray Client adds none."""
+    worker = getattr(global_worker, "core_worker", None)
+    return list(worker.get_job_config().py_driver_sys_path) if worker else []
+
+
+def temp_folder_option(folder: Path) -> dict[str, Any]:
+    """For `ray.init`."""
+    return {"_temp_dir": str(folder)}
+
+
+def pending_id(reference: "ObjectRef[Any]") -> Future[Any] | None:
+    """Ray Client learns a reference's id a round trip later, and `reference.future()` would block until then."""
+    return getattr(reference, "_id_future", None)
+
+
+def draining_nodes() -> set[str]:
+    return set(state.get_draining_nodes())
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that a process uses, and would offer it to the next cluster too."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def loopback_only() -> contextlib.AbstractContextManager[None]:
+    return _replaced(ray_constants, {"ENABLE_RAY_CLUSTER": False})
+
+
+def ignoring_uv() -> contextlib.AbstractContextManager[None]:
+    """Under `uv run`, Ray would upload the working folder, and start each actor in a new environment."""
+    return _replaced(ray_constants, {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False})
+
+
+def without_helper_daemons() -> contextlib.AbstractContextManager[None]:
+    """`ray.init` has no option to leave out the autoscaler, the dashboard and the log monitor, which cost seconds."""
+    return _replaced(Node, dict.fromkeys(_HELPER_DAEMONS, lambda *_, **__: None))
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, values: dict[str, object]) -> Iterator[None]:
+    saved = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in saved.items():
+            setattr(owner, name, value)
