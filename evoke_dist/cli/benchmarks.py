@@ -289,7 +289,7 @@ def everything(
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     locomo_path: Annotated[Path | None, Option("--locomo", metavar="PATH", help="Needed for `prefetch`.")] = None,
     trace_path: Annotated[Path | None, Option("--trace", metavar="PATH", help="Needed for `trace`.")] = None,
-    output: Annotated[Path, Option(metavar="PAGE")] = Path("docs/performance.md"),
+    output: Annotated[Path, Option(metavar="PAGE")] = Path("build/benchmarks.md"),
     peers: PeerFolder = _PEERS,
 ) -> None:
     """Run all but `locomo`, `qa` and `context` with their defaults, and write the results into a Markdown page."""

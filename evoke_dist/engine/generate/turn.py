@@ -4,8 +4,9 @@ import dataclasses
 import time
 from typing import Any
 
-from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Recalled, Reply, Stats, Tier
+from evoke_client.api.requests import Question
+from evoke_client.api.results import Recalled, Reply, Stats, Tier
+from evoke_client.units import format_count
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.context.selection import Purpose
 from evoke_dist.engine.generate.layout import Prompt
@@ -22,7 +23,6 @@ from evoke_dist.engine.session.message import joined
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.model.loading import Model
 from evoke_dist.telemetry import journal
-from evoke_dist.telemetry.machine import format_count
 
 _LOGGED_MATCHES = 32
 
@@ -90,13 +90,9 @@ async def run_turn(
 
 
 def logged_reply(outcome: dict[str, Any], transcript: Transcript) -> Reply:
-    """The reply that a turn gave, for a retry. Format 1 quoted the recalled blocks; later ones give id and tier."""
-    quoted = [each for each in outcome["recalled"] if isinstance(each, dict)]
-    named = [each for each in outcome["recalled"] if not isinstance(each, dict) and each[0] in transcript.spans]
-    reply = Reply.from_dict(outcome | {"recalled": quoted})
-    return dataclasses.replace(
-        reply, recalled=reply.recalled + [_cited(transcript.spans[id], *others) for id, *others in named]
-    )
+    """The reply that a turn gave, for a retry."""
+    cited = [_cited(transcript.spans[id], *others) for id, *others in outcome["recalled"] if id in transcript.spans]
+    return dataclasses.replace(Reply.from_dict(outcome | {"recalled": []}), recalled=cited)
 
 
 def _recalled(part: Part, prompt: Prompt, kv: KVManager) -> Recalled:

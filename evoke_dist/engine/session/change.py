@@ -9,14 +9,14 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from evoke_dist.api.requests import SourceFile
+from evoke_client.api.requests import SourceFile
+from evoke_client.errors import DamagedError, StoreError
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.context.messages import Message
 from evoke_dist.documents.outline import Outline, Section
 from evoke_dist.documents.places import assign_places
 from evoke_dist.engine.session.folded_history import FoldedHistory
-from evoke_dist.errors import DamagedError, StoreError
 
 VERSION = 3
 _PARTS = ("opener", "title", "blocks", "closer")
@@ -149,7 +149,7 @@ class Change:
     def _from(fields: dict[str, Any]) -> "Change":
         if (version := fields["version"]) not in range(1, VERSION + 1):
             raise StoreError(f"a session's log has format {version!r:.20}, newer than {VERSION}: upgrade evoke-dist")
-        report = fields if version == 1 else _decode_report(fields["report"])
+        report = _report_of_format_1(fields) if version == 1 else _decode_report(fields["report"])
         return Change(
             setup=Setup(**fields["setup"]) if fields.get("setup") else None,
             removed=fields.get("removed", []),
@@ -171,6 +171,14 @@ class Change:
             labels={name: str(value) for name, value in fields.get("labels", {}).items()},
             attachments={name: it and (int(it[0]), bytes(it[1])) for name, it in fields.get("attachments", {}).items()},
         )
+
+
+def _report_of_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its outcome quoted the recalled text, which may have been removed since. Only a retry would read it."""
+    outcome = fields["outcome"]
+    if outcome and "recalled" in outcome:
+        return fields | {"outcome": outcome | {"recalled": []}}
+    return fields
 
 
 @contextmanager

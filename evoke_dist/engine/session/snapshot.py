@@ -59,8 +59,5 @@ def last_trace(transcript: Transcript) -> Trace | None:
 
 
 def _outcome(outcome: dict[str, Any], transcript: Transcript) -> dict[str, Any] | None:
-    """A removed reply's outcome goes with it. Format 1 quoted the recalled text, which may have been removed since."""
-    if "recalled" not in outcome:
-        return outcome
-    cited = [each for each in outcome["recalled"] if not isinstance(each, dict)]
-    return outcome | {"recalled": cited} if outcome["reply"] in transcript.messages else None
+    """A removed reply's outcome goes with it."""
+    return outcome if "recalled" not in outcome or outcome["reply"] in transcript.messages else None
