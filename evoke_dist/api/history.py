@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +10,26 @@ from typing import Any, NamedTuple
 
 TAIL_TURNS = 4  # a trimmed history must have one of the session's last turns, to count as the same conversation
 _TOOL_RESULT = b"t"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ToolCall(NamedTuple):
     id: str
     name: str
     arguments: str  # JSON
+
+    def normalized(self) -> "ToolCall":
+        """Its arguments as an object that any template can write, and the same however a client spaced them.
+
+        Text that is no JSON object is kept in one, so that an agent can tell the model of its mistake.
+        """
+        try:
+            value = json.loads(self.arguments or "{}")
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            value = {"invalid_arguments": self.arguments}
+        return self._replace(arguments=json.dumps(json.loads(valid_unicode(json.dumps(value, ensure_ascii=False)))))
 
 
 class ChatMessage(NamedTuple):
@@ -99,6 +114,11 @@ class History:
 
 def _unpickled(messages: list[tuple[Any, ...]], fields: dict[str, Any]) -> History:
     return replace(History(**fields), messages=tuple(map(ChatMessage._make, messages)))
+
+
+def valid_unicode(text: str) -> str:
+    """A client that cuts text by UTF-16 units leaves half a character, which becomes U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def turn_key(role: str, text: str, mark: bytes | None, file: str | None) -> bytes:

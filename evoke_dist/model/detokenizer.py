@@ -3,11 +3,21 @@
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from evoke_dist.model.replies import ReasoningSplitter
+
 
 class Detokenizer:
     """Holds back half a character, and any text that may turn out to be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...], skips_special: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: tuple[str, ...],
+        skips_special: bool = True,
+        reasoning: ReasoningSplitter | None = None,
+    ) -> None:
+        """With `reasoning`, stop strings apply only to the answer."""
+        self._reasoning = reasoning if stops else None
         self._tokenizer, self._stops, self._skips_special = tokenizer, stops, skips_special
         self._stream = DecodeStream(skip_special_tokens=skips_special)
         self._undecoded: list[int] = []  # the tokens that the stream holds back
@@ -34,7 +44,12 @@ class Detokenizer:
         return str(self._tokenizer.decode(self._undecoded, skip_special_tokens=self._skips_special))
 
     def _release(self, new: str, stops: tuple[str, ...], is_last: bool) -> str:
-        text, self._undecoded = self._held + new, []
+        self._undecoded = []
+        thought, answer = self._reasoning.split(new, is_last) if self._reasoning else ("", new)
+        return thought + self._before_stop(answer, stops, is_last)
+
+    def _before_stop(self, new: str, stops: tuple[str, ...], is_last: bool) -> str:
+        text = self._held + new
         if found := [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
             end, self.stop_string = min(found)
             return text[:end]

@@ -17,7 +17,6 @@ from evoke_dist.api.internal import Chat, Submit
 from evoke_dist.model.replies import Delta, ReplyParser
 from evoke_dist.serving.backend import generate
 from evoke_dist.serving.conversations import PREFIX, Conversation, Conversations
-from evoke_dist.serving.history import tool_call
 
 
 class Previous(NamedTuple):
@@ -58,8 +57,11 @@ class Answer:
     calls: list[ToolCall] = field(default_factory=list)
     counted: CountedReply | None = None
     finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
+    is_call_cut: bool = False  # the reply ended inside the last call's arguments
+    _ends_with_call: bool = False
 
     def add(self, delta: Delta) -> None:
+        self._ends_with_call = delta.kind == "arguments"
         if delta.kind == "call":
             self.calls.append(ToolCall(_new_call_id() if self.calls else self.first_call_id, delta.text, ""))
         elif delta.kind == "arguments":
@@ -69,8 +71,15 @@ class Answer:
         else:
             self.reasoning += delta.text
 
+    def end(self, counted: CountedReply, is_call_cut: bool) -> None:
+        self.counted = counted
+        self.is_call_cut = is_call_cut
+        self.finish_reason = counted.reply.finish_reason
+        if self.calls and not is_call_cut and (self._ends_with_call or self.finish_reason == "stop"):
+            self.finish_reason = "tool_calls"
+
     def as_resent(self, reply_start: str) -> ChatMessage:
-        return ChatMessage("assistant", reply_start + self.content, calls=tuple(tool_call(*it) for it in self.calls))
+        return ChatMessage("assistant", reply_start + self.content, calls=tuple(it.normalized() for it in self.calls))
 
 
 # Deltas come whether or not the request streams. A CountedReply ends its choice.
@@ -148,9 +157,7 @@ class Chats:
                     answer.add(delta)
                     yield delta
                 if isinstance(output, CountedReply):
-                    reason = output.reply.finish_reason
-                    has_calls = parser.has_whole_calls or (bool(answer.calls) and reason == "stop")
-                    answer.counted, answer.finish_reason = output, "tool_calls" if has_calls else reason
+                    answer.end(output, parser.is_call_cut)
                 if isinstance(output, Token | CountedReply):
                     yield output
 

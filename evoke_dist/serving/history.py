@@ -5,8 +5,10 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import pydantic_core
+
 from evoke_dist.api import limits
-from evoke_dist.api.history import ChatMessage, History, Owner, ToolCall, ToolChoice
+from evoke_dist.api.history import ChatMessage, History, Owner, ToolCall, ToolChoice, valid_unicode
 from evoke_dist.api.requests import check_name, check_text
 from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.model.replies import THINK_END
@@ -36,15 +38,20 @@ class Offer(NamedTuple):
 
 
 def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> ToolCall:
-    """Arguments that are not valid JSON are kept as a string, so that an agent can tell the model of its mistake."""
-    value: object = arguments
     if isinstance(arguments, str):
         limits.check_json("a tool call", arguments.encode(errors="replace"))
-        try:
-            value = json.loads(arguments or "{}")
-        except ValueError:
-            value = arguments
-    return ToolCall(id, name, json.dumps(value))
+    return ToolCall(
+        id, valid_unicode(name), arguments if isinstance(arguments, str) else json.dumps(arguments)
+    ).normalized()
+
+
+def arguments_so_far(arguments: str) -> dict[str, Any]:
+    """For an API that gives them as an object. Of a cut call, it has the values that are whole, as SDKs show them."""
+    try:
+        found: dict[str, Any] = pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=True)
+    except ValueError:
+        return {}
+    return found
 
 
 def owner_of(user: object, cache_key: object) -> Owner:

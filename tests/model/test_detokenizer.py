@@ -1,8 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from evoke_dist.model.detokenizer import Detokenizer
+from evoke_dist.model.replies import ReasoningSplitter
 from tests import tiny
 
 BYTE_FALLBACK = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
@@ -10,8 +12,8 @@ BYTE_FALLBACK.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fus
 BYTE_LEVEL = tiny.tokenizer().backend_tokenizer
 
 
-def streamed(tokenizer, tokens, stops=()):
-    stream = Detokenizer(tokenizer, tuple(stops))
+def streamed(tokenizer, tokens, stops=(), reasoning=None):
+    stream = Detokenizer(tokenizer, tuple(stops), reasoning=reasoning)
     return [stream.push(token) for token in tokens if not stream.stopped] + [stream.finish()]
 
 
@@ -39,3 +41,18 @@ def test_a_stop_string_ends_a_reply(rig):
     stop = next(whole[at : at + 3] for at in range(10, len(whole)) if whole[at : at + 3].isascii())
     reply = session.ask("Hi", 30, stop=(stop,))
     assert (reply.text, reply.finish_reason) == (whole[: whole.index(stop)], "stop")
+
+
+@pytest.mark.parametrize(
+    ("opened", "text", "kept"),
+    [
+        ("", "<think>One.\nTwo <3</think>\n\nYes.\nNo.", "<think>One.\nTwo <3</think>\n\nYes."),
+        ("<think>", "One.\nTwo.</think>Yes <3", "One.\nTwo.</think>Yes "),
+        ("<think>", "Never\nclosed", "Never\nclosed"),
+        ("", "\nNo reasoning", ""),
+        ("", "<thi", ""),
+    ],
+)
+def test_stop_strings_apply_only_after_the_reasoning(opened, text, kept):
+    for tokenizer, tokens in ((BYTE_FALLBACK, text.encode()), (BYTE_LEVEL, BYTE_LEVEL.encode(text).ids)):
+        assert "".join(streamed(tokenizer, tokens, ["\n", "<"], ReasoningSplitter(opened))) == kept

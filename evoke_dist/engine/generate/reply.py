@@ -51,7 +51,9 @@ class ReplyGenerator:
         self._template, self._end_tokens, self._kv, self._attended = model.template, model.end_tokens, kv, attended
         self._layout, self._may_evict = builder.layout, builder.policy.bounded
         self._prompt, self._question, self._options, self._sampler = prompt, question, options, options.sampler
-        self._detokenizer = Detokenizer(model.template.reply_tokenizer, question.stop)
+        self._detokenizer = Detokenizer(
+            model.template.reply_tokenizer, question.stop, reasoning=self._sampler.reasoning
+        )
         self._recent = list(prompt.recent)  # these two have what is still in the working set
         self._expendable = list(prompt.expendable)
         self._last_recalled: list[Part] = []  # the passage that the reply itself recalled last

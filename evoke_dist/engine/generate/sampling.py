@@ -14,6 +14,7 @@ from evoke_dist.engine.generate.grammar import ReplyGrammar
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Ranked, SamplingParams
 from evoke_dist.model import tools as tool_text
 from evoke_dist.model.loading import Model
+from evoke_dist.model.replies import THINK, ReasoningSplitter
 from evoke_dist.model.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class ReplySampler:
         self._first_bias: dict[int, float] = {}
         self._repeated: Tokens | None = None
         self._grammar: ReplyGrammar | None = None
+        self.reasoning: ReasoningSplitter | None = None  # a raw prompt has none
 
     async def prepare(self, template: ChatTemplate | None, history: History | None = None) -> None:
         """Checks the question against the model, and compiles its grammar. `template` is None for a raw prompt."""
@@ -41,6 +43,8 @@ class ReplySampler:
         tools, choice = (history.tools, history.tool_choice) if history else (None, ToolChoice())
         if (highest := max(self._bias, default=0)) >= (vocabulary := model.decoder.shape.vocabulary):
             raise InputError(f"logit_bias has the token id {highest}, but the model has only {vocabulary} tokens")
+        if template:
+            self.reasoning = ReasoningSplitter(THINK if template.opens_reasoning and not question.reply_start else "")
         has_format = question.schema is not None or question.regex is not None
 
         def draft() -> "Draft | None":

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Sequence
 
 from evoke_dist.api.history import ChatMessage, History, ToolCall
@@ -111,7 +110,7 @@ class ResentHistory:
     def build_reply(self, factory: MessageFactory, text: str, blocks: Sequence[Tokens]) -> Message:
         """The reply as the client will resend it: without its reasoning, and with its tool calls parsed."""
         content, calls = parse_reply(text, self.history.tool_names)
-        parsed = (ToolCall(str(id), name, json.dumps(json.loads(given))) for id, (name, given) in enumerate(calls))
+        parsed = (ToolCall(str(id), name, given).normalized() for id, (name, given) in enumerate(calls))
         sent = ChatMessage("assistant", self.question.reply_start + content, calls=tuple(parsed))
         if len(calls) > 1 and not tools.call_format(self.template).between:  # the template cannot write them
             sent = ChatMessage("assistant", text)

@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 import contextlib
-import json
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any, ClassVar, Literal, Required
@@ -21,7 +20,7 @@ from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
 from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, session_object, warn_once
 from evoke_dist.serving.files import FileReader, KeptFiles
-from evoke_dist.serving.history import Offer, Tool, tool_call
+from evoke_dist.serving.history import Offer, Tool, arguments_so_far, tool_call
 from evoke_dist.serving.streams import event_stream
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -149,7 +148,9 @@ def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, mod
         ((answer, counted),) = [(answer, event) async for answer, event in events if isinstance(event, CountedReply)]
         blocks = [{"type": "thinking", "thinking": answer.reasoning, "signature": ""}] * bool(answer.reasoning)
         blocks += [{"type": "text", "text": answer.content}] * bool(answer.content or not answer.calls)
-        uses = [{"type": "tool_use", "id": id, "name": name, "input": json.loads(it)} for id, name, it in answer.calls]
+        uses = [
+            {"type": "tool_use", "id": id, "name": name, "input": arguments_so_far(it)} for id, name, it in answer.calls
+        ]
         return JSONResponse(start | {"content": [*blocks, *uses]} | _ending(answer, counted) | _usage(counted))
 
     @router.post("/v1/messages/count_tokens")
