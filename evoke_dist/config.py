@@ -15,10 +15,10 @@ from evoke_client.files.reading import read_text
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # On a cluster, the client chooses these settings. All others come from `evoke deploy`.
-CLIENT_SETTINGS = frozenset(
-    {"address", "tenant", "api_key", "tls_ca", "budget", "policy", "codec", "idle_seconds", "cors_origins"}
-)
-HTTP_SETTINGS = frozenset({"budget", "policy", "codec", "idle_seconds", "cors_origins"})  # HTTP replicas need them too
+# HTTP replicas need the first few too.
+HTTP_SETTINGS = frozenset({"budget", "policy", "codec", "default_max_tokens", "idle_seconds", "cors_origins"})
+CLIENT_SETTINGS = HTTP_SETTINGS | {"address", "tenant", "api_key", "tls_ca"}
+DEFAULT_MAX_TOKENS = 32_768
 GRPC_PORT, HTTP_PORT = 50051, 8000
 HTTP_SCHEMES = ("http://", "https://")
 _PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
@@ -84,6 +84,7 @@ class Settings(BaseModel):
     transport: Literal["auto", "ucx", "grpc"] = "auto"
     repair_after_seconds: Seconds = 30
     collect_after_seconds: Seconds = 86_400
+    default_max_tokens: Count = DEFAULT_MAX_TOKENS
     idle_seconds: Seconds = 86_400
     cors_origins: Annotated[tuple[str, ...], BeforeValidator(_parse_origins)] = ()
     grpc_address: str | None = None

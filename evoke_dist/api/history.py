@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 TAIL_TURNS = 4  # a trimmed history must have one of the session's last turns, to count as the same conversation
 _TOOL_RESULT = b"t"
+_REPLY = b"a"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,6 +43,7 @@ class ChatMessage(NamedTuple):
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool's message answers
     file: str | None = None  # the name of the file that the text is from
+    is_instruction: bool = False  # it was sent as a system message, which templates take only at the start
 
     @property
     def mark(self) -> bytes | None:
@@ -61,6 +63,7 @@ class ToolChoice:
     name: str | None = None  # the one tool that must be called
     parallel: bool = True
     strict: frozenset[str] = frozenset()  # the tools whose arguments must obey their schemas
+    schemas: tuple[tuple[str, str], ...] = ()  # by tool: a JSON schema that holds in place of the one that is shown
 
 
 class Owner(NamedTuple):
@@ -131,8 +134,18 @@ def preamble_key(system: str | None, tools: str | None, template_options: str | 
     return b"".join(_digest(text or "") for text in (system, tools, template_options))
 
 
+def has_tools(preamble_key: bytes) -> bool:
+    none = _digest("")
+    return preamble_key[len(none) : 2 * len(none)] not in (none, b"")
+
+
 def _digest(text: str) -> bytes:
     return hashlib.sha256(len(encoded := text.encode()).to_bytes(8, "little") + encoded).digest()[:16]
+
+
+def last_exchange_start(keys: Sequence[bytes]) -> int:
+    """The index of the first turn that the last reply answers. It is 0 if there is no reply before that one."""
+    return next((at + 1 for at in reversed(range(len(keys) - 1)) if keys[at].startswith(_REPLY)), 0)
 
 
 def after_trimming(known: Sequence[bytes], sent: Sequence[bytes]) -> dict[int, int]:

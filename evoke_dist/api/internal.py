@@ -98,6 +98,13 @@ class ReadAttachment(EngineCall[Attachment | None]):
 
 
 @dataclass(frozen=True)
+class ReadAttachments(EngineCall[list[bytes]]):
+    """The data of those that exist."""
+
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Tokenize(EngineCall[list[tuple[int, int, int, bool]]]):
     """Gives each token's id, its start and end in the text, and whether it is special."""
 

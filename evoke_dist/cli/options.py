@@ -46,6 +46,9 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
     "policy": Annotated[str | None, Option(metavar="NAME", help=_POLICY_HELP)],
     "codec": Codec,
+    "default_max_tokens": Annotated[
+        int | None, Option(help="The limit on a chat's reply, if it sets none. [default: 32768]")
+    ],
     "idle_seconds": Annotated[float | None, Option(help="How long an unused conversation is kept. [default: a day]")],
     "cors_origins": Annotated[str | None, Option(metavar="URL,...", help="Web pages that may call it; * is all.")],
     "replicas": Annotated[int | None, Option(help="Copies of each block and log. [default: 2]")],

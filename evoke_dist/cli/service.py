@@ -16,7 +16,7 @@ from evoke_dist.serving.access import load_access
 _CHECK_SECONDS = 0.5
 _SECURITY = ("keys_file", "tls_cert", "tls_key")
 _CLUSTER = ("store_port", "node_labels", "gpus_per_node", "min_engines", "max_engines", "http_address", "http_replicas")
-_HTTP = ("budget", "policy", "codec", "idle_seconds", "cors_origins")
+_HTTP = ("budget", "policy", "codec", "default_max_tokens", "idle_seconds", "cors_origins")
 
 
 @options.with_flags(*_SECURITY, *_HTTP, *options.MODEL_FLAGS, "data_dir", "address")

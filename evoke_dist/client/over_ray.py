@@ -56,7 +56,9 @@ class RayClient(Client):
 
     def serve(self, host: str = "127.0.0.1", port: int = 8000, grpc_port: int | Sequence[int] = ()) -> Served:
         own = self._settings
-        given = {name: getattr(own, name) for name in ("budget", "policy", "codec", "idle_seconds")}
+        given = {
+            name: getattr(own, name) for name in ("budget", "policy", "codec", "default_max_tokens", "idle_seconds")
+        }
         chosen = {name: value for name, value in given.items() if name in own.model_fields_set}
         settings = self._owner.model_copy(
             update=chosen | {"cors_origins": own.cors_origins, "http_address": join_address(host, port)}

@@ -287,6 +287,11 @@ class Engine:
         async with self._session(call.options, request) as session:
             return session.attachment(call.key)
 
+    async def _read_attachments(self, call: internal.ReadAttachments, request: RequestInfo) -> list[bytes]:
+        async with self._session(call.options, request) as session:
+            found = map(session.transcript.attachments.get, call.keys)
+            return [data for _, data in filter(None, found)]
+
     async def _delete_attachment(self, call: internal.DeleteAttachment, request: RequestInfo) -> None:
         async with self._session(call.options, request) as session:
             await self.eraser.delete_attachment(session, call.key, call.with_turns, request.id)
@@ -465,6 +470,7 @@ _HANDLERS: dict[type[EngineCall[Any]], Callable[[Engine, Any, RequestInfo], Coro
     internal.ListTurns: Engine._list_turns,
     internal.Attach: Engine._attach,
     internal.ReadAttachment: Engine._read_attachment,
+    internal.ReadAttachments: Engine._read_attachments,
     internal.DeleteAttachment: Engine._delete_attachment,
     internal.Tokenize: Engine._tokenize,
     internal.Detokenize: Engine._detokenize,

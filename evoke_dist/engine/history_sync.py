@@ -4,18 +4,18 @@ import dataclasses
 import functools
 import itertools
 
+from evoke_client.api.results import CountedReply, Matched
+from evoke_client.errors import OtherConversationError
 from evoke_dist.api.history import after_trimming
-from evoke_dist.api.results import CountedReply
 from evoke_dist.context.messages import Message
 from evoke_dist.engine.ingest.placement import Arrival, batch_length
-from evoke_dist.engine.scheduler.needs import Lane, Offload, process_text
+from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload, process_text
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.kinship import Kinship
 from evoke_dist.engine.session.resent_history import ResentHistory, read_transcript, turns_of
 from evoke_dist.engine.session.transcript import REREAD_TOKENS, user_labels
 from evoke_dist.engine.session_handler import SessionHandler
-from evoke_dist.errors import OtherConversationError
 from evoke_dist.store.interface import Storage
 
 
@@ -29,10 +29,12 @@ class _Edit:
 
 async def check_guess(session: SessionHandler, resent: ResentHistory, request: RequestInfo) -> None:
     """Raises if the server has guessed this session for the history, and it may be another conversation's."""
-    if not resent.history.is_guessed or resent.history.parent or request.id in session.durable.outcomes:
+    if not resent.history.is_guessed:
         return
-    if not await Offload(Lane.CPU, lambda: Kinship(session.transcript, resent).may_continue):
+    is_settled = resent.history.parent or request.id in session.durable.outcomes
+    if not is_settled and not await Offload(Lane.CPU, lambda: Kinship(session.transcript, resent).may_continue):
         raise OtherConversationError("the history is not known to continue this session, so it gets a new one")
+    await Emit(Matched())
 
 
 async def sync_and_answer(

@@ -87,9 +87,11 @@ class GrammarCompiler:
         """A model that calls by its own choice, in its own format, is held only to the schemas that are strict."""
         calls = []
         size_bytes = 0
+        enforced = dict(choice.schemas)
         for function in (tool["function"] for tool in tools):
             if choice.name in (None, name := function["name"]):
                 schema = json.dumps({"type": "object"} | function.get("parameters", {"properties": {}}))
+                schema = enforced.get(name, schema)
                 is_free = form.is_native and not choice.required and name not in choice.strict
                 kind: Kind = "strict schema" if name in choice.strict else "schema"
                 arguments = Format(kind, ANY_OBJECT if is_free else schema, f"the tool {name!r}")

@@ -13,14 +13,15 @@ from fastapi import Request
 from evoke_client.api import limits
 from evoke_client.api.calls import Call
 from evoke_client.api.requests import SessionOptions
-from evoke_client.api.results import CountedReply, Event, Progress, PromptSize, Token
+from evoke_client.api.results import CountedReply, Event, Matched, Progress, PromptSize, Token
 from evoke_client.background import RequestHandle
 from evoke_client.errors import CancelledError, InputError
 from evoke_dist.api.internal import Submit
+from evoke_dist.config import DEFAULT_MAX_TOKENS
 from evoke_dist.policies import POLICIES, check_policy
 
 T = TypeVar("T")
-Output = str | Token | PromptSize | CountedReply
+Output = str | Token | PromptSize | Matched | CountedReply
 Outputs = AsyncGenerator[tuple[int, Output], None]  # by call: a reply's pieces, and last the whole answer
 
 
@@ -32,6 +33,7 @@ class Defaults:
     policy: str | None = None
     codec: str | None = None
     sampling: Mapping[str, float] = field(default_factory=dict)
+    max_tokens: int = DEFAULT_MAX_TOKENS  # of a chat's reply
 
     def options(
         self, tenant: str, name: str, budget: int | None, policy: str | None, codec: str | None

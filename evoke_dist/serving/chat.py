@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from fastapi import Request
 
 from evoke_client.api.requests import Question, SessionOptions
-from evoke_client.api.results import CountedReply, Token
+from evoke_client.api.results import CountedReply, Matched, Token
 from evoke_client.errors import OtherConversationError
 from evoke_dist.api.history import ChatMessage, History, ToolCall
 from evoke_dist.api.internal import Chat, Submit
@@ -39,8 +39,14 @@ class ChatRequest:
     is_stored: bool = False  # whether a later request may refer to the reply by its id
 
 
+class Claimed(NamedTuple):
+    """The request's session is known. It may be long until the reply starts."""
+
+    session: str
+
+
 class Started(NamedTuple):
-    """The first event."""
+    """It comes before the first delta."""
 
     session: str
     prompt_tokens: int
@@ -83,7 +89,7 @@ class Answer:
 
 
 # Deltas come whether or not the request streams. A CountedReply ends its choice.
-ChatEvents = AsyncGenerator[tuple[Answer, Started | Delta | Token | CountedReply], None]
+ChatEvents = AsyncGenerator[tuple[Answer, Claimed | Started | Delta | Token | CountedReply], None]
 
 
 class Chats:
@@ -104,17 +110,16 @@ class Chats:
         else:
             found = await conversations.claim(history)
             history = dataclasses.replace(history, is_guessed=True)
-        events = self._run_in(found, request, chat, history)
         try:
-            first = await anext(events)
-        except OtherConversationError:
+            async with contextlib.aclosing(self._run_in(found, request, chat, history)) as events:
+                async for event in events:
+                    yield event
+        except OtherConversationError:  # it comes before any reply
             assert found
-            events = self._run_in(conversations.claim_fork(history, found), request, chat, history)
-            first = await anext(events)
-        async with contextlib.aclosing(events):
-            yield first
-            async for event in events:
-                yield event
+            fork = conversations.claim_fork(history, found)
+            async with contextlib.aclosing(self._run_in(fork, request, chat, history)) as events:
+                async for event in events:
+                    yield event
 
     async def _run_in(
         self, found: Conversation | None, request: Request, chat: ChatRequest, history: History
@@ -137,14 +142,20 @@ class Chats:
             if found and found.keys is not None:
                 found.keys.append(answer.as_resent(chat.question.reply_start).key)
                 found.may_regenerate = not chat.is_stored
+                found.awaits_results = bool(answer.calls)
         yield answer, event  # only now, so that the client's next turn finds the conversation free
 
     async def _choice(
         self, request: Request, chat: ChatRequest, call: Chat, answer: Answer
-    ) -> AsyncGenerator[Started | Delta | Token | CountedReply, None]:
+    ) -> AsyncGenerator[Claimed | Started | Delta | Token | CountedReply, None]:
         parser, must_start, parsed = ReplyParser(chat.history.tool_names), answer.index == (chat.choices > 1), 0
+        if not call.history.is_guessed:
+            yield Claimed(call.options.name)
         async with contextlib.aclosing(generate(self.submit, request, [call], chat.stream, answer.index)) as outputs:
             async for _, output in outputs:
+                if isinstance(output, Matched):
+                    yield Claimed(call.options.name)
+                    continue
                 if must_start:  # a retry that is answered from the log has no PromptSize
                     must_start = False
                     yield Started(call.options.name, 0 if isinstance(output, str | Token) else output.prompt_tokens)

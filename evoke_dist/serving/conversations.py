@@ -16,7 +16,7 @@ from typing import NamedTuple, cast
 from evoke_client.api.calls import ListSessions
 from evoke_client.api.requests import SessionOptions
 from evoke_client.errors import EvokeError
-from evoke_dist.api.history import TAIL_TURNS, History, Owner, after_trimming
+from evoke_dist.api.history import TAIL_TURNS, History, Owner, after_trimming, has_tools, last_exchange_start
 from evoke_dist.api.internal import Erase, ListTurns, RoutedSessions, Submit
 from evoke_dist.serving.backend import result_of
 
@@ -39,6 +39,7 @@ class Conversation:
     changes_preamble: bool = False  # it has gone on under another system prompt before
     busy: bool = False
     may_regenerate: bool = False  # its last reply is known not to be a stored response, so a new one may replace it
+    awaits_results: bool = False  # that reply calls tools
     tail: list[bytes] = field(default_factory=list)  # its entries in `Conversations._by_tail`
 
 
@@ -145,7 +146,11 @@ class Conversations:
         """Without `knows_all`, it returns None where another server may have a better match."""
         with self._lock:
             similar, is_continued = self._most_similar(sent)
-            found = similar if is_continued else self._regenerated(sent) or self._trimmed(sent)
+            found = (
+                similar if is_continued else self._regenerated(sent) or _rewound(similar, sent) or self._trimmed(sent)
+            )
+            if found and has_tools(found.preamble_key) and not has_tools(sent.preamble_key):
+                return _claimed(self._fork(sent.opening, found), sent)  # an agent wants a summary, and will go on
             if not knows_all and not (found and (found.preamble_key == sent.preamble_key or found.changes_preamble)):
                 return None
             if found and found.preamble_key != sent.preamble_key:
@@ -233,6 +238,16 @@ class Conversations:
                         conversation.owner = stored.owner
                         conversation.preamble_key = stored.preamble_key
                         self._file(conversation)
+
+
+def _rewound(conversation: Conversation | None, sent: _Sent) -> Conversation | None:
+    """The conversation, if the turns replace only its last exchange, as an agent's do after it has asked for a title."""
+    if not conversation or conversation.busy or not conversation.may_regenerate or conversation.awaits_results:
+        return None
+    known = conversation.keys or []
+    kept = last_exchange_start(known)
+    is_same = conversation.preamble_key == sent.preamble_key and known[:kept] == sent.earlier[:kept]
+    return conversation if kept and is_same else None
 
 
 def _claimed(conversation: Conversation, sent: _Sent) -> Conversation:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import binascii
+import copy
 import mimetypes
 import os
 import threading
@@ -14,13 +15,14 @@ from typing import TypeVar
 import xxhash
 from fastapi import Request
 
-from evoke_dist.api.history import ChatMessage
-from evoke_dist.api.requests import check_name, check_text
+from evoke_client.api.requests import check_name, check_text
+from evoke_client.errors import InputError
+from evoke_dist.api.history import valid_unicode
 from evoke_dist.documents import bounded
 from evoke_dist.documents.files import start_decoding
 from evoke_dist.documents.formats import is_rendered
-from evoke_dist.errors import InputError
 from evoke_dist.serving.backend import outcome_of
+from evoke_dist.serving.parts import Piece, unreadable
 
 T = TypeVar("T")
 
@@ -41,7 +43,7 @@ class KeptFiles:
     """The texts of one tenant's latest files."""
 
     def __init__(self) -> None:
-        self._texts = OrderedDict[_Key, str]()
+        self._pieces = OrderedDict[_Key, Piece]()
         self._characters = 0
         self._lock = threading.Lock()
 
@@ -52,61 +54,70 @@ class KeptFiles:
         if not reader.unread:
             return translated
         for key, sent in reader.unread.items():
-            reader.texts[key] = await _read(request, sent, *key[1:])
-            self._keep(key, reader.texts[key])
+            reader.pieces[key] = await _read(request, sent, *key[1:])
+            self._keep(key, reader.pieces[key])
         return await asyncio.to_thread(translate, reader)
 
-    def get(self, key: _Key) -> str | None:
+    def get(self, key: _Key) -> Piece | None:
         with self._lock:
-            return self._texts.get(key)
+            return self._pieces.get(key)
 
-    def _keep(self, key: _Key, text: str) -> None:
+    def _keep(self, key: _Key, piece: Piece) -> None:
         with self._lock:
-            self._characters += len(text) - len(self._texts.get(key, ""))
-            self._texts[key] = text
+            if key not in self._pieces:
+                self._characters += len(piece.text)
+                self._pieces[key] = piece
             while self._characters > _KEPT_CHARACTERS:
-                self._characters -= len(self._texts.popitem(last=False)[1])
+                self._characters -= len(self._pieces.popitem(last=False)[1].text)
 
 
 @dataclass
 class FileReader:
     """One request's files. For one that has not been read, it gives a stand-in, and notes the file in `unread`."""
 
-    kept: Callable[[_Key], str | None]
-    texts: dict[_Key, str]
+    kept: Callable[[_Key], Piece | None]
+    pieces: dict[_Key, Piece]
     unread: dict[_Key, str]
 
-    def message(self, name: str | None, data: str | None, media_type: str | None = None) -> ChatMessage:
+    def piece(self, name: str | None, data: str | None, media_type: str | None = None) -> Piece:
         """`data` is base64, or a `data:` URL. A name without a suffix gets that of the media type."""
         if data is None:
-            raise InputError("a file must come with its data, in base64: file ids and URLs are not supported")
+            return unreadable(
+                InputError("a file must come with its data, in base64: file ids and URLs are not supported")
+            )
         if data.startswith("data:"):
             head, _, data = data.partition(",")
             media_type = head.removeprefix("data:").partition(";")[0]
-        return self._message(_file_name(name, media_type), data, is_base64=True)
+        return self._piece(_file_name(name, media_type), data, is_base64=True)
 
-    def text_message(self, name: str | None, text: str) -> ChatMessage:
+    def text_piece(self, name: str | None, text: str) -> Piece:
         """For a file that was sent as text."""
         name = _file_name(name, None)
-        check_text(text, name)
-        return self._message(name, text, is_base64=False) if is_rendered(name) else ChatMessage("user", text, file=name)
+        if not text.strip():
+            return unreadable(InputError(f"{name} is empty"))
+        return self._piece(name, valid_unicode(text), is_base64=False) if is_rendered(name) else Piece(text, name)
 
-    def _message(self, name: str, sent: str, is_base64: bool) -> ChatMessage:
-        key = xxhash.xxh3_128_digest(sent.encode()), name, is_base64
-        text = self.texts.get(key) or self.kept(key)
-        if text is None:
+    def _piece(self, name: str, sent: str, is_base64: bool) -> Piece:
+        key = xxhash.xxh3_128_digest(sent.encode(errors="replace")), name, is_base64
+        piece = self.pieces.get(key) or self.kept(key)
+        if piece is None:
             self.unread[key] = sent
-        else:
-            self.texts[key] = text
-        return ChatMessage("user", text or _UNREAD, file=name)
+            return Piece(_UNREAD, name)
+        self.pieces[key] = piece
+        return piece
 
 
-async def _read(request: Request, sent: str, name: str, is_base64: bool) -> str:
-    text = await read_upload(request, await asyncio.to_thread(_from_base64, sent, name), name) if is_base64 else sent
-    if is_rendered(name):
-        text = await outcome_of(bounded.visible_text(text, name, request.state.caller.tenant), request)
-    check_text(text, name)
-    return text
+async def _read(request: Request, sent: str, name: str, is_base64: bool) -> Piece:
+    text = sent
+    try:
+        if is_base64:
+            text = await read_upload(request, await asyncio.to_thread(_from_base64, sent, name), name)
+        if is_rendered(name):
+            text = await outcome_of(bounded.visible_text(text, name, request.state.caller.tenant), request)
+        check_text(text, name)
+    except InputError as error:
+        return unreadable(copy.copy(error))  # without its traceback, which holds the file
+    return Piece(text, name)
 
 
 def _from_base64(data: str, name: str) -> bytes:
@@ -117,6 +128,7 @@ def _from_base64(data: str, name: str) -> bytes:
 
 
 def _file_name(name: str | None, media_type: str | None) -> str:
-    check_name(name := name or "file", "a file's name")
+    name = valid_unicode(name or "file")
+    check_name(name, "a file's name")
     suffix = mimetypes.guess_extension(media_type) if media_type and media_type not in _VAGUE_TYPES else None
     return name if not suffix or os.path.splitext(name)[1][1:].isalpha() else name + suffix

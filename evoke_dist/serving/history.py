@@ -1,17 +1,19 @@
 """Builds a `History` from the messages and tools that a dialect has read. The rules are the same for all dialects."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import pydantic_core
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.api.requests import check_name, check_text
+from evoke_client.errors import InputError, TooLargeError
 from evoke_dist.api.history import ChatMessage, History, Owner, ToolCall, ToolChoice, valid_unicode
-from evoke_dist.api.requests import check_name, check_text
-from evoke_dist.errors import InputError, TooLargeError
 from evoke_dist.model.replies import THINK_END
+from evoke_dist.serving.parts import Sent
 
 SYSTEM_ROLES = ("system", "developer")
 _USER_CHARACTERS = 128
@@ -22,10 +24,11 @@ class Tool(NamedTuple):
     description: str | None
     parameters: dict[str, Any] | None
     strict: bool | None
+    enforced: dict[str, Any] | None = None  # a stricter schema than `parameters`, which the model is not shown
 
     def for_template(self) -> dict[str, Any]:
-        given = {name: value for name, value in self._asdict().items() if value is not None and name != "strict"}
-        return {"type": "function", "function": given}
+        shown = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {name: value for name, value in shown.items() if value is not None}}
 
 
 class Offer(NamedTuple):
@@ -63,41 +66,79 @@ def owner_of(user: object, cache_key: object) -> Owner:
 
 
 def build_history(
-    messages: Iterable[tuple[int, ChatMessage]], field: str, offer: Offer, options: dict[str, Any], owner: Owner
+    messages: Iterable[Sent], field: str, offer: Offer, options: dict[str, Any], owner: Owner
 ) -> tuple[History, str]:
-    """Each message comes with its index in the request's `field`. Also returns the text that the reply continues.
-
-    Chat templates allow a system prompt only at the start, so a later one becomes a user message.
-    """
-    system, sent, open_calls = list[str](), list[ChatMessage](), set[str | None]()
-    for at, message in messages:
-        if message.text and not message.text.isspace():
-            check_text(message.text, f"{field}[{at}]")
-        if message.role == "tool" and message.call_id not in open_calls:
-            raise InputError(f"{field}[{at}] answers no tool call of the message before it")
-        if message.calls and message.role != "assistant":
-            raise InputError(f"{field}[{at}] has tool calls, but is not the assistant's")
-        open_calls = open_calls if message.role == "tool" else {call.id for call in message.calls}
-        if message.role not in SYSTEM_ROLES:
-            sent.append(message)
-        elif sent:
-            sent.append(message._replace(role="user"))
-        elif message.text.strip():
-            system.append(message.text)
-    reply_start = sent.pop().text if sent and sent[-1].role == "assistant" and not sent[-1].calls else ""
-    if not sent or sent[-1].calls:
-        raise InputError(f"{field} must end with a user's message, a tool's result, or a reply to continue after one")
-    if sent[-1].role == "user":
-        check_text(sent[-1].text, "the last message")
-    turns = tuple(_without_reasoning(each) if THINK_END in each.text else each for each in sent)
-    prompt, (tools, choice) = "\n\n".join(system) or None, _offered(offer)
+    """`field` is the request's, which holds the messages. Also returns the text that the reply continues."""
+    given = [_checked(each, field) for each in messages]
+    _refuse_new_media(given, field)
+    opening = list(itertools.takewhile(lambda each: each.message.role in SYSTEM_ROLES, given))
+    prompt = "\n\n".join(each.message.text for each in opening if each.message.text.strip()) or None
     check_text(prompt or "none", "the system prompt")
-    check_name(variables := json.dumps(options, sort_keys=True, ensure_ascii=False), "chat_template_kwargs")
-    keys = tuple(each.key for each in turns)
+    turns = _turns(given[len(opening) :], field)
+    is_continued = turns and turns[-1].role == "assistant" and not turns[-1].calls
+    reply_start = turns.pop().text if is_continued else ""
+    if not turns or turns[-1].calls:
+        raise InputError(f"{field} must end with a user's message, a tool's result, or a reply to continue after one")
+    if turns[-1].role == "user":
+        check_text(turns[-1].text, "the last message")
+    sent = tuple(_without_reasoning(each) if THINK_END in each.text else each for each in turns)
+    tools, choice = _offered(offer)
+    variables = json.dumps(options, sort_keys=True, ensure_ascii=False)
+    check_name(variables, "chat_template_kwargs")
+    keys = tuple(each.key for each in sent)
     history = History(
-        turns, keys, prompt, tools, choice, variables if options else None, user=owner.user, cache_key=owner.cache_key
+        sent, keys, prompt, tools, choice, variables if options else None, user=owner.user, cache_key=owner.cache_key
     )
     return history, reply_start if reply_start.strip() else ""
+
+
+def _checked(sent: Sent, field: str) -> Sent:
+    message = sent.message
+    if message.calls and message.role != "assistant":
+        raise InputError(f"{field}[{sent.at}] has tool calls, but is not the assistant's")
+    text = valid_unicode(message.text)
+    if text and not text.isspace():
+        check_text(text, f"{field}[{sent.at}]")
+    return sent if text is message.text else sent._replace(message=message._replace(text=text))
+
+
+def _refuse_new_media(given: Sequence[Sent], field: str) -> None:
+    """Only the user's last message is new. One that follows a result is how some agents pass on a tool's image."""
+    spoken = (each for each in reversed(given) if each.message.role not in SYSTEM_ROLES)
+    run = list(itertools.takewhile(lambda each: each.message.role != "assistant", spoken))
+    new = list(itertools.takewhile(lambda each: each.at == run[0].at and each.message.role == "user", run))
+    if any(each.message.role == "tool" for each in run[len(new) :][:1]):
+        return
+    for each in new:
+        if each.refusal:
+            raise type(each.refusal)(f"{field}[{each.at}]: {each.refusal}")
+
+
+def _turns(given: Sequence[Sent], field: str) -> list[ChatMessage]:
+    """Chat templates take a system message only at the start, and results only directly after their calls."""
+    turns: list[ChatMessage] = []
+    after_results: list[ChatMessage] = []
+    open_calls: set[str | None] = set()
+    all_calls: set[str | None] = set()
+    for at, message, _ in given:
+        if message.role == "assistant":
+            turns += [*after_results, message]
+            after_results = []
+            open_calls = {call.id for call in message.calls}
+            all_calls |= open_calls
+        elif message.role == "user":
+            after_results.append(message)
+        elif message.role in SYSTEM_ROLES:
+            if message.text.strip():
+                after_results.append(message._replace(role="user", is_instruction=True))
+        elif message.call_id in open_calls:
+            turns.append(message)
+        elif message.call_id in all_calls:  # of a tool that ran in the background
+            text = f"The result of an earlier tool call:\n{message.text}"
+            after_results.append(ChatMessage("user", text, is_instruction=True))
+        else:
+            raise InputError(f"{field}[{at}] answers no tool call of an earlier message")
+    return turns + after_results
 
 
 def _without_reasoning(message: ChatMessage) -> ChatMessage:
@@ -116,7 +157,9 @@ def _offered(offer: Offer) -> tuple[str | None, ToolChoice]:
         raise InputError("tool_choice requires a call, but there are no tools")
     if not names or offer.mode == "none":
         return None, ToolChoice()
-    listed = [tool.for_template() for tool in offer.tools]
-    check_text(json.dumps(listed, ensure_ascii=False), "the list of tools")
+    listed = valid_unicode(json.dumps([tool.for_template() for tool in offer.tools], ensure_ascii=False))
+    check_text(listed, "the list of tools")
     strict = frozenset(tool.name for tool in offer.tools if tool.strict)
-    return json.dumps(listed), ToolChoice(offer.mode == "required", offer.name, offer.parallel, strict)
+    schemas = tuple((tool.name, json.dumps(tool.enforced)) for tool in offer.tools if tool.enforced)
+    choice = ToolChoice(offer.mode == "required", offer.name, offer.parallel, strict, schemas)
+    return json.dumps(json.loads(listed)), choice

@@ -15,11 +15,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from evoke_client.api import limits
 from evoke_client.api.calls import DescribeService
 from evoke_client.api.requests import DEFAULT_TENANT
+from evoke_client.api.results import EngineInfo
 from evoke_client.errors import EvokeError, InputError, UnavailableError
 from evoke_dist.api.internal import ListStores, Metrics, Readiness, Submit
 from evoke_dist.config import join_address
+from evoke_dist.policies import make_policy
 from evoke_dist.serving import calls, sessions
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.backend import Defaults
@@ -86,7 +89,8 @@ def _app(submit: Submit, access: Access, conversations: dict[str, Conversations]
     chats, files = Chats(submit, conversations), {tenant: KeptFiles() for tenant in conversations}
     apis = [dialect.routes(chats, files, defaults, engine.model) for dialect in (openai_chat, responses, anthropic)]
     apis += openai_completions.routes(submit, defaults, engine.model), tgi.routes(submit, defaults, engine)
-    apis += models.routes(engine.model), sessions.routes(submit, conversations, defaults)
+    apis.append(models.routes(engine.model, _context_tokens(defaults, engine), defaults.max_tokens))
+    apis.append(sessions.routes(submit, conversations, defaults))
     apis.append(calls.routes(submit, conversations, defaults))
     for api in apis:
         app.include_router(api)
@@ -141,6 +145,13 @@ def _app(submit: Submit, access: Access, conversations: dict[str, Conversations]
     guarded = Guard(app, access, listening.host, listening.cors_origins)
     measured = HttpMetrics(guarded, [*app.routes, *(route for api in apis for route in api.routes)])
     return measured
+
+
+def _context_tokens(defaults: Defaults, engine: EngineInfo) -> int:
+    """The longest history that a request can have. Only a policy that evicts nothing is bound by the model's window."""
+    if defaults.policy and not make_policy(defaults.policy).bounded:
+        return min(engine.window_tokens, engine.hot_capacity_tokens)
+    return limits.SESSION_TOKENS
 
 
 def _config(app: ASGIApp, access: Access) -> uvicorn.Config:

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 
-from evoke_dist.errors import EvokeError
+from evoke_client.errors import EvokeError
 from evoke_dist.serving.errors import error_event
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 _REFUSAL_SECONDS = 1.5  # an error that comes sooner is sent as an HTTP status
 _KEEP_ALIVE_SECONDS = 5.0
@@ -60,6 +61,28 @@ async def event_stream(
     if isinstance(first := await next_event(_REFUSAL_SECONDS), Exception):
         raise first
     return StreamingResponse(lines(first), media_type="text/event-stream", headers=_HEADERS)
+
+
+async def with_pauses(events: AsyncGenerator[T, None], seconds: Callable[[], float]) -> AsyncGenerator[T | None, None]:
+    """Yields None whenever there has been no event for that long."""
+    coming = None
+    try:
+        while True:
+            coming = coming or asyncio.ensure_future(anext(events, None))
+            await asyncio.wait([coming], timeout=seconds())
+            if not coming.done():
+                yield None
+                continue
+            event = coming.result()
+            coming = None
+            if event is None:
+                return
+            yield event
+    finally:
+        if coming:
+            coming.cancel()
+            await asyncio.wait([coming])
+        await events.aclose()
 
 
 def _as_text(event: Json, is_named: bool) -> str:

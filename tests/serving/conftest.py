@@ -11,11 +11,13 @@ from evoke_client.api import calls
 from evoke_client.api.results import ServiceInfo
 from evoke_client.background import RequestHandle
 from evoke_dist.api import internal
+from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.engine.scheduler.request import RequestInfo
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.server import HttpServer, Listening
 from evoke_dist.store import survey
 from evoke_dist.transport import store_pb2 as pb
+from tests import tiny
 
 
 class Direct:
@@ -71,3 +73,16 @@ def serve(start):
 
     yield serve
     servers[-1].close()
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """Gives the text of the last prompt that a reply was generated from."""
+    prompts, extend = [], WorkingSet.extend
+
+    def recorded(attended, new, sampling=None, **named):
+        prompts.extend([[token for part in new for token in part.span.tokens.tolist()]] * bool(sampling))
+        return extend(attended, new, sampling, **named)
+
+    monkeypatch.setattr(WorkingSet, "extend", recorded)
+    return lambda: tiny.tokenizer().decode(prompts[-1])

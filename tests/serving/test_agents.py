@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from evoke_dist.engine.kv.working_set import WorkingSet
 from tests import tiny
 from tests.oracle import Oracle
 from tests.serving.test_openai import noted, prefilled, said
@@ -26,19 +25,6 @@ def tool(animal):
 
 
 TOOLS = list(map(tool, ANIMALS))
-
-
-@pytest.fixture
-def shown(monkeypatch):
-    """Gives the text of the last prompt that a reply was generated from."""
-    prompts, extend = [], WorkingSet.extend
-
-    def recorded(attended, new, sampling=None, **named):
-        prompts.extend([[token for part in new for token in part.span.tokens.tolist()]] * bool(sampling))
-        return extend(attended, new, sampling, **named)
-
-    monkeypatch.setattr(WorkingSet, "extend", recorded)
-    return lambda: tiny.tokenizer().decode(prompts[-1])
 
 
 @pytest.mark.parametrize("native", [False, True])

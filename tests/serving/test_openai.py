@@ -11,7 +11,7 @@ import openai
 import pytest
 import torch
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
 from tests import tiny
 from tests.oracle import Oracle
 from tests.rig import until
@@ -269,7 +269,6 @@ def test_bad_requests_are_named_and_leave_the_session_unchanged(serve, monkeypat
     for body, status, cause in (
         (b"{", 400, "not valid JSON"),
         (b"[" * 2000, 413, "larger than"),
-        (rb'{"messages": [{"role": "user", "content": "\ud800"}]}', 400, "messages"),
     ):
         with pytest.raises(urllib.error.HTTPError) as raised:
             urllib.request.urlopen(

@@ -113,7 +113,13 @@ class PromptSize:
     prompt_tokens: int
 
 
-Event = str | Progress | Token | PromptSize  # what a request emits while it runs; a str is a piece of a reply
+@dataclass(frozen=True)
+class Matched:
+    """The history may continue the session that was guessed for it."""
+
+
+# What a request emits while it runs. A str is a piece of a reply.
+Event = str | Progress | Token | PromptSize | Matched
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,9 @@ class HttpActor:
 
         self._service.wait_until_ready(lambda _: None)
         engine = self._service.submit(DescribeService(DEFAULT_TENANT)).result().engines[0]
-        defaults = Defaults(settings.budget, settings.policy, settings.codec, engine.sampling_defaults)
+        defaults = Defaults(
+            settings.budget, settings.policy, settings.codec, engine.sampling_defaults, settings.default_max_tokens
+        )
         host, port = split_address(settings.http_address or "", HTTP_PORT)
         listening = Listening(host, port, settings.idle_seconds, defaults, settings.cors_origins)
         server = HttpServer(self._service.submit, self._access, listening)

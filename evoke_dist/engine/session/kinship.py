@@ -7,7 +7,7 @@ lacks any of that text must show that it is the same conversation. docs/http.md 
 import functools
 from collections.abc import Iterator
 
-from evoke_dist.api.history import after_trimming
+from evoke_dist.api.history import after_trimming, last_exchange_start
 from evoke_dist.context.messages import Message
 from evoke_dist.engine.session.message import joined
 from evoke_dist.engine.session.resent_history import ResentHistory, turns_of
@@ -73,6 +73,9 @@ class Kinship:
 
     @property
     def _regenerates(self) -> bool:
+        """Whether the history replaces only the session's last reply, or its last exchange."""
+        if self._has_preamble and 0 < last_exchange_start([turn.key for turn in self._turns]) <= self._common:
+            return True
         return tuple(turn.key for turn in self._turns[self._common : -1]) == self._history.keys[self._common :]
 
     @functools.cached_property

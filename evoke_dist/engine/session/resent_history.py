@@ -4,8 +4,9 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
+from evoke_client.api.requests import Question
+from evoke_client.errors import DamagedError, UnavailableError
 from evoke_dist.api.history import ChatMessage, History, ToolCall
-from evoke_dist.api.requests import Question
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import count_tokens
 from evoke_dist.context.messages import Message
@@ -14,7 +15,6 @@ from evoke_dist.engine.scheduler.needs import process_text
 from evoke_dist.engine.session.message import MessageFactory, title_tokens
 from evoke_dist.engine.session.parsing import Parser, is_cheap
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import DamagedError, UnavailableError
 from evoke_dist.model import tools
 from evoke_dist.model.replies import parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage

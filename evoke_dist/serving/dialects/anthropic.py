@@ -3,11 +3,11 @@
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from typing import Any, ClassVar, Literal, Required
+from typing import Annotated, Any, ClassVar, Literal, Required
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from evoke_client.api import limits
@@ -18,9 +18,10 @@ from evoke_dist.api.internal import CountTokens
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
-from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, session_object, warn_once
+from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, session_object, with_unserved
 from evoke_dist.serving.files import FileReader, KeptFiles
 from evoke_dist.serving.history import Offer, Tool, arguments_so_far, tool_call
+from evoke_dist.serving.parts import Piece, Sent, left_out, only_type_unless, with_pieces
 from evoke_dist.serving.streams import event_stream
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -29,6 +30,7 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "arguments": ("input_json_delta", "partial_json"),
 }
+_BLOCKS = {"text", "document", "tool_use", "tool_result", "tool_reference"}
 _BILLING = "x-anthropic-billing-header:"  # a system block that is not for the model, and differs in every request
 
 
@@ -39,7 +41,7 @@ class Source(TypedDict, total=False):
     content: "Items[Block] | str"
 
 
-class Block(TypedDict, total=False):
+class _Block(TypedDict, total=False):
     type: Required[str]
     text: str
     id: str
@@ -50,6 +52,10 @@ class Block(TypedDict, total=False):
     is_error: bool | None
     source: Source
     title: str | None
+    tool_name: str
+
+
+Block = Annotated[_Block, BeforeValidator(only_type_unless(_BLOCKS))]
 
 
 class Message(TypedDict):
@@ -87,10 +93,10 @@ class Thinking(Body):
 
 class MessagesBody(Chatting):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"mcp_servers": ([],)}
-    harmless = ("model", "service_tier", "cache_control")
+    harmless = ("model", "service_tier", "cache_control", "context_management")
     messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     system: Items[Block] | str = ""
-    max_tokens: int = 2048
+    max_tokens: int | None = None
     stop: str | Items[str] = Field(default=[], alias="stop_sequences")
     tools: Items[ToolBody] = Field(default_factory=list)
     tool_choice: ToolChoiceBody = ToolChoiceBody()
@@ -114,20 +120,23 @@ class MessagesBody(Chatting):
             self.metadata.get("user_id"),
         )
 
+    @property
+    def ignored_tools(self) -> list[str]:
+        """Anthropic's built-in tools, which only its own models know."""
+        return [tool["name"] for tool in self.tools if "input_schema" not in tool]
+
     def _tools(self) -> Iterator[Tool]:
         for tool in self.tools:
             if "input_schema" in tool:
                 yield Tool(tool["name"], tool.get("description"), tool["input_schema"], tool.get("strict"))
-            else:
-                warn_once(f"the built-in tool {tool['name']!r:.80}")
 
-    def _messages(self, files: FileReader) -> Iterator[tuple[int, ChatMessage]]:
+    def _messages(self, files: FileReader) -> Iterator[Sent]:
         at = 0
         try:
-            texts = (_text([block], files) for block in _blocks(self.system))
-            yield from ((at, ChatMessage("system", text)) for text in texts if not text.startswith(_BILLING))
+            texts = (_piece(block, files).text for block in _blocks(self.system))
+            yield from (Sent(at, ChatMessage("system", text)) for text in texts if not text.startswith(_BILLING))
             for at, message in enumerate(self.messages):
-                yield from ((at, each) for each in _split(message, files))
+                yield from _split(at, message, files)
         except KeyError as error:
             raise InputError(f"a block of messages[{at}] lacks its {error}") from None
 
@@ -144,14 +153,17 @@ def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, mod
         events = chats.run(request, await translated(body, request))
         start = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
         if body.stream:
-            return await event_stream(request, _events(start, events), is_named=True)
-        ((answer, counted),) = [(answer, event) async for answer, event in events if isinstance(event, CountedReply)]
-        blocks = [{"type": "thinking", "thinking": answer.reasoning, "signature": ""}] * bool(answer.reasoning)
-        blocks += [{"type": "text", "text": answer.content}] * bool(answer.content or not answer.calls)
-        uses = [
-            {"type": "tool_use", "id": id, "name": name, "input": arguments_so_far(it)} for id, name, it in answer.calls
-        ]
-        return JSONResponse(start | {"content": [*blocks, *uses]} | _ending(answer, counted) | _usage(counted))
+            return await event_stream(request, _events(start, events, body.ignored_tools), is_named=True)
+        blocks: list[Json] = []
+        async for answer, event in events:
+            if isinstance(event, Delta):
+                _extend(blocks, answer, event)
+            elif isinstance(event, CountedReply):
+                ending = _ending(answer, event) | with_unserved(_usage(event), body.ignored_tools)
+        uses = (block for block in blocks if block["type"] == "tool_use")
+        for block, call in zip(uses, answer.calls, strict=True):
+            block["input"] = arguments_so_far(call.arguments)
+        return JSONResponse(start | {"content": blocks or [{"type": "text", "text": ""}]} | ending)
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: MessagesBody, request: Request) -> Json:
@@ -166,38 +178,53 @@ def _blocks(content: list[Block] | str | None) -> list[Block]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _split(message: Message, files: FileReader) -> Iterator[ChatMessage]:
-    """Tool results and documents become messages of their own, before the text."""
-    calls, texts, has_others = [], [], False
+def _split(at: int, message: Message, files: FileReader) -> Iterator[Sent]:
+    """Tool results become messages of their own, before the text."""
+    calls = []
+    pieces = []
+    has_results = False
     for block in _blocks(message["content"]):
-        if (kind := block["type"]) == "tool_use":
+        if block["type"] == "tool_use":
             calls.append(tool_call(block["id"], block["name"], block["input"]))
-        elif kind == "tool_result":
-            text = "Error: " * bool(block.get("is_error")) + _text(_blocks(block.get("content")), files)
-            yield ChatMessage("tool", text, call_id=block["tool_use_id"])
-        elif kind == "document":
-            yield _document(block, files)
-        elif kind not in ("thinking", "redacted_thinking"):
-            texts.append(block)
-        has_others |= kind in ("tool_result", "document")
-    if (text := _text(texts, files)).strip() or calls or not has_others:
-        yield ChatMessage(message["role"], text, calls=tuple(calls))
+        elif block["type"] == "tool_result":
+            has_results = True
+            text = "Error: " * bool(block.get("is_error")) + _text(block.get("content"), files)
+            yield Sent(at, ChatMessage("tool", text, call_id=block["tool_use_id"]))
+        elif block["type"] not in ("thinking", "redacted_thinking"):
+            pieces.append(_piece(block, files))
+    if calls or not has_results or any(piece.text.strip() for piece in pieces):
+        yield from with_pieces(at, ChatMessage(message["role"], "", calls=tuple(calls)), pieces)
 
 
-def _document(block: Block, files: FileReader) -> ChatMessage:
-    source, title = block["source"], block.get("title")
+def _piece(block: Block, files: FileReader) -> Piece:
+    if block["type"] == "text":
+        return Piece(block["text"])
+    if block["type"] == "tool_reference":
+        return Piece(f"The tool {block['tool_name']} can now be called.")
+    if block["type"] != "document":
+        return left_out(block["type"])
+    source = block["source"]
     if source["type"] in ("text", "content"):
-        return files.text_message(title, source.get("data") or _text(_blocks(source.get("content")), files))
-    return files.message(title, source.get("data"), source.get("media_type"))
+        return files.text_piece(block.get("title"), source.get("data") or _text(source.get("content"), files))
+    return files.piece(block.get("title"), source.get("data"), source.get("media_type"))
 
 
-def _text(blocks: list[Block], files: FileReader) -> str:
-    for kind in {block["type"] for block in blocks} - {"text", "document"}:
-        raise InputError(f"a block of type {kind!r:.40} is not supported: only text and documents are read")
-    return "\n".join(block["text"] if block["type"] == "text" else _document(block, files).text for block in blocks)
+def _text(content: list[Block] | str | None, files: FileReader) -> str:
+    return "\n".join(_piece(block, files).text for block in _blocks(content))
 
 
-async def _events(start: Json, events: ChatEvents) -> AsyncGenerator[Json, None]:
+def _extend(blocks: list[Json], answer: Answer, delta: Delta) -> None:
+    """Adds the delta to a whole message's blocks, as a client adds it to those of a stream."""
+    if delta.kind == "arguments":
+        return
+    opened = _opened(answer, delta)
+    if delta.kind == "call" or not blocks or blocks[-1]["type"] != opened["type"]:
+        blocks.append(opened)
+    if delta.kind != "call":
+        blocks[-1][_DELTAS[delta.kind][1]] += delta.text
+
+
+async def _events(start: Json, events: ChatEvents, ignored_tools: list[str]) -> AsyncGenerator[Json, None]:
     index, open_kind = -1, ""
     async with contextlib.aclosing(events):
         async for answer, event in events:
@@ -217,7 +244,8 @@ async def _events(start: Json, events: ChatEvents) -> AsyncGenerator[Json, None]
                     yield {"type": "content_block_delta", "index": index, "delta": {"type": kind, field: delta.text}}
             if isinstance(event, CountedReply):
                 yield {"type": "content_block_stop", "index": index}
-                yield {"type": "message_delta", "delta": _ending(answer, event)} | _usage(event)
+                usage = with_unserved(_usage(event), ignored_tools)
+                yield {"type": "message_delta", "delta": _ending(answer, event)} | usage
                 yield {"type": "message_stop"}
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from fastapi import Request
@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from evoke_client.api.requests import SAMPLING, Question, SessionOptions, schema_text
 from evoke_client.api.results import CountedReply
-from evoke_dist.api.history import ChatMessage
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import ChatRequest
 from evoke_dist.serving.history import Offer, build_history, owner_of
+from evoke_dist.serving.parts import Sent
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -102,21 +102,22 @@ class Chatting(Sampling):
         self,
         request: Request,
         defaults: Defaults,
-        messages: tuple[str, Iterable[tuple[int, ChatMessage]]],
+        messages: tuple[str, Iterable[Sent]],
         offer: Offer,
-        max_tokens: int,
+        max_tokens: int | None,
         schema: Json | None,
         thinks: bool | None,
         user: object,
         **others: Any,
     ) -> ChatRequest:
-        """`messages` has the name of their field, and each with its index there. It blocks if they have files."""
+        """`messages` begins with the name of their field. It blocks if they have files."""
         variables = ({} if thinks is None else {"enable_thinking": thinks}) | self.chat_template_kwargs
         owner = owner_of(self.safety_identifier if user is None else user, self.prompt_cache_key)
         history, reply_start = build_history(messages[1], messages[0], offer, variables, owner)
         text, sources = history.messages[-1].text, None if self.sources is None else tuple(self.sources)
         others |= {"scope": self.scope, "sources": sources, "reply_start": reply_start}
         others["schema"] = None if schema is None else schema_text(schema)
+        max_tokens = defaults.max_tokens if max_tokens is None else max_tokens
         question = self.question(text if text.strip() else "(nothing)", max_tokens, defaults, **others)
         name = request.headers.get("x-evoke-session")
         return ChatRequest(
@@ -131,6 +132,14 @@ def evoke_object(counted: CountedReply) -> Json:
     if counted.reply.prompt is not None:
         added["prompt"] = counted.reply.prompt
     return {"evoke": added}
+
+
+def with_unserved(added: Json, ignored_tools: Sequence[str], unenforced_grammars: Sequence[str] = ()) -> Json:
+    """Adds to `evoke_object` the tools that the model was not offered, and those whose grammar it was not held to."""
+    for tool in ignored_tools:
+        warn_once(f"the built-in tool {tool!r:.80}")
+    listed = {"ignored_tools": list(ignored_tools), "unenforced_grammars": list(unenforced_grammars)}
+    return added | {"evoke": added["evoke"] | {field: names for field, names in listed.items() if names}}
 
 
 def session_object(session: str | None) -> Json:

@@ -6,11 +6,14 @@ from fastapi import APIRouter
 
 from evoke_dist.serving.dialects.fields import Json
 
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_input_tokens")  # clients differ
 
-def routes(model: str) -> APIRouter:
+
+def routes(model: str, context_tokens: int, reply_tokens: int) -> APIRouter:
     router, now = APIRouter(), datetime.now(UTC).replace(microsecond=0)
     described = {"id": model, "object": "model", "created": int(now.timestamp()), "owned_by": "evoke"}
     described |= {"type": "model", "display_name": model, "created_at": now.isoformat()}
+    described |= dict.fromkeys(_CONTEXT_FIELDS, context_tokens) | {"max_tokens": reply_tokens}
 
     @router.get("/v1/models")
     def list_models() -> Json:

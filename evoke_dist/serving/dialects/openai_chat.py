@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Required
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.api.results import CountedReply, Logprob, Token
+from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage
-from evoke_dist.api.results import CountedReply, Logprob, Token
-from evoke_dist.errors import InputError
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
@@ -21,6 +21,7 @@ from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, sess
 from evoke_dist.serving.dialects.openai_fields import Common, final_usage, head, running_usage
 from evoke_dist.serving.files import FileReader, KeptFiles
 from evoke_dist.serving.history import Offer, Tool, tool_call
+from evoke_dist.serving.parts import Piece, Sent, left_out, only_type_unless, with_pieces
 from evoke_dist.serving.streams import event_stream
 
 Priority = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -32,11 +33,14 @@ class File(TypedDict, total=False):
     file_data: str | None
 
 
-class Part(TypedDict, total=False):
+class _Part(TypedDict, total=False):
     type: Required[str]
     text: str
     refusal: str
     file: File
+
+
+Part = Annotated[_Part, BeforeValidator(only_type_unless({"text", "refusal", "file"}))]
 
 
 class Function(TypedDict):
@@ -75,7 +79,7 @@ class ToolBody(Body):
 class ChatBody(Common, Chatting):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = Common.neutral | {"echo": (False,)}
     messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    max_tokens: int = 2048
+    max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -114,22 +118,17 @@ class ChatBody(Common, Chatting):
         )
         return dataclasses.replace(chat, choices=self.n)
 
-    def _messages(self, files: FileReader) -> Iterator[tuple[int, ChatMessage]]:
+    def _messages(self, files: FileReader) -> Iterator[Sent]:
         last = len(self.messages) - 1
         for at, message in enumerate(self.messages):
             role, content = message["role"], message.get("content") or ""
             pinned = bool(message.get("pin") or message.get("pinned") or (at == last and (self.pin or self.pinned)))
             priority = (message.get("priority") or 1.0) * (self.priority if at == last else 1)
-            if not isinstance(content, str):
-                sent = [part.get("file", {}) for part in content if part["type"] == "file" and role == "user"]
-                for file in sent:
-                    attached = files.message(file.get("filename"), file.get("file_data"))
-                    yield at, attached._replace(pinned=pinned, priority=priority)
-                content = "\n".join(_text(part, at) for part in content if not (sent and part["type"] == "file"))
-                if sent and not content.strip():
-                    continue
             calls = tuple(tool_call(call["id"], **call["function"]) for call in message.get("tool_calls") or ())
-            yield at, ChatMessage(role, content, pinned, priority, calls, message.get("tool_call_id"))
+            pieces = [Piece(content)] if isinstance(content, str) else [_piece(part, files) for part in content]
+            yield from with_pieces(
+                at, ChatMessage(role, "", pinned, priority, calls, message.get("tool_call_id")), pieces
+            )
 
 
 def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, model: str) -> APIRouter:
@@ -158,12 +157,13 @@ def token_logprobs(tokens: Sequence[Logprob]) -> list[Json]:
     return [described(token) | {"top_logprobs": list(map(described, token.top))} for token in tokens]
 
 
-def _text(part: Part, at: int) -> str:
-    if part["type"] not in ("text", "refusal"):
-        raise InputError(
-            f"messages[{at}] has a part of type {part['type']!r:.40}: only text, and a user's files, are read"
-        )
-    return part.get("text") or part.get("refusal", "")
+def _piece(part: Part, files: FileReader) -> Piece:
+    if part["type"] == "file":
+        file = part.get("file", {})
+        return files.piece(file.get("filename"), file.get("file_data"))
+    if part["type"] in ("text", "refusal"):
+        return Piece(part.get("text") or part.get("refusal", ""))
+    return left_out(part["type"])
 
 
 def _choice(answer: Answer, counted: CountedReply) -> Json:
@@ -202,7 +202,7 @@ async def _chunks(body: ChatBody, start: Json, events: ChatEvents) -> AsyncGener
                 unsent += [event.details] if event.details and not event.special else []
             elif isinstance(event, Delta):
                 yield chunk(answer.index, _delta(answer, event))
-            else:
+            elif isinstance(event, CountedReply):
                 replies[answer.index] = event
                 last = chunk(answer.index, {"content": None if answer.calls else ""}, answer.finish_reason)
                 yield last | session_object(event.session)

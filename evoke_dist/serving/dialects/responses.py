@@ -2,26 +2,27 @@
 
 import contextlib
 import itertools
+import json
 import time
-import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
-from evoke_dist.api.results import CountedReply, Logprob, Token
+from evoke_client.api.results import CountedReply, Token
+from evoke_client.errors import EvokeError
 from evoke_dist.model.replies import Delta
 from evoke_dist.serving.backend import Defaults
-from evoke_dist.serving.chat import Answer, ChatEvents, Chats, Started
-from evoke_dist.serving.dialects.fields import Json, evoke_object, session_object
-from evoke_dist.serving.dialects.openai_chat import token_logprobs
-from evoke_dist.serving.dialects.responses_body import ResponsesBody
-from evoke_dist.serving.errors import MissingError, PreviousResponseError
+from evoke_dist.serving.chat import Answer, ChatEvents, Chats, Claimed, Started
+from evoke_dist.serving.dialects.fields import Json, evoke_object, session_object, with_unserved
+from evoke_dist.serving.dialects.responses_body import ResponsesBody, Translated
+from evoke_dist.serving.dialects.responses_output import Compaction, Output
+from evoke_dist.serving.errors import MissingError, PreviousResponseError, error_event, failed
 from evoke_dist.serving.files import KeptFiles
 from evoke_dist.serving.stored_replies import StoredReplies, StoredReply, new_id
-from evoke_dist.serving.streams import event_stream
+from evoke_dist.serving.streams import event_stream, with_pauses
 
-_TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+_CREATED_SECONDS = 0.5  # an error that comes sooner is sent as an HTTP status
+_PROGRESS_SECONDS = 4.0  # an agent's idle timer counts events, but not comments
 
 
 def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, model: str) -> APIRouter:
@@ -37,23 +38,36 @@ def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, mod
         stored, previous = StoredReplies(chats, tenant := request.state.caller.tenant), None
         if (id := body.previous_response_id) and not ((previous := await stored.load(id)) and previous.place):
             raise PreviousResponseError(f"previous response {id!r:.120} not found: it has expired, or was not stored")
-        chat, system = await files[tenant].translate(
+        body.resolve(await stored.items(body.references()))
+        translated = await files[tenant].translate(
             request, lambda reader: body.translate(request, defaults, reader, previous)
         )
+        chat = translated.chat
 
         async def save(response: Json, answer: Answer) -> None:
             if body.store and answer.counted and answer.counted.message_id is not None:
-                message = answer.as_resent(chat.question.reply_start)
-                await stored.save(response["id"], answer.counted.message_id, StoredReply(response, message, system))
+                reply = StoredReply(
+                    response, answer.as_resent(chat.question.reply_start), translated.system, translated.added_tools
+                )
+                await stored.save(response["id"], answer.counted.message_id, reply)
 
-        events = _events(body.echoed() | {"model": model}, chats.run(request, chat), save)
+        events = _Response(body.echoed() | {"model": model}, translated, save).events(chats.run(request, chat))
         if body.stream:
             return await event_stream(request, events, is_named=True)
-        return JSONResponse([event async for event in events][-1]["response"])
+        async for event in events:
+            last = event
+        return _as_json(last["response"])
+
+    @router.get("/v1/responses")
+    def refuse_websocket(request: Request) -> Response:
+        """At this status, Codex goes over to HTTP without trying again."""
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            return failed(request, 426, "WebSockets are not supported: POST the request")
+        return failed(request, 405, "GET /v1/responses: Method Not Allowed")
 
     @router.get("/v1/responses/{id}")
     async def retrieve(id: str, request: Request) -> Response:
-        return JSONResponse((await found(request, id))[1].response)
+        return _as_json((await found(request, id))[1].response)
 
     @router.delete("/v1/responses/{id}")
     async def delete(id: str, request: Request) -> Json:
@@ -63,98 +77,78 @@ def routes(chats: Chats, files: Mapping[str, KeptFiles], defaults: Defaults, mod
     return router
 
 
-async def _events(
-    fields: Json, events: ChatEvents, save: Callable[[Json, Answer], Awaitable[None]]
-) -> AsyncGenerator[Json, None]:
-    response = fields | {"object": "response", "created_at": int(time.time()), "status": "in_progress", "output": []}
-    response |= {"error": None, "incomplete_details": None, "usage": None}
-    output, numbers = _Output(), itertools.count()
-    async with contextlib.aclosing(events):
-        async for answer, event in events:
-            new = list[Json]()
-            if isinstance(event, Started):
-                response |= {"id": new_id(event.session)} | session_object(event.session)
-                new = [{"type": f"response.{state}", "response": response} for state in ("created", "in_progress")]
-            elif isinstance(event, Token):
-                output.unsent += [event.details] if event.details and not event.special else []
-            elif isinstance(event, Delta):
-                new = list(output.add(answer, event))
-            else:
-                status = "incomplete" if answer.finish_reason == "length" else "completed"
-                new = list(output.finish(answer, status, event.reply.logprobs))
-                ending = {"incomplete_details": {"reason": "max_output_tokens"}} if status == "incomplete" else {}
-                response = response | ending | {"status": status, "output": output.items, "usage": _usage(event)}
-                await save(response, answer)
-                new.append({"type": f"response.{status}", "response": response | evoke_object(event)})
-            for each in new:
-                yield each | {"sequence_number": next(numbers)}
+def _as_json(response: Json) -> Response:
+    """It is ASCII-escaped, since the fields that it repeats may not be valid Unicode."""
+    return Response(json.dumps(response), media_type="application/json")
 
 
-class _Output:
-    """The response's items. Only the last is open, and each method yields the events that it causes."""
+class _Response:
+    def __init__(self, fields: Json, translated: Translated, save: Callable[[Json, Answer], Awaitable[None]]) -> None:
+        self._fields: Json = fields | {"object": "response", "created_at": int(time.time()), "status": "in_progress"}
+        self._fields |= {"output": [], "error": None, "incomplete_details": None, "usage": None}
+        self._translated = translated
+        self._save = save
+        self._session: str | None = None
+        self._is_created = False
 
-    def __init__(self) -> None:
-        self.items: list[Json] = []
-        self.unsent: list[Logprob] = []
-        self._kind, self._text = "", ""  # of the open item
+    async def events(self, events: ChatEvents) -> AsyncGenerator[Json, None]:
+        numbers = itertools.count()
+        try:
+            async with contextlib.aclosing(with_pauses(events, self._pause_seconds)) as paused:
+                async for event in paused:
+                    for each in await self._events_for(*event) if event else self._progress():
+                        yield each | {"sequence_number": next(numbers)}
+        except EvokeError as error:
+            if not self._is_created or not self._translated.chat.stream:
+                raise
+            described = error_event("/v1/responses", error)
+            yield described | {"sequence_number": next(numbers)}
+            cause = {"code": described["code"] or "server_error", "message": described["message"]}
+            response = self._fields | {"status": "failed", "error": cause, "output": self._output.so_far()}
+            yield {"type": "response.failed", "response": response, "sequence_number": next(numbers)}
 
-    def add(self, answer: Answer, delta: Delta) -> Iterator[Json]:
-        if delta.kind == "call" or delta.kind not in (self._kind, "arguments"):
-            yield from self._close("completed")
-            yield from self._open(answer, delta.kind)
-        if delta.kind != "call":
-            self._text += delta.text
-            logprobs, self.unsent = {"logprobs": token_logprobs(self.unsent)} if delta.kind == "content" else {}, []
-            yield self._event(f"{_TEXT_TYPES[self._kind]}.delta", delta=delta.text, **logprobs)
+    def _pause_seconds(self) -> float:
+        return _PROGRESS_SECONDS if self._is_created else _CREATED_SECONDS
 
-    def finish(self, answer: Answer, status: str, logprobs: list[Logprob] | None) -> Iterator[Json]:
-        if self._kind in ("", "reasoning") and status == "completed":  # clients expect a message or a call
-            yield from self.add(answer, Delta("content", ""))
-        yield from self._close(status, logprobs)
+    def _progress(self) -> list[Json]:
+        """The id names the session, so nothing can be said before that is known."""
+        if self._session is None:
+            return []
+        states = ["in_progress"] if self._is_created else ["created", "in_progress"]
+        self._is_created = True
+        response = self._fields | {"output": self._output.so_far()}
+        return [{"type": f"response.{state}", "response": response} for state in states]
 
-    def _open(self, answer: Answer, kind: str) -> Iterator[Json]:
-        self._kind, self._text, unique = kind, "", uuid.uuid4().hex
-        if kind == "call":
-            call = answer.calls[-1]
-            item: Json = {
-                "type": "function_call",
-                "id": f"fc_{unique}",
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": "",
-            }
-        elif kind == "reasoning":
-            item = {"type": "reasoning", "id": f"rs_{unique}", "summary": [], "content": []}
-        else:
-            item = {"type": "message", "id": f"msg_{unique}", "role": "assistant", "content": []}
-        self.items.append(item | {"status": "in_progress"})
-        yield self._event("output_item.added", item=self.items[-1])
-        if kind != "call":
-            yield self._event("content_part.added", part=self._part(None))
+    async def _events_for(self, answer: Answer, event: Claimed | Started | Delta | Token | CountedReply) -> list[Json]:
+        if isinstance(event, Claimed | Started):
+            if event.session != self._session:
+                self._begin(event.session)
+            return self._progress() if isinstance(event, Started) and not self._is_created else []
+        if isinstance(event, Token):
+            if event.details and not event.special:
+                self._output.unsent.append(event.details)
+            return []
+        if isinstance(event, Delta):
+            return list(self._output.add(answer, event))
+        return await self._ending(answer, event)
 
-    def _close(self, status: str, logprobs: list[Logprob] | None = None) -> Iterator[Json]:
-        if not self._kind:
-            return
-        done = f"{_TEXT_TYPES[self._kind]}.done"
-        if self._kind == "call":
-            whole: Json = {"arguments": self._text}
-            yield self._event(done, name=self.items[-1]["name"], **whole)
-        else:
-            whole = {"content": [part := self._part(logprobs)]}
-            yield self._event(done, text=self._text, logprobs=part.get("logprobs", []))
-            yield self._event("content_part.done", part=part)
-        self.items[-1] = self.items[-1] | whole | {"status": status}
-        yield self._event("output_item.done", item=self.items[-1])
+    def _begin(self, session: str) -> None:
+        self._session = session
+        id = new_id(session)
+        self._fields = self._fields | {"id": id} | session_object(session)
+        kind = Compaction if self._translated.is_compaction else Output
+        self._output = kind(id, self._translated.tools)
 
-    def _part(self, logprobs: list[Logprob] | None) -> Json:
-        others = {"annotations": [], "logprobs": token_logprobs(logprobs or ())} if self._kind == "content" else {}
-        return {"type": _TEXT_TYPES[self._kind], "text": self._text} | others
-
-    def _event(self, kind: str, **fields: object) -> Json:
-        place: Json = {"output_index": len(self.items) - 1}
-        if not kind.startswith("output_item"):
-            place |= {"item_id": self.items[-1]["id"]} | ({} if self._kind == "call" else {"content_index": 0})
-        return {"type": f"response.{kind}"} | place | fields
+    async def _ending(self, answer: Answer, counted: CountedReply) -> list[Json]:
+        status = "incomplete" if answer.finish_reason == "length" else "completed"
+        events = list(self._output.finish(answer, status, counted.reply.logprobs))
+        response = self._fields | {"status": status, "output": self._output.items, "usage": _usage(counted)}
+        if status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        await self._save(response, answer)
+        tools = self._translated.tools
+        added = with_unserved(evoke_object(counted), tools.ignored, tools.unenforced)
+        return [*events, {"type": f"response.{status}", "response": response | added}]
 
 
 def _usage(counted: CountedReply) -> Json:
