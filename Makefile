@@ -20,7 +20,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-soak test-targets test-vllm peers lint protos clean
+.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-sdks test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -85,8 +85,17 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/gpu tests/kernels/test_triton.py && exit $$status
 
 # The stock clients, agent frameworks and load tools. It needs root, to run them with no route out.
-test-clients: setup .venv-clients/.installed
+test-clients: test-sdks test-agents
+
+test-sdks: setup .venv-clients/.installed
 	tests/isolated .venv-clients/bin/pytest -q --confcutdir=tests/clients tests/clients
+
+test-agents: setup tests/agents/node_modules/.installed
+	tests/isolated $(BIN)/pytest -q tests/agents
+
+tests/agents/node_modules/.installed: tests/agents/package.json
+	npm install --prefix tests/agents --no-package-lock --no-audit --no-fund
+	touch $@
 
 .venv-clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients

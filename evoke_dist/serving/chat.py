@@ -142,7 +142,7 @@ class Chats:
             if found and found.keys is not None:
                 found.keys.append(answer.as_resent(chat.question.reply_start).key)
                 found.may_regenerate = not chat.is_stored
-                found.awaits_results = bool(answer.calls)
+                found.open_call = answer.calls[0].id if answer.calls else None
         yield answer, event  # only now, so that the client's next turn finds the conversation free
 
     async def _choice(

@@ -39,7 +39,7 @@ class Conversation:
     changes_preamble: bool = False  # it has gone on under another system prompt before
     busy: bool = False
     may_regenerate: bool = False  # its last reply is known not to be a stored response, so a new one may replace it
-    awaits_results: bool = False  # that reply calls tools
+    open_call: str | None = None  # the id of that reply's first tool call
     tail: list[bytes] = field(default_factory=list)  # its entries in `Conversations._by_tail`
 
 
@@ -51,11 +51,13 @@ class _Sent(NamedTuple):
     opening: str
     owner: Owner
     preamble_key: bytes
+    last_call: str | None  # the id of the first call in the last message that has any
 
     @staticmethod
     def of(history: History) -> "_Sent":
         keys = list(history.keys)
-        return _Sent(keys, keys[:-1], _opening(keys[0]), history.owner, history.preamble_key)
+        last_call = next((each.calls[0].id for each in reversed(history.messages) if each.calls), None)
+        return _Sent(keys, keys[:-1], _opening(keys[0]), history.owner, history.preamble_key, last_call)
 
 
 class Conversations:
@@ -241,8 +243,14 @@ class Conversations:
 
 
 def _rewound(conversation: Conversation | None, sent: _Sent) -> Conversation | None:
-    """The conversation, if the turns replace only its last exchange, as an agent's do after it has asked for a title."""
-    if not conversation or conversation.busy or not conversation.may_regenerate or conversation.awaits_results:
+    """The conversation, if the turns replace only its last exchange.
+
+    An agent's do after it has asked for a summary, or has filled in a call's arguments. A request that leaves out an
+    open call is itself such a side request.
+    """
+    if not conversation or conversation.busy or not conversation.may_regenerate:
+        return None
+    if conversation.open_call not in (None, sent.last_call):
         return None
     known = conversation.keys or []
     kept = last_exchange_start(known)

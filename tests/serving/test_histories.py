@@ -96,6 +96,18 @@ def test_side_requests_leave_the_main_conversation_in_its_session_and_cached(ser
     assert not any("Summarise." in each.text for each in served.rig.session(name).inner.transcript.in_order())
 
 
+def test_a_client_that_fills_in_a_calls_arguments_keeps_its_session(serve, script):
+    served = serve()
+    messages = said(tiny.text(300))
+    for _ in range(3):
+        script(CALL)
+        response = served.chat(messages, 99, tools=TOOLS)
+        (call,) = response.choices[0].message.tool_calls
+        call.function.arguments = '{"city": "Oslo", "metric": true}'
+        messages += [response.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Cold."}]
+    assert len(served.sessions()) == 1 and prefilled(response) < 150
+
+
 def test_a_reply_without_a_limit_runs_to_its_end_within_the_servers_setting(serve, script):
     served = serve()
     script(long := tiny.text(2600))

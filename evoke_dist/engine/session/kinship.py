@@ -98,7 +98,8 @@ class Kinship:
 
     def _has_call_id(self) -> bool:
         ids = {call.id for sent in self._history.messages for call in sent.calls}
-        return any(turn.call_id in ids for turn in self._last_run())
+        rewritten = [] if self._trimmed else self._turns[self._common : self._common + 1]  # clients add defaults
+        return any(turn.call_id in ids for turn in [*self._last_run(), *rewritten])
 
     def _has_replies(self, needed_tokens: int) -> bool:
         """The longest does not count, because any one reply may be the usual answer to an app's opening."""
