@@ -52,6 +52,7 @@ from evoke_dist.telemetry import journal
 from evoke_dist.telemetry.machine import process_name, return_free_memory
 
 _ADMISSION_SECONDS = 600.0
+_USUAL_REPLY_TOKENS = 2048 + 2 * BLOCK_TOKENS  # a reply whose limit is higher leases the rest only if it gets that far
 
 
 class SessionHandler:
@@ -251,7 +252,11 @@ class SessionHandler:
         prompt_tokens = transcript.tokens + asked.tokens + len(header)
         options = await self._reply_options(question, factory, resent, prompt_tokens)
         max_tokens = prompt_tokens + question.max_tokens + 2 * BLOCK_TOKENS
-        async with self._reserved(request.id, transcript.protected(), max_tokens) as (kv, compressor):
+        first_tokens = None if sources or transcript.preamble else prompt_tokens + _USUAL_REPLY_TOKENS
+        async with self._reserved(request.id, transcript.protected(), max_tokens, None, first_tokens) as (
+            kv,
+            compressor,
+        ):
             preamble = await self._preamble_blocks(asked, resent, kv.budget_tokens)
             builder = PromptBuilder(
                 template,
@@ -345,14 +350,20 @@ class SessionHandler:
 
     @contextlib.asynccontextmanager
     async def _reserved(
-        self, request_id: str, protected: list[Message], max_tokens: int | None = None, setup: Setup | None = None
+        self,
+        request_id: str,
+        protected: list[Message],
+        max_tokens: int | None = None,
+        setup: Setup | None = None,
+        first_tokens: int | None = None,
     ) -> AsyncIterator[tuple[KVManager, Compressor | None]]:
         """Reserves the budget, or only `max_tokens` if the request cannot need more, so that more can run at once."""
         setup, transcript = setup or self.setup, self.transcript
         policy = make_policy(setup.policy)
         budget = min(budget := self._budget(protected, setup), max_tokens or budget)
         space, compressor = self._model.key_space(self.durable.tenant, setup.codec), None
-        room = Reserve(self.account, budget, _ADMISSION_SECONDS)
+        may_grow = first_tokens and first_tokens < budget and not isinstance(policy, TokenPolicy)
+        room = Reserve(self.account, budget, _ADMISSION_SECONDS, first_tokens if may_grow else None)
         async with self._tiers.reserve(room, space, transcript, policy) as kv:
             if isinstance(policy, TokenPolicy):
                 compressor = Compressor(kv, self._model, policy, transcript.folded)

@@ -253,7 +253,7 @@ def _rewound(conversation: Conversation | None, sent: _Sent) -> Conversation | N
     if conversation.open_call not in (None, sent.last_call):
         return None
     known = conversation.keys or []
-    kept = last_exchange_start(known)
+    kept = len(known) - 1 if conversation.open_call else last_exchange_start(known)
     is_same = conversation.preamble_key == sent.preamble_key and known[:kept] == sent.earlier[:kept]
     return conversation if kept and is_same else None
 

@@ -96,7 +96,12 @@ class Stage:
             http.close()
         print(done.stdout[-2000:], done.stderr[-2000:])
         for s in steps + self.side_requests:
-            print("DEBUG", s.tool, s.counted and (s.counted.session, s.counted.prompt_tokens, s.counted.cached_tokens), s.history and [(m.role, m.is_instruction, m.text[:70]) for m in s.history.messages[-3:]])
+            print(
+                "DEBUG",
+                s.tool,
+                s.counted and (s.counted.session, s.counted.prompt_tokens, s.counted.cached_tokens),
+                s.history and [(m.role, m.is_instruction, m.text[:70]) for m in s.history.messages[-3:]],
+            )
         assert not self.refusals
         assert done.returncode == 0
         assert all(step.counted for step in steps)

@@ -11,7 +11,7 @@ import numpy as np
 from evoke_client.api.requests import Question
 from evoke_client.api.results import Logprob, PromptSize, Token
 from evoke_dist.blocks.keys import Tokens
-from evoke_dist.blocks.summary import Summary
+from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.context.messages import Message
 from evoke_dist.documents.cutting import BLOCK_TOKENS, ends_block
 from evoke_dist.engine.generate.drafts import draft
@@ -98,6 +98,7 @@ class ReplyGenerator:
         attended.discard_open()
         attended.drop(generated[kept:])
         self._blocks = generated[len(header) : kept]
+        await self._lease_for(count_tokens(message.spans[kept:]))
         for chunk in chunks(parts(message.spans[kept:], Origin.FRESH), BLOCK_TOKENS):
             tokens = tokens_in(chunk)
             if not (self._make_room(tokens) if self._may_evict else tokens <= attended.room_tokens):
@@ -145,6 +146,7 @@ class ReplyGenerator:
                 return
             if search and piece and not piece[0].isalnum():  # a word has just ended
                 await self._recall(search.linked(before, [part.span for part in attended.parts]))
+            await self._lease_for(BLOCK_TOKENS + self._kv.draft_tokens)
             if attended.room_tokens < 1:
                 if not self._may_evict:
                     return
@@ -164,6 +166,10 @@ class ReplyGenerator:
             return []
         guessed = draft(np.append(self._attended.tokens, token), most_tokens)
         return [(id, self._sampler.params(ahead)) for ahead, id in enumerate(guessed, 1)]
+
+    async def _lease_for(self, new_tokens: int) -> None:
+        if self._kv.lease.budget_tokens < self._kv.budget_tokens:
+            await self._kv.lease_for(self._kv.budget_tokens - self._attended.room_tokens + new_tokens)
 
     async def _write(self, piece: str) -> None:
         self.text += piece

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from evoke_dist.api.requests import CODECS
 from evoke_dist.api.results import Tier
@@ -54,7 +54,7 @@ class KVTiers:
     ) -> AsyncIterator["KVManager"]:
         """Waits for room in the hot tier, and holds it until the block ends."""
         with closing(await room) as lease, closing(Allocator(lease, transcript, policy)) as allocator:
-            self.managers.add(kv := KVManager(self, lease, allocator, space, transcript, policy))
+            self.managers.add(kv := KVManager(self, room, lease, allocator, space, transcript, policy))
             try:
                 yield kv
             finally:
@@ -69,6 +69,7 @@ class KVManager:
     def __init__(
         self,
         tiers: KVTiers,
+        room: Reserve,
         lease: Lease,
         allocator: Allocator,
         space: KeySpace,
@@ -77,12 +78,18 @@ class KVManager:
     ) -> None:
         self.pages, self.store, self.chunk_tokens = tiers.pages, tiers.store, tiers.chunk_tokens
         self.lease, self.allocator, self.space, self.transcript = lease, allocator, space, transcript
-        self.budget_tokens, self.draft_tokens, self.policy = lease.budget_tokens, tiers.draft_tokens, policy
+        self.budget_tokens, self.draft_tokens, self.policy = room.tokens, tiers.draft_tokens, policy
+        self._room = room
         self.counters, self._account = tiers.counters, lease.account
         self.stats, self.admitted = KVStats(), time.perf_counter()
         self.found_in: dict[BlockKey, Tier] = {}  # for the blocks that were not hot
         self.saved: list[BlockKey] = []
         self.reused: list[BlockKey] = []  # the request's log entry may refer to these without saving them again
+
+    async def lease_for(self, tokens: int) -> None:
+        """Waits for the rest of the budget, if the lease began with a part, and that does not hold so many tokens."""
+        if self.lease.budget_tokens < min(tokens, self.budget_tokens):
+            await replace(self._room, extends=self.lease)
 
     def count(self, tier: Tier, spans: Iterable[Summary]) -> None:
         """Counts needed blocks by the tier in which they were found."""

@@ -42,10 +42,21 @@ class PageQueue:
         self.waiting: dict[Request, Reserve] = {}
 
     def admit(self) -> Iterator[tuple[Request, Lease]]:
-        """Gives leases to the first requests, for as long as they fit."""
+        """Gives leases to the first requests, for as long as they fit.
+
+        A lease that may grow is given only while all of it would fit, and growing goes before any new lease. So the
+        newest of them can always grow once the others that run have ended, and they cannot wait for each other.
+        """
+        growing = [(request, need.extends, need.tokens) for request, need in self.waiting.items() if need.extends]
+        for request, lease, tokens in growing:
+            if lease.try_to_grow(tokens):
+                del self.waiting[request]
+                yield request, lease
+        if any(request in self.waiting for request, _, _ in growing):
+            return
         while self.waiting:
             request, need = next(iter(self.waiting.items()))
             if need.tokens > self._pool.unreserved_tokens:
                 return
             del self.waiting[request]
-            yield request, self._pool.lease(need.account, need.tokens)
+            yield request, self._pool.lease(need.account, need.first_tokens or need.tokens)

@@ -44,6 +44,8 @@ class Reserve(Need[Lease]):
     account: Account
     tokens: int
     timeout_seconds: float
+    first_tokens: int | None = None  # the lease begins with only these, and may ask for the rest later
+    extends: Lease | None = None  # the lease that asks for the rest
 
 
 @dataclass(frozen=True)

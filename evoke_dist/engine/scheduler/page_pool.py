@@ -134,6 +134,14 @@ class Lease:
     def room_tokens(self) -> int:
         return self.budget_tokens - self.account.hot_tokens
 
+    def try_to_grow(self, budget_tokens: int) -> bool:
+        more = budget_tokens - self.budget_tokens
+        if more > self._pool.unreserved_tokens:
+            return False
+        self._pool.unreserved_tokens -= more
+        self.budget_tokens = budget_tokens
+        return True
+
     def allocate(self, count: int) -> Slots:
         if count > self.room_tokens:
             raise RuntimeError(f"{count} more tokens would exceed the budget of {self.budget_tokens}")

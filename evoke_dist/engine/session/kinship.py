@@ -74,7 +74,8 @@ class Kinship:
     @property
     def _regenerates(self) -> bool:
         """Whether the history replaces only the session's last reply, or its last exchange."""
-        if self._has_preamble and 0 < last_exchange_start([turn.key for turn in self._turns]) <= self._common:
+        kept = last_exchange_start([turn.key for turn in self._turns]) or len(self._turns) - 1
+        if self._has_preamble and 0 < kept <= self._common:
             return True
         return tuple(turn.key for turn in self._turns[self._common : -1]) == self._history.keys[self._common :]
 
