@@ -26,6 +26,7 @@ class Message:
     time: int | None = None  # when it arrived, in seconds since 1970
     file: str | None = None  # the name of a file that was sent as a turn of the conversation
     is_unnamed_document: bool = False  # it was added with neither a name nor a role
+    is_instruction: bool = False  # a client sent it as a system message, after the first turn
     generated_tokens: int = 0  # of a reply over HTTP: how many of its last tokens the model wrote in this conversation
     call_id: str | None = None  # of such a reply's first tool call; it is random, so only its client knows it
     wide_blocks: int = 0  # how many of its first blocks were computed after enough text to combine in a long prompt

@@ -34,6 +34,7 @@ def stages(plan: Plan, room_tokens: int) -> list[Stage]:
         Stage(partial(matches.very_best, passages=plan.recalled), RECALLED, 1),
         Stage(work.last_exchange, RECENT, plan.work * 1),
         Stage(work.files_read, RECALLED, plan.work * 0.75),
+        Stage(work.instructions, RECALLED, plan.work * 0.25),
         Stage(names.perhaps_named, RECALLED, plan.names * 0.6),
         Stage(ids.unseen_ids, RECALLED, plan.ids * 0.75),
         Stage(partial(matches.given, passages=plan.recalled), RECALLED, 1),

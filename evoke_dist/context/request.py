@@ -79,19 +79,24 @@ class Request:
 
 
 def task_of(session: Messages, asked: Message) -> list[Message]:
-    """What the assistant is working on with tools, if `asked` is a result or a note after one. The shortest first.
+    """What the assistant is working on, if `asked` is a result, a note after one, or an instruction.
 
-    It is every message of the user's last run of them, since clients send instructions before and after the task.
+    It is every message of the user's last run of them, the shortest first, since clients send notes before and after
+    the task. Then comes the last thing that the user has said since, between the steps.
     """
-    if asked.role == "user" and not _follows_result(session, asked):
+    if asked.role == "user" and not asked.is_instruction and not _follows_result(session, asked):
         return []
+    since: list[Message] = []
     turn = session.user_turn_before(asked)
-    while turn and _follows_result(session, turn):
+    while turn and (turn.is_instruction or _follows_result(session, turn)):
+        if not turn.is_instruction:
+            since.append(turn)
         turn = session.user_turn_before(turn)
     if turn is None:
-        return []
+        return since[:1]
     earlier = takewhile(lambda each: each.role == "user", islice(session.turns_before(turn), _MAX_RUN_TURNS))
-    return sorted([turn, *earlier], key=lambda each: len(each.blocks))
+    run = [each for each in (turn, *earlier) if not each.is_instruction]
+    return sorted(run, key=lambda each: len(each.blocks)) + since[:1]
 
 
 def _follows_result(session: Messages, message: Message) -> bool:

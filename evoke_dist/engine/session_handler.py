@@ -5,8 +5,9 @@ import dataclasses
 import functools
 from collections.abc import AsyncIterator, Iterable, Sequence
 
-from evoke_dist.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
-from evoke_dist.api.results import Added, Attachment, Reply, SessionInfo
+from evoke_client.api.requests import Addition, Question, SessionOptions, SourceFile, text_digest
+from evoke_client.api.results import Added, Attachment, Reply, SessionInfo
+from evoke_client.errors import CancelledError, InputError, NotFoundError, StoreFullError
 from evoke_dist.blocks.keys import BlockKey, Tokens
 from evoke_dist.blocks.summary import Summary, take_fitting
 from evoke_dist.context.messages import PREAMBLE, Message
@@ -43,7 +44,6 @@ from evoke_dist.engine.session.parsing import Parser
 from evoke_dist.engine.session.resent_history import ResentHistory, turns_of
 from evoke_dist.engine.session.settings import plan_setup
 from evoke_dist.engine.session.traces import Trace, prompt_text
-from evoke_dist.errors import CancelledError, InputError, NotFoundError, StoreFullError
 from evoke_dist.model.loading import Model
 from evoke_dist.model.replies import THINK
 from evoke_dist.model.template import ChatTemplate
@@ -120,6 +120,8 @@ class SessionHandler:
         self.setup_prefilled_tokens = 0
         for preamble in (message for message in change.messages if message.role == PREAMBLE):
             await self.durable.check_room(transcript.tokens + preamble.tokens * (not transcript.preamble))
+            if all(block.key for block in preamble.blocks):  # it was computed while it was protected
+                continue
             async with self._reserved(f"{request.id}/setup", protected, setup=setup) as (kv, _):
                 await self._reader.read(kv, preamble, kv.budget_tokens)
                 await kv.store.flush(kv.saved)
@@ -311,8 +313,8 @@ class SessionHandler:
         search = Search(self.transcript, self.durable.preamble_index, queries, None, preamble.tokens)
         await search.run()
         ranked = [match.block for match in search.found]
-        first_tools = resent.first_tools if resent else ()
-        chosen = await Offload(Lane.CPU, lambda: choose_preamble(preamble, ranked, first_tools, room))
+        used_tools = await Offload(Lane.CPU, lambda: resent.used_tools(self.transcript)) if resent else []
+        chosen = await Offload(Lane.CPU, lambda: choose_preamble(preamble, ranked, used_tools, room))
         return sorted(chosen, key=lambda block: block.id)
 
     async def _partial_prompt(

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 import transformers
 
+from evoke_dist.api.internal import Chat
 from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.serving import server
+from evoke_dist.serving.access import Access
 from tests import tiny
-from tests.rig import LIMITS
 from tests.serving.conftest import Direct
 
 HERE = Path(__file__).parent
@@ -78,10 +79,7 @@ class Stage:
         lines = change(re.search(rf"^### {heading}\n\n```bash\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1])
         folders = [HERE / "node_modules/.bin", Path(shutil.which("node")).parent, "/usr/bin", "/bin"]
         self._steps = iter(steps)
-        backend = Direct(self._rig)
-        submit = backend.submit
-        backend.submit = lambda call, *others: self._submit(submit, call, *others)
-        http = server.HttpServer(backend, server.Listening(defaults=server.Defaults(budget)))
+        http = server.HttpServer(self._submit, Access(), server.Listening(defaults=server.Defaults(budget)))
         try:
             done = subprocess.run(
                 ["bash", "-ec", lines.replace("YOUR TASK", task)],
@@ -95,20 +93,14 @@ class Stage:
         finally:
             http.close()
         print(done.stdout[-2000:], done.stderr[-2000:])
-        for s in steps + self.side_requests:
-            print(
-                "DEBUG",
-                s.tool,
-                s.counted and (s.counted.session, s.counted.prompt_tokens, s.counted.cached_tokens),
-                s.history and [(m.role, m.is_instruction, m.text[:70]) for m in s.history.messages[-3:]],
-            )
         assert not self.refusals
         assert done.returncode == 0
         assert all(step.counted for step in steps)
         return done.stdout
 
-    def _submit(self, submit, call, *others):
-        if not hasattr(call, "history") or type(call).__name__ == "CountTokens":
+    def _submit(self, call, *others):
+        submit = Direct(self._rig).submit
+        if not isinstance(call, Chat):
             return submit(call, *others)
         step = next(self._steps) if call.history.tools else Step(None, {}, self.side_reply)
         if not call.history.tools:
@@ -116,14 +108,14 @@ class Stage:
         step.history = call.history
         model = self._rig.engine.model
         self._tokens[call.question.seed] = [*model.template.encode(step.reply).tolist(), max(model.end_tokens)]
-        handle = submit(call, *others)
+        handle = submit(dataclasses.replace(call, question=dataclasses.replace(call.question, echo=True)), *others)
         handle.future.add_done_callback(lambda done: setattr(step, "counted", done.result()))
         return handle
 
 
 @pytest.fixture
 def stage(start, model, tmp_path, monkeypatch):
-    stage = Stage(start(model, limits=LIMITS), tmp_path, monkeypatch)
+    stage = Stage(start(model), tmp_path, monkeypatch)
     measured = server.HttpMetrics
 
     def recording(app, routes):

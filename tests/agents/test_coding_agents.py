@@ -1,5 +1,6 @@
 """Real coding agents finish a long task. Small models cannot drive them, so the model's tokens are scripted."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -27,6 +28,7 @@ class Agent(NamedTuple):
     read: Callable
     edit: Callable
     change: Callable = lambda lines: lines
+    budget: int = BUDGET
 
 
 AGENTS = {
@@ -40,6 +42,7 @@ AGENTS = {
         lambda path: ("exec", {"input": f'text((await tools.exec_command({{cmd: "cat {path.name}"}})).output);'}),
         lambda path: ("exec", {"input": f"await tools.apply_patch({json.dumps(patch(path))});"}),
         lambda lines: lines.replace("--model evoke", ""),
+        budget=12_288,  # its one tool has 5,000 tokens
     ),
     "claude": Agent(
         "Claude Code",
@@ -79,18 +82,29 @@ def steps_for(agent, paths):
 def test_an_agent_finishes_a_long_task(stage, name):
     agent = AGENTS[name]
     paths = write_modules(stage.project, FILES)
+    originals = [path.read_text() for path in paths]
     steps = steps_for(agent, paths)
-    assert "The rate is fixed." in stage.run(agent.heading, TASK, steps, agent.change, BUDGET)
+    assert "The rate is fixed." in stage.run(agent.heading, TASK, steps, agent.change, agent.budget)
     assert paths[-1].read_text().endswith(f"def rate():\n{NEW}\n")
-    for step in steps:
-        print(
-            step.counted.session,
-            step.counted.prompt_tokens,
-            step.counted.cached_tokens,
-            "".join(m.role[0].upper() if m.is_instruction else m.role[0] for m in step.history.messages),
-        )
-    assert steps[-1].counted.prompt_tokens - steps[0].counted.prompt_tokens > 3 * BUDGET
+    assert steps[-1].counted.prompt_tokens > 3 * agent.budget
     assert len({step.counted.session for step in steps}) == 1
+    for at, step in enumerate(steps):
+        prompt = step.counted.reply.prompt
+        assert TASK in prompt
+        tools = {tool["function"]["name"]: tool for tool in json.loads(step.history.tools)}
+        for offered, tool in tools.items():
+            line = tool["function"].get("description", "").strip().partition("\n")[0][:400]
+            assert f'"name": "{offered}"' in prompt, (at, offered)
+            assert json.dumps(line, ensure_ascii=False)[1:-1] in prompt, (at, offered)
+        for used in {earlier.tool for earlier in steps[:at]}:
+            assert json.dumps(tools[used], ensure_ascii=False) in prompt, (at, used)
+        if at:
+            last_read = originals[min(at, FILES) - 1]
+            assert all(line.strip() in prompt for line in last_read.splitlines()), at
+    cached = [step.counted.cached_tokens / before.counted.prompt_tokens for before, step in itertools.pairwise(steps)]
+    overall = sum(step.counted.cached_tokens for step in steps) / sum(step.counted.prompt_tokens for step in steps)
+    print(f"{name}: {steps[-1].counted.prompt_tokens} tokens; {overall:.1%} of all requests' tokens were cached")
+    assert min(cached) >= 0.9 and overall >= 0.9
 
 
 def texts_in(step):

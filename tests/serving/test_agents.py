@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from evoke_dist.context.request import task_of
 from tests import tiny
 from tests.oracle import Oracle
 from tests.serving.test_openai import noted, prefilled, said
@@ -51,6 +52,40 @@ def test_tools_and_a_system_prompt_past_the_window_are_read_once_and_recalled_wh
     messages[0]["content"] += "\nIt is noon."
     changed = served.chat([*messages, *said("Hello.")], extra={"budget": 1400}, tools=TOOLS)
     assert prefilled(changed) < 900 and "It is noon." in shown()
+
+
+def test_every_tools_first_line_stays_in_view_and_used_tools_stay_whole_and_nothing_is_read_twice(serve, shown):
+    served = serve()
+    tools = [tool(animal) for animal in ANIMALS[:6]]
+    for number, each in enumerate(tools):
+        each["function"]["description"] += f"\n{tiny.text(90, number)}"
+    messages = said("Go.")
+    for step, animal in enumerate(["otter", *["heron"] * 5]):
+        call = {"id": "c", "type": "function", "function": {"name": f"feed_{animal}", "arguments": "{}"}}
+        messages += [{"role": "assistant", "tool_calls": [call]}]
+        messages += [{"role": "tool", "tool_call_id": "c", "content": tiny.text(100, step)}]
+        response = served.chat(messages, 1, {"budget": 2048}, tools=tools, prompt_cache_key="k")
+        assert all(f'"feed_{each}", "description": "Feeds the {each}.' in shown() for each in ANIMALS[:6])
+        assert json.dumps(tools[1]["function"], ensure_ascii=False) in shown()
+        assert not step or prefilled(response) < 400
+    assert "[...]" in shown().partition("</tools>")[0] and not response.evoke["recomputed_tokens"]
+
+
+def test_a_later_system_message_is_an_instruction_and_a_users_note_joins_the_task(serve, shown):
+    served = serve()
+    task = "Find the zebra keeper's code, and tell me nothing else."
+    messages = [*said(task, "Shall I?"), {"role": "system", "content": "The user has agreed."}]
+    for step in range(4):
+        messages += [
+            called(f"C{step}"),
+            {"role": "tool", "tool_call_id": f"call___C{step}", "content": tiny.text(600, step)},
+        ]
+        messages += [{"role": "system", "content": f"Step {step} is done."}] if step else said("Be quick about it.")
+    served.chat(messages, 1, {"budget": 800})
+    transcript = served.rig.session(served.sessions()[0]).inner.transcript
+    *_, asked, _ = transcript.in_order()
+    assert [message.text for message in task_of(transcript, asked)] == [task, "Be quick about it."]
+    assert task in shown() and "Be quick about it." in shown()
 
 
 def test_a_tiered_system_prompt_is_whole_and_exact_again_once_the_budget_holds_it(rig, tiny_model, sampled):

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from evoke_dist.model import hub
 from evoke_dist.model.loading import load_model
 from evoke_dist.recall.embedder import DEFAULT_EMBEDDER, Embedder
 from evoke_dist.serving.history import Offer, build_history
+from evoke_dist.serving.parts import Sent
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 
@@ -95,7 +97,9 @@ class Trials:
             self.show(Progress(session.name, number, len(cases.runs)))
             own = replace(session, name=f"{session.name} {number}")
             for step in steps:
-                history, _ = build_history(enumerate(step.history), "messages", Offer(), {}, Owner())
+                history, _ = build_history(
+                    itertools.starmap(Sent, enumerate(step.history)), "messages", Offer(), {}, Owner()
+                )
                 counted = self.engine.submit(Chat(own, history, Question("?", 1, echo=True))).result()
                 if counted.prompt_tokens > budget:
                     ours = counted.reply.prompt or ""

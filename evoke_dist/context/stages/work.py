@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
 from evoke_dist.blocks.summary import count_tokens
 from evoke_dist.context.messages import Message
@@ -50,7 +50,7 @@ def last_exchange(request: Request, selection: Selection) -> None:
     reply = next((turn for turn in _turns(request) if turn.role == "assistant"), None)
     if reply and selection.take_ends(reply.blocks, "it is the last reply"):
         said = request.session.user_turn_before(reply)
-        if said and request.may_show(said):
+        if said and request.may_show(said) and not said.is_instruction:
             selection.take(said.blocks, "the last reply answered it")
 
 
@@ -63,6 +63,15 @@ def files_read(request: Request, selection: Selection) -> None:
             for result in request.session.results_of(call):
                 if request.may_show(result):
                     selection.take(result.blocks, "it is a file that was just read")
+
+
+def instructions(request: Request, selection: Selection) -> None:
+    """The system messages that came with the first turn, and then the latest."""
+    first = request.session.first_user_turn()
+    opening = takewhile(lambda turn: turn.role == "user", request.session.turns_after(first)) if first else ()
+    for turn in chain(islice(opening, _LOOK_BACK_TURNS), _turns(request)):
+        if turn.is_instruction and request.may_show(turn):
+            selection.take_ends(turn.blocks, "it is an instruction")
 
 
 def standing(request: Request, selection: Selection) -> None:

@@ -11,6 +11,7 @@ from evoke_dist.context.catalog import Catalog
 from evoke_dist.context.layout import passage_spans
 from evoke_dist.context.messages import Message
 from evoke_dist.context.planner import View
+from evoke_dist.context.preamble import with_marks
 from evoke_dist.context.request import Marks, Request
 from evoke_dist.context.selection import Choice, Purpose
 from evoke_dist.engine.generate.search import Search
@@ -63,12 +64,12 @@ class Layout:
         self._transcript = transcript
         self._catalog = catalog
         self._header = header
-        self._preamble = preamble
         self.asked = asked
         text, turns = mark_spans(template)
+        self._preamble = with_marks(preamble, text)
         before, after = (scratch(template.encode(label)) for label in _LABELS)
         self.marks = Marks(text, turns, before, after, lambda name: scratch(title_tokens(template, name)))
-        protected_tokens = sum(message.tokens for message in transcript.protected()) + count_tokens(preamble)
+        protected_tokens = sum(message.tokens for message in transcript.protected()) + count_tokens(self._preamble)
         self.room_tokens = budget_tokens - protected_tokens
         self.header_tokens = len(header)
         self.question_tokens = asked.tokens + len(header)

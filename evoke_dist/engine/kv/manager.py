@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field, replace
 
-from evoke_dist.api.requests import CODECS
-from evoke_dist.api.results import Tier
+from evoke_client.api.requests import CODECS
+from evoke_client.api.results import Tier
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.blocks.summary import Summary, count_tokens

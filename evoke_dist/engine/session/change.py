@@ -206,6 +206,7 @@ def _encode_message(message: Message) -> dict[str, Any]:
     head |= {"pinned": message.pinned or None, "priority": None if message.priority == 1 else message.priority}
     head |= {"generated_tokens": message.generated_tokens or None, "call_id": message.call_id}
     head |= {"is_unnamed_document": message.is_unnamed_document or None, "wide_blocks": message.wide_blocks or None}
+    head |= {"is_instruction": message.is_instruction or None}
     head |= {"outline": astuple(message.outline) if message.outline != Outline() else None}
     head |= {part: [encode(span) for span in getattr(message, part)] or None for part in _PARTS}
     return {"id": message.id, "role": message.role} | {name: it for name, it in head.items() if it is not None}

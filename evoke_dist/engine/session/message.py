@@ -37,6 +37,13 @@ class MessageFactory:
         message.opener = self._framing(message, tools.preamble(self._template, prompt, tool_list))
         return message
 
+    def divided_system(self, prompt: str | None, tool_list: str | None) -> Message:
+        """A system message that is cut as a tiered one is, so that it keeps its KV when it becomes one."""
+        start, rest = MessageFactory(self._template, 0).tiered_system(prompt, tool_list)
+        message = Message(self._id(), "system", pinned=True, time=int(time.time()))
+        message.opener = [message.span(self._id(), span.tokens) for span in (*start.opener, *rest.blocks)]
+        return message
+
     def tiered_system(self, prompt: str | None, tool_list: str | None) -> list[Message]:
         """A system message of only the first few tokens, and a message of the rest, whose blocks can be recalled."""
         framed, outline = split_preamble(self._template, prompt, tool_list)

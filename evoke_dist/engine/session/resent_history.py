@@ -20,7 +20,7 @@ from evoke_dist.model.replies import parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 from evoke_dist.store.interface import Storage
 
-_RECENT_MESSAGES = 4
+_READ_CALLS = 200
 
 
 class ResentHistory:
@@ -39,11 +39,17 @@ class ResentHistory:
         texts = (self.history.system, self.history.tools, *(each.text for each in self.messages if each.pinned))
         return sum(len(text) for text in texts if text)
 
-    @property
-    def first_tools(self) -> list[str | None]:
-        """The tools that this turn most likely needs. None stands for the best match."""
-        recent = (call.name for sent in reversed(self.messages[-_RECENT_MESSAGES:]) for call in sent.calls)
-        return [self.history.tool_choice.name, *recent]
+    def used_tools(self, transcript: Transcript) -> list[str]:
+        """The tool that must be called, and then those that have been, the latest first."""
+        history = self.history
+        names = [history.tool_choice.name] if history.tool_choice.name else []
+        names += (call.name for sent in reversed(self.messages) for call in sent.calls)
+        if history.start != 0:  # the session has turns that were not resent
+            offered = history.tool_names
+            calling = (turn for turn in reversed(turns_of(transcript)) if turn.role == "assistant" and turn.mark)
+            for turn in itertools.islice(calling, _READ_CALLS):
+                names += (name for name, _ in parse_reply(turn.text, offered)[1])
+        return names
 
     def check_calls(self) -> None:
         """Raises InputError if the chat template cannot write the last tool calls."""
@@ -104,6 +110,7 @@ class ResentHistory:
         framed, outline = self._parsed.get(at) or (self._frame(at), None)
         message = factory.message(*content, framed=framed, file_name=sent.file, outline=outline)
         message.mark = sent.mark
+        message.is_instruction = sent.is_instruction
         message.generated_tokens = self.generated_tokens.get(self.history.keys[at], 0)
         return message
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from evoke_dist.api.requests import SessionOptions
+from evoke_client.api.requests import SessionOptions
 from evoke_dist.blocks.summary import count_tokens
 from evoke_dist.context.messages import Message
 from evoke_dist.documents.cutting import BLOCK_TOKENS
@@ -53,10 +53,16 @@ def plan_setup(
     messages = [] if is_same else [factory.system(*setup.preamble)]
     tokens = messages[0].tokens if messages else protected[0].tokens + count_tokens(tiered.blocks if tiered else ())
     pinned_tokens = sum(each.tokens for each in protected[1:] + newly_pinned)
-    if _must_tier(setup, tokens, pinned_tokens, largest_budget(setup), transcript, resent):
+    budget = largest_budget(setup)
+    if _must_tier(setup, tokens, pinned_tokens, budget, transcript, resent):
         messages = [] if is_same and tiered else factory.tiered_system(*setup.preamble)
-    elif tiered and not messages:
-        messages = [factory.system(*setup.preamble)]
+        if is_same and messages:
+            _keep_keys(transcript.system, *messages)
+    elif tiered or messages:
+        may_tier = setup.tools and budget and tokens > budget // 2
+        messages = (
+            [factory.divided_system(*setup.preamble)] if may_tier else messages or [factory.system(*setup.preamble)]
+        )
     if messages:
         change.removed = [each.id for each in (transcript.system, tiered) if old and each]
         change.messages, protected[0] = messages, messages[0]
@@ -70,6 +76,7 @@ def plan_setup(
                 content = each.role, each.text, each.name, each.pinned, each.priority
                 again = factory.message(*content, file_name=each.file or transcript.file_name(each.name))
                 again.time = each.time
+                again.is_instruction = each.is_instruction
                 again.is_unnamed_document = each.is_unnamed_document
             change.removed.append(each.id)
             change.messages.append(again)
@@ -89,12 +96,22 @@ def _must_tier(
     transcript: Transcript,
     resent: ResentHistory | None,
 ) -> bool:
-    """Whether a preamble of this size does not fit, or its tools leave an outgrown budget hardly any room."""
+    """Whether a preamble of this size does not fit, or has tools and takes over half of a budget that is outgrown."""
     if budget is None or not any(setup.preamble) or tokens <= budget // 2:
         return False
     if tokens + pinned_tokens + 2 * BLOCK_TOKENS > budget:
         return True
-    if not setup.tools or tokens <= budget * 3 // 4:
+    if not setup.tools:
         return False
-    characters = sum(len(each.text) for each in resent.messages) if resent else 0
-    return max(transcript.tokens, tokens + characters // _MOST_CHARACTERS_PER_TOKEN) > budget
+    if transcript.tokens > budget or not resent:
+        return transcript.tokens > budget
+    characters = sum(len(each.text) + sum(len(call.arguments) for call in each.calls) for each in resent.messages)
+    return tokens + characters // _MOST_CHARACTERS_PER_TOKEN > budget or resent.count_tokens() > budget
+
+
+def _keep_keys(protected: Message, system: Message, rest: Message) -> None:
+    """Gives a preamble that is now tiered the KV that it had, if it is cut in the same places."""
+    spans = [*system.opener, *rest.blocks]
+    if [span.tokens.tolist() for span in spans] == [span.tokens.tolist() for span in protected.opener]:
+        for span, old in zip(spans, protected.opener, strict=True):
+            span.key = old.key
