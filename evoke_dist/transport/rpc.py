@@ -10,8 +10,8 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 
-from evoke_dist import errors
-from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_client import errors
+from evoke_client.errors import EvokeError, UnavailableError
 
 Serializers = tuple[Callable[[Any], bytes], Callable[[bytes], Any]]  # (serialize, deserialize)
 _Overrides = Mapping[str, Serializers]  # by message name
