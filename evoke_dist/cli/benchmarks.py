@@ -247,6 +247,7 @@ def qa(
     questions: Annotated[int | None, Option(min=1, help="Sample this many questions from each set.")] = None,
     documents: Annotated[int | None, Option(min=1, help="Sample this many documents, and ask only about them.")] = None,
     seed: Annotated[int, Option(help="The seed for sampling.")] = 0,
+    skip: Annotated[int, Option(min=0, help="Leave out the questions that a sample of this size has.")] = 0,
     evidence_only: Annotated[
         bool, Option("--evidence-only", help="Score what is found, and write no replies.")
     ] = False,
@@ -261,7 +262,7 @@ def qa(
     """Compare answers about real documents with those of a retrieval pipeline."""
     from evoke_dist.bench.quality.qa import Choices
 
-    choices = Choices(model, budget, sets or (), questions, documents, seed, evidence_only, data_dir, answers)
+    choices = Choices(model, budget, sets or (), questions, documents, seed, evidence_only, data_dir, answers, skip)
     if combining:
         _run("quality.combining:run", as_json, path, choices, "int8")
         return

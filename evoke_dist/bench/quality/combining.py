@@ -41,7 +41,7 @@ def run(path: Path, choices: Choices, quantization: str | None, show: ShowProgre
     with fresh_service(choices.model, quantization=quantization) as client:
         report = Report(f"Texts that were read at a budget of {choices.budget:,} ({setting(client)})")
         for each in sets:
-            questions = each.sample(None, None, choices.seed)
+            questions = each.sample(None, None, choices.seed, choices.skip)
             for case, stored, fresh, shown in _cases(client, questions, choices, show):
                 queries = [query for query in questions.queries if _is_answered_by(query, shown)][: choices.questions]
                 for done, query in enumerate(queries):

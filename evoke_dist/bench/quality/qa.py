@@ -42,12 +42,13 @@ class Choices:
     evidence_only: bool
     data_dir: Path | None
     answers: Path | None
+    skip: int = 0  # how many questions of each set to leave out, in the order of the seed
 
 
 def run(path: Path, choices: Choices, on_set: Callable[[Report], None], show: ShowProgress) -> Report:
     """`on_set` gets each set's figures as soon as they are known."""
     sets = [
-        each.sample(choices.questions, choices.documents, choices.seed)
+        each.sample(choices.questions, choices.documents, choices.seed, choices.skip)
         for each in qa_data.read_sets(path, choices.sets)
     ]
     folders, results = (hub.fetch(qa_rival.EMBEDDER), hub.fetch(qa_rival.RERANKER)), []

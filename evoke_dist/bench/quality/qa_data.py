@@ -28,7 +28,7 @@ class QuestionSet:
     documents: dict[str, str]  # texts by name
     queries: list[Query]
 
-    def sample(self, questions: int | None, documents: int | None, seed: int) -> "QuestionSet":
+    def sample(self, questions: int | None, documents: int | None, seed: int, skip: int = 0) -> "QuestionSet":
         """Samples documents, then questions whose evidence they hold. A larger sample contains every smaller one."""
         names = random.Random(seed).sample(list(self.documents), len(self.documents))[:documents]
         kept = {name: text for name, text in self.documents.items() if name in names}
@@ -38,7 +38,9 @@ class QuestionSet:
             queries = [each for each in queries if all(without_space(quote) in whole for quote in each.evidence)]
         if not queries:
             raise InputError(f"no question of {self.name!r} has its evidence in {len(kept)} documents: allow more")
-        return replace(self, documents=kept, queries=queries[:questions])
+        if len(queries) <= skip:
+            raise InputError(f"{self.name!r} has only {len(queries)} questions: skip fewer, or choose other sets")
+        return replace(self, documents=kept, queries=queries[skip:][:questions])
 
 
 def read_sets(path: Path, names: Sequence[str] = ()) -> list[QuestionSet]:
