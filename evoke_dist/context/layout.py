@@ -125,37 +125,29 @@ def _same_section(block: Summary, others: Iterable[Summary]) -> Run:
 
 
 def passage_spans(request: Request, runs: Sequence[Run], with_headers: bool = True) -> list[Summary]:
-    """Puts each block under its document's name and its headers, unless the text just before it has them."""
+    """Puts each block under its document's name and its headers, unless the text just before it has them.
+
+    A mark goes only between two pieces of one document. A name or a header begins an excerpt clearly enough.
+    """
     spans = list[Summary]()
     previous: Summary | None = None
     unbroken = set[int]()  # the ids of what has been shown since the last gap
     for block in (block for run in runs for block in run):
         message = request.message_of(block)
+        above = set[int]()
         if previous is None or previous.message != block.message:
-            spans += _ending(request, previous)
             spans += _title(request, message, previous)
-            above = set[int]()
-            expected = message.blocks[0].id
+            unbroken.clear()
         else:
             above = unbroken.intersection(block.place.headers).union(previous.place.headers)
-            expected = previous.id + 1
-        headers = [request.block(id) for id in block.place.headers if with_headers and id not in above]
-        for each in (*headers, block):
-            if each.id != expected:
+            if block.id != previous.id + 1:
                 spans.append(_mark(request, message))
                 unbroken.clear()
-            spans.append(each)
-            unbroken.add(each.id)
-            expected = each.id + 1
+        headers = [request.block(id) for id in block.place.headers if with_headers and id not in above]
+        spans += (*headers, block)
+        unbroken.update(each.id for each in (*headers, block))
         previous = block
-    return spans + _ending(request, previous)
-
-
-def _ending(request: Request, last: Summary | None) -> list[Summary]:
-    if last is None:
-        return []
-    message = request.message_of(last)
-    return [] if last is message.blocks[-1] else [_mark(request, message)]
+    return spans
 
 
 def _title(request: Request, document: Message, previous: Summary | None) -> list[Summary]:
@@ -165,7 +157,7 @@ def _title(request: Request, document: Message, previous: Summary | None) -> lis
         return request.marks.title(name)
     if document.is_spoken and document is not request.asked:
         return request.marks.title(f"the {document.role}")
-    return request.marks.title("another text") if previous and previous.source else []
+    return request.marks.title("another text") if previous else []
 
 
 def _mark(request: Request, message: Message) -> Summary:

@@ -1,10 +1,19 @@
 """The default policy. It picks the best matches, has the planner fill the rest, and evicts by expected use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, by_passage, look_alike, text_of
+from evoke_dist.blocks.summary import (
+    Match,
+    Summary,
+    adjacent_runs,
+    by_passage,
+    count_tokens,
+    look_alike,
+    passage_of,
+    text_of,
+)
 from evoke_dist.context.plan import Plan
 from evoke_dist.policies.interface import Policy, Pressure, Turn, check_range
 
@@ -13,6 +22,7 @@ _SHARES = ("recent_share", "standing_share", "weakest_match")
 _STRONG_MATCH = 0.5  # as a share of the best score
 _STRONG_TOKENS = 512
 _LEADING = 3
+_LEAST_RECORDS = 4
 _MOST_WORDS = 0.5  # these two are shares of the question's words that the session has, weighted by rarity
 _ALL_WORDS = 0.95
 
@@ -52,15 +62,19 @@ class EvokePolicy(Policy):
         fullest = max(ranked[:_LEADING], key=lambda passage: passage[0].coverage, default=[])
         coverage = fullest[0].coverage if fullest and not self.near_misses else 0
         misses = _near_misses(ranked, fullest) if coverage >= _MOST_WORDS else {}
-        chosen = self._strong([each for each in ranked if each[0].block not in misses], turn.room_tokens)
         # Where the best match is less sure, or only the earlier turns tell them apart, one may yet be the answer.
         sure = [each for each in ranked if coverage >= _ALL_WORDS and each[0].terms != fullest[0].terms]
+        passed_over = {match.block: misses[match.block] for each in sure for match in each if match.block in misses}
+        is_look_up = _is_look_up(turn, passed_over)
+        allowed = [each for each in ranked if each[0].block not in misses and (each[0].terms or not is_look_up)]
+        chosen = self._strong(allowed, turn.room_tokens)
+        recent_tokens = min(int(turn.room_tokens * self.recent_share), turn.room_tokens - _tokens(chosen))
         return Plan(
-            recent_tokens=max(0, min(int(turn.room_tokens * self.recent_share), turn.room_tokens - _tokens(chosen))),
+            recent_tokens=0 if is_look_up else max(recent_tokens, 0),
             recalled=_best_last(chosen),
             refreshed={match.block for match in chosen[: self.refresh_blocks]},
             recalls_again=self.recall_again,
-            passed_over={match.block: misses[match.block] for each in sure for match in each if match.block in misses},
+            passed_over=passed_over,
             recent_documents=False,
             standing_tokens=int(turn.room_tokens * self.standing_share),
             corrections=self.corrections,
@@ -68,7 +82,7 @@ class EvokePolicy(Policy):
             work=self.work,
             names=self.names,
             ids=self.ids,
-            fills=not self.weakest_match,
+            fills=not self.weakest_match and not is_look_up,
             placement=self.placement,
         )
 
@@ -103,6 +117,13 @@ class EvokePolicy(Policy):
                 break
             chosen += passage
         return chosen
+
+
+def _is_look_up(turn: Turn, near_misses: Collection[Summary]) -> bool:
+    """Whether the question picks one of many like records in a long session. More text would then add nothing."""
+    if len(set(map(passage_of, near_misses))) < _LEAST_RECORDS:
+        return False
+    return count_tokens(turn.latest(3 * turn.room_tokens)) > turn.room_tokens * 3 // 2
 
 
 def _near_misses(ranked: list[list[Match]], fullest: list[Match]) -> dict[Summary, str]:

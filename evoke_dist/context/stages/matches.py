@@ -6,6 +6,7 @@ from itertools import chain
 from evoke_dist.blocks.summary import Match, Summary, adjacent_runs, count_tokens
 from evoke_dist.context.request import Request
 from evoke_dist.context.selection import FAR, NEAR, NEAREST, Selection
+from evoke_dist.recall.terms import is_question
 
 _MATCHES = "it matches the question"
 _CORRECTED_PASSAGES = 3
@@ -35,10 +36,13 @@ def given(
 
 def corrections(request: Request, selection: Selection) -> None:
     """What the user said next may correct a turn without any of its words, as "No, Friday" does."""
-    for _, passage in zip(range(_CORRECTED_PASSAGES), _allowed(request, selection), strict=False):
-        turn = request.message_of(passage[0].block)
+    best = (passage[0].block for passage in request.passages[:_CORRECTED_PASSAGES])
+    for turn in (request.message_of(block) for block in best if block in selection.blocks):
         following = request.session.user_turn_after(turn) if turn.is_spoken else None
-        if following and request.may_show(following) and count_tokens(following.blocks) <= _SHORT_TURN_TOKENS:
+        if not following or not request.may_show(following) or is_question(following.text):
+            continue
+        is_near_miss = any(block in selection.passed_over for block in following.blocks)
+        if count_tokens(following.blocks) <= _SHORT_TURN_TOKENS and not is_near_miss:
             selection.take(following.blocks, "the user said it next")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from evoke_dist.blocks.summary import by_passage, count_tokens, text_of
+from evoke_dist.blocks.summary import count_tokens, text_of
 from evoke_dist.context.catalog import IDENTIFIER, Unit
 from evoke_dist.context.request import Request
 from evoke_dist.context.selection import FAR, NEAR, NEAREST, Selection
@@ -38,7 +38,7 @@ def related_code(request: Request, selection: Selection) -> None:
     words = _by_rank(request, (each.unit for each in definitions if not each.is_certain))
     callers = _by_rank(request, (use for unit in certain for use in _uses(request, unit)))
     callees = _called(request, certain)
-    leading = by_passage(request.matches[: 12 * _LEADING_PASSAGES])[:_LEADING_PASSAGES]
+    leading = [each for each in request.passages[:_LEADING_PASSAGES] if each[0].block not in selection.passed_over]
     found = [Unit(request.message_of(each[0].block), [match.block for match in each]) for each in leading]
     mentioned = _called(request, [unit for unit in found if unit.source.id in request.catalog.members])
     for unit in words:
@@ -80,7 +80,11 @@ def _uses(request: Request, definition: Unit) -> list[Unit]:
 def _called(request: Request, units: list[Unit]) -> list[Unit]:
     """The definitions that these units mention, the most often mentioned first."""
     catalog = request.catalog
-    counts = Counter(name for unit in units for name in IDENTIFIER.findall(text_of(unit.blocks)))
+    counts = Counter[str]()
+    for unit in units:
+        counts.update(
+            name for name in IDENTIFIER.findall(text_of(unit.blocks)) if name not in unit.blocks[-1].place.titles
+        )
     names = [name for name, _ in counts.most_common() if name in catalog.definitions]
     namesakes = (catalog.definitions[name] for name in names)
     return [unit for each in namesakes if len(each) <= _MAX_NAMESAKES for unit in each if request.may_show(unit.source)]

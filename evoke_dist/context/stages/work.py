@@ -78,7 +78,8 @@ def standing(request: Request, selection: Selection) -> None:
     """The first turn often sets the task."""
     session = request.session
     for said in filter(None, [session.first_user_turn(), *request.catalog.standing.best()]):
-        if request.may_show(said) and session.reply_to(said):
+        is_near_miss = any(block in selection.passed_over for block in said.blocks)
+        if request.may_show(said) and session.reply_to(said) and not is_near_miss:
             selection.take_each(said.blocks, "it holds for the whole conversation")
 
 
