@@ -17,17 +17,17 @@ def function(name, lines, calls="nothing"):
 @pytest.mark.parametrize(
     "question", ["Summarise section 3 of lease-2.txt", "Fasse Abschnitt 3 von lease-2.txt zusammen"]
 )
-@pytest.mark.parametrize(("policy", "is_whole"), [("evoke", True), ("evoke(names=false)", False)])
-def test_a_section_of_the_named_file(session, question, policy, is_whole):
+def test_a_section_of_the_named_file(session, question):
     for name, start in (("lease-2.txt", 0), ("lease-1.txt", 7)):
         session.add("\n\n".join(clause(number, start) for number in range(1, 8)), name)
-    assert (clause(3) in session.shown(question, 450, policy=policy)) == is_whole
+    assert clause(3) in session.shown(question, 450)
 
 
 def test_a_page(session):
     pages = [f"{tiny.text(200, number).strip()} Last of {'abcdefgh'[number]}." for number in range(8)]
     session.add("\n\f".join(pages), "report.pdf")
     assert pages[3] in session.shown("What is on page 4?", 500)
+    assert pages[3] not in session.shown("What is on page 4?", 500, policy="evoke(names=false)")
 
 
 def test_a_range_of_lines(session):

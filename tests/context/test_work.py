@@ -88,3 +88,13 @@ def test_any_view_fits_and_keeps_turns_in_order_and_calls_with_their_results(new
         partners = session.transcript.results_of(message) if message.role == "assistant" else []
         partners += [session.transcript.call_of(message)] if message.role == "tool" else []
         assert {partner.id for partner in partners} <= shown
+
+
+def test_a_look_up_among_like_turns_shows_none_of_the_others(session):
+    animals = ["zebra", "otter", "heron", "bison", "lemur", "tapir"]
+    for number, animal in enumerate(animals):
+        session.say("user", f"The access code for the {animal} vault is {number}417.")
+        session.say("assistant", "Noted.")
+        chat(session, 5)
+    shown = session.shown("What is the access code for the heron vault?", 800)
+    assert [animal for animal in animals[1:] if animal in shown] == ["heron"]
