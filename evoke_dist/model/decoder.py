@@ -95,9 +95,7 @@ class Decoder(BaseDecoder):
         self._cos_sin = shape.turns(max_positions).to(kernels.device)
         self._layers = [self._load_layer(weights, index) for index in range(shape.layers)]
         self._final_norm = self._norm(weights, "model.norm", shape.hidden) * shape.logit_scale
-        embedding = weights.read("model.embed_tokens.weight", shape.vocabulary, shape.hidden)
-        tied = shape.tied and "lm_head.weight" not in weights
-        head = embedding if tied else weights.read("lm_head.weight", *embedding.shape)
+        embedding, head = self._load_tables(weights)
         self._head = kernels.linear(head[:1] if rank.index else head, None, bits and 8)  # only rank 0 samples
         self._embedding = embedding.to(kernels.device, kernels.weight_dtype(embedding.dtype))
         if isinstance(kernels, NativeKernels) and rank.size == 1:
@@ -150,6 +148,14 @@ class Decoder(BaseDecoder):
     def _summed(self, linear: Linear, inputs: Tensor, residual: Tensor) -> Tensor:
         """Each rank has some of the inputs."""
         return self.rank.all_reduce(linear(inputs, None if self.rank.index else residual))
+
+    def _load_tables(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        """The embedding and the output layer. As in transformers, they are tied only if the checkpoint lacks one."""
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if self.shape.tied:
+            names = [name for name in names if name in weights] or names
+        tables = [weights.read(name, self.shape.vocabulary, self.shape.hidden) for name in names]
+        return tables[0], tables[-1]
 
     def _load_layer(self, weights: Weights, index: int) -> Layer:
         shape, prefix = self.shape, f"model.layers.{index}"

@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError
 
 from evoke_dist.errors import ModelError
 
-_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt", "model*.safetensors"]
+_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt", "model.safetensors"]
 _SUBFOLDERS = "[!1]*/*"  # all but an embedder's 1_Pooling
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
@@ -36,6 +36,8 @@ def fetch(model: str, on_download: Callable[[], None] = lambda: None, revision: 
             huggingface_hub.snapshot_download(
                 model, revision=folder.name, allow_patterns=_FILES, ignore_patterns=_SUBFOLDERS
             )
+            if shards := [str(path.relative_to(folder)) for path in weight_files(folder) if not path.exists()]:
+                huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=shards)
     if missing := _missing_file(folder):
         raise ModelError(f"model {model!r} has no {missing}")
     return folder
@@ -54,10 +56,17 @@ def kv_bytes_estimate(config: dict[str, Any]) -> int:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    """The files that transformers would read: those that the config names, or else a single file, or else shards."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    chosen = index if index.exists() and not single.exists() else single
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        chosen = _inside(folder, named)
+    if chosen.suffix != ".json":
+        return [chosen]
+    shards = read_json(chosen).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ModelError(f"cannot read {chosen}: it has no weight_map")
+    return sorted({_inside(folder, name) for name in shards.values()})
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -68,6 +77,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"cannot read {path}: it is not a JSON object")
     return content
+
+
+def _inside(folder: Path, name: object) -> Path:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ModelError(f"the checkpoint in {folder} names {name!r}, which is not a file of that folder")
+    return folder / name
 
 
 def _with_floats(fields: dict[str, Any]) -> Any:
@@ -99,6 +114,8 @@ def _missing_file(folder: Path) -> str | None:
 def _download_errors(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
+    except ModelError:
+        raise
     except GatedRepoError:
         raise ModelError(f"model {model!r} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
     except HFValidationError:

@@ -51,7 +51,9 @@ class Model:
         """Takes a moment on first use, so it must first be used on a worker."""
         from evoke_dist.model.grammars import GrammarCompiler
 
-        return GrammarCompiler(self.template.tokenizer, self.decoder.shape.vocabulary, self.end_tokens)
+        tokenizer = self.template.tokenizer
+        vocabulary = max(self.decoder.shape.vocabulary, tokenizer.get_vocab_size())
+        return GrammarCompiler(tokenizer, vocabulary, self.end_tokens)
 
     def key_space(self, tenant: str, codec: str) -> KeySpace:
         shape, (layers, rope) = self.decoder.shape, self.decoder.identity
@@ -91,8 +93,6 @@ def load_model(
     folder = hub.fetch(name, lambda: report(Progress(f"Downloading {name}")), revision)
     report(Progress(f"Loading {name}"))
     tokenizer = load_tokenizer(name, folder)
-    if len(tokenizer) > shape.vocabulary:
-        raise ModelError(f"model {name!r} has {shape.vocabulary} embeddings for a tokenizer of {len(tokenizer)} tokens")
     template, weights, positions = ChatTemplate(name, tokenizer), Weights(folder), min(shape.window_tokens, hot_tokens)
     rank.join(hot_tokens)
     if isinstance(shape, Architecture):
@@ -122,9 +122,13 @@ def check_plan(name: str, shape: Shape, quantization: str | None, ranks: int) ->
 
 def load_tokenizer(name: str, folder: Path) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # transformers and tokenizers raise many exception types
         raise ModelError(f"cannot load the tokenizer of {name!r}: {' '.join(str(error).split())}") from None
+    of_processor = folder / "chat_template.json"  # where multimodal checkpoints used to keep it
+    if not tokenizer.chat_template and of_processor.exists():
+        tokenizer.chat_template = hub.read_json(of_processor).get("chat_template")
+    return tokenizer
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -176,9 +180,10 @@ def _hot_tokens(
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:
-    return hub.read_json(
-        next(path for path in (folder / "generation_config.json", folder / "config.json") if path.exists())
-    )
+    if (own := folder / "generation_config.json").exists():
+        return hub.read_json(own)
+    config = hub.read_json(folder / "config.json")
+    return (config.get("text_config") or {}) | {name: value for name, value in config.items() if value is not None}
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:

@@ -23,14 +23,19 @@ class Weights:
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
 
+    def _stored_name(self, name: str) -> str:
+        """A checkpoint that was saved without its output layer has no prefix on its names."""
+        return name if name in self._files else name.removeprefix("model.")
+
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return self._stored_name(name) in self._files
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
+        if name not in self:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name).clone()  # a view would change if the file were overwritten
+        stored_name = self._stored_name(name)
+        with safe_open(self._files[stored_name], "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_name).clone()  # a view would change if the file were overwritten
         if tensor.shape != shape or not tensor.is_floating_point():
             found = f"{tensor.dtype} {tuple(tensor.shape)}"
             raise ModelError(f"tensor {name} in {self._folder} is {found}, but the config needs floats of {shape}")

@@ -3,9 +3,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.loading import load_model
+from tests import tiny
 from tests.oracle import Oracle
 
 
@@ -57,3 +60,54 @@ def test_sharding_does_not_change_the_fingerprint(tmp_path, tiny_model):
     oracle.tokenizer.save_pretrained(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert load_model(str(tmp_path)).fingerprint == load_model(tiny_model).fingerprint
+
+
+def rewrite(folder, change, name="model.safetensors"):
+    save_file(change(load_file(folder / "model.safetensors")), folder / name, {"format": "pt"})
+
+
+def configure(folder, **settings):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+
+
+def stale_shards(folder):
+    rewrite(folder, lambda tensors: {name: -each for name, each in tensors.items()}, "model-1.safetensors")
+    shards = dict.fromkeys(load_file(folder / "model-1.safetensors"), "model-1.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+
+
+def named_file(folder):
+    rewrite(folder, lambda tensors: {name: -each for name, each in tensors.items()}, "other.safetensors")
+    configure(folder, transformers_weights="other.safetensors")
+
+
+def head_only(folder):
+    rewrite(folder, lambda tensors: {name.replace("model.embed_tokens", "lm_head"): it for name, it in tensors.items()})
+
+
+def own_head(folder):
+    rewrite(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)})
+
+
+def no_prefix(folder):
+    rewrite(folder, lambda tensors: {name.removeprefix("model."): each for name, each in tensors.items()})
+
+
+@pytest.mark.parametrize("change", [stale_shards, named_file, head_only, own_head, no_prefix])
+def test_a_checkpoints_files_and_tensors_are_chosen_as_transformers_chooses_them(start, tmp_path, sampled, change):
+    folder = tiny.checkpoint(tmp_path / "model", tie_word_embeddings=True)
+    change(Path(folder))
+    start(folder).session().ask("Hello", max_tokens=1)
+    oracle = Oracle(folder)
+    torch.testing.assert_close(sampled[0], oracle.logits(oracle.prompt(("user", "Hello")))[-1], atol=1e-3, rtol=0)
+
+
+def test_a_token_without_an_embedding_is_refused_only_where_it_is_used(start, tmp_path):
+    folder, tokenizer = tiny.checkpoint(tmp_path / "model"), tiny.tokenizer()
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(tiny.VOCABULARY + 1 - len(tokenizer))])
+    tokenizer.save_pretrained(folder)
+    session, oracle = start(folder).session(), Oracle(folder)
+    with pytest.raises(InputError, match=f"token {tiny.VOCABULARY}, for which the model has no embedding"):
+        session.ask(tokenizer.decode([tiny.VOCABULARY]))
+    assert session.ask("Hello", max_tokens=6).text == oracle.greedy(oracle.prompt(("user", "Hello")), 6)
+    assert session.ask("Hello", regex="yes|no").text in ("yes", "no")

@@ -27,7 +27,7 @@ from evoke_dist.engine.scheduler.needs import (
     Rerank,
     SamplingParams,
 )
-from evoke_dist.errors import ModelError
+from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.decoder import BaseDecoder
 from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker
@@ -96,6 +96,8 @@ class Executor:
             elif isinstance(work, Rerank):
                 results[index] = self._reranker(work.question, work.texts) if self._reranker else None
         passes = {index: work for index, work in enumerate(step) if isinstance(work, ForwardPass)}
+        for each in passes.values():
+            self._check_tokens(each)
         self._pages.wait_for_copies()
         # A scoring pass has logits for every token, so each runs alone to bound their memory.
         scoring = [{index: passes[index]} for index in passes if passes[index].scoring]
@@ -110,6 +112,11 @@ class Executor:
             self._ahead.launch(list(replayed.values()), [results[index] for index in replayed])
         self.prefilled_tokens += sum(len(each.tokens) for each in passes.values() if len(each.tokens) > 1)
         return [results[index] for index in range(len(step))]
+
+    def _check_tokens(self, work: ForwardPass) -> None:
+        """A tokenizer may have more tokens than its model has embeddings."""
+        if (highest := int(work.tokens.max())) >= self._decoder.shape.vocabulary:
+            raise InputError(f"the text has the token {highest}, for which the model has no embedding")
 
     def _decode(self, decodes: list[ForwardPass]) -> list[object]:
         """If some of the passes ran ahead, the others are deferred, because a second replay would double the step."""
