@@ -21,6 +21,7 @@ CLIENT_SETTINGS = HTTP_SETTINGS | {"address", "tenant", "api_key", "tls_ca"}
 DEFAULT_MAX_TOKENS = 32_768
 GRPC_PORT, HTTP_PORT = 50051, 8000
 HTTP_SCHEMES = ("http://", "https://")
+REPLAY_TOKENS = 256
 _PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
 
 
@@ -69,6 +70,7 @@ class Settings(BaseModel):
     tensor_parallel_size: Count = 1
     model_sampling: bool = False
     draft_tokens: Annotated[int, Field(ge=0, le=63)] = 7
+    replay_tokens: Annotated[int, Field(ge=0)] = REPLAY_TOKENS
     embedder: str | None = None
     reranker: str | None = None
     dtype: str | None = None

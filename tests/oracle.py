@@ -10,7 +10,8 @@ from evoke_dist.engine.kv.working_set import WorkingSet
 
 class Oracle:
     def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+        (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+        self.model = getattr(transformers, name).from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         )
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -8,7 +8,7 @@ import time
 
 from evoke_dist.engine.engine import Engine
 from evoke_dist.engine.inspector import EngineInspector
-from evoke_dist.model.loading import load_model
+from evoke_dist.model.loading import Model, load_model
 from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.store.server import Limits, StoreServer
@@ -36,9 +36,9 @@ class Rig:
     ):
         self.store = StoreServer(folder, limits)
         self.pool = pool_of(self.store)
-        self.engine = Engine(
-            load_model(model, dtype, device, hot_bytes, quantization=quantization), self.pool, embedder, **engine
-        )
+        if not isinstance(model, Model):
+            model = load_model(model, dtype, device, hot_bytes, quantization=quantization)
+        self.engine = Engine(model, self.pool, embedder, **engine)
         self.info, self.closed = EngineInspector(self.engine).info, False
 
     def session(self, name="s", **options):

@@ -1,5 +1,7 @@
 """Tiny random checkpoints, made without a download."""
 
+import copy
+
 import torch
 import transformers
 
@@ -10,7 +12,8 @@ __all__ = ["CHATML", "NO_PREAMBLE", "TEXT", "checkpoint", "embedder", "text", "t
 NO_PREAMBLE = CHATML[CHATML.index("{% for") :]
 
 
-def checkpoint(folder, family="llama", template=CHATML, seed=0, stored=torch.float32, **config):
+def checkpoint(folder, family="llama", template=CHATML, seed=0, stored=torch.float32, wrapper=None, **config):
+    """`wrapper` has the settings of a multimodal family, whose text model gets the others."""
     shape = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
@@ -25,7 +28,9 @@ def checkpoint(folder, family="llama", template=CHATML, seed=0, stored=torch.flo
     }
     torch.manual_seed(seed)
     given = {name: value for name, value in (shape | config).items() if value is not None or name not in shape}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **given))
+    kind = transformers.AutoModelForMultimodalLM if wrapper else transformers.AutoModelForCausalLM
+    given = wrapper | {"text_config": given} if wrapper else given
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **copy.deepcopy(given)))
     for parameter in model.parameters():  # wide enough that attention, biases and norms all matter
         parameter.data += torch.randn_like(parameter) * (0.1 if parameter.dim() == 2 else 0.3)
     model.to(stored).save_pretrained(folder)

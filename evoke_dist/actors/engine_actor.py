@@ -192,6 +192,7 @@ class EngineActor:
                 followers=self._leader.followers,
                 draft_tokens=settings.draft_tokens,
                 tell_peers=self._tell_peers,
+                replay_tokens=settings.replay_tokens,
             )
             self._inspector = EngineInspector(engine)
         except EvokeError as error:

@@ -49,7 +49,7 @@ def run(model: str, contexts_tokens: Sequence[int], repeats: int, show: ShowProg
             prompt = tokenizer.apply_chat_template(chat, **_AS_PROMPT).to(engine.device)
             measured = {name: _transformers(baseline, prompt) for name, baseline in baselines.items()}
             measured["evoke"] = _evoke(client.session(f"engine {tokens}", budget=tokens + 4 * _NEW_TOKENS), text)
-            operations = 2 * (shape.parameters - 2 * head + tokens * shape.layers * shape.heads * shape.head_dim)
+            operations = 2 * (shape.parameters - 2 * head + tokens * shape.query_width)
             read_bytes = (shape.parameters - head) * dtype.itemsize + tokens * engine.kv_bytes_per_token
             measured[_LIMIT] = (
                 limits.operations_per_second(engine.device, dtype) / operations,

@@ -17,6 +17,11 @@ def resolve(budget: int | None, policy: Policy, protected_tokens: int, model: Mo
     window_tokens, hot_tokens = model.decoder.shape.window_tokens, model.hot_tokens
     if isinstance(policy, TokenPolicy) and model.decoder.rank.size > 1:
         raise InputError("this policy moves KV between heads, so it needs a tensor_parallel_size of 1")
+    cache = model.decoder.cache
+    if isinstance(policy, TokenPolicy) and (len(cache.pools) > 1 or cache.state_numbers):
+        raise InputError(
+            "this policy moves KV between layers, so it needs a model whose layers all keep the same pages"
+        )
     if not policy.bounded:
         budget = min(window_tokens, hot_tokens)
     if budget is None:

@@ -33,6 +33,7 @@ from evoke_client.errors import (
 )
 from evoke_dist.api import internal
 from evoke_dist.api.history import History, StoredTurns
+from evoke_dist.config import REPLAY_TOKENS
 from evoke_dist.context.catalog import Catalog
 from evoke_dist.context.messages import Message
 from evoke_dist.context.standing import TOPICS, Standing
@@ -50,7 +51,7 @@ from evoke_dist.engine.ingest.reader import DocumentReader
 from evoke_dist.engine.ingest.sharing import Helper, ReadSegment
 from evoke_dist.engine.kv.block_store import BlockStore
 from evoke_dist.engine.kv.hot_pages import HotPages
-from evoke_dist.engine.kv.manager import KVTiers
+from evoke_dist.engine.kv.manager import Hybrid, KVTiers
 from evoke_dist.engine.kv.sharded_pages import Follower, ShardedPages
 from evoke_dist.engine.kv.write_behind import WriteBehindStore
 from evoke_dist.engine.open_sessions import OpenSessions
@@ -111,6 +112,7 @@ class Engine:
         followers: Sequence[Follower] = (),
         draft_tokens: int = 0,
         tell_peers: TellPeers = lambda *_: True,
+        replay_tokens: int = REPLAY_TOKENS,
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
 
@@ -122,14 +124,15 @@ class Engine:
         cross_encoder = Reranker(fetch(reranker), device) if reranker else None
         self.model, self._storage, self._quotas_bytes = model, storage, quotas_bytes or {}
         self.pool, self.pages = (
-            PagePool(model.hot_tokens, counters),
+            PagePool(model.hot_tokens, counters, model.most_requests),
             ShardedPages(model, followers) if followers else HotPages(model),
         )
         self.store = WriteBehindStore(storage, prefetch_bytes)
         self.executor, self._workers = Executor(model.decoder, self.pages, encoder, cross_encoder, followers), Workers()
         self.scheduler = Scheduler(self.pool, _STEP_LIMITS[device.type], self.executor.execute, self._workers.submit)
         chunk_tokens = _STEP_LIMITS[device.type].prefill_tokens
-        self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, chunk_tokens, draft_tokens)
+        hybrid = Hybrid(model.decoder, replay_tokens) if model.decoder.cache.state_numbers else None
+        self.tiers = KVTiers(self.pages, BlockStore(self.store), counters, chunk_tokens, draft_tokens, hybrid)
         self.open_sessions = OpenSessions(self.pool)
         self.eraser = Eraser(self.store, self.tiers, self.pool, self.open_sessions, tell_peers)
         self._reader = DocumentReader(model.template.on(_READING_DAY), encoder.fingerprint, helpers)

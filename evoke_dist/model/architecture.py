@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from evoke_dist.errors import ModelError
+from evoke_dist.model.cache_layout import CacheLayout, Pages
 from evoke_kernels.quantization import GROUP
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
@@ -20,11 +21,9 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 class Shape:
     """What the engine needs to know of any model."""
 
-    layers: int
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    cache: CacheLayout
+    query_width: int  # the channels of a token's queries, in all heads and layers
     vocabulary: int
     window_tokens: int
     parameters: int  # in memory. A tied embedding counts twice: as a look-up table and as the output layer
@@ -33,7 +32,7 @@ class Shape:
     config: Any = field(compare=False, repr=False)  # transformers' own
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
-        return self.layers * self.kv_heads * 2 * self.head_dim * dtype.itemsize
+        return self.cache.payload_bytes(1, dtype)
 
     def weight_bytes(self, dtype: torch.dtype, bits: int = 0, ranks: int = 1) -> int:
         """On rank 0. The look-up table is never quantized, and the output layer gets no fewer than 8 bits."""
@@ -53,6 +52,10 @@ class Shape:
 class Architecture(Shape):
     """A model that the compact decoder runs."""
 
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
     intermediate: int
     epsilon: float
     sliding_windows: tuple[int | None, ...]  # per layer; None means full attention
@@ -94,13 +97,9 @@ def read_architecture(model: str, settings: dict[str, Any]) -> Shape:
 
 def common_fields(config: Any) -> dict[str, Any]:
     """The fields of `Shape` that every config has under the same names."""
-    text, heads = config.get_text_config(), config.get_text_config().num_attention_heads
+    text = config.get_text_config()
     return {
-        "layers": text.num_hidden_layers,
         "hidden": text.hidden_size,
-        "heads": heads,
-        "kv_heads": getattr(text, "num_key_value_heads", None) or heads,
-        "head_dim": getattr(text, "head_dim", None) or text.hidden_size // heads,
         "vocabulary": text.vocab_size,
         "window_tokens": text.max_position_embeddings,
         "stored_dtype": config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
@@ -127,18 +126,25 @@ def _is_compact(config: Any, settings: dict[str, Any]) -> bool:
 
 
 def _compact(config: Any) -> Architecture:
-    common, rope = common_fields(config), config.rope_parameters
-    head_dim = common["head_dim"]
+    rope, head_dim = config.rope_parameters, _head_dim(config)
+    layers, heads = config.num_hidden_layers, config.num_attention_heads
+    kv_heads = config.num_key_value_heads or heads
     if rope["rope_type"] == "default":
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     fused_mlp, (embedding, attention, residual, logits) = config.model_type == "granitemoehybrid", _multipliers(config)
     intermediate = config.shared_intermediate_size if fused_mlp else config.intermediate_size
-    layer_width = 2 * (common["heads"] + common["kv_heads"]) * head_dim + 3 * intermediate
+    layer_width = 2 * (heads + kv_heads) * head_dim + 3 * intermediate
     return Architecture(
-        **common,
-        parameters=config.hidden_size * (config.num_hidden_layers * layer_width + 2 * config.vocab_size),
+        **common_fields(config),
+        cache=CacheLayout.of([Pages(kv_heads, head_dim)] * layers),
+        query_width=layers * heads * head_dim,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        parameters=config.hidden_size * (layers * layer_width + 2 * config.vocab_size),
         stored_bits=0,
         intermediate=intermediate,
         epsilon=config.rms_norm_eps / residual**2,
@@ -154,6 +160,10 @@ def _compact(config: Any) -> Architecture:
     )
 
 
+def _head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
 def _multipliers(config: Any) -> tuple[float, float, float, float]:
     """Granite's, for embeddings, attention scores, each layer's output, and the divisor of the logits.
 
@@ -162,7 +172,7 @@ def _multipliers(config: Any) -> tuple[float, float, float, float]:
     """
     if not config.model_type.startswith("granite"):
         return 1.0, 1.0, 1.0, 1.0
-    attention = config.attention_multiplier * common_fields(config)["head_dim"] ** 0.5
+    attention = config.attention_multiplier * _head_dim(config) ** 0.5
     return config.embedding_multiplier, attention, config.residual_multiplier, config.logits_scaling
 
 

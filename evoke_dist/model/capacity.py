@@ -7,7 +7,6 @@ import torch
 from evoke_dist.api.requests import CODECS
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.model.architecture import Shape
-from evoke_kernels import packed_bytes
 
 _BLOCK_TOKENS = 48  # the mean block length in prose
 _LOG_BYTES_PER_TOKEN = 26  # the token's id and text, plus its share of a block's key and embedding
@@ -45,7 +44,7 @@ class Capacity:
 
 def capacity(shape: Shape, dtype: torch.dtype, load: Workload, bits: int = 0, ranks: int = 1) -> Capacity:
     token_bytes, hot_tokens = shape.kv_bytes_per_token(dtype), min(load.budget_tokens, load.context_tokens)
-    block_bytes = packed_bytes(shape.layers * shape.kv_heads, _BLOCK_TOKENS, shape.head_dim, dtype, CODECS[load.codec])
+    block_bytes = shape.cache.payload_bytes(_BLOCK_TOKENS, dtype, CODECS[load.codec])
     stored_bytes = token_bytes if load.codec == "raw" else -(-(block_bytes + HEADER_BYTES) // _BLOCK_TOKENS)
     active_tokens, all_tokens = (load.context_tokens * count for count in (load.active_sessions, load.sessions))
     return Capacity(

@@ -17,12 +17,25 @@ from evoke_dist.model.weights import Weights
 from evoke_kernels import Kernels, Layer, Linear, NativeKernels, NativeStack, PageTable, SlotView
 
 
+LayerState = dict[tuple[str, int], Tensor]  # one recurrent layer's tensors, by kind and number; each [1, ...]
+State = dict[int, LayerState]  # of all recurrent layers, after some token. It never changes once a step has filled it
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Some of a sequence's rows, on their way through the recurrent layers."""
+
+    rows: slice
+    before: State | None  # None at the sequence's start. It may be the `after` of an earlier run in the same step
+    after: State  # the step fills it
+
+
 @dataclass(frozen=True)
 class View:
     """One sequence in a batch: its rows, and the pages that they attend to, including their own unwritten pages."""
 
     rows: slice
-    tables: Sequence[PageTable]  # for each layer
+    tables: Sequence[PageTable]  # for each layer that keeps pages, pool by pool
     mass: Sequence[Tensor | None]  # for each layer, shaped like its table; accumulates attention weights
     peak: bool = False  # whether `mass` keeps each slot's highest weight instead of the sum
 
@@ -36,16 +49,17 @@ class Step:
     new_pages: Sequence[Tensor]  # for each layer, [kv_heads, new] int32
     views: Sequence[View]
     logit_rows: Tensor | None  # the rows to compute logits for
+    runs: Sequence[Run] = ()  # of all rows, if the model has recurrent layers
 
 
 class BaseDecoder(ABC):
-    """With tensor parallelism, every rank runs every step, and the pool has only that rank's KV heads."""
+    """With tensor parallelism, every rank runs every step, and the pools have only that rank's KV heads."""
 
     stack: NativeStack | None = None
 
     def __init__(self, shape: Shape, kernels: Kernels, max_positions: int, rank: Rank) -> None:
         self.shape, self.kernels, self.max_positions, self.rank = shape, kernels, max_positions, rank
-        self.kv_heads = len(rank.share(shape.kv_heads))
+        self.cache = shape.cache.on(rank)
         self.capturable = False  # whether a CUDA graph can capture its steps
 
     @property
@@ -54,8 +68,8 @@ class BaseDecoder(ABC):
         """What its KV depends on beside the weights: the settings of its layers, and those of RoPE."""
 
     @abstractmethod
-    def forward(self, pool: Tensor, step: Step) -> Tensor | None:
-        """Writes the new tokens' KV into the pool. Returns logits [logit_rows, vocabulary], or None without any."""
+    def forward(self, pools: Sequence[Tensor], step: Step) -> Tensor | None:
+        """Writes the new tokens' KV into the pools. Returns logits [logit_rows, vocabulary], or None without any."""
 
     def forward_stacked(
         self, pool: Tensor, tokens: Tensor, positions: Tensor, views: Sequence[SlotView]
@@ -63,19 +77,12 @@ class BaseDecoder(ABC):
         """Computes the same result as `forward` in one native call. Only a decoder with a `stack` has it."""
         raise NotImplementedError
 
-    def attend(
-        self, pool: Tensor, step: Step, layer: int, queries: Tensor, turns: Tensor, window: int | None, cap: float = 0
-    ) -> Tensor:
-        """Rotates the queries [new, heads, head_dim], and gives each view's rows its own attention."""
+    def pack_state(self, state: State) -> Tensor:
+        """[state_numbers] of STATE_DTYPE. Only a decoder with recurrent layers has it."""
+        raise NotImplementedError
 
-        def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
-            table, mass = view.tables[layer], view.mass[layer]
-            return self.kernels.attend(queries, positions, pool, table, turns, window, mass, view.peak, cap)
-
-        queries = self.kernels.rope(queries, step.positions, turns)
-        if len(step.views) == 1:
-            return attend(step.views[0], queries, step.positions)
-        return torch.cat([attend(view, queries[view.rows], step.positions[view.rows]) for view in step.views])
+    def unpack_state(self, numbers: Tensor) -> State:
+        raise NotImplementedError
 
 
 class Decoder(BaseDecoder):
@@ -117,9 +124,10 @@ class Decoder(BaseDecoder):
         return self._head(self.kernels.rms_norm(x, self._final_norm, self.shape.epsilon)) if len(x) else None
 
     @torch.inference_mode()
-    def forward(self, pool: Tensor, step: Step) -> Tensor | None:
-        kernels, shape = self.kernels, self.shape
-        split = (self.kv_heads * shape.heads // shape.kv_heads, self.kv_heads, self.kv_heads)
+    def forward(self, pools: Sequence[Tensor], step: Step) -> Tensor | None:
+        kernels, shape, (pool,) = self.kernels, self.shape, pools
+        kv_heads = self.cache.pools[0].pages.kv_heads
+        split = (kv_heads * shape.heads // shape.kv_heads, kv_heads, kv_heads)
         x = self._embedded(step.tokens)  # [new, hidden]
         for index, layer in enumerate(self._layers):
             projected = layer.qkv(kernels.rms_norm(x, layer.attention_norm, shape.epsilon))
@@ -131,7 +139,7 @@ class Decoder(BaseDecoder):
             last = index == shape.layers - 1
             if last and step.logit_rows is None and all(view.mass[index] is None for view in step.views):
                 return None
-            attended = self.attend(pool, step, index, queries, self._cos_sin, layer.window)
+            attended = self._attend(pool, step, index, queries)
             if last:  # after the last layer, only the rows that need logits matter
                 if step.logit_rows is None:
                     return None
@@ -140,6 +148,19 @@ class Decoder(BaseDecoder):
             gated = kernels.swiglu(layer.gate_up(kernels.rms_norm(x, layer.mlp_norm, shape.epsilon)))
             x = self._summed(layer.down, gated, x)
         return self._head(kernels.rms_norm(x, self._final_norm, shape.epsilon))
+
+    def _attend(self, pool: Tensor, step: Step, layer: int, queries: Tensor) -> Tensor:
+        """Rotates the queries [new, heads, head_dim], and gives each view's rows its own attention."""
+        turns, window = self._cos_sin, self._layers[layer].window
+
+        def attend(view: View, queries: Tensor, positions: Tensor) -> Tensor:
+            table, mass = view.tables[layer], view.mass[layer]
+            return self.kernels.attend(queries, positions, pool, table, turns, window, mass, view.peak)
+
+        queries = self.kernels.rope(queries, step.positions, turns)
+        if len(step.views) == 1:
+            return attend(step.views[0], queries, step.positions)
+        return torch.cat([attend(view, queries[view.rows], step.positions[view.rows]) for view in step.views])
 
     def _embedded(self, tokens: Tensor) -> Tensor:
         x = self._embedding[tokens].to(self.kernels.activation_dtype)

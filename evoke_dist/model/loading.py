@@ -15,6 +15,7 @@ from evoke_dist.blocks.keys import KeySpace
 from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model import hub
 from evoke_dist.model.architecture import Architecture, Shape, read_architecture
+from evoke_dist.model.cache_layout import STATES_PER_REQUEST
 from evoke_dist.model.decoder import BaseDecoder, Decoder
 from evoke_dist.model.parallel import ONLY_RANK, Rank
 from evoke_dist.model.template import ChatTemplate
@@ -32,6 +33,7 @@ _MIN_HOT_TOKENS = 256
 _CPU_WINDOWS = 4  # full context windows; a CPU decodes too slowly to keep more busy
 _CPU_HOT_BYTES = 4 << 30
 _GPU_WORKING_BYTES = 10 << 30  # for activations, logits, CUDA graphs and the embedder
+_PAGE_BYTES_PER_STATE_BYTE = 3  # a hybrid's recurrent states get a quarter of the hot tier's memory
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 
 
@@ -55,13 +57,22 @@ class Model:
         vocabulary = max(self.decoder.shape.vocabulary, tokenizer.get_vocab_size())
         return GrammarCompiler(tokenizer, vocabulary, self.end_tokens)
 
+    @property
+    def most_requests(self) -> int | None:
+        """How many may run at once, if the states of recurrent layers limit that."""
+        cache = self.decoder.cache
+        if not cache.state_numbers:
+            return None
+        room_bytes = cache.payload_bytes(self.hot_tokens, self.dtype) // _PAGE_BYTES_PER_STATE_BYTE
+        return max(room_bytes // (STATES_PER_REQUEST * cache.state_bytes), 1)
+
     def key_space(self, tenant: str, codec: str) -> KeySpace:
         shape, (layers, rope) = self.decoder.shape, self.decoder.identity
         return KeySpace(
             weights=f"{self.fingerprint} {layers}",
             rope=rope,
             dtype=str(self.dtype),
-            layout=f"unrotated [{shape.layers}][{shape.kv_heads}][tokens][2][{shape.head_dim}]",
+            layout=shape.cache.name,
             codec=codec,
             tenant=tenant,
         )
@@ -86,7 +97,9 @@ def load_model(
     precision, bits = choose_dtype(dtype, shape, torch_device), check_plan(name, shape, quantization, rank.size)
     kernels = best_kernels(torch_device, precision)
     weight_bytes = shape.weight_bytes(kernels.weight_dtype(shape.stored_dtype), bits, rank.size)
-    token_bytes = shape.kv_bytes_per_token(precision) * len(rank.share(shape.kv_heads)) // shape.kv_heads
+    token_bytes = shape.cache.on(rank).payload_bytes(1, precision)
+    if shape.cache.state_numbers:
+        token_bytes += token_bytes // _PAGE_BYTES_PER_STATE_BYTE
     sharing = rank.size if torch_device.type == "cpu" else 1
     hot_tokens = hot_tokens or _hot_tokens(name, shape, torch_device, weight_bytes, token_bytes, hot_bytes, sharing)
 
@@ -115,8 +128,11 @@ def check_plan(name: str, shape: Shape, quantization: str | None, ranks: int) ->
         raise InputError(f"unknown quantization {quantization!r}: choose from {', '.join(QUANTIZATIONS)}")
     if shape.stored_bits and (quantization or ranks > 1):
         raise ModelError(f"model {name!r} is quantized already, so it takes no quantization or tensor_parallel_size")
-    if ranks > shape.kv_heads:
-        raise ModelError(f"tensor_parallel_size is {ranks}, but model {name!r} has only {shape.kv_heads} KV heads")
+    if ranks > 1 and shape.cache.state_numbers:
+        raise ModelError(f"model {name!r} has recurrent layers, so it needs a tensor_parallel_size of 1")
+    kv_heads = max((pool.pages.kv_heads for pool in shape.cache.pools if not pool.pages.is_latent), default=ranks)
+    if ranks > kv_heads:
+        raise ModelError(f"tensor_parallel_size is {ranks}, but model {name!r} has only {kv_heads} KV heads")
     return QUANTIZATIONS[quantization] if quantization else 0
 
 

@@ -56,18 +56,21 @@ class TritonKernels(ReferenceKernels):
         mass: Tensor | None = None,
         peak: bool = False,
         soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
         tokens, heads, dim = queries.shape
         pages, key_positions = (each if each.dim() == 3 else each[None] for each in (table.pages, table.positions))
         batch, kv_heads, slots = pages.shape
         rows = tokens // batch * heads // kv_heads
-        few, wide = rows <= _FEW_ROWS, queries.itemsize * dim > 256
-        if table.ends_with_queries and not few and mass is None and not soft_cap and (window or slots) >= slots:
+        few = rows <= _FEW_ROWS
+        is_plain = mass is None and sinks is None and not soft_cap and (window or slots) >= slots
+        if table.ends_with_queries and is_plain and not few:
             return _fused_attention(queries, pool, table, turns)
         split_slots = _SPLIT_SLOTS * triton.cdiv(slots, _SPLIT_SLOTS * _MOST_SPLITS) if few else slots
         splits = triton.cdiv(slots, split_slots)
-        tile = (_FEW_ROWS if few else 32 if wide else 64, 32 if wide else 64)  # query rows, KV slots
+        side = _tile_side(queries.itemsize * dim)
+        tile = (_FEW_ROWS if few else side, side)  # query rows, KV slots
         outputs, totals = queries.new_empty(tokens, heads * dim), turns.new_empty(tokens * heads)
         parts = (outputs, totals)
         if splits > 1:
@@ -80,6 +83,10 @@ class TritonKernels(ReferenceKernels):
         )
         if splits > 1:
             triton_attention.merge[tokens * heads,](*parts, outputs, totals, splits, *_widths(pool), _MOST_SPLITS)
+        if sinks is not None:
+            by_head = totals.view(tokens, heads)
+            outputs.view(tokens, heads, dim).mul_((by_head - sinks).sigmoid()[..., None])
+            totals = by_head.logaddexp(sinks).flatten()
         if mass is not None:
             triton_attention.gather_mass[triton.cdiv(slots, tile[1]), batch * kv_heads](
                 *inputs, mass, totals, *sizes, *fixed, peak, num_stages=2
@@ -120,6 +127,13 @@ def _fused_attention(queries: Tensor, pool: Tensor, table: PageTable, turns: Ten
     by_head, mask = queries.transpose(0, 1)[None], causal_lower_right(len(queries), slots)
     mixed = functional.scaled_dot_product_attention(by_head, keys, values, mask, enable_gqa=True)
     return mixed[0].transpose(0, 1).reshape(len(queries), -1)
+
+
+def _tile_side(head_bytes: int) -> int:
+    """Larger heads get smaller tiles, so that a tile's queries, keys and values fit in shared memory."""
+    if head_bytes <= 256:
+        return 64
+    return 32 if head_bytes <= 512 else 16
 
 
 def _rope_of(turns: Tensor) -> Tensor:

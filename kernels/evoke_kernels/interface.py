@@ -77,12 +77,14 @@ class Kernels(Protocol):
         mass: Tensor | None = None,
         peak: bool = False,
         soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of rotated queries [tokens, heads, head_dim] at ascending positions [tokens].
 
         A query sees the last `window` positions up to its own. Returns [tokens, heads * head_dim]. It adds each slot's
         attention weights from all queries to mass [kv_heads, slots]; with `peak`, it keeps the highest weight instead.
-        With `soft_cap`, each score becomes `soft_cap * tanh(score / soft_cap)`.
+        With `soft_cap`, each score becomes `soft_cap * tanh(score / soft_cap)`. `sinks` is [heads] float32: a learned
+        score that joins each head's softmax, and has no value.
         """
 
     def pack(self, pool: Tensor, pages: Tensor, bits: int, out: Tensor | None = None) -> Tensor:

@@ -16,7 +16,7 @@ _ARGUMENTS = {
     "evoke_swiglu": "piip",
     "evoke_rope": "piiiippip",
     "evoke_write": "pipiiiippii",
-    "evoke_attend": "ppiiiipiipipiipiidpiip",
+    "evoke_attend": "ppiiiipiipipiipiidpiipp",
     "evoke_layers": "ppdppipipii",
     "evoke_convert": "piipiiiipi",
 }

@@ -120,6 +120,7 @@ class NativeKernels:
         mass: Tensor | None = None,
         peak: bool = False,
         soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         tokens, heads, dim = queries.shape
         kv_heads, slots = table.pages.shape
@@ -131,6 +132,7 @@ class NativeKernels:
             _rows(table.positions, torch.int32), table.positions.stride(0), slots,
             address(turns), turns.shape[0], window or NO_WINDOW, soft_cap,
             None if mass is None else _rows(mass), 0 if mass is None else mass.stride(0), peak, out.data_ptr(),
+            address(sinks),
         )  # fmt: skip
         if not done:
             raise IndexError(f"a page is outside the pool of {pool.shape[0]}, or a position past {turns.shape[0]}")

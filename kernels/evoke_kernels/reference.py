@@ -60,6 +60,7 @@ class ReferenceKernels:
         mass: Tensor | None = None,
         peak: bool = False,
         soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
         pages, key_positions = table.pages, table.positions
@@ -76,7 +77,10 @@ class ReferenceKernels:
         scores = scores.div_(soft_cap).tanh_().mul_(soft_cap) if soft_cap else scores
         age = positions.view(batch, 1, 1, tokens, 1) - key_positions[..., None, None, :]
         hidden = age < 0 if window is None else (age < 0) | (age >= window)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).view(batch, kv_heads, -1, slots)
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1)
+        if sinks is not None:
+            weights *= (scores.logsumexp(dim=-1, keepdim=True) - sinks.view(kv_heads, -1, 1, 1)).sigmoid()
+        weights = weights.view(batch, kv_heads, -1, slots)
         if mass is not None:
             gained = (weights.amax(dim=2) if peak else weights.sum(dim=2)).view(mass.shape)
             mass.copy_(mass.maximum(gained) if peak else mass + gained)

@@ -20,13 +20,13 @@ EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions
                             const int32_t* pages, int64_t page_stride, const int32_t* positions,
                             int64_t position_stride, int64_t length, const float* turns, int64_t turn_count,
                             int64_t window, double soft_cap, float* mass, int64_t mass_stride, int64_t peak,
-                            float* out) {
+                            float* out, const float* sinks) {
   if (!within(pages, heads, page_stride, length, pool_pages) ||
       !within(positions, heads, position_stride, length, turn_count))
     return 0;
   Attention a{queries,     query_positions, tokens, heads, group,  dim, pages, positions,
               page_stride, position_stride, length, turns, window, out, mass,  mass_stride, peak != 0,
-              static_cast<float>(soft_cap)};
+              static_cast<float>(soft_cap), sinks};
   (tokens == 1 ? attend_one_token : attend_many_tokens)(a, pool, dtype);
   return 1;
 }

@@ -22,6 +22,7 @@ struct Attention {
   int64_t mass_stride;
   bool peak;  // mass keeps each slot's highest weight instead of the sum
   float soft_cap;  // 0 for none
+  const float* sinks;  // [heads * group]: a score that joins each head's softmax, and has no value; may be null
 
   INLINE float gather(float mass, float more) const { return peak ? std::max(mass, more) : mass + more; }
   INLINE float capped(float score) const { return soft_cap ? soft_cap * std::tanh(score / soft_cap) : score; }

@@ -98,6 +98,7 @@ template <class T> void decode(const Attention& a, const T* pool) {
     for (int64_t split = 0; split < splits; split++) top = std::max(top, part_of(query, split).top_score);
     for (int64_t split = 0; split < splits; split++)
       total += std::exp(part_of(query, split).top_score - top) * part_of(query, split).total_weight;
+    if (a.sinks) total += std::exp(a.sinks[query] - top);
     std::fill_n(out, dim, 0.0f);
     for (int64_t split = 0; split < splits; split++) {
       Part& part = part_of(query, split);

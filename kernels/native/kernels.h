@@ -19,4 +19,4 @@ EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions
                             const int32_t* pages, int64_t page_stride, const int32_t* positions,
                             int64_t position_stride, int64_t length, const float* turns, int64_t turn_count,
                             int64_t window, double soft_cap, float* mass, int64_t mass_stride, int64_t peak,
-                            float* out);
+                            float* out, const float* sinks);

@@ -94,7 +94,7 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
         for (int64_t at = 0; at < view.length; at++) pages[h * view.length + at] = first_page(h) + view.slots[at];
       if (!evoke_attend(queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, pool,
                         pool_pages, dtype, pages, view.length, iota, 0, view.length, turns, turn_count, layer.window,
-                        0, view.mass, view.length, 0, mixed + row * width))
+                        0, view.mass, view.length, 0, mixed + row * width, nullptr))
         in_range = false;
     };
     parallel_for(one_task_each.size(), [&](int64_t task) { attend(one_task_each[task]); });

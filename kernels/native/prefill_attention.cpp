@@ -117,6 +117,10 @@ template <int PACKING> class Panel {
           totals[v] += weights[i] = weight_of<PACKING>(load(from + i * PANEL + v * LANES) - top[v], scale);
         store(to + v * LANES, PACKING == 1 ? weights[0] : pair<Floats, Words>(weights[0], weights[PACKING - 1]));
       }
+    for (int64_t lane = 0; a.sinks && lane < count; lane++) {
+      const float sink = a.sinks[head * a.group + (first_query + lane) % a.group];
+      totals[lane / LANES][lane % LANES] += std::exp(sink - tops[lane / LANES][lane % LANES] * scale);
+    }
     for (int v = 0; v < VECTORS; v++) store(shares + v * LANES, 1.0f / totals[v]);
     std::fill(shares + count, shares + PANEL, 0.0f);
   }

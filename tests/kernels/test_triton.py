@@ -30,6 +30,18 @@ def test_a_soft_cap(dtype, tokens):
     torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=0)
 
 
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 32), (20, 32), (9, 512)])
+def test_learned_sinks(dtype, tokens, dim):
+    pool, pages = torch.randn(80, 2, dim, dtype=dtype), torch.arange(80, dtype=torch.int32).view(2, 40)
+    table = PageTable(pages, pages[0].expand(2, -1), True)
+    given = torch.randn(tokens, 4, dim, dtype=dtype), pages[0, -tokens:], pool, table, turns(40, dim), None
+    sinks, masses = torch.tensor([-3.0, 2.0, 4.0, 6.0]), torch.zeros(2, 2, 40)
+    expected = REFERENCE.attend(*given, masses[0], sinks=sinks)
+    for mass in (None, masses[1]):
+        torch.testing.assert_close(TRITON.attend(*given, mass, sinks=sinks), expected, atol=TOLERANCES[dtype], rtol=0)
+    torch.testing.assert_close(*masses, atol=TOLERANCES[dtype], rtol=0)
+
+
 @pytest.mark.parametrize(("tokens", "slots", "dim", "window"), [(20, 20, 32, None), (9, 70, 80, None), (9, 70, 32, 37)])
 def test_a_prefill_at_the_end_of_its_table_is_fused_unless_a_window_hides_keys(dtype, tokens, slots, dim, window):
     pool, pages = torch.randn(200, 2, dim, dtype=dtype), torch.randperm(200, dtype=torch.int32)[: 2 * slots].view(2, -1)

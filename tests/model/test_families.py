@@ -1,67 +1,103 @@
 """Each family that runs as transformers' modules, on a tiny random config, within its budget and past it."""
 
+import dataclasses
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from evoke_dist.errors import ModelError
+from evoke_dist.blocks.format import HEADER_BYTES
+from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.loading import load_model
 from evoke_dist.model.modules import probe
 from evoke_dist.model.modules.decoder import ModuleDecoder
 from tests import tiny
-from tests.model.test_exactness import GRANITE
+from tests.model.families import FAMILIES, HYBRIDS, MLA, checkpoint
 from tests.oracle import Oracle
 
 FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"
-MIXED = {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-LONG = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6, "rope_theta": 1e4}
-FAMILIES = {
-    "gemma2": MIXED | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 20},
-    "gemma3_text": MIXED | {"stored": torch.bfloat16},
-    "phi3": {
-        "head_dim": 16,
-        "max_position_embeddings": 8192,
-        "original_max_position_embeddings": 1024,
-        "rope_parameters": LONG | {"partial_rotary_factor": 0.75},
-        "sliding_window": 200,
-    },
-    "granite": GRANITE | {"hidden_act": "gelu"},  # with SiLU and no experts, the compact decoder runs Granite
-    "granitemoehybrid": GRANITE
-    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 2, "mamba_n_heads": 4},
-    "olmo2": {},
-    "smollm3": {"no_rope_layers": [1, 0]},
-    "mixtral": {"num_local_experts": 4, "sliding_window": 60},
-    "qwen3_moe": EXPERTS | {"num_experts": 4},
-    # The code was not written for these.
-    "cohere2": MIXED | {"head_dim": None},
-    "glm4": {},
-    "gpt_neox": {"head_dim": None, "num_key_value_heads": None},
-    "ministral": MIXED,
-    "starcoder2": {},
-    "llama": {"hidden_act": "gelu", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-}
+
+
+def assert_exact(sampled, oracle, *messages):
+    prompt = oracle.prompt(*messages)
+    expected = oracle.logits(prompt + [int(logits.argmax()) for logits in sampled[:-1]])[len(prompt) - 1 :]
+    torch.testing.assert_close(torch.stack(sampled), expected, atol=2e-3, rtol=0)
+    sampled.clear()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_is_exact_within_its_budget_and_recalls_past_it(family, start, tmp_path, sampled):
-    folder = tiny.checkpoint(tmp_path / "model", family, pad_token_id=0, **FAMILIES[family])
+def test_a_family_is_exact_within_its_budget_resumes_after_a_restart_and_recalls(family, start, tmp_path, sampled):
+    folder = checkpoint(tmp_path, family)
     oracle, rig = Oracle(folder), start(folder, dtype="float32")
     assert isinstance(rig.engine.model.decoder, ModuleDecoder)
-    (session := rig.session(budget=600)).add(document := tiny.text(300))
-    session.ask("What is this?", max_tokens=12)
-    prompt = oracle.prompt(("user", document), ("user", "What is this?"))
-    expected = oracle.logits(prompt + [int(logits.argmax()) for logits in sampled[:-1]])[len(prompt) - 1 :]
-    torch.testing.assert_close(torch.stack(sampled), expected, atol=2e-3, rtol=0)
+    (session := rig.session(budget=1024)).add(document := tiny.text(300))
+    answer = session.ask("What is this?", max_tokens=8).text
+    assert_exact(sampled, oracle, *(history := [("user", document), ("user", "What is this?")]))
+
+    rig.close()
+    session = start(rig.engine.model).session()
+    stats = session.ask("And then?", max_tokens=2).stats
+    assert_exact(sampled, oracle, *history, ("assistant", answer), ("user", "And then?"))
+    assert stats.restored_tokens > 300 and stats.prefilled_tokens < 30
+
     session.add(tiny.with_fact(1500, FACT, 1), "notes")
     session.release()
     reply = session.ask(QUESTION)
     assert any("4711" in block.text and block.tier != "hot" for block in reply.recalled)
-    assert reply.stats.recomputed_tokens == 0 and reply.stats.prefilled_tokens < 60
+    assert reply.stats.recomputed_tokens == 0
+    assert reply.stats.prefilled_tokens < (600 if family in HYBRIDS else 60)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "qwen3_5"])
+def test_a_lossy_codec_restores_every_kind_of_page(family, start, tmp_path, sampled):
+    rig = start(checkpoint(tmp_path, family))
+    for codec in ("raw", "int8"):
+        (session := rig.session(codec, codec=codec)).add(tiny.text(300))
+        session.ask("What is this?", max_tokens=1, remember=False)
+        session.release()
+        assert session.ask("What is this?", max_tokens=1).stats.restored_tokens > 300
+    raw, _, hot, restored = sampled
+    assert torch.equal(hot, restored) and 0 < (restored - raw).norm() / raw.norm() < 0.2
+
+
+def test_an_mla_block_holds_only_its_latents(start, tmp_path):
+    rig = start(checkpoint(tmp_path, "deepseek_v3"))
+    (session := rig.session()).add(tiny.text(200), "notes")
+    block, sizes = session.inner.transcript.named["notes"].blocks[0], []
+    rig.pool.get([block.key], lambda _, __, payload: sizes.append(HEADER_BYTES + len(payload)))
+    latent_bytes = len(block) * 2 * (MLA["kv_lora_rank"] + MLA["qk_rope_head_dim"]) * 4
+    assert sizes == [HEADER_BYTES + latent_bytes] and sizes[0] < 1.1 * latent_bytes
+
+
+def test_a_layer_that_reads_anothers_kv_keeps_none(tmp_path):
+    layout = load_model(checkpoint(tmp_path, "gemma4")).key_space("default", "raw").layout
+    assert layout == "unrotated [2][2][tokens][2][32], unrotated [1][1][tokens][2][64]"
+
+
+def test_a_wrappers_vision_weights_are_never_read(tmp_path):
+    weights = tmp_path / "qwen3_vl" / "model.safetensors"
+    whole = load_model(checkpoint(tmp_path, "qwen3_vl")).decoder.shape.parameters
+    text = {name: each for name, each in load_file(weights).items() if "visual" not in name}
+    assert whole == sum(each.numel() for each in text.values())
+    save_file(text, weights, {"format": "pt"})
+    assert load_model(str(weights.parent)).decoder.shape.parameters == whole
+
+
+@pytest.mark.parametrize("family", ["llama4", "deepseek_v3", "gemma4", "lfm2"])
+def test_a_token_policy_needs_layers_that_keep_the_same_pages(family, start, tmp_path):
+    rig = start(checkpoint(tmp_path, family))
+    if family in ("gemma4", "lfm2"):
+        with pytest.raises(InputError, match="layers all keep the same pages"):
+            rig.session(budget=400, policy="h2o")
+        return
+    (session := rig.session(budget=400, policy="h2o")).add(tiny.text(700))
+    stats = session.ask("What is this?").stats
+    assert stats.generated_tokens == 4 and stats.peak_hot_tokens <= 400 < stats.context_tokens
 
 
 def test_a_model_that_differs_with_paged_attention_is_refused_by_name(tmp_path, monkeypatch):
-    folder, describe = tiny.checkpoint(tmp_path, "gemma2", **FAMILIES["gemma2"]), probe._describe
-    monkeypatch.setattr(probe, "_describe", lambda *given: describe(*given[:-1], given[-1] | {"softcap": None}))
+    folder, describe = checkpoint(tmp_path, "gemma2"), probe._describe
+    monkeypatch.setattr(probe, "_describe", lambda *given: dataclasses.replace(describe(*given), soft_cap=0.0))
     with pytest.raises(ModelError, match="'gemma2', which gives logits that differ"):
         load_model(folder, dtype="float32")
 

@@ -35,7 +35,7 @@ def prefill(rig: Rig) -> Result:
     tokens = rig.ask(session, question, 1).stats.prefilled_tokens  # a question is always prefilled afresh
     seconds = _median_seconds(lambda: rig.ask(session, question, 1))
     layers = shape.parameters - 2 * shape.vocabulary * shape.hidden
-    operations = 2 * tokens * (layers + tokens * shape.layers * shape.heads * shape.head_dim)
+    operations = 2 * tokens * (layers + tokens * shape.query_width)
     return _rates(tokens, seconds, _peer_prefill(rig, tokens), operations / rig.limits["operations_per_second"])
 
 

@@ -130,7 +130,7 @@ class ChunkedEviction:
             similarity = await key_similarity(self._kv, self._model, self._room)
             shares = self._policy.layer_shares(lambda: similarity)
         max_tokens = decoder.max_positions - (self._kv.budget_tokens - cache_tokens)
-        return layer_limits(shares, decoder.shape.layers, cache_tokens, max_tokens)
+        return layer_limits(shares, decoder.cache.layers, cache_tokens, max_tokens)
 
     def _describe(self, episode: Episode, old: Cache | None, new: list[list[Summary]], limits: list[int]) -> Cache:
         """The keys and lengths that the cache will have after these chunks."""

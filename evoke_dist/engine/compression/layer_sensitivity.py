@@ -31,13 +31,13 @@ async def key_similarity(kv: KVManager, model: Model, room_tokens: int) -> Score
 
 
 async def _measure(kv: KVManager, model: Model, tokens: Tokens) -> Scores:
-    shape = model.decoder.shape
+    (pool,) = model.decoder.cache.pools
 
     async def keys(indices: Slots, visible: Slots) -> torch.Tensor:
         new = np.arange(len(visible) - len(indices), len(visible), dtype=np.int32)
         await ForwardPass(tokens[indices], new, visible)
         pages = torch.frombuffer(kv.pages.copy_out(kv.pages.of(visible[new])), dtype=model.dtype)
-        return pages.view(shape.layers, -1, 2, shape.head_dim)[:, :, 0].float()
+        return pages.view(pool.layers, -1, 2, pool.pages.head_dim)[:, :, 0].float()
 
     with kv.allocator.scratch(len(tokens)) as slots:
         first, *blocks = np.array_split(np.arange(len(tokens), dtype=np.int32), _BLOCKS)

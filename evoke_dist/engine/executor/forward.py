@@ -1,6 +1,7 @@
 """Runs the forward passes of several working sets as one batch."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.scheduler.needs import ForwardPass, Mass
-from evoke_dist.model.decoder import BaseDecoder, Step, View
+from evoke_dist.engine.scheduler.page_pool import Slots
+from evoke_dist.model.decoder import BaseDecoder, Run, Step, View
 from evoke_kernels import PageTable, SlotView
 
 # The logits [rows, vocabulary] on the device, and each pass's attention mass on the host. A pass that samples has one
@@ -30,23 +32,27 @@ def _in_one_call(decoder: BaseDecoder, pages: HotPages, passes: Sequence[Forward
             len(each.tokens),
             bool(each.sampling),
             torch.from_numpy(each.slots),
-            torch.zeros(decoder.kv_heads, len(each.slots)) if each.mass else None,
+            torch.zeros(decoder.cache.pools[0].pages.kv_heads, len(each.slots)) if each.mass else None,
         )
         for each in passes
     ]
     tokens = torch.from_numpy(np.concatenate([each.tokens for each in passes]))
     positions = torch.from_numpy(np.concatenate([each.positions for each in passes]))
-    return decoder.forward_stacked(pages.tensor, tokens, positions, views), [[view.mass] for view in views]
+    return decoder.forward_stacked(pages.pools[0], tokens, positions, views), [[view.mass] for view in views]
 
 
 def _layer_by_layer(decoder: BaseDecoder, pages: HotPages, passes: Sequence[ForwardPass]) -> _DeviceOutput:
     def tensor(values: NDArray[np.int32]) -> Tensor:
         return torch.from_numpy(values).to(pages.device)
 
-    layers, first_pages = decoder.shape.layers, tensor(pages.first_pages).view(-1, decoder.kv_heads, 1)
+    def by_layer(slots: Slots) -> list[Tensor]:
+        return list((first_pages + tensor(slots)).split_with_sizes(heads))
+
+    first_pages = tensor(pages.first_pages)
+    heads = [pool.pages.kv_heads for pool in decoder.cache.pools for _ in range(pool.layers)]
     views, positions, row = [], [], 0
     for each in passes:
-        tables = list((first_pages + tensor(each.slots)).unbind())
+        tables = by_layer(each.slots)
         if part := each.compacted:
             tables = [
                 torch.cat((table[:, : part.start], tensor(own), table[:, part.end :]), 1)
@@ -54,16 +60,18 @@ def _layer_by_layer(decoder: BaseDecoder, pages: HotPages, passes: Sequence[Forw
             ]
         # A new token has one position in all layers, so layers of different lengths are aligned at their ends.
         lengths = [table.shape[1] for table in tables]
-        counted = torch.arange(max(lengths), dtype=torch.int32, device=pages.device).expand(len(tables[0]), -1)
-        aligned = {length: counted[:, -length:] for length in set(lengths)}
+        counted = torch.arange(max(lengths), dtype=torch.int32, device=pages.device)
+        shapes = {table.shape for table in tables}
+        aligned = {shape: counted[-shape[1] :].expand(shape) for shape in shapes}
         positions.append(each.positions + np.int32(max(lengths) - len(each.slots)))
-        mass: list[Tensor | None] = [None] * layers
+        mass: list[Tensor | None] = [None] * len(tables)
         if each.mass is Mass.TOTAL:
-            mass = [torch.zeros(tables[0].shape, device=pages.device)] * layers
+            totals = {shape: torch.zeros(shape, device=pages.device) for shape in shapes}
+            mass = [totals[table.shape] for table in tables]
         elif each.mass:
             mass = [torch.zeros(table.shape, device=pages.device) for table in tables]
         is_last = bool(each.positions[0] == len(each.slots) - len(each.tokens))
-        placed = [PageTable(table, aligned[length], is_last) for table, length in zip(tables, lengths, strict=True)]
+        placed = [PageTable(table, aligned[table.shape], is_last) for table in tables]
         views.append(View(slice(row, row := row + len(each.tokens)), placed, mass, each.mass is Mass.PEAKS))
     logit_rows = [
         row
@@ -73,13 +81,37 @@ def _layer_by_layer(decoder: BaseDecoder, pages: HotPages, passes: Sequence[Forw
     step = Step(
         tokens=tensor(np.concatenate([each.tokens for each in passes])),
         positions=tensor(np.concatenate(positions)),
-        new_pages=(first_pages + tensor(np.concatenate([each.slots[each.positions] for each in passes]))).unbind(),
+        new_pages=by_layer(np.concatenate([_written_slots(pages, each) for each in passes])),
         views=views,
         logit_rows=tensor(np.array(logit_rows, np.int32)) if logit_rows else None,
+        runs=[run for each, view in zip(passes, views, strict=True) for run in _runs(each, view.rows.start)],
     )
-    return decoder.forward(pages.tensor, step), [view.mass for view in views]
+    return decoder.forward(pages.pools, step), [view.mass for view in views]
+
+
+def _written_slots(pages: HotPages, work: ForwardPass) -> Slots:
+    """KV that exists may be shared or rounded, so what is computed again goes to a spare slot."""
+    slots, carry = work.slots[work.positions], work.carry
+    if not carry or carry.writes is None:
+        return slots
+    return np.where(carry.writes[carry.start :][: len(slots)], slots, pages.spare_slots[0])
+
+
+def _runs(work: ForwardPass, first_row: int) -> list[Run]:
+    """Cuts a pass at its stops, and adds the states that the step will fill to its carry."""
+    if not (carry := work.carry):
+        return []
+    for passed in [at for at in carry.states if at < carry.start and at not in carry.stops]:
+        del carry.states[passed]
+    end, runs = carry.start + len(work.tokens), []
+    for before, after in pairwise([carry.start, *(at for at in carry.stops if carry.start < at < end), end]):
+        carry.states[after] = {}
+        rows = slice(first_row + before - carry.start, first_row + after - carry.start)
+        runs.append(Run(rows, carry.states[before], carry.states[after]))
+    return runs
 
 
 def _to_host(masses: Sequence[Tensor | None], kind: Mass | None) -> list[NDArray[np.float32]]:
-    found = [mass.cpu().numpy() for mass in masses[: 1 if kind is Mass.TOTAL else None] if mass is not None]
-    return [found[0].sum(axis=0)] if kind is Mass.TOTAL else found
+    distinct = {id(mass): mass for mass in masses if mass is not None}  # for TOTAL, layers share their tensors
+    found = [mass.cpu().numpy() for mass in distinct.values()]
+    return [np.concatenate(found).sum(axis=0)] if kind is Mass.TOTAL else found

@@ -99,11 +99,11 @@ class _Graph:
         memory: Any,
     ) -> None:
         self._decoder, self._pages, self._with_mass = decoder, pages, with_mass
-        shape, on_cuda = decoder.shape, pages.device.type == "cuda"
+        (pool,), on_cuda = decoder.cache.pools, pages.device.type == "cuda"
         # Each row holds a token, its position, its slot, and then the slots of its working set.
         self._staged = torch.zeros(batch, 3 + slots, dtype=torch.int32, pin_memory=on_cuda)
         self._inputs = torch.empty_like(self._staged, device=pages.device)
-        self._first_pages = torch.from_numpy(pages.first_pages).to(pages.device).view(shape.layers, shape.kv_heads, 1)
+        self._first_pages = torch.from_numpy(pages.first_pages).to(pages.device).view(pool.layers, -1, 1)
         self._rows = torch.arange(batch, device=pages.device)
         self._graph = torch.cuda.CUDAGraph() if on_cuda else None
         if self._graph:
@@ -126,13 +126,13 @@ class _Graph:
         return logits[: len(decodes)], masses
 
     def _step(self) -> tuple[Tensor, Tensor | None]:
-        shape, inputs, batch = self._decoder.shape, self._inputs, len(self._rows)
+        (layers, kv_heads, _), inputs, batch = self._first_pages.shape, self._inputs, len(self._rows)
         slots = inputs[:, 3:]
-        mass = torch.zeros(batch, shape.kv_heads, slots.shape[1], device=slots.device) if self._with_mass else None
-        view = View(slice(0, batch), _LazyTables(self._first_pages, slots), [mass] * shape.layers)
+        mass = torch.zeros(batch, kv_heads, slots.shape[1], device=slots.device) if self._with_mass else None
+        view = View(slice(0, batch), _LazyTables(self._first_pages, slots), [mass] * layers)
         new_pages = (self._first_pages + inputs[:, 2]).contiguous().unbind()
         step = Step(inputs[:, 0], inputs[:, 1].contiguous(), new_pages, [view], self._rows)
-        logits = self._decoder.forward(self._pages.tensor, step)
+        logits = self._decoder.forward(self._pages.pools, step)
         assert logits is not None
         return logits, None if mass is None else mass.sum(dim=1)
 

@@ -106,6 +106,7 @@ class ReplyGenerator:
             await attended.extend(chunk)
             await kv.save(chunk)
             self._blocks += [part for part in chunk if not part.span.framing]
+        await attended.save_state()
         return message
 
     async def _prefill(self) -> PassOutput:

@@ -23,23 +23,31 @@ _SPARE_SLOTS = StepLimits.decodes  # one for each decode of a step
 
 
 class HotPages:
+    """A table is whole slots, as `of` gives them. If there is only one pool, it may be any pages."""
+
     def __init__(self, model: Model) -> None:
-        shape, self._kernels = model.decoder.shape, model.decoder.kernels
-        self.device, heads = self._kernels.device, shape.layers * model.decoder.kv_heads
-        slots = model.hot_tokens + (_SPARE_SLOTS if model.decoder.capturable else 0)
-        self.tensor = torch.empty(heads * slots, 2, shape.head_dim, dtype=model.dtype, device=self.device)
-        self.first_pages = np.arange(heads, dtype=np.int32)[:, None] * slots
+        decoder, cache = model.decoder, model.decoder.cache
+        self._kernels, self.device = decoder.kernels, decoder.kernels.device
+        slots = model.hot_tokens + (_SPARE_SLOTS if decoder.capturable else bool(cache.state_numbers))
+        sizes = [pool.rows * slots * 2 * pool.pages.head_dim for pool in cache.pools]
+        self.tensor = torch.empty(sum(sizes), dtype=model.dtype, device=self.device)
+        pieces = zip(self.tensor.split_with_sizes(sizes), cache.pools, strict=True)
+        self.pools = [piece.view(-1, 2, pool.pages.head_dim) for piece, pool in pieces]  # each [pages, 2, head_dim]
+        self.first_pages = (
+            np.concatenate([np.arange(pool.rows, dtype=np.int32) for pool in cache.pools])[:, None] * slots
+        )
+        self._pool_starts = np.cumsum([pool.rows for pool in cache.pools[:-1]], dtype=int)  # among a table's rows
         self.spare_slots = np.arange(model.hot_tokens, slots, dtype=np.int32)  # the executor's own
-        self.slots, self.token_bytes = model.hot_tokens, shape.kv_bytes_per_token(model.dtype)
+        self.slots, self.token_bytes = model.hot_tokens, decoder.shape.kv_bytes_per_token(model.dtype)
         # Torch reuses the streams of each priority in turn, and graphs are captured on one of the default priority.
         self._copies = torch.cuda.Stream(priority=-1) if self.device.type == "cuda" else None
 
     def of(self, slots: Slots) -> PageIds:
-        """The pages of these slots: [layers * kv_heads, slots]."""
+        """The pages of these slots: [each pool's layers * kv_heads, slots]. Each pool counts its own pages."""
         return self.first_pages + slots
 
     def payload_bytes(self, table: PageIds, bits: int) -> int:
-        return packed_bytes(len(table), table.shape[1], self.tensor.shape[2], self.tensor.dtype, bits)
+        return sum(section.stop - section.start for _, _, section in self._sections(table, bits))
 
     def copy_out(self, table: PageIds, bits: int = 0) -> memoryview:
         return self._gather(table, bits)[HEADER_BYTES:]
@@ -53,7 +61,8 @@ class HotPages:
         """On a GPU this returns once the payload is in pinned memory. The next step waits for the transfer."""
         with self._copying():
             staged = self._staged(torch.frombuffer(payload, dtype=torch.uint8))
-            self._kernels.unpack(self.tensor, self._table(table), staged, bits)
+            for pool, own, section in self._sections(table, bits):
+                self._kernels.unpack(pool, self._table(own), staged[section], bits)
 
     def move(self, sources: PageIds, targets: PageIds) -> None:
         with self._copying():
@@ -61,7 +70,8 @@ class HotPages:
 
     def move_in_step(self, sources: PageIds, targets: PageIds) -> None:
         """Moves pages on the calling thread's stream, after the passes that it has launched."""
-        self.tensor[self._table(targets)] = self.tensor[self._table(sources)]
+        (pool,) = self.pools
+        pool[self._table(targets)] = pool[self._table(sources)]
 
     def wait_for_step(self) -> None:
         if self.device.type == "cuda":
@@ -74,14 +84,25 @@ class HotPages:
 
     def _gather(self, table: PageIds, bits: int) -> memoryview:
         """Returns room for a header, and then the payload."""
-        size_bytes = packed_bytes(len(table), table.shape[1], self.tensor.shape[2], self.tensor.dtype, bits)
-        block = self._host_buffer(HEADER_BYTES + size_bytes, torch.uint8)
+        sections = self._sections(table, bits)
+        block = self._host_buffer(HEADER_BYTES + sections[-1][2].stop, torch.uint8)
         with self._copying():
-            if self._copies:
-                block[HEADER_BYTES:].copy_(self._kernels.pack(self.tensor, self._table(table), bits))
-            else:
-                self._kernels.pack(self.tensor, self._table(table), bits, block[HEADER_BYTES:])
+            for pool, own, section in sections:
+                if self._copies or section.start % pool.itemsize:  # a codec's section may begin at any byte
+                    block[HEADER_BYTES:][section].copy_(self._kernels.pack(pool, self._table(own), bits))
+                else:
+                    self._kernels.pack(pool, self._table(own), bits, block[HEADER_BYTES:][section])
         return block.numpy().data
+
+    def _sections(self, table: PageIds, bits: int) -> list[tuple[Tensor, PageIds, slice]]:
+        """Each pool, its rows of the table, and its bytes of their payload."""
+        sections, start = [], 0
+        tables = np.split(table, self._pool_starts) if len(self.pools) > 1 else [table]
+        for pool, own in zip(self.pools, tables, strict=True):
+            end = start + packed_bytes(len(own), own.shape[1], pool.shape[2], pool.dtype, bits)
+            sections.append((pool, own, slice(start, end)))
+            start = end
+        return sections
 
     def _host_buffer(self, length: int, dtype: torch.dtype) -> Tensor:
         """On a GPU it comes from torch's arena of pinned memory, which reuses it only once its transfer has ended."""

@@ -17,6 +17,7 @@ from evoke_dist.engine.kv.parts import Part
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Reserve
 from evoke_dist.engine.scheduler.page_pool import Lease
 from evoke_dist.engine.session.transcript import Transcript
+from evoke_dist.model.decoder import BaseDecoder
 from evoke_dist.policies.interface import Policy
 from evoke_dist.telemetry.counters import Counters
 
@@ -34,6 +35,14 @@ class KVStats:
 
 
 @dataclass(frozen=True)
+class Hybrid:
+    """A model with recurrent layers."""
+
+    decoder: BaseDecoder
+    replay_tokens: int  # the most stored tokens of a prompt that run through all layers again
+
+
+@dataclass(frozen=True)
 class KVTiers:
     """The tiers that all of an engine's requests share."""
 
@@ -42,6 +51,7 @@ class KVTiers:
     counters: Counters
     chunk_tokens: int  # a request prefills and saves this many at a time
     draft_tokens: int = 0  # the most that a reply decodes ahead
+    hybrid: Hybrid | None = None
     managers: set["KVManager"] = field(default_factory=set)  # of the requests that hold a lease
 
     def keys_in_use(self) -> list[BlockKey]:
@@ -80,6 +90,7 @@ class KVManager:
         self.lease, self.allocator, self.space, self.transcript = lease, allocator, space, transcript
         self.budget_tokens, self.draft_tokens, self.policy = room.tokens, tiers.draft_tokens, policy
         self._room = room
+        self.hybrid = tiers.hybrid
         self.counters, self._account = tiers.counters, lease.account
         self.stats, self.admitted = KVStats(), time.perf_counter()
         self.found_in: dict[BlockKey, Tier] = {}  # for the blocks that were not hot

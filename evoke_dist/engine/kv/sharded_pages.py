@@ -14,9 +14,9 @@ from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.scheduler.needs import ForwardPass
 from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
+from evoke_dist.model.cache_layout import CacheLayout, Pool
 from evoke_dist.model.loading import Model
 from evoke_dist.model.parallel import Rank
-from evoke_kernels import packed_bytes
 
 
 class Follower(Protocol):
@@ -35,21 +35,24 @@ class ShardedPages(HotPages):
 
     def __init__(self, model: Model, followers: Sequence[Follower]) -> None:
         super().__init__(model)
-        self._followers, self._shape, size = followers, model.decoder.shape, len(followers) + 1
-        self._heads = [len(Rank(index, size).share(self._shape.kv_heads)) for index in range(size)]
+        self._followers = followers
+        self._whole = model.decoder.shape.cache
+        self._shares = [self._whole.on(Rank(index, len(followers) + 1)) for index in range(len(followers) + 1)]
 
     def payload_bytes(self, table: PageIds, bits: int) -> int:
-        shape = self._shape
-        return packed_bytes(shape.layers * shape.kv_heads, table.shape[1], shape.head_dim, self.tensor.dtype, bits)
+        return self._whole.payload_bytes(table.shape[1], self.tensor.dtype, bits)
 
     def copy_in(self, table: PageIds, payload: memoryview, bits: int = 0) -> None:
-        whole = _as_tensor(payload)
-        if bits:
-            raw = torch.empty(self.payload_bytes(table, 0), dtype=torch.uint8, device=self.device)
-            self._kernels.unpack(*self._as_pool(raw), whole.to(self.device), bits)
-            whole = raw.cpu()
-        shares = whole.view(self._shape.layers, self._shape.kv_heads, -1).split_with_sizes(self._heads, dim=1)
-        own, *others = (share.numpy().tobytes() for share in shares)
+        tokens, by_pool = table.shape[1], []
+        for number, section in enumerate(self._by_pool(self._whole, payload, tokens, bits)):
+            pool = self._whole.pools[number]
+            raw = self._unpacked(pool, section, tokens, bits) if bits else section
+            heads = raw.view(pool.layers, pool.pages.kv_heads, -1)
+            if pool.pages.is_split(len(self._shares)):
+                by_pool.append(heads.split_with_sizes([it.pools[number].pages.kv_heads for it in self._shares], dim=1))
+            else:
+                by_pool.append([heads] * len(self._shares))
+        own, *others = (b"".join(each.numpy().tobytes() for each in share) for share in zip(*by_pool, strict=True))
         sent = [follower.copy_in(table[0], share) for follower, share in zip(self._followers, others, strict=True)]
         super().copy_in(table, memoryview(own))
         for each in sent:
@@ -57,20 +60,28 @@ class ShardedPages(HotPages):
 
     def _gather(self, table: PageIds, bits: int) -> memoryview:
         theirs = [follower.copy_out(table[0]) for follower in self._followers]
-        parts = [super()._gather(table, 0)[HEADER_BYTES:], *(memoryview(each.result()) for each in theirs)]
-        payloads = zip(parts, self._heads, strict=True)
-        whole = torch.cat(
-            [_as_tensor(it).view(self._shape.layers, heads, -1) for it, heads in payloads], dim=1
-        ).flatten()
-        if bits:
-            whole = self._kernels.pack(*self._as_pool(whole.to(self.device)), bits).cpu()
-        return functional.pad(whole, (HEADER_BYTES, 0)).numpy().data
+        payloads = [super()._gather(table, 0)[HEADER_BYTES:], *(memoryview(each.result()) for each in theirs)]
+        by_rank = [self._by_pool(*each, table.shape[1], 0) for each in zip(self._shares, payloads, strict=True)]
+        sections = []
+        for pool, *shares in zip(self._whole.pools, *by_rank, strict=True):
+            distinct = shares if pool.pages.is_split(len(shares)) else shares[:1]
+            raw = torch.cat([each.view(pool.layers, -1) for each in distinct], dim=1).flatten()
+            sections.append(self._kernels.pack(*self._as_pool(pool, raw.to(self.device)), bits).cpu() if bits else raw)
+        return functional.pad(torch.cat(sections), (HEADER_BYTES, 0)).numpy().data
 
-    def _as_pool(self, raw: Tensor) -> tuple[Tensor, Tensor]:
-        """A raw payload as a pool of pages, and the table of them all."""
-        pool = raw.view(self.tensor.dtype).view(-1, 2, self._shape.head_dim)
-        pages = torch.arange(len(pool), dtype=torch.int32, device=self.device)
-        return pool, pages.view(self._shape.layers * self._shape.kv_heads, -1)
+    def _by_pool(self, layout: CacheLayout, payload: memoryview, tokens: int, bits: int) -> Sequence[Tensor]:
+        sizes = [pool.payload_bytes(tokens, self.tensor.dtype, bits) for pool in layout.pools]
+        return _as_tensor(payload).split_with_sizes(sizes)
+
+    def _unpacked(self, pool: Pool, section: Tensor, tokens: int, bits: int) -> Tensor:
+        raw = torch.empty(pool.payload_bytes(tokens, self.tensor.dtype), dtype=torch.uint8, device=self.device)
+        self._kernels.unpack(*self._as_pool(pool, raw), section.to(self.device), bits)
+        return raw.cpu()
+
+    def _as_pool(self, pool: Pool, raw: Tensor) -> tuple[Tensor, Tensor]:
+        """A pool's raw payload as pages, and the table of them all."""
+        pages = raw.view(self.tensor.dtype).view(-1, 2, pool.pages.head_dim)
+        return pages, torch.arange(len(pages), dtype=torch.int32, device=self.device).view(pool.rows, -1)
 
 
 def _as_tensor(payload: bytes | memoryview) -> Tensor:

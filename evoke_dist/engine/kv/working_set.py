@@ -14,7 +14,17 @@ from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, extend_context
 from evoke_dist.blocks.summary import SCRATCH, Summary, adjacent_runs, count_tokens
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, parts, tokens_in
-from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Mass, PassOutput, Ranked, SamplingParams, Scoring
+from evoke_dist.engine.kv.recurrence import Recurrence
+from evoke_dist.engine.scheduler.needs import (
+    Carry,
+    Compacted,
+    ForwardPass,
+    Mass,
+    PassOutput,
+    Ranked,
+    SamplingParams,
+    Scoring,
+)
 from evoke_dist.engine.scheduler.page_pool import Slots
 from evoke_dist.engine.session.message import joined, scratch
 
@@ -39,6 +49,7 @@ class WorkingSet:
         self._open_slots: Slots = np.empty(0, np.int32)
         self._draft = deque[tuple[ForwardPass, PassOutput]]()  # guessed tokens that have been decoded ahead
         self._context = object()  # replaced whenever what was decoded ahead may no longer hold
+        self._recurrence = kv.hybrid and Recurrence(kv, kv.hybrid)
 
     @property
     def room_tokens(self) -> int:
@@ -67,6 +78,9 @@ class WorkingSet:
         kv, output = self._kv, PassOutput()
         stored, in_place, fresh = ([part for part in new if part.origin is origin] for origin in Origin)
         self.parts += new
+        if self._recurrence:
+            tail = self._recurrence.add(self.parts, new)
+            stored = [part for part in stored if part not in tail]
         for part in stored:
             part.key = part.span.key if kv.space.owns(part.span.key) else None
         computed_before = {part for part in in_place if part.span.key is not None}
@@ -79,11 +93,17 @@ class WorkingSet:
         await kv.restore(in_place[len(prefix) :])
         missing = [part for part in in_place if part.slots is None]
         self._count_recomputed([part.span for part in missing if part in computed_before])
-        for chunk in chunks(missing, kv.chunk_tokens):
+        earlier = missing
+        if self._recurrence:
+            due = await self._recurrence.resume(self.parts, bool(sampling))
+            earlier = due[: due.index(fresh[0])] if fresh else due
+            fresh = due[len(earlier) :]
+        for chunk in chunks(earlier, kv.chunk_tokens):
+            computed = [part for part in chunk if part.slots is None and part.origin is Origin.IN_PLACE]
             await self._prefill(chunk)
             if on_prefill:
-                await on_prefill(chunk)
-            await kv.save(chunk)
+                await on_prefill(computed)
+            await kv.save(computed)
         for chunk in chunks(fresh, kv.chunk_tokens):
             output = await self._prefill(chunk, sampling if chunk[-1] is fresh[-1] else None, bool(sampling))
         return output
@@ -93,6 +113,8 @@ class WorkingSet:
     ) -> tuple[PassOutput, list[tuple[float, Ranked]]]:
         """Like `extend` on an empty working set, and also scores each token after the first. It reuses no KV."""
         self.parts += prompt
+        if self._recurrence:
+            self._recurrence.add(self.parts, prompt)
         self._assign_keys(self.parts)
         tokens, output, scores = joined([part.span for part in prompt]), PassOutput(), list[tuple[float, Ranked]]()
         for chunk in chunks(prompt, self._kv.chunk_tokens):
@@ -105,9 +127,18 @@ class WorkingSet:
         """Makes parts hot in the middle, so later parts get later positions. There must be no open tokens."""
         later = self.parts[self.parts.index(before) :]
         del self.parts[-len(later) :]
+        # A state cannot take in text before its end, so only the attention layers get the new parts.
+        recurrence, hybrid = self._recurrence, self._kv.hybrid
+        self._recurrence = hybrid and Recurrence(self._kv, replace(hybrid, replay_tokens=0))
         with self._allocator.holding(later):
             await self.extend(new)
+        self._recurrence = recurrence
         self.parts += later
+
+    async def save_state(self) -> None:
+        """Saves the state of any recurrent layers, so that a prompt that begins with these parts resumes from it."""
+        if self._recurrence:
+            await self._recurrence.save(self.parts)
 
     def drop(self, gone: Collection[Part]) -> None:
         """Removes parts, so later parts get earlier positions. Their blocks stay hot until the room is needed."""
@@ -127,6 +158,8 @@ class WorkingSet:
         work, output = self._draft.popleft()
         self._open_slots = np.concatenate((self._open_slots, work.slots[-1:]))
         self.open_tokens.append(token)
+        if self._recurrence and work.carry:
+            self._recurrence.state = work.carry.states[work.carry.start + 1]
         self._add_mass(output)
         return output
 
@@ -139,6 +172,8 @@ class WorkingSet:
         """Turns the open tokens into a block. Its key is only valid if no part was dropped since they began."""
         part = Part(Summary(SCRATCH, np.array(self.open_tokens, np.int32)), Origin.FRESH)
         self.parts.append(part)
+        if self._recurrence:
+            self._recurrence.close_block(self.parts)
         self._assign_keys(self.parts)
         self._keep(part, self._open_slots)
         if part.slots is not self._open_slots or CODECS[self._kv.space.codec]:  # another copy is used, or it is rounded
@@ -157,6 +192,8 @@ class WorkingSet:
             self._draft.clear()
 
     def _assign_keys(self, prefix: list[Part]) -> None:
+        if self._recurrence:
+            self._recurrence.assign_keys(prefix)
         context = NO_CONTEXT
         for part in prefix:
             part.key = part.key or self._kv.space.block(context, part.span.tokens)
@@ -171,24 +208,33 @@ class WorkingSet:
         is_reply: bool = False,
         scoring: Scoring | None = None,
     ) -> PassOutput:
-        """The parts need not be adjacent, but every other part before the last of them must be hot."""
-        spans, started = [part.span for part in chunk], time.perf_counter()
-        tokens = joined(spans)
-        pieces = np.split(self._allocator.allocate(len(tokens)), np.cumsum([len(span) for span in spans])[:-1])
-        for part, piece in zip(chunk, pieces, strict=True):
-            part.slots = piece
+        """The parts need not be adjacent, but every other part before the last of them must be hot.
+
+        A part that is hot itself keeps its KV, and runs only for the sake of the recurrent layers.
+        """
+        tokens, started = joined([part.span for part in chunk]), time.perf_counter()
+        carry = self._recurrence.carry(chunk) if self._recurrence else None
+        computed = [part for part in chunk if part.slots is None]
+        free = self._allocator.allocate(tokens_in(computed))
+        for part in computed:
+            part.slots, free = np.split(free, [len(part.span)])
         visible = self.parts[: self.parts.index(chunk[-1]) + 1]
         is_new = np.repeat([part in chunk for part in visible], [len(part.span) for part in visible])
         positions = np.flatnonzero(is_new).astype(np.int32)
-        output = await self._pass(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply, scoring)
+        work = self._pass(tokens, positions, np.concatenate(_slots(visible)), sampling, is_reply, scoring)
+        output = await replace(work, carry=carry)
         self._add_mass(output)
-        for part, piece in zip(chunk, pieces, strict=True):
+        for part, piece in zip(computed, _slots(computed), strict=True):
             self._keep(part, piece)
+        if self._recurrence and carry:
+            await self._recurrence.ran(chunk, carry)
         self._kv.stats.prefilled_tokens += len(tokens)
         self._kv.stats.prefill_seconds += time.perf_counter() - started
         return output
 
     async def _decode_ahead(self, tokens: Sequence[tuple[int, SamplingParams]]) -> None:
+        if self._recurrence and not self.open_tokens:
+            await self.extend([])  # if the last part was dropped, the state goes back
         slots = np.concatenate((self.slots, self._allocator.allocate(len(tokens))))
         start = len(slots) - len(tokens)
         ids, positions = np.array([[id for id, _ in tokens], range(start, len(slots))], np.int32)[:, :, None]
@@ -197,6 +243,9 @@ class WorkingSet:
             replace(first, tokens=ids[at], positions=positions[at], slots=slots[: start + at + 1], sampling=sampling)
             for at, (_, sampling) in enumerate(tokens[1:], 1)
         ]
+        if self._recurrence:
+            carry = Carry({0: self._recurrence.state}, stops=tuple(range(len(tokens))))
+            first, *later = (replace(each, carry=replace(carry, start=at)) for at, each in enumerate([first, *later]))
         output = await (replace(first, draft=later) if later else first)
         self._draft.extend(zip((first, *later), (output, *output.draft), strict=False))
         if len(skipped := slots[start + len(self._draft) :]):
@@ -229,8 +278,12 @@ class WorkingSet:
 
     def _keep(self, part: Part, slots: Slots) -> None:
         assert part.key
-        part.slots = self._kv.lease.keep(part.key, part.span, slots)
-        self._transcript.rekey(part.span, part.key)
+        span = part.span
+        if part.origin is Origin.STORED:  # of a hybrid's tail. This KV is temporary, and the span keeps its own
+            self._kv.found_in[part.key] = "recomputed"
+            span = span if span.key == part.key else Summary(SCRATCH, span.tokens, framing=True)
+        part.slots = self._kv.lease.keep(part.key, span, slots)
+        self._transcript.rekey(span, part.key)
 
     async def _recompute(self, lost: list[Part]) -> None:
         """Recomputes lost blocks after the system message and a little of their own text, so that no loss cascades."""

@@ -56,7 +56,7 @@ class PageQueue:
             return
         while self.waiting:
             request, need = next(iter(self.waiting.items()))
-            if need.tokens > self._pool.unreserved_tokens:
+            if not self._pool.can_lease(need.tokens):
                 return
             del self.waiting[request]
             yield request, self._pool.lease(need.account, need.first_tokens or need.tokens)

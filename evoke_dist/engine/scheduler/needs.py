@@ -144,6 +144,16 @@ class PassOutput:
 
 
 @dataclass(frozen=True)
+class Carry:
+    """The states of a model's recurrent layers along some tokens. The parts of a pass, and its draft, share `states`."""
+
+    states: dict[int, Any]  # by how many of the tokens have run. A pass adds those at its stops, and at its end
+    start: int = 0  # how many have run before this pass
+    stops: tuple[int, ...] = ()  # the states that the request needs, besides the last
+    writes: NDArray[np.bool_] | None = None  # for each token: False if its KV exists, and only the state needs it
+
+
+@dataclass(frozen=True)
 class ForwardPass(Need[PassOutput]):
     """Computes the KV of new tokens in a working set. With `sampling`, it also samples the next token."""
 
@@ -156,6 +166,7 @@ class ForwardPass(Need[PassOutput]):
     scoring: Scoring | None = None
     draft: Sequence["ForwardPass"] = ()  # decodes of guessed tokens, each after the last, to run in the same batch
     context: Hashable = field(default_factory=object)  # passes share one while their working set is only appended to
+    carry: Carry | None = None  # if the model has recurrent layers
 
     def part(self, start: int, end: int) -> "ForwardPass":
         """The pass for tokens [start, end). Only the last part samples."""
@@ -167,6 +178,7 @@ class ForwardPass(Need[PassOutput]):
             positions=self.positions[start:end],
             slots=self.slots[: self.positions[end - 1] + 1],
             sampling=self.sampling if end == len(self.tokens) else None,
+            carry=self.carry and replace(self.carry, start=self.carry.start + start),
         )
 
 

@@ -49,7 +49,8 @@ class Account:
 
 
 class PagePool:
-    def __init__(self, capacity_tokens: int, counters: Counters | None = None) -> None:
+    def __init__(self, capacity_tokens: int, counters: Counters | None = None, most_leases: int | None = None) -> None:
+        self._most_leases = most_leases
         self.capacity_tokens = self.unreserved_tokens = capacity_tokens
         self.hot_tokens = self.leases = 0
         self._counters = counters or Counters()
@@ -57,8 +58,11 @@ class PagePool:
         self._idle: dict[Account, None] = {}  # the least recently used first
         self._shared: dict[BlockKey, _SharedBlock] = {}
 
+    def can_lease(self, tokens: int) -> bool:
+        return tokens <= self.unreserved_tokens and self.leases != self._most_leases
+
     def lease(self, account: Account, budget_tokens: int) -> "Lease":
-        """Reserves a whole budget, which must fit `unreserved_tokens`. A request then never runs out of pages."""
+        """Reserves a whole budget, which `can_lease` must allow. A request then never runs out of pages."""
         self._trim(account, budget_tokens, "budget")
         self.unreserved_tokens -= budget_tokens
         self.leases += 1

@@ -1,11 +1,8 @@
-"""A decoder that is transformers' own model.
-
-Every token is given position 0, where RoPE turns nothing, so its keys reach our attention function unrotated. The
-kernel then applies the layer's own RoPE, window, scale and soft cap.
-"""
+"""A decoder that is transformers' own model, with its RoPE turned off, so that keys reach our attention unrotated."""
 
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -16,9 +13,14 @@ from torch import Tensor
 
 from evoke_dist.blocks.keys import digest
 from evoke_dist.model.architecture import Shape, cannot_run
-from evoke_dist.model.decoder import BaseDecoder, Step, View
+from evoke_dist.model.cache_layout import CacheLayout
+from evoke_dist.model.decoder import BaseDecoder, Run, State, Step, View
+from evoke_dist.model.modules.attention import PagedAttention, Place
+from evoke_dist.model.modules.latent import LatentAttention
 from evoke_dist.model.modules.linears import replace_linears, replace_norms
-from evoke_dist.model.modules.probe import UnsupportedError, probe_layers
+from evoke_dist.model.modules.probe import UnsupportedError, counts_positions, kept_pages, probe_layers
+from evoke_dist.model.modules.recurrent import Mixers
+from evoke_dist.model.modules.text_model import text_model_class
 from evoke_dist.model.parallel import Rank
 from evoke_kernels import Kernels, PageTable
 
@@ -30,11 +32,19 @@ _UNRELATED = ("transformers_version", "_name_or_path", "architectures", "auto_ma
 
 @dataclass
 class _Call:
-    """The step that the model is running."""
+    """The step that the model is running. It is also the cache of the layers that count their positions from one."""
 
-    pool: Tensor
+    pools: Sequence[Tensor]
     step: Step
     layer: int = 0
+
+    def get_seq_length(self, *_: Any) -> Tensor:
+        """A layer adds each row's index to this."""
+        positions = self.step.positions
+        return positions - torch.arange(len(positions), device=positions.device)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
 
 
 class ModuleDecoder(BaseDecoder):
@@ -52,15 +62,16 @@ class ModuleDecoder(BaseDecoder):
     ) -> None:
         super().__init__(shape, kernels, max_positions, rank)
         self._call: _Call | None = None
-        turns = functools.cache(self._new_turns)
+        count, seeded = min(_CHECKED_TOKENS, max_positions), torch.Generator().manual_seed(0)
+        tokens = torch.randint(shape.vocabulary // 2, (count,), generator=seeded).to(kernels.device)
         try:
             self._model = self._load(folder, dtype, bits)
-            self._layers = probe_layers(self._model, shape, kernels.device)
-            self._placed = [(each, self._new_order(each.order), turns(each.frequencies)) for each in self._layers]
-            self._check()
+            expected = self._model(input_ids=tokens[None], use_cache=False).logits[0].float()
+            self._take_over()
+            self._check(tokens, expected)
         except UnsupportedError as error:
             raise cannot_run(name, f"its architecture is {shape.config.model_type!r}, which {error}") from None
-        except Exception as error:  # from transformers, or from a quantization library that is missing or needs a GPU
+        except Exception as error:  # from transformers, or from a quantization library that needs a GPU
             raise cannot_run(name, f"transformers failed with {type(error).__name__}: {error}") from error
 
     @property
@@ -70,35 +81,31 @@ class ModuleDecoder(BaseDecoder):
         return digest(texts[0].encode()).hex(), digest(texts[1].encode()).hex()
 
     @torch.inference_mode()
-    def forward(self, pool: Tensor, step: Step) -> Tensor | None:
-        tokens, self._call = step.tokens.long()[None], _Call(pool, step)
+    def forward(self, pools: Sequence[Tensor], step: Step) -> Tensor | None:
+        tokens, positions = step.tokens.long()[None], step.positions.long()[None]
         rows = tokens.new_empty(0) if step.logit_rows is None else step.logit_rows.long()
+        self._call = _Call(pools, step)
+        self._mixers.runs = step.runs
         try:
-            output = self._model(tokens, position_ids=torch.zeros_like(tokens), use_cache=False, logits_to_keep=rows)
+            output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=rows)
         finally:
             self._call = None
+            self._mixers.runs = ()
         return None if step.logit_rows is None else cast(Tensor, output.logits[0])
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """From each [1, heads, new, head_dim], to [1, new, heads, head_dim]. The layers call it in their order."""
-        assert self._call
-        call, kernels, (layer, order, turns) = self._call, self.kernels, self._placed[self._call.layer]
-        if self.rank.size > 1:
-            query, key, value = (x[:, self._own(x.shape[1])] for x in (query, key, value))
-        queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
-        if order is not None:
-            queries, keys = queries[..., order], keys[..., order]
-        kernels.write(call.pool, call.step.new_pages[call.layer], keys.contiguous(), values.contiguous())
-        queries = (queries * (layer.scale * (dim := self.shape.head_dim) ** 0.5)).contiguous()  # kernels divide by that
-        mixed = self.attend(call.pool, call.step, call.layer, queries, turns, layer.window, layer.soft_cap)
-        call.layer += 1
-        if self.rank.size > 1:
-            mixed = self.rank.all_gather(mixed, self._own(self.shape.heads * dim), self.shape.heads * dim)
-        return mixed.view(1, -1, self.shape.heads, dim)
+    def pack_state(self, state: State) -> Tensor:
+        return self._mixers.pack(state)
 
-    def _own(self, width: int) -> slice:
-        """This rank's part of a dimension that goes by KV heads."""
-        return self.rank.columns(width, width // self.shape.kv_heads)
+    def unpack_state(self, numbers: Tensor) -> State:
+        return self._mixers.unpack(numbers)
+
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        """From each [1, heads, new, channels], to [1, new, heads, channels]. The layers call it in their order."""
+        assert self._call
+        call, attention = self._call, self._attentions[self._call.layer]
+        call.layer += 1
+        queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
+        return attention(call.pools[attention.place.pool], call.step, queries, keys, values, sinks)[None].contiguous()
 
     def _load(self, folder: Path, dtype: torch.dtype, bits: int) -> Any:
         """The weights are mapped from their files, and each is copied once, into the kernels' layout."""
@@ -108,13 +115,8 @@ class ModuleDecoder(BaseDecoder):
         options = (
             {"dtype": kernels.activation_dtype, "device_map": kernels.device} if shape.stored_bits else {"dtype": dtype}
         )
-        model, loading = cast(Any, transformers.AutoModelForCausalLM).from_pretrained(
-            folder,
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-            attn_implementation="eager",
-            **options,
+        model, loading = text_model_class(shape.config).from_pretrained(
+            folder, use_safetensors=True, output_loading_info=True, attn_implementation="eager", **options
         )
         if loading["missing_keys"]:
             raise UnsupportedError(f"needs the tensor {min(loading['missing_keys'])}, and its checkpoint lacks that")
@@ -122,40 +124,70 @@ class ModuleDecoder(BaseDecoder):
         replace_linears(model, kernels, shape.stored_dtype if is_exact else None, bits, self.rank)
         for parameter in () if shape.stored_bits else model.parameters():
             parameter.data = parameter.data.to(kernels.device, kernels.activation_dtype, copy=True)
-        for module in model.modules():
-            module.evoke_attention = self.attention
         return model.eval() if shape.stored_bits else model.eval().to(kernels.device)
 
-    def _check(self) -> None:
-        """Compares a short prompt's logits with those that the model's own attention gives."""
-        shape, device, count = self.shape, self.kernels.device, min(_CHECKED_TOKENS, self.max_positions)
-        tokens = torch.randint(shape.vocabulary // 2, (count,), generator=torch.Generator().manual_seed(0)).to(device)
-        self._model.set_attn_implementation("eager")
-        expected = self._model(tokens[None], use_cache=False).logits[0].float()
-        self._model.set_attn_implementation(_NAME)
-        replace_norms(self._model, self.kernels)
-        pages = torch.arange(shape.layers * self.kv_heads * count, dtype=torch.int32, device=device)
-        pool = torch.zeros(len(pages), 2, shape.head_dim, dtype=self.kernels.activation_dtype, device=device)
-        by_layer, positions = pages.view(shape.layers, self.kv_heads, count).unbind(), pages[:count]
-        view = View(slice(0, count), [PageTable(it, positions.expand_as(it)) for it in by_layer], [None] * shape.layers)
-        found = self.forward(pool, Step(tokens, positions, by_layer, [view], positions))
-        assert found is not None
-        errors = (found - expected).norm(dim=-1) / (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
+    def _take_over(self) -> None:
+        """Puts the model's attention, recurrent layers and norms under this decoder's control."""
+        shape, model = self.shape, self._model
+        self._mixers = Mixers(model)
+        self._layers = probe_layers(model, self._mixers, shape.vocabulary, shape.window_tokens, self.kernels.device)
+        if CacheLayout.of(kept_pages(self._layers), self._mixers.state_numbers) != shape.cache:
+            raise UnsupportedError("keeps another cache than its config says")
+        turns, self._attentions = functools.cache(self._new_turns), list[PagedAttention]()
+        for layer, place in zip(self._layers, self._places(), strict=True):
+            kind = LatentAttention if layer.pages.is_latent else PagedAttention
+            self._attentions.append(kind(layer, place, turns(layer.frequencies), self.kernels, self.rank))
+            layer.module.evoke_attention = self._attention
+            if counts_positions(layer.module):
+                layer.module.register_forward_pre_hook(self._give_cache, with_kwargs=True)
+        model.set_attn_implementation(_NAME)
+        replace_norms(model, self.kernels)
+
+    def _give_cache(self, _: Any, arguments: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return arguments, named | {"cache": self._call}
+
+    def _places(self) -> list[Place]:
+        free, table = dict[Any, list[Place]](), 0
+        for number, pool in enumerate(self.shape.cache.pools):
+            free[pool.pages] = [Place(number, table + layer) for layer in range(pool.layers)]
+            table += pool.layers
+        places = list[Place]()
+        for layer in self._layers:
+            places.append(free[layer.pages].pop(0) if layer.shares is None else places[layer.shares])
+        return places
+
+    def _check(self, tokens: Tensor, expected: Tensor) -> None:
+        """Compares a short prompt's logits with the model's own. It runs in two steps, so that the cache counts."""
+        kernels, count = self.kernels, len(tokens)
+        positions = torch.arange(count, dtype=torch.int32, device=kernels.device)
+        pools, tables = list[Tensor](), list[PageTable]()
+        for pool in self.cache.pools:
+            pages = torch.arange(pool.rows * count, dtype=torch.int32, device=kernels.device)
+            pools.append(pages.new_zeros(len(pages), 2, pool.pages.head_dim, dtype=kernels.activation_dtype))
+            tables += [PageTable(own, positions.expand_as(own)) for own in pages.view(pool.layers, -1, count)]
+        found, state = list[Any](), None
+        for new in (slice(0, count // 4), slice(count // 4, count)):
+            rows = slice(0, new.stop - new.start)
+            view, run = View(rows, tables, [None] * len(tables)), Run(rows, state, {})
+            new_pages = [table.pages[:, new].contiguous() for table in tables]
+            found.append(
+                self.forward(pools, Step(tokens[new], positions[new], new_pages, [view], positions[rows], [run]))
+            )
+            state = run.after
+        spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
+        error = ((torch.cat(found) - expected).norm(dim=-1) / spread).median()
         # Rounded activations can change a token's experts, or its codes in a layer that quantizes them.
-        is_rounded = shape.stored_bits or self.kernels.weight_dtype(torch.float32) == torch.bfloat16
-        if not errors.median() <= _TOLERANCES[torch.bfloat16 if is_rounded else pool.dtype]:
-            raise UnsupportedError(f"gives logits that differ by {errors.median():.1%} with paged attention")
+        is_rounded = self.shape.stored_bits or kernels.weight_dtype(torch.float32) == torch.bfloat16
+        if not error <= _TOLERANCES[torch.bfloat16 if is_rounded else kernels.activation_dtype]:
+            raise UnsupportedError(f"gives logits that differ by {error:.1%} with paged attention")
 
     def _new_turns(self, frequencies: tuple[float, ...]) -> Tensor:
         angles = torch.arange(self.max_positions, dtype=torch.float32)[:, None] * torch.tensor(frequencies)
         return torch.cat((angles.cos(), angles.sin()), dim=-1).to(self.kernels.device)
 
-    def _new_order(self, order: tuple[int, ...]) -> Tensor | None:
-        return None if order == tuple(sorted(order)) else torch.tensor(order, device=self.kernels.device)
 
-
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    return module.evoke_attention(query, key, value), None
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **named: Any) -> tuple[Tensor, None]:
+    return module.evoke_attention(query, key, value, named.get("s_aux")), None
 
 
 # With no mask function under the same name, transformers builds no masks.

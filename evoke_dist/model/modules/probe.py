@@ -1,23 +1,27 @@
-"""Learns how each attention layer of a model treats positions, by running one token at several of them.
+"""Learns what each attention layer of a model keeps, and how it treats positions, by running one token at several.
 
 A token that attends only to itself has the same input at every position. So any difference between its keys is the
-layer's RoPE, whatever the family calls its settings.
+layer's RoPE, whatever the family calls its settings. Once that is known, the model's own RoPE is turned off.
 """
 
+import inspect
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from evoke_dist.model.architecture import Shape
+from evoke_dist.model.cache_layout import Pages
+from evoke_dist.model.modules.recurrent import Mixers
 
 _NAME = "evoke_probe"
 _POSITIONS = (0, 1, 5, 37)
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+_OTHER_POSITIONS = "uses positions in another way than RoPE, so its KV cannot be given new ones"
 
 
 class UnsupportedError(Exception):
@@ -26,58 +30,140 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class LayerAttention:
-    frequencies: tuple[float, ...]  # [head_dim / 2]; 0 for a pair of channels that is not rotated
-    order: tuple[int, ...]  # of a head's channels, so that RoPE pairs channel i with i + head_dim / 2
+    """Block keys cover its repr. The fields that are not in it follow from the config, which they cover too."""
+
+    frequencies: tuple[float, ...]  # [key channels / 2]; 0 for a pair of channels that is not rotated
+    order: tuple[int, ...]  # of a key's channels, so that RoPE pairs each of the first half with one of the second
     window: int | None
     scale: float
     soft_cap: float
+    chunk: int | None = field(repr=False)  # a query sees only the keys in its own chunk of this many positions
+    pages: Pages = field(repr=False)
+    shares: int | None = field(repr=False)  # the earlier attention layer whose KV it reads, if it keeps none
+    query_width: int = field(repr=False)
+    module: Any = field(repr=False)
 
 
-def probe_layers(model: Any, shape: Shape, device: torch.device) -> list[LayerAttention]:
-    calls = list[tuple[Tensor, Tensor, Tensor, Tensor | None, dict[str, Any]]]()
+@dataclass(frozen=True)
+class _Call:
+    """The arguments of an attention function. The tensors are [batch, heads, tokens, channels]."""
 
-    def record(_: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any) -> Any:
-        calls.append((query, key, value, attention_mask, named))
-        return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous(), None
+    module: Any
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    named: dict[str, Any]
 
-    def window_as_mask(mask_function: Any, batch_size: int, **_: Any) -> Tensor:
-        return torch.full((batch_size, 1, 1, 1), _window(mask_function, shape.window_tokens), dtype=torch.float64)
+
+def kept_pages(layers: Sequence[LayerAttention]) -> list[Pages]:
+    return [layer.pages for layer in layers if layer.shares is None]
+
+
+def is_latent(module: Any) -> bool:
+    """Every family with MLA has this method, which makes the heads' keys and values of the latent and the RoPE key."""
+    return hasattr(type(module), "expand_kv")
+
+
+def counts_positions(module: Any) -> bool:
+    """Whether the layer takes its positions from the cache's length, and not from `position_ids`."""
+    return "get_seq_length" in inspect.unwrap(type(module).forward).__code__.co_names
+
+
+@torch.inference_mode()
+def probe_layers(
+    model: Any, mixers: Mixers, vocabulary: int, window_tokens: int, device: torch.device
+) -> list[LayerAttention]:
+    """Afterwards, the model's attention function is given unrotated queries and keys.
+
+    With MLA, it is given the RoPE key as its key, and the latent as its value.
+    """
+    assert not mixers.runs, "recurrent layers must pass their input on"
+    for module in filter(is_latent, model.modules()):
+        module.expand_kv = lambda latent, rope_key: (rope_key, latent)
+    positions = torch.tensor([*_POSITIONS, window_tokens - 1], device=device).clamp(max=window_tokens - 1)
+    tokens = torch.full_like(positions, vocabulary // 3)
+    calls, _ = _run(model, tokens[:, None], positions[:, None], window_tokens)
+    if not calls:
+        raise UnsupportedError("has no attention layers, and so no KV to recall")
+    frequencies = [each for name, each in model.named_buffers() if name.endswith("inv_freq")]
+    known = [each.to("cpu", torch.float32, copy=True) for each in frequencies if each.dim() == 1]
+    layers = [_describe(call, calls[:index], known, positions.cpu()) for index, call in enumerate(calls)]
+    for each in frequencies:
+        each.zero_()
+    _check_alike(*_run(model, tokens[None], positions[None], window_tokens))
+    return layers
+
+
+def _run(model: Any, tokens: Tensor, positions: Tensor, window_tokens: int) -> tuple[list[_Call], Tensor]:
+    """Each token attends only to itself. A layer's mask is replaced by the two numbers that describe it."""
+    calls = list[_Call]()
+
+    def record(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any) -> Any:
+        calls.append(_Call(module, query, key, value, attention_mask, named))
+        own = value.new_ones(*value.shape[:-1], module.v_head_dim) if is_latent(module) else value
+        return own.repeat_interleave(query.shape[1] // own.shape[1], 1).transpose(1, 2).contiguous(), None
+
+    def describe_mask(mask_function: Callable[..., Tensor], batch_size: int, **_: Any) -> Tensor:
+        reach = _reach(mask_function, window_tokens) if tokens.shape[1] == 1 else (0, 0)
+        return torch.tensor(reach, dtype=torch.float64).expand(batch_size, 1, 1, -1)
 
     AttentionInterface.register(_NAME, record)
-    AttentionMaskInterface.register(_NAME, window_as_mask)
+    AttentionMaskInterface.register(_NAME, describe_mask)
     model.set_attn_implementation(_NAME)
-    positions = torch.tensor([*_POSITIONS, shape.window_tokens - 1], device=device).clamp(max=shape.window_tokens - 1)
-    model(torch.full_like(positions[:, None], shape.vocabulary // 3), position_ids=positions[:, None], use_cache=False)
-    if len(calls) != shape.layers:
-        raise UnsupportedError(f"has attention in {len(calls)} of its {shape.layers} layers")
-    known = [
-        each.float().cpu() for name, each in model.named_buffers() if name.endswith("inv_freq") and each.dim() == 1
-    ]
-    return [_describe(shape, known, positions.cpu(), *call) for call in calls]
+    logits = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+    model.set_attn_implementation("eager")
+    return calls, logits
 
 
-def _describe(
-    shape: Shape,
-    known: list[Tensor],
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    named: dict[str, Any],
-) -> LayerAttention:
-    sizes = [(each.shape[1], each.shape[3]) for each in (query, key, value)]
-    if sizes != [(heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]:
-        raise UnsupportedError("has heads of other sizes than its config says")
-    rotated, values = (x.float().cpu()[:, :, 0] for x in (torch.cat((query, key), 1), value))
-    tolerance = _TOLERANCES[query.dtype]
-    errors = {each: _error(rotated, positions, *each) for each in _ropes(known, shape.head_dim)}
-    best = min(errors, key=errors.__getitem__)
-    if errors[best] > tolerance or (values - values[0]).norm() > tolerance * values.norm():
-        raise UnsupportedError("uses positions in another way than RoPE, so its KV cannot be given new ones")
-    window = shape.window_tokens if mask is None else int(mask.flatten()[0])
-    scale, cap = named.get("scaling") or shape.head_dim**-0.5, named.get("softcap") or 0
-    return LayerAttention(*best, window if window < shape.window_tokens else None, float(scale), float(cap))
+def _describe(call: _Call, earlier: list[_Call], known: list[Tensor], positions: Tensor) -> LayerAttention:
+    query, key, value = (x.float().cpu()[:, :, 0] for x in (call.query, call.key, call.value))
+    turned = query[..., -key.shape[2] :]  # with MLA, a query's other channels are for the latent
+    turned = functional.normalize(turned, dim=-1) * key.norm(dim=-1).mean()  # a layer may scale queries by position
+    errors = {each: _error(torch.cat((turned, key), 1), positions, *each) for each in _ropes(known, key.shape[2])}
+    best, tolerance = min(errors, key=errors.__getitem__), _TOLERANCES[call.query.dtype]
+    if errors[best] > tolerance or not _is_alike(value, tolerance):
+        raise UnsupportedError(_OTHER_POSITIONS)
+    if call.named.get("position_bias") is not None:
+        raise UnsupportedError(_OTHER_POSITIONS)
+    if call.mask is not None and call.mask.shape[1:] != (1, 1, 2):
+        raise UnsupportedError("has an attention mask that depends on its input")
+    window, chunk = (0, 0) if call.mask is None else map(int, call.mask[0].flatten())
+    shared = (at for at, other in enumerate(earlier) if other.key is call.key and other.value is call.value)
+    return LayerAttention(
+        *best,
+        window=window or None,
+        scale=float(call.named.get("scaling") or query.shape[2] ** -0.5),
+        soft_cap=float(call.named.get("softcap") or 0),
+        chunk=chunk or None,
+        pages=_pages(call),
+        shares=next(shared, None),
+        query_width=query[0].numel(),
+        module=call.module,
+    )
+
+
+def _pages(call: _Call) -> Pages:
+    kv_heads, key_dim, value_dim = call.key.shape[1], call.key.shape[3], call.value.shape[3]
+    if is_latent(call.module):
+        if call.named.get("softcap") or call.named.get("s_aux") is not None:
+            raise UnsupportedError("has MLA with a soft cap or learned sinks")
+        return Pages(1, -(-(key_dim + value_dim) // 2), is_latent=True)
+    if call.value.shape[1] != kv_heads or value_dim > key_dim or key_dim % 2:
+        raise UnsupportedError(f"has keys of {key_dim} channels and values of {value_dim}, which fit no page")
+    return Pages(kv_heads, key_dim)
+
+
+def _check_alike(calls: list[_Call], logits: Tensor) -> None:
+    """Without RoPE, attention and recurrent layers, a token must not depend on its position or on its neighbours."""
+    tolerance = _TOLERANCES[calls[0].query.dtype]
+    by_token = [x[0].transpose(0, 1) for call in calls for x in (call.key, call.value)]
+    if not all(_is_alike(x.float(), tolerance) for x in (*by_token, logits[0])):
+        raise UnsupportedError("mixes tokens or uses their positions outside its attention and recurrent layers")
+
+
+def _is_alike(rows: Tensor, tolerance: float) -> bool:
+    return bool((rows - rows[0]).norm() <= tolerance * rows.norm())
 
 
 def _ropes(known: list[Tensor], dim: int) -> Iterator[tuple[tuple[float, ...], tuple[int, ...]]]:
@@ -97,12 +183,15 @@ def _error(rotated: Tensor, positions: Tensor, frequencies: tuple[float, ...], o
     return float((pairs[0] * torch.polar(torch.ones_like(angles), angles) - pairs).norm() / pairs.norm())
 
 
-def _window(mask_function: Any, positions: int) -> int:
-    """How many of the last positions a query sees."""
-    keys, zero, window = torch.arange(positions), torch.tensor(0), 0
-    for query in (positions - 1, positions // 2):
-        seen = mask_function(zero, zero, torch.tensor(query), keys)
-        window = window or int(seen.sum())
-        if not torch.equal(seen, (keys <= query) & (keys > query - window)):
-            raise UnsupportedError("has an attention mask that is neither causal nor a sliding window")
-    return window
+def _reach(mask_function: Callable[..., Tensor], positions: int) -> tuple[int, int]:
+    """A mask's sliding window and the length of its chunks. Each is 0 if it has none."""
+    keys, zero = torch.arange(positions), torch.tensor(0)
+    seeing_first = int(mask_function(zero, zero, keys, zero).sum())
+    queries = [positions - 1, positions // 2, min(seeing_first, positions - 1)]
+    seen = torch.stack([mask_function(zero, zero, torch.tensor(query), keys) for query in queries])
+    at = torch.tensor(queries)[:, None]
+    if torch.equal(seen, (keys <= at) & (keys > at - seeing_first)):
+        return seeing_first if seeing_first < positions else 0, 0
+    if torch.equal(seen, (keys <= at) & (keys >= at - at % seeing_first)):
+        return 0, seeing_first
+    raise UnsupportedError("has an attention mask that is neither causal, nor a sliding window, nor in chunks")

@@ -1,0 +1,49 @@
+"""Makes a model runnable without its weights, in no time and memory, so that it can be probed before the download.
+
+Its numbers mean nothing. But its shapes, its masks and its use of positions are those of the real model.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def make_runnable(model: Any) -> None:
+    """The model must have been built on the meta device."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    for owner in [each for each in model.modules() if hasattr(each, "_init_weights")]:
+        for module in owner.modules():
+            if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
+                owner._init_weights(module)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            number = torch.tensor(1 / max(parameter.shape[1:].numel(), 2), dtype=parameter.dtype)
+            setattr(module, name, nn.Parameter(number.expand(parameter.shape), requires_grad=False))
+        if type(module) is nn.Linear:
+            module.forward = functools.partial(_project, module.out_features)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Embedding):
+            module.register_forward_hook(_tell_rows_apart)
+        elif _has_experts(module):
+            module.forward = _add_nothing
+    model.eval()
+
+
+def _project(width: int, x: Tensor) -> Tensor:
+    columns = torch.arange(width)
+    return (x[..., columns % x.shape[-1]] + columns).sin()
+
+
+def _tell_rows_apart(_: nn.Module, arguments: tuple[Tensor, ...], rows: Tensor) -> Tensor:
+    return rows + (arguments[0][..., None] * torch.arange(rows.shape[-1])).sin()
+
+
+def _add_nothing(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return torch.zeros_like(hidden_states)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return any(name == "down_proj" and each.dim() == 3 for name, each in module.named_parameters(recurse=False))
