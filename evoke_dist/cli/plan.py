@@ -76,6 +76,8 @@ def plan(
         return print(json.dumps(fields))
     stored = f", or {need.stored_bytes_per_token:,} stored as {codec}" * (codec != "raw")
     print(escape(f"{model}, {dtype}: {need.kv_bytes_per_token:,} bytes of KV a token{stored}"))
+    if need.state_bytes:
+        print(f"Its recurrent layers have a state of {_size(need.state_bytes)}, whatever a session's length.")
     print(f"One session of {context:,} tokens has {_size(need.session_bytes)} of KV.\n")
     copies = f"x {replicas} replicas"
     restore = f"for an engine to restore a whole budget, {_size(need.restore_bytes_per_turn)}, in {restore_ms} ms"

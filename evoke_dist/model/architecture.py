@@ -86,10 +86,10 @@ def read_architecture(model: str, settings: dict[str, Any]) -> Shape:
         raise cannot_run(model, "its RoPE is interleaved, which transformers ignores in this architecture")
     try:
         config: Any = AutoConfig.for_model(**settings)
+        if _is_compact(config, settings):
+            return _compact(config)
     except Exception as error:  # transformers raises many exception types
         raise cannot_run(model, f"its config is not valid ({error})") from None
-    if _is_compact(config, settings):
-        return _compact(config)
     from evoke_dist.model.modules.config import module_shape  # imports most of transformers
 
     return module_shape(model, config, settings)

@@ -16,7 +16,6 @@ from evoke_dist.model.parallel import ONLY_RANK, Rank
 from evoke_dist.model.weights import Weights
 from evoke_kernels import Kernels, Layer, Linear, NativeKernels, NativeStack, PageTable, SlotView
 
-
 LayerState = dict[tuple[str, int], Tensor]  # one recurrent layer's tensors, by kind and number; each [1, ...]
 State = dict[int, LayerState]  # of all recurrent layers, after some token. It never changes once a step has filled it
 

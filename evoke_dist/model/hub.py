@@ -44,13 +44,14 @@ def fetch(model: str, on_download: Callable[[], None] = lambda: None, revision: 
 
 
 def kv_bytes_estimate(config: dict[str, Any]) -> int:
-    """One token's 16-bit KV, or 0 if the config does not say. It is for processes that do not load transformers."""
+    """Roughly one token's 16-bit KV, or 0 if the config does not say. For processes that do not load transformers."""
     text = config.get("text_config") or config
     try:
+        layers = int(text["num_hidden_layers"])
+        if text.get("kv_lora_rank"):
+            return 2 * layers * int(text["kv_lora_rank"] + text["qk_rope_head_dim"])
         head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
-        return int(
-            4 * text["num_hidden_layers"] * (text.get("num_key_value_heads") or text["num_attention_heads"]) * head_dim
-        )
+        return 4 * layers * int((text.get("num_key_value_heads") or text["num_attention_heads"]) * head_dim)
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
         return 0
 

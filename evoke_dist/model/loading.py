@@ -95,6 +95,10 @@ def load_model(
     name = name or DEFAULT_MODELS[torch_device.type]
     shape = read_architecture(name, hub.read_config(name, revision))
     precision, bits = choose_dtype(dtype, shape, torch_device), check_plan(name, shape, quantization, rank.size)
+    if shape.stored_bits:
+        from evoke_dist.model.modules.quantized import check_library  # imports most of transformers
+
+        check_library(name, shape.config)
     kernels = best_kernels(torch_device, precision)
     weight_bytes = shape.weight_bytes(kernels.weight_dtype(shape.stored_dtype), bits, rank.size)
     token_bytes = shape.cache.on(rank).payload_bytes(1, precision)

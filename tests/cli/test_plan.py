@@ -52,3 +52,17 @@ def test_the_plan_foretells_what_a_store_comes_to_hold(rig, tiny_model, codec):
         plan("--model", tiny_model, "--context", tokens, "--replicas", 1, "--codec", codec, "--json").stdout
     )
     assert rig.store.tiers.warm.used_bytes == pytest.approx(need["warm_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kv_bytes", "state_bytes"),
+    [
+        ({"model_type": "deepseek_v3"}, 61 * (512 + 64) * 2, 0),
+        ({"model_type": "qwen3_5"}, 8 * 4 * 2 * 256 * 2, 24 * (32 * 128 * 128 + 8192 * 4) * 4),
+    ],
+)
+def test_each_layer_counts_with_what_it_keeps(tmp_path, settings, kv_bytes, state_bytes):
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"dtype": "bfloat16"}))
+    need = json.loads(plan("--model", tmp_path, "--context", 1000, "--json").stdout)
+    assert (need["kv_bytes_per_token"], need["state_bytes"]) == (kv_bytes, state_bytes)
+    assert need["cold_bytes"] == 2 * (1000 * kv_bytes + state_bytes)

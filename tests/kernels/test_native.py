@@ -124,6 +124,20 @@ def test_attention_and_its_mass(native, dtype, window, tokens, slots, kv_heads, 
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=rounding)
 
 
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_a_learned_sink_takes_weight_like_a_key_without_a_value(native, tokens):
+    pool, pages = torch.randn(400, 2, 16), torch.arange(400, dtype=torch.int32).view(2, 200)
+    queries, sinks = torch.randn(tokens, 4, 16), torch.tensor([-3.0, 4.0, 6.0, 200.0])
+    given = queries, pages[0, -tokens:], pool, PageTable(pages, pages[0].expand(2, -1)), turns(200, 16) * 0
+    seen = pages[0, -tokens:, None, None] + 1  # with a table of zeros, every key's score is 0
+    expected = REFERENCE.attend(*given).view(tokens, 4, 16) * seen / (seen + sinks.exp()[:, None])
+    for kernels in (native, REFERENCE):
+        torch.testing.assert_close(kernels.attend(*given, sinks=sinks), expected.flatten(1), atol=1e-5, rtol=0)
+    given, masses = (*given[:-1], turns(200, 16), None), torch.zeros(2, 2, 200)
+    found, expected = native.attend(*given, masses[0], sinks=sinks), REFERENCE.attend(*given, masses[1], sinks=sinks)
+    torch.testing.assert_close((found, masses[0]), (expected, masses[1]), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize(("rows", "tokens", "dim"), [(6, 45, 64), (1, 1, 6), (3, 64, 80)])

@@ -1,4 +1,4 @@
-"""Tiny configs of the families that run as transformers' modules. Their windows and chunks are shorter than a prompt."""
+"""Tiny configs of the families that run as transformers' modules. A prompt outgrows their windows and chunks."""
 
 import torch
 

@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from evoke_dist.errors import ModelError
 from evoke_dist.model.loading import load_model
 from tests import tiny
+from tests.model.families import checkpoint
+from tests.model.test_loading import configure
 from tests.oracle import Oracle
 
 
@@ -64,8 +66,27 @@ def test_a_quantized_checkpoint_gives_what_transformers_gives(start, tmp_path, s
         load_model(folder, quantization="int8")
 
 
-def test_a_missing_library_is_named(tmp_path):
+def test_mxfp4_experts_give_the_logits_of_their_values(start, tmp_path, sampled):
+    folder, values = checkpoint(tmp_path, "gpt_oss"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    tensors, packed = load_file(path := Path(folder, "model.safetensors")), {}
+    for name in [name for name in tensors if "experts" in name and name.endswith("_proj")]:
+        experts, inputs, outputs = tensors[name].shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        packed[f"{name}_scales"] = torch.full(codes.shape[:3], 127 - 5, dtype=torch.uint8)
+        tensors[name] = (torch.cat((values, -values))[codes.long()] / 32).flatten(2).mT.contiguous()
+    save_file(tensors, path, {"format": "pt"})
+    oracle = Oracle(folder)
+    expected = oracle.logits(oracle.prompt(("user", tiny.text(100))))[-1]
+    save_file(packed | {name: it for name, it in tensors.items() if f"{name}_blocks" not in packed}, path)
+    configure(Path(folder), quantization_config={"quant_method": "mxfp4"})
+    torch.testing.assert_close(first_logits(start, folder, sampled), expected, atol=2e-3, rtol=0)
+    assert 0 < (first_logits(start, folder, sampled, quantization="int8") - expected).norm() / expected.norm() < 0.1
+
+
+def test_a_missing_library_is_named_before_the_download(tmp_path):
     config = Path(tiny.checkpoint(tmp_path), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}}))
+    Path(tmp_path, "model.safetensors").unlink()
     with pytest.raises(ModelError, match="gptqmodel"):
         load_model(str(tmp_path))

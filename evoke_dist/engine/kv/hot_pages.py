@@ -33,9 +33,8 @@ class HotPages:
         self.tensor = torch.empty(sum(sizes), dtype=model.dtype, device=self.device)
         pieces = zip(self.tensor.split_with_sizes(sizes), cache.pools, strict=True)
         self.pools = [piece.view(-1, 2, pool.pages.head_dim) for piece, pool in pieces]  # each [pages, 2, head_dim]
-        self.first_pages = (
-            np.concatenate([np.arange(pool.rows, dtype=np.int32) for pool in cache.pools])[:, None] * slots
-        )
+        rows = [np.arange(pool.rows, dtype=np.int32) for pool in cache.pools]
+        self.first_pages: PageIds = np.concatenate(rows)[:, None] * slots
         self._pool_starts = np.cumsum([pool.rows for pool in cache.pools[:-1]], dtype=int)  # among a table's rows
         self.spare_slots = np.arange(model.hot_tokens, slots, dtype=np.int32)  # the executor's own
         self.slots, self.token_bytes = model.hot_tokens, decoder.shape.kv_bytes_per_token(model.dtype)

@@ -43,7 +43,7 @@ class ShardedPages(HotPages):
         return self._whole.payload_bytes(table.shape[1], self.tensor.dtype, bits)
 
     def copy_in(self, table: PageIds, payload: memoryview, bits: int = 0) -> None:
-        tokens, by_pool = table.shape[1], []
+        tokens, by_pool = table.shape[1], list[Sequence[Tensor]]()
         for number, section in enumerate(self._by_pool(self._whole, payload, tokens, bits)):
             pool = self._whole.pools[number]
             raw = self._unpacked(pool, section, tokens, bits) if bits else section

@@ -145,7 +145,7 @@ class PassOutput:
 
 @dataclass(frozen=True)
 class Carry:
-    """The states of a model's recurrent layers along some tokens. The parts of a pass, and its draft, share `states`."""
+    """The states of a model's recurrent layers along some tokens. A pass shares them with its parts and draft."""
 
     states: dict[int, Any]  # by how many of the tokens have run. A pass adds those at its stops, and at its end
     start: int = 0  # how many have run before this pass

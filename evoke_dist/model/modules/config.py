@@ -10,7 +10,7 @@ from evoke_dist.model.architecture import Shape, cannot_run, common_fields, need
 from evoke_dist.model.cache_layout import CacheLayout
 from evoke_dist.model.modules.hollow import make_runnable
 from evoke_dist.model.modules.probe import UnsupportedError, kept_pages, probe_layers
-from evoke_dist.model.modules.quantized import stored_bits
+from evoke_dist.model.modules.quantized import is_widened, stored_bits
 from evoke_dist.model.modules.recurrent import Mixers
 from evoke_dist.model.modules.text_model import text_model_class
 
@@ -29,7 +29,7 @@ def module_shape(model: str, config: Any, settings: dict[str, Any]) -> Shape:
         )
     family = f"its architecture is {config.model_type!r}"
     try:
-        return _shape(kind, config, settings)
+        return _shape(kind, config)
     except UnsupportedError as error:
         raise cannot_run(model, f"{family}, which {error}") from None
     except Exception as error:  # transformers raises many exception types
@@ -37,7 +37,7 @@ def module_shape(model: str, config: Any, settings: dict[str, Any]) -> Shape:
         raise cannot_run(model, f"{family}, and {reason}") from error
 
 
-def _shape(kind: Any, config: Any, settings: dict[str, Any]) -> Shape:
+def _shape(kind: Any, config: Any) -> Shape:
     own, text = copy.deepcopy(config), config.get_text_config()
     with torch.device("meta"):
         empty = kind._from_config(own if isinstance(own, kind.config_class) else own.get_text_config(), dtype="float32")
@@ -45,6 +45,8 @@ def _shape(kind: Any, config: Any, settings: dict[str, Any]) -> Shape:
     fields, rope = common_fields(config), getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this it changes its frequencies, and stored KV would not stay valid
         fields["window_tokens"] = rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
+    if is_widened(config) and config.dtype is None:
+        fields["stored_dtype"] = torch.bfloat16
     make_runnable(empty)
     mixers = Mixers(empty)
     layers = probe_layers(empty, mixers, fields["vocabulary"], fields["window_tokens"], torch.device("cpu"))
@@ -53,7 +55,7 @@ def _shape(kind: Any, config: Any, settings: dict[str, Any]) -> Shape:
         cache=CacheLayout.of(kept_pages(layers), mixers.state_numbers),
         query_width=sum(layer.query_width for layer in layers),
         parameters=sum(each.numel() for _, each in empty.named_parameters(remove_duplicate=False)),
-        stored_bits=stored_bits(settings.get("quantization_config")),
+        stored_bits=stored_bits(config),
     )
 
 

@@ -19,6 +19,7 @@ from evoke_dist.model.modules.attention import PagedAttention, Place
 from evoke_dist.model.modules.latent import LatentAttention
 from evoke_dist.model.modules.linears import replace_linears, replace_norms
 from evoke_dist.model.modules.probe import UnsupportedError, counts_positions, kept_pages, probe_layers
+from evoke_dist.model.modules.quantized import loading_options
 from evoke_dist.model.modules.recurrent import Mixers
 from evoke_dist.model.modules.text_model import text_model_class
 from evoke_dist.model.parallel import Rank
@@ -115,6 +116,7 @@ class ModuleDecoder(BaseDecoder):
         options = (
             {"dtype": kernels.activation_dtype, "device_map": kernels.device} if shape.stored_bits else {"dtype": dtype}
         )
+        options |= loading_options(shape.config)
         model, loading = text_model_class(shape.config).from_pretrained(
             folder, use_safetensors=True, output_loading_info=True, attn_implementation="eager", **options
         )

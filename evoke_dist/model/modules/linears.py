@@ -58,6 +58,12 @@ def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bi
             weight.data.to(stored or weight.dtype), None if bias is None else bias.data, kernels, bits, rank
         )
 
+    def experts(module: Any, name: str) -> list[KernelLinear]:
+        weights = getattr(module, name)
+        biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
+        delattr(module, name)  # the module lives on, for its gate
+        return list(map(linear, weights.mT if module.is_transposed else weights, biases))
+
     head = model.get_output_embeddings()
     for name in [name for name, _ in model.named_modules()]:
         if (module := _submodule(model, name)) is None or hasattr(module, "quantization_scheme"):
@@ -65,9 +71,9 @@ def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bi
         if type(module) is nn.Linear and module.weight.is_floating_point():
             model.set_submodule(name, linear(module.weight, module.bias, bits and 8 if module is head else bits))
         elif _has_plain_experts(module):
-            weights = [list(map(linear, each)) for each in (module.gate_up_proj, module.down_proj)]
-            del module.gate_up_proj, module.down_proj
-            model.set_submodule(name, KernelExperts(weights[0], weights[1], module._apply_gate))
+            first = "gate_up_proj" if module.has_gate else "up_proj"
+            gate = module._apply_gate if module.has_gate else module.act_fn
+            model.set_submodule(name, KernelExperts(experts(module, first), experts(module, "down_proj"), gate))
 
 
 def replace_norms(model: Any, kernels: Kernels) -> None:
@@ -92,6 +98,7 @@ def _submodule(model: Any, name: str) -> Any:
 
 
 def _has_plain_experts(module: Any) -> bool:
-    is_unusual = any(getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
-    weights = dict(module.named_parameters(recurse=False)).keys() == {"gate_up_proj", "down_proj"}
-    return weights and hasattr(module, "_apply_gate") and not is_unusual
+    if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", True):
+        return False
+    weights = {name.removesuffix("_bias") for name, _ in module.named_parameters(recurse=False)}
+    return weights == {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}

@@ -64,7 +64,7 @@ class Mixers:
         return mixed
 
     def _call(self, index: int, inputs: Tensor, before: Sequence[LayerState]) -> tuple[Tensor, LayerState]:
-        layer: Any = LinearAttentionLayer(number_of_states=self._states_in_layer)  # type: ignore[no-untyped-call]
+        layer: Any = LinearAttentionLayer(number_of_states=self._states_in_layer)
         for kind, number in before[0] if before else ():
             update = layer.update_conv_state if kind == "convolution" else layer.update_recurrent_state
             update(torch.cat([each[kind, number] for each in before]), number)
