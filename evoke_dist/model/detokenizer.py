@@ -4,6 +4,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from evoke_dist.model.replies import ReasoningSplitter
+from evoke_dist.model.translator import Translator
 
 
 class Detokenizer:
@@ -15,8 +16,10 @@ class Detokenizer:
         stops: tuple[str, ...],
         skips_special: bool = True,
         reasoning: ReasoningSplitter | None = None,
+        translator: Translator | None = None,
     ) -> None:
         """With `reasoning`, stop strings apply only to the answer."""
+        self._translator = translator
         self._reasoning = reasoning if stops else None
         self._tokenizer, self._stops, self._skips_special = tokenizer, stops, skips_special
         self._stream = DecodeStream(skip_special_tokens=skips_special)
@@ -45,6 +48,8 @@ class Detokenizer:
 
     def _release(self, new: str, stops: tuple[str, ...], is_last: bool) -> str:
         self._undecoded = []
+        if self._translator:
+            new = self._translator.translate(new, is_last)
         thought, answer = self._reasoning.split(new, is_last) if self._reasoning else ("", new)
         return thought + self._before_stop(answer, stops, is_last)
 

@@ -16,6 +16,8 @@ from evoke_client.api.requests import Question
 from evoke_client.errors import InputError
 from evoke_dist.api.history import ToolChoice
 from evoke_dist.model.grammar_rules import ANY_OBJECT, Format, Kind, check_matcher, rule_name
+from evoke_dist.model.markups import Markup
+from evoke_dist.model.member_rules import MemberRules
 from evoke_dist.model.replies import CALL_TAG, THINK, THINK_END
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.tools import CallFormat, call_format
@@ -50,13 +52,16 @@ class GrammarCompiler:
             options.append(_refer_to(Format("strict schema", question.schema, "the schema"), formats))
         elif question.regex is not None:
             options.append(_refer_to(Format("regex", question.regex, "the regex"), formats))
+        markup = template.markup if template else None
+        answer_opening = self._literal(markup.answer_opening) if markup else ""
+        options = [f"{answer_opening} {option}".lstrip() for option in options]
         if template and tools:
             form = call_format(template)
             rules += self._call_rules(form, json.loads(tools), choice, formats)
             if choice.required or options:
                 options = [f"{self._literal(form.opening)} calls", *([] if choice.required else options)]
             else:
-                options = self._text_or_calls(form, rules)
+                options = self._text_or_calls(form, markup, rules)
         rules.append(f"start: {self._reasoning(template, rules)} ({' | '.join(options)})")
         return Draft("\n".join(rules), tuple(formats))
 
@@ -87,6 +92,7 @@ class GrammarCompiler:
         """A model that calls by its own choice, in its own format, is held only to the schemas that are strict."""
         calls = []
         size_bytes = 0
+        members = form.members and MemberRules(form.members, self._literal, lambda each: _refer_to(each, formats))
         enforced = dict(choice.schemas)
         for function in (tool["function"] for tool in tools):
             if choice.name in (None, name := function["name"]):
@@ -95,21 +101,26 @@ class GrammarCompiler:
                 is_free = form.is_native and not choice.required and name not in choice.strict
                 kind: Kind = "strict schema" if name in choice.strict else "schema"
                 arguments = Format(kind, ANY_OBJECT if is_free else schema, f"the tool {name!r}")
-                calls.append(f"{self._literal(name + form.middle)} {_refer_to(arguments, formats)}")
+                rule = members.arguments(arguments) if members else _refer_to(arguments, formats)
+                calls.append(f"{self._literal(name + form.middle)} {rule}")
                 size_bytes += len(name) + len(arguments.text)
         limits.check_bytes("the tools' grammar", size_bytes, limits.GRAMMAR_BYTES)
         # A model that was not trained on the format would go on repeating its first call.
         is_parallel = choice.parallel and form.between and form.is_native and not choice.name
         more = f"({self._literal(form.between or '')} call)*" if is_parallel else ""
-        return [f"call: {' | '.join(calls)}", f"calls: call {more} {self._literal(form.ending)}"]
+        rules = [f"call: {' | '.join(calls)}", f"calls: call {more} {self._literal(form.ending)}"]
+        return rules + (members.rules if members else [])
 
-    def _text_or_calls(self, form: CallFormat, rules: list[str]) -> list[str]:
+    def _text_or_calls(self, form: CallFormat, markup: Markup | None, rules: list[str]) -> list[str]:
         """The reply is free until it begins a call."""
+        if markup and markup.answer_opening:
+            return [f"{self._literal(markup.answer_opening)} TEXT?", f"{self._literal(form.opening)} calls"]
         if self._any_special.match(form.opening):  # no text matches a special token
             return ["TEXT?", f"TEXT? {self._literal(form.opening)} calls"]
-        if form.opening.startswith(CALL_TAG):
-            rules.append(f"tagged[lazy]: TEXT {json.dumps(CALL_TAG)}")
-            return ["TEXT?", f"tagged {self._literal(form.opening.removeprefix(CALL_TAG))} calls"]
+        tag = markup.call_tags[0] if markup and markup.call_tags and form.is_native else CALL_TAG
+        if form.opening.startswith(tag):
+            rules.append(f"tagged[lazy]: TEXT {_quoted(tag)}")
+            return ["TEXT?", f"tagged {self._literal(form.opening.removeprefix(tag))} calls"]
         rules.append(f"NO_CALL: TEXT & ~({json.dumps(form.opening)} TEXT)")
         return ["NO_CALL?", f"{self._literal(form.opening)} calls"]
 
@@ -117,10 +128,18 @@ class GrammarCompiler:
         """The format applies only after the model's reasoning."""
         if not template or not (template.opens_reasoning or template.may_reason):
             return ""
-        is_token = THINK_END in self._special
-        rules.append(f"thought: TEXT? {self._literal(THINK_END)}" if is_token else f'thought[lazy]: TEXT "{THINK_END}"')
-        thought = r"thought /\n{1,2}/?"
-        return thought if template.opens_reasoning else f"({self._literal(THINK)} {thought})?"
+        markup = template.markup
+        opening, closing = markup.thought if markup else (THINK, THINK_END)
+        is_token = closing in self._special
+        rules.append(
+            f"thought: TEXT? {self._literal(closing)}" if is_token else f"thought[lazy]: TEXT {_quoted(closing)}"
+        )
+        thought = (
+            rf"thought {self._literal(markup.after_thought)}"
+            if markup and markup.after_thought
+            else r"thought /\n{1,2}/?"
+        )
+        return thought if template.opens_reasoning else f"({self._literal(opening)} {thought})?"
 
     def _literal(self, text: str) -> str:
         pieces = filter(None, self._any_special.split(text))

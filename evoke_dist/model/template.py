@@ -21,6 +21,7 @@ from tokenizers import Tokenizer
 from evoke_dist.blocks.keys import Tokens, digest
 from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.detokenizer import Detokenizer
+from evoke_dist.model.markups import find_markup
 from evoke_dist.model.replies import MARKS, THINK, THINK_END
 from evoke_dist.model.tokenizing import tokenize
 
@@ -53,11 +54,13 @@ class ChatTemplate:
         self._source = str(tokenizer.get_chat_template()) if tokenizer.chat_template else _FALLBACK_TEMPLATE
         self._options: dict[str, Any] = {}
         self._trailer = ""
+        self._takes_parts = False  # whether a message's content must be a list, as in some multimodal templates
         self.undated = self  # what `on` was called on
         self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
         self._literal.encode_special_tokens = True
         added = self._markup.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
+        self.markup = find_markup(self._source, getattr(tokenizer, "response_template", None))
         try:
             self._find_framing()
         except Exception as error:  # a template can raise any exception
@@ -65,7 +68,7 @@ class ChatTemplate:
             raise ModelError(f"cannot run model {model!r} exactly: {reason}") from None
         self._find_markup()
         self.generation_prompt = self._encode_after(self.closers["user"], self._generation_prompt)
-        self.end_tokens = {int(token) for token in self.frame("assistant", _REPLY).closer if token in self._special}
+        self.end_tokens = self._find_end_tokens()
         vocabulary = sorted(self._markup.get_vocab().items())
         self.fingerprint = digest(repr((vocabulary, self.openers, self.closers)).encode()).hex()
 
@@ -103,7 +106,13 @@ class ChatTemplate:
     @property
     def may_reason(self) -> bool:
         """Whether the model may begin its reply with reasoning of its own accord."""
-        return THINK_END in str(self._tokenizer.chat_template) and THINK not in self._generation_prompt
+        opening, closing = self.markup.thought if self.markup else (THINK, THINK_END)
+        return closing in str(self._tokenizer.chat_template) and opening not in self._generation_prompt
+
+    @property
+    def reply_prefix(self) -> str:
+        """The text of the generation prompt."""
+        return self._generation_prompt
 
     def reply_header(self, reply_start: str) -> Tokens:
         """The tokens that a reply continues: the assistant's header, and any text that it must begin with."""
@@ -112,21 +121,35 @@ class ChatTemplate:
         return self._encode_after(self.closers["user"], self._last_opener + self.masked(reply_start))
 
     def _find_framing(self) -> None:
+        if _FIRST not in self._render(user=[_FIRST]):
+            self._takes_parts = True
         self._trailer, end = "", str(self._tokenizer.eos_token)
         if self._render(user=[_FIRST]).endswith(end) and end not in self._render(user=[_FIRST], prompt=True):
             self._trailer = end  # Phi-3 ends a conversation with it, not a message
         single = self._render(user=[_FIRST])
         start, close_user = single.split(_FIRST)
         answered = self._render(user=[_FIRST], assistant=[_REPLY])
-        close_assistant = answered.split(_REPLY)[1]
+        close_assistant = self._last_closer = answered.split(_REPLY)[1]
         self._last_opener = answered.split(_REPLY)[0].rpartition(_FIRST + close_user)[2]
         whole = self._render(user=[_FIRST, _SECOND], assistant=[_REPLY])
         self._before_reply, self._after_reply = whole.split(_REPLY)
+        if not self._after_reply.startswith(close_assistant):  # gpt-oss closes its last reply with another token
+            second = _between(self._render(user=[_FIRST, _SECOND]), single, "")
+            close_assistant = _between(self._after_reply, "", second)
         open_user = _between(self._after_reply, close_assistant, _SECOND + close_user)
         self.openers = {"user": open_user, "assistant": _between(self._before_reply, single, "")}
         self.closers = {"user": close_user, "assistant": close_assistant}
         _between(start, "", open_user)  # the first message must begin as the others do
         self._generation_prompt = _between(self._render(user=[_FIRST], prompt=True), single, "")
+
+    def _find_end_tokens(self) -> set[int]:
+        closers = (self.closers["assistant"], self._last_closer)
+        framed = (self.enclose("assistant", self.openers["assistant"], _REPLY, closer) for closer in closers)
+        found = {int(token) for each in framed for token in each.closer if token in self._special}
+        if self.markup:
+            found |= {id for id in map(self._markup.token_to_id, self.markup.end_tokens) if id is not None}
+            found -= {self._markup.token_to_id(self.markup.thought[1])}
+        return found
 
     def _find_markup(self) -> None:
         """Collects the special tokens, plus added tokens in the framing that the tokenizer does not mark special."""
@@ -181,6 +204,8 @@ class ChatTemplate:
         return bool(self._markup.decode(tokens.tolist(), skip_special_tokens=False) == self._unmasked(text))
 
     def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        if self._takes_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         is_named = tools and isinstance(self._tokenizer.chat_template, dict)  # it may have a template for tools
         options = {
             "chat_template": None if is_named else self._source,
@@ -242,11 +267,14 @@ class ChatTemplate:
 
     def _with_visible_marks(self) -> Tokenizer:
         """A tokenizer whose decoding skips special tokens, except those that mark tool calls and reasoning."""
-        if not MARKS.intersection(self._special.values()):
+        visible = {
+            token for token in self._special.values() if token in MARKS or (self.markup and self.markup.needs(token))
+        }
+        if not visible:
             return self._markup
         described = json.loads(self._markup.to_str())
         for token in described["added_tokens"]:
-            token["special"] &= token["content"] not in MARKS
+            token["special"] &= token["content"] not in visible
         return Tokenizer.from_str(json.dumps(described))
 
     def as_written(self, role: str, text: str) -> str:
@@ -255,6 +283,8 @@ class ChatTemplate:
             if role == "user":
                 before, after = self._render(user=[_FIRST]).split(_FIRST)
                 return _between(self._render(user=[text]), before, after)
+            if self.markup and self.markup.thought[0] != THINK and text.startswith(THINK):  # it was translated
+                text = text.partition(THINK_END)[2]
             rendered = self._render(user=[_FIRST, _SECOND], assistant=[text])
             return _between(rendered, self._before_reply, self._after_reply)
         except ValueError:

@@ -19,18 +19,25 @@ from tests.serving.test_tools import PLACES
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3_1", "llama3_2"]
+WITH_TOOLS += ["qwen3_5_nothink", "glm4moe", "gptoss", "gemma4", "lfm2_v2"]
 WITHOUT_TOOLS = ["smollm2", "gemma3", "phi3", "phi4", "mistral", "mistral_v2", "llama3", "cohere2"]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather.", "parameters": PLACES}}]
-MARKUP = r"<\|\w+\|>|</?s>|<\w+_of_turn>|</?tool_call>"
+MARKUP = r"<\|?\w+\|>|<\|\w+>|<\|\"\|>|<\uff5c\w[\w▁]+\uff5c>|</?s>|<\w+_of_turn>|<sop>|\[/?(?:gMASK|[A-Z_]{4,})\]"
+TAGS = r"</?(?:think|tool_call|arg_key|arg_value)>"  # which some tokenizers mark as special, and others do not
 
 
-def model_with(name, folder):
+def tokenizer_with(name, has_special_tags=True):
     source = (FOLDER / f"{name}.jinja").read_text()
-    tiny.checkpoint(folder, vocab_size=1152)
     tokenizer = tiny.tokenizer(source)
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
     tokenizer.add_tokens(sorted(set(re.findall(MARKUP, source))), special_tokens=True)
-    tokenizer.save_pretrained(folder)
+    tokenizer.add_tokens(sorted(set(re.findall(TAGS, source))), special_tokens=has_special_tags)
+    return tokenizer
+
+
+def model_with(name, folder):
+    tiny.checkpoint(folder, vocab_size=1152)
+    tokenizer_with(name).save_pretrained(folder)
     return str(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
 
@@ -60,7 +67,7 @@ def test_each_turns_prompt_is_the_templates_and_earlier_turns_are_not_prefilled_
             call["arguments"] = json.loads(call["arguments"])
         expected = tokenizer.apply_chat_template(parsed, tools, add_generation_prompt=True)["input_ids"]
         assert prompts[-1] == expected and response.usage.prompt_tokens == len(expected)
-        assert len(messages) == 2 or (prefilled(response) < 130 and not response.evoke["recomputed_tokens"])
+        assert len(messages) == 2 or (prefilled(response) < 160 and not response.evoke["recomputed_tokens"])
         messages.append(
             response.choices[0].message.model_dump(exclude_none=True)
             | {"content": response.choices[0].message.content or ""}
@@ -69,11 +76,12 @@ def test_each_turns_prompt_is_the_templates_and_earlier_turns_are_not_prefilled_
     turn()
     turn({"role": "user", "content": " Why? "})
     if tools:
+        ends_of_thought = filter(None, map(tokenizer.get_vocab().get, ("</think>", "<|end|>", "<channel|>")))
         turn(
             {"role": "user", "content": "Go."},
             tool_choice="required",
             parallel_tool_calls=False,
-            logit_bias={tokenizer.encode("<")[-1]: -100},
+            logit_bias={tokenizer.encode("<")[-1]: -100} | dict.fromkeys(ends_of_thought, 100),
         )
         turn({"role": "tool", "tool_call_id": messages[-1]["tool_calls"][0]["id"], "content": 'It is "cold".'})
     turn(

@@ -52,7 +52,10 @@ class ReplyGenerator:
         self._layout, self._may_evict = builder.layout, builder.policy.bounded
         self._prompt, self._question, self._options, self._sampler = prompt, question, options, options.sampler
         self._detokenizer = Detokenizer(
-            model.template.reply_tokenizer, question.stop, reasoning=self._sampler.reasoning
+            model.template.reply_tokenizer,
+            question.stop,
+            reasoning=self._sampler.reasoning,
+            translator=self._sampler.translator,
         )
         self._recent = list(prompt.recent)  # these two have what is still in the working set
         self._expendable = list(prompt.expendable)

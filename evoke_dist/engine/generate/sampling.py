@@ -16,12 +16,14 @@ from evoke_dist.model import tools as tool_text
 from evoke_dist.model.loading import Model
 from evoke_dist.model.replies import THINK, ReasoningSplitter
 from evoke_dist.model.template import ChatTemplate
+from evoke_dist.model.translator import Translator
 
 if TYPE_CHECKING:
     from evoke_dist.model.grammars import Draft
 
 # A model that was not trained on tools tends to copy its last call for ever, so after a result it must be surer.
 _ANOTHER_CALL_LOGITS = 3.5
+_OPENING_TOKENS = 32  # enough of a prompt's end to show whether it has begun the reasoning
 
 _FOR_THE_SAMPLER = SAMPLING.keys() & SamplingParams.__dataclass_fields__.keys()
 
@@ -36,6 +38,7 @@ class ReplySampler:
         self._repeated: Tokens | None = None
         self._grammar: ReplyGrammar | None = None
         self.reasoning: ReasoningSplitter | None = None  # a raw prompt has none
+        self.translator: Translator | None = None
 
     async def prepare(self, template: ChatTemplate | None, history: History | None = None) -> None:
         """Checks the question against the model, and compiles its grammar. `template` is None for a raw prompt."""
@@ -45,6 +48,8 @@ class ReplySampler:
             raise InputError(f"logit_bias has the token id {highest}, but the model has only {vocabulary} tokens")
         if template:
             self.reasoning = ReasoningSplitter(THINK if template.opens_reasoning and not question.reply_start else "")
+        if template and template.markup:
+            self.translator = Translator(template.markup, tools)
         has_format = question.schema is not None or question.regex is not None
 
         def draft() -> "Draft | None":
@@ -62,6 +67,8 @@ class ReplySampler:
                 self._grammar = await ReplyGrammar.compile(model.grammars, drafted)
 
     def begin(self, prompt: Tokens) -> None:
+        if self.translator:
+            self.translator.begin(self._model.template.decode(prompt[-_OPENING_TOKENS:].tolist()), bool(self._grammar))
         if self._question.repetition_penalty != 1:
             self._repeated = np.unique(prompt)
 
