@@ -15,12 +15,13 @@ CAN_ISOLATE = $(shell [ $(WORKERS) != 0 ] && tests/isolated true 2>/dev/null && 
 ISOLATED_WORKERS = $(BY_FILE) --tx '$(WORKERS)*popen//python=tests/isolated $(BIN)/python'
 
 SERVICE_TESTS := tests/actors/test_cluster.py tests/cli/test_commands.py tests/bench/quality/test_locomo.py
+FAMILY_TESTS := tests/model/test_families.py
 GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-gpu test-install test-log-chaos test-operations test-sdks test-soak test-targets test-vllm peers lint protos clean
+.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-families test-gpu test-install test-log-chaos test-operations test-sdks test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -40,9 +41,12 @@ demo: setup
 	$(BIN)/evoke demo
 
 test: setup
-	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) $(addprefix --ignore=,$(GPU_PATH_TESTS) $(SERVICE_TESTS))
+	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) $(addprefix --ignore=,$(FAMILY_TESTS) $(GPU_PATH_TESTS) $(SERVICE_TESTS))
 
 # Checks the GPU path without a GPU: compiles the Triton kernels for real ones, and runs the GPU command on the CPU.
+test-families: setup
+	$(BIN)/pytest -q $(FAMILY_TESTS)
+
 test-targets: setup
 	$(BIN)/pytest -q $(GPU_PATH_TESTS)
 
