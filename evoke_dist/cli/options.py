@@ -27,7 +27,7 @@ FollowLinks = Annotated[bool, Option("--follow-links", help="In folders, follow 
 Gitignore = Annotated[bool, Option(help="In folders, skip what .gitignore files list.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
-MODEL_FLAGS = ("model", "revision", "dtype", "quantization", "tensor_parallel_size", "model_sampling")
+MODEL_FLAGS = ("model", "revision", "dtype", "quantization", "tensor_parallel_size", "model_sampling", "replay_tokens")
 _POLICY_HELP = "evoke (default), window, streaming, h2o, epicache or full."
 _FLAGS = {  # from "address" on, each has the name of its field in config.Settings
     "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
@@ -42,6 +42,9 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
     "quantization": Quantization,
     "tensor_parallel_size": TensorParallelSize,
     "model_sampling": Annotated[bool | None, Option(help="Sample as the model's generation_config.json says.")],
+    "replay_tokens": Annotated[
+        int | None, Option(metavar="N", help="How much restored text a hybrid model runs again. [default: 256]")
+    ],
     "data_dir": Annotated[Path | None, Option(metavar="DIR", help="Where each node stores sessions and blocks.")],
     "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
     "policy": Annotated[str | None, Option(metavar="NAME", help=_POLICY_HELP)],

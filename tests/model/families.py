@@ -52,6 +52,7 @@ HYBRIDS = {
         "moe_shared_expert_intermediate_size": 32,
     },
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 4},
     # Each of its layers has both Mamba and attention.
     "falcon_h1": {
         "mamba_d_ssm": 64,
@@ -104,6 +105,7 @@ FAMILIES = HYBRIDS | {
     "granitemoehybrid": GRANITE
     | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 2, "mamba_n_heads": 4},
     "olmo2": {},
+    "phimoe": {"num_local_experts": 4},
     "smollm3": {"no_rope_layers": [1, 0]},
     "mixtral": {"num_local_experts": 4, "sliding_window": 60},
     "qwen3_moe": EXPERTS | {"num_experts": 4},

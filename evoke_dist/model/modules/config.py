@@ -15,7 +15,7 @@ from evoke_dist.model.modules.recurrent import Mixers
 from evoke_dist.model.modules.text_model import text_model_class
 
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
-_OTHER_LAYERS = {"conv", "linear_attention", "hybrid", "hybrid_sliding", "dummy"}
+_RECURRENT_LAYERS = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
 _CAUSAL_NAMES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
@@ -41,7 +41,8 @@ def _shape(kind: Any, config: Any) -> Shape:
     own, text = copy.deepcopy(config), config.get_text_config()
     with torch.device("meta"):
         empty = kind._from_config(own if isinstance(own, kind.config_class) else own.get_text_config(), dtype="float32")
-    _check_layers(empty, text)
+    kinds = set(get_layer_types_and_kwargs(text)[0])
+    _check_layers(empty, kinds)
     fields, rope = common_fields(config), getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this it changes its frequencies, and stored KV would not stay valid
         fields["window_tokens"] = rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
@@ -50,6 +51,8 @@ def _shape(kind: Any, config: Any) -> Shape:
     make_runnable(empty)
     mixers = Mixers(empty)
     layers = probe_layers(empty, mixers, fields["vocabulary"], fields["window_tokens"], torch.device("cpu"))
+    if kinds & _RECURRENT_LAYERS and not mixers.state_numbers:
+        raise UnsupportedError("has recurrent layers that keep their state in a way of their own")
     return Shape(
         **fields,
         cache=CacheLayout.of(kept_pages(layers), mixers.state_numbers),
@@ -59,9 +62,8 @@ def _shape(kind: Any, config: Any) -> Shape:
     )
 
 
-def _check_layers(empty: Any, text: Any) -> None:
-    kinds = set(get_layer_types_and_kwargs(text)[0])
-    if others := kinds - _ATTENTION_LAYERS - _OTHER_LAYERS:
+def _check_layers(empty: Any, kinds: set[str]) -> None:
+    if others := kinds - _ATTENTION_LAYERS - _RECURRENT_LAYERS - {"dummy"}:
         raise UnsupportedError(f"has layers of type {min(others)!r}")
     if kinds <= {"conv", "linear_attention", "dummy"}:
         raise UnsupportedError("has no attention layers, and so no KV to recall")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from evoke_dist.model.modules.probe import frequencies_of
+
 
 def make_runnable(model: Any) -> None:
     """The model must have been built on the meta device."""
@@ -16,13 +18,11 @@ def make_runnable(model: Any) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
     for owner in [each for each in model.modules() if hasattr(each, "_init_weights")]:
-        for module in owner.modules():
-            if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
-                owner._init_weights(module)
+        for module in filter(frequencies_of, owner.modules()):
+            owner._init_weights(module)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            number = torch.tensor(1 / max(parameter.shape[1:].numel(), 2), dtype=parameter.dtype)
-            setattr(module, name, nn.Parameter(number.expand(parameter.shape), requires_grad=False))
+            setattr(module, name, nn.Parameter(_stand_in(parameter), requires_grad=False))
         if type(module) is nn.Linear:
             module.forward = functools.partial(_project, module.out_features)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding):
@@ -30,6 +30,13 @@ def make_runnable(model: Any) -> None:
         elif _has_experts(module):
             module.forward = _add_nothing
     model.eval()
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    """A matrix is one number, seen many times. A norm's weights differ, since a norm after RoPE would spoil it."""
+    if parameter.dim() == 1:
+        return torch.linspace(0.2, 1, len(parameter), dtype=parameter.dtype)
+    return torch.tensor(1 / parameter.shape[1:].numel(), dtype=parameter.dtype).expand(parameter.shape)
 
 
 def _project(width: int, x: Tensor) -> Tensor:

@@ -68,6 +68,8 @@ def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bi
     for name in [name for name, _ in model.named_modules()]:
         if (module := _submodule(model, name)) is None or hasattr(module, "quantization_scheme"):
             continue
+        if name.endswith(".dt_proj"):  # Mamba's code multiplies by this small weight itself
+            continue
         if type(module) is nn.Linear and module.weight.is_floating_point():
             model.set_submodule(name, linear(module.weight, module.bias, bits and 8 if module is head else bits))
         elif _has_plain_experts(module):

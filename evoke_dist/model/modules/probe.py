@@ -60,6 +60,11 @@ def kept_pages(layers: Sequence[LayerAttention]) -> list[Pages]:
     return [layer.pages for layer in layers if layer.shares is None]
 
 
+def frequencies_of(module: Any) -> list[Tensor]:
+    """Those of a module that computes RoPE's angles."""
+    return [each for name, each in module.named_buffers(recurse=False) if name.endswith("inv_freq") and each.dim() == 1]
+
+
 def is_latent(module: Any) -> bool:
     """Every family with MLA has this method, which makes the heads' keys and values of the latent and the RoPE key."""
     return hasattr(type(module), "expand_kv")
@@ -86,13 +91,24 @@ def probe_layers(
     calls, _ = _run(model, tokens[:, None], positions[:, None], window_tokens)
     if not calls:
         raise UnsupportedError("has no attention layers, and so no KV to recall")
-    frequencies = [each for name, each in model.named_buffers() if name.endswith("inv_freq")]
-    known = [each.to("cpu", torch.float32, copy=True) for each in frequencies if each.dim() == 1]
+    known = [each.float().cpu() for module in model.modules() for each in frequencies_of(module)]
     layers = [_describe(call, calls[:index], known, positions.cpu()) for index, call in enumerate(calls)]
-    for each in frequencies:
-        each.zero_()
+    for module in filter(frequencies_of, model.modules()):
+        _turn_off(module)
     _check_alike(*_run(model, tokens[None], positions[None], window_tokens))
     return layers
+
+
+def _turn_off(rope: Any) -> None:
+    """At position 0, RoPE turns nothing. The rest of the model gets real positions, by which some scale queries."""
+    index = list(inspect.signature(rope.forward).parameters).index("position_ids")
+
+    def at_zero(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if index < len(arguments):
+            return (*arguments[:index], arguments[index] * 0, *arguments[index + 1 :]), named
+        return arguments, named | {"position_ids": named["position_ids"] * 0}
+
+    rope.register_forward_pre_hook(at_zero, with_kwargs=True)
 
 
 def _run(model: Any, tokens: Tensor, positions: Tensor, window_tokens: int) -> tuple[list[_Call], Tensor]:

@@ -26,6 +26,7 @@ class Mixers:
         self._modules = [module for module in model.modules() if _is_mixer(module)]
         self._forwards: list[Callable[..., Tensor]] = [module.forward for module in self._modules]
         self._examples: list[LayerState] = []  # on the meta device
+        self._must_step = False  # whether its layers go on from a state only one token at a time
         for index, module in enumerate(self._modules):
             module.forward = functools.partial(self._forward, index)
 
@@ -64,6 +65,12 @@ class Mixers:
         return mixed
 
     def _call(self, index: int, inputs: Tensor, before: Sequence[LayerState]) -> tuple[Tensor, LayerState]:
+        if self._must_step and before and inputs.shape[1] > 1:
+            (state,), pieces = before, []
+            for token in inputs.split(1, dim=1):
+                output, state = self._call(index, token, [state])
+                pieces.append(output)
+            return torch.cat(pieces, dim=1), state
         layer: Any = LinearAttentionLayer(number_of_states=self._states_in_layer)
         for kind, number in before[0] if before else ():
             update = layer.update_conv_state if kind == "convolution" else layer.update_recurrent_state
@@ -78,7 +85,12 @@ class Mixers:
         for earlier, example in zip(self._modules, self._examples, strict=False):
             if _weight_shapes(earlier) == _weight_shapes(self._modules[index]) and self._states_in_layer == 1:
                 return example
-        return {name: each.to("meta") for name, each in self._call(index, hidden_states[:1, :1], [])[1].items()}
+        two = hidden_states[:1, :1].repeat(1, 2, 1)
+        _, state = self._call(index, two, [])
+        if any(kind == "recurrence" for kind, _ in state):  # Mamba 1's prefill starts from zero, whatever it is given
+            other = {(kind, number): each + (kind == "recurrence") for (kind, number), each in state.items()}
+            self._must_step |= torch.equal(self._call(index, two, [state])[0], self._call(index, two, [other])[0])
+        return {name: each.to("meta") for name, each in state.items()}
 
 
 def _is_mixer(module: Any) -> bool:
