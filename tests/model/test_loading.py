@@ -16,7 +16,7 @@ from tests.oracle import Oracle
     ("change", "reason"),
     [
         ({"model_type": "nothing"}, "architecture is 'nothing'"),
-        ({"model_type": "gpt2"}, "'gpt2', which mixes tokens or uses their positions"),
+        ({"model_type": "gpt2"}, "'gpt2', which uses positions in another way than RoPE"),
         ({"model_type": "hunyuan_v1_dense"}, "'hunyuan_v1_dense', which uses positions in another way than RoPE"),
         ({"model_type": "minimax"}, "'minimax', which has recurrent layers that keep their state in a way"),
         ({"model_type": "bloom"}, "'bloom', which does not let its attention be replaced"),

@@ -6,15 +6,21 @@ import torch
 
 import evoke_dist
 from tests import tiny
+from tests.model.families import FAMILIES
 
 FACT, QUESTION = "The zebra keeper's code is 4711.", "What is the zebra keeper's code?"
 UNEVEN = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96, "stored": torch.float32}
 
 
-@pytest.mark.parametrize(("family", "codec"), [("qwen2", "raw"), ("mixtral", "int8")])
+# Gemma's global layers have one KV head, which both ranks keep.
+EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+CONFIGS = {"qwen2": UNEVEN, "gemma4": FAMILIES["gemma4"] | EXPERTS | UNEVEN | {"pad_token_id": 0}}
+
+
+@pytest.mark.parametrize(("family", "codec"), [("qwen2", "raw"), ("gemma4", "int8")])
 def test_two_ranks_give_one_ranks_tokens_share_its_sessions_and_outlive_a_death(tmp_path, tiny_embedder, family, codec):
     settings = {
-        "model": tiny.checkpoint(tmp_path / "model", family, **UNEVEN),
+        "model": tiny.checkpoint(tmp_path / "model", family, **CONFIGS[family]),
         "embedder": tiny_embedder,
         "codec": codec,
     }

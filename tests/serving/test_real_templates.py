@@ -1,6 +1,7 @@
 """The chat templates that models ship with, as the trl package has them, on a tiny model."""
 
 import importlib.util
+import itertools
 import json
 import re
 from datetime import datetime
@@ -11,6 +12,7 @@ import pytest
 import transformers
 from transformers.utils import chat_template_utils
 
+from evoke_dist.engine.executor import executor
 from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.engine.session import message
 from tests import tiny
@@ -89,6 +91,35 @@ def test_each_turns_prompt_is_the_templates_and_earlier_turns_are_not_prefilled_
         {"role": "assistant", "content": "Two."},
         {"role": "user", "content": "Three."},
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "qwen3_5_think",
+            "Hm, <tool_call>.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+            "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call><|im_end|>",
+        ),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm, <tool_call>.<|end|><|start|>assistant to=functions.weather"
+            '<|channel|>commentary json<|message|>{"city": "Oslo", "days": 2}<|call|>',
+        ),
+    ],
+)
+def test_a_familys_own_reasoning_and_call_reach_a_client_streamed_and_whole(serve, tmp_path, monkeypatch, name, text):
+    folder, tokenizer = model_with(name, tmp_path / "model")
+    served, tokens = serve(folder), itertools.cycle(tokenizer.encode(text, add_special_tokens=False))
+    monkeypatch.setattr(executor, "sample", lambda logits, _: [(next(tokens), None) for _ in logits])
+    messages = [{"role": "user", "content": "Is it cold?"}]
+    whole = served.chat(messages, 200, tools=TOOLS).choices[0]
+    deltas = [chunk.choices[0].delta for chunk in served.chat(messages, 200, tools=TOOLS, stream=True)]
+    (call,) = whole.message.tool_calls
+    assert (whole.finish_reason, whole.message.content, call.function.name) == ("tool_calls", None, "weather")
+    assert json.loads(call.function.arguments) == {"city": "Oslo", "days": 2}
+    assert "".join(each.function.arguments for it in deltas for each in it.tool_calls or ()) == call.function.arguments
+    assert "".join(getattr(it, "reasoning", "") for it in deltas) == whole.message.reasoning == "Hm, <tool_call>."
 
 
 def test_the_date_changes_neither_a_documents_keys_nor_those_of_a_session_that_is_resumed(start, tmp_path, monkeypatch):

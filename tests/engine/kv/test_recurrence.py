@@ -16,6 +16,7 @@ from tests import tiny
 from tests.model.families import checkpoint
 from tests.model.test_families import FACT, QUESTION, assert_exact
 from tests.oracle import Oracle
+from tests.serving.test_real_templates import tokenizer_with
 
 PLAIN = {"regex": "[a-z]{12}"}  # a reply that is rendered as it was written
 
@@ -96,6 +97,19 @@ def test_a_resent_history_resumes_from_its_last_turn_and_an_edited_one_from_the_
     rig = start(model)
     assert chat("two", first, ("assistant", answer), ("user", "Why?")).stats.prefilled_tokens < 30
     assert chat("three", ("user", "Why?")).stats.prefilled_tokens < 30
+
+
+def test_a_reply_whose_reasoning_the_template_drops_is_taken_back_without_running_its_question_again(
+    start, tmp_path, sampled, steps
+):
+    folder = checkpoint(tmp_path, "qwen3_5", vocab_size=1152)
+    tokenizer_with("qwen3_5_think").save_pretrained(folder)
+    session, text = start(folder).session(), tiny.text(200).strip()
+    answer = session.ask(text, 8).text
+    assert sum(len(each.tokens) for step in steps for each in step) < 260
+    sampled.clear()
+    assert session.ask("Why?", 3).stats.prefilled_tokens < 30
+    assert_exact(sampled, Oracle(folder), ("user", text), ("assistant", answer), ("user", "Why?"))
 
 
 def test_a_state_that_lacks_a_piece_is_computed_again(start, model, oracle, sampled, monkeypatch):
