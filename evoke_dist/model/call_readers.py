@@ -90,8 +90,8 @@ def alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> Iterator[
 
 
 def is_quoted(schema: dict[str, Any]) -> bool:
-    """A grammar can hold a string to a pattern or a format only as JSON, so it has the model write that in quotes."""
-    return "pattern" in schema or "format" in schema
+    """A grammar can hold a string to a `format` only as JSON, so it has the model write that in quotes."""
+    return "format" in schema
 
 
 def typed(text: str, name: str, parameters: dict[str, Any]) -> Any:

@@ -17,6 +17,7 @@ from llguidance import LLMatcher, LLTokenizer
 from evoke_client.errors import InputError
 
 Kind = Literal["regex", "strict schema", "schema"]  # what cannot be enforced of the last is left to the model
+ANY_TEXT = r"(.|\n)*"
 ANY_OBJECT = '{"type": "object"}'
 
 # With a free choice of white space, a small model can write it for ever.
@@ -30,6 +31,7 @@ class Format(NamedTuple):
     kind: Kind
     text: str
     what: str  # its name in errors
+    ending: str | None = None  # if set, the schema is that of a string which is written bare, and then this text
 
 
 def rule_name(index: int) -> str:
@@ -56,7 +58,7 @@ def check_matcher(matcher: LLMatcher) -> None:
 
 
 def _try_out(formats: list[Format]) -> str:
-    rules = "\n".join(f"{rule_name(index)}: {_rule(each)}" for index, each in enumerate(formats))
+    rules = "\n".join(f"{rule_name(index)}: {_rule(each, index)}" for index, each in enumerate(formats))
     start = " | ".join(f'"{index}:" {rule_name(index)}' for index in range(len(formats)))
     matcher = LLMatcher(LLTokenizer("byte"), f"start: {start}\n{rules}", log_level=0)
     check_matcher(matcher)
@@ -68,16 +70,39 @@ def _try_out(formats: list[Format]) -> str:
     return rules
 
 
-def _rule(format: Format) -> str:
+def _rule(format: Format, index: int) -> str:
     if format.kind == "regex":
         return f"/{_lark_regex(format.text)}/"
+    if format.ending is not None:
+        name = rule_name(index).upper()
+        return f"{name}\n{name}: {_bare_string(format)}"
     is_strict = format.kind == "strict schema"
     options = _LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
     rule = f"%json {json.dumps(_closed(json.loads(format.text)) | {'x-guidance': options})}"
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
     if failed and is_strict:
         raise InputError(f"{format.what} cannot be enforced: {_reason(messages[0])}")
-    return _rule(Format("strict schema", ANY_OBJECT, format.what)) if failed else rule
+    return _rule(Format("strict schema", ANY_OBJECT, format.what), index) if failed else rule
+
+
+def _bare_string(format: Format) -> str:
+    """A terminal. The string cannot hold the text that ends it."""
+    schema, ending = json.loads(format.text), format.ending or ""
+    least, most = (str(schema[name]) if type(schema.get(name)) is int else "" for name in ("minLength", "maxLength"))
+    conditions = [rf"/(.|\n){{{least or 0},{most}}}/"]
+    if isinstance(pattern := schema.get("pattern"), str):
+        inner = re.sub(r"(?:^|(?<=\|))\^|(?<!\\)\$(?=\||\Z)", "", pattern)
+        before, after = ("" if is_anchored else ANY_TEXT for is_anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+        matching = f"/{before}({_lark_regex(inner)}){after}/"
+        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {matching}")
+        if failed and format.kind == "strict schema":
+            raise InputError(f"{format.what} cannot be enforced: {_reason(messages[0])}")
+        if not failed:
+            conditions.append(matching)
+    if not ending:
+        return " & ".join(conditions)
+    conditions.append(f"~(/{ANY_TEXT}/ {json.dumps(ending.strip())} /{ANY_TEXT}/)")
+    return f"({' & '.join(conditions)}) {json.dumps(ending)}"
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

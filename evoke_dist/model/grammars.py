@@ -15,7 +15,7 @@ from evoke_client.api import limits
 from evoke_client.api.requests import Question
 from evoke_client.errors import InputError
 from evoke_dist.api.history import ToolChoice
-from evoke_dist.model.grammar_rules import ANY_OBJECT, Format, Kind, check_matcher, rule_name
+from evoke_dist.model.grammar_rules import ANY_OBJECT, ANY_TEXT, Format, Kind, check_matcher, rule_name
 from evoke_dist.model.markups import Markup
 from evoke_dist.model.member_rules import MemberRules
 from evoke_dist.model.replies import CALL_TAG, THINK, THINK_END
@@ -23,7 +23,6 @@ from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.tools import CallFormat, call_format
 
 _CACHED_GRAMMARS = 16
-_ANY_TEXT = r"/(.|\n)*/"
 
 
 class Draft(NamedTuple):
@@ -46,7 +45,7 @@ class GrammarCompiler:
 
     def draft(self, question: Question, template: ChatTemplate | None, tools: str | None, choice: ToolChoice) -> Draft:
         """`template` is None for a raw prompt. The reply may be a call of the tools, or else the question's format."""
-        rules, options = [f"TEXT: {_ANY_TEXT}"], list[str]()
+        rules, options = [f"TEXT: /{ANY_TEXT}/"], list[str]()
         formats: list[Format] = []
         if question.schema is not None:
             options.append(_refer_to(Format("strict schema", question.schema, "the schema"), formats))

@@ -11,7 +11,6 @@ from evoke_dist.model.markups import Members
 
 _ACROSS_MEMBERS = {"allOf", "not", "if", "patternProperties", "propertyNames", "minProperties", "maxProperties"}
 _ACROSS_MEMBERS |= {"dependentRequired", "dependentSchemas"}
-_ANY_CHARACTER = r"(.|\n)"
 
 
 class MemberRules:
@@ -63,7 +62,7 @@ class MemberRules:
             is_text = quote is not None and each.get("type") in ("string", None) and not is_quoted(each)
             is_text = is_text and "allOf" not in each
             if is_text:
-                options.append(self._text(each))
+                options.append(self._text(each, whole))
             if not is_text or (quote and "type" not in each):
                 text = json.dumps(definitions | each if "$ref" in json.dumps(each) else each)
                 options.append(f"{self._refer_to(whole._replace(text=text))} {self._literal(after)}")
@@ -71,20 +70,14 @@ class MemberRules:
                 options += [self._literal(f"{value}{after}") for value in (True, False)]
         return f"({' | '.join(options)})"
 
-    def _text(self, schema: dict[str, Any]) -> str:
-        """A string as it is. It cannot hold the tag that ends it."""
+    def _text(self, schema: dict[str, Any], whole: Format) -> str:
+        """A string that is not escaped."""
         quote = self._members.quote or ""
         ending = quote + self._members.after
-        least, most = (
-            schema.get(name) if type(schema.get(name)) is int else None for name in ("minLength", "maxLength")
-        )
-        body = f"/{_ANY_CHARACTER}{{{least or 0},{'' if most is None else most}}}/"
-        name = f"MEMBER_{len(self.rules)}"
+        bare = whole._replace(text=json.dumps(schema), ending=ending)
         if self._literal(ending).startswith("<["):  # no text matches a special token
-            self.rules.append(f"{name}: {body}")
-            return f"{self._literal(quote)} {name} {self._literal(ending)}"
-        self.rules.append(f"{name}: ({body} & ~(TEXT {json.dumps(ending.strip())} TEXT)) {json.dumps(ending)}")
-        return f"{self._literal(quote)} {name}"
+            return f"{self._literal(quote)} {self._refer_to(bare._replace(ending=''))} {self._literal(ending)}"
+        return f"{self._literal(quote)} {self._refer_to(bare)}"
 
     def _rule(self, expression: str) -> str:
         name = f"member_{len(self.rules)}"

@@ -37,6 +37,7 @@ SCHEMA = {
     "type": "object",
     "properties": {
         "code": {"type": "string", "maxLength": 40},
+        "day": {"type": "string", "format": "date"},
         "digits": {"type": "string", "pattern": "^[0-9]{2}$"},
         "is-dry": {"type": "boolean"},
         "note": {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
@@ -137,7 +138,10 @@ def test_whatever_a_grammar_allows_is_a_call_that_follows_its_schema(name, is_sp
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe", "glm4_7", "gemma4_v10"])
 @pytest.mark.parametrize("strict", [(), ("edit-file",)])
 def test_a_grammar_allows_calls_as_the_template_writes_them(name, strict):
-    template, arguments = template_of(name), {"code": "a <b>\n", "is-dry": False, "place": {"row": 3}, "size": 2}
+    template, arguments = (
+        template_of(name),
+        {"code": "a <b>\n", "digits": "07", "is-dry": False, "place": {"row": 3}, "size": 2},
+    )
     compiler = compiler_of(template)
     draft = compiler.draft(Question("?"), template, TOOLS, ToolChoice(strict=strict))
     text = template.tokenizer.decode(
@@ -149,6 +153,14 @@ def test_a_grammar_allows_calls_as_the_template_writes_them(name, strict):
         [it for it in template.rendered_tokens(text).tolist() if it not in template.end_tokens]
     )
     assert matcher.is_accepting()
+
+
+def test_a_tool_without_arguments_can_be_required():
+    template = template_of("qwen3_coder")
+    compiler = compiler_of(template)
+    draft = compiler.draft(Question("?"), template, TOOLS, ToolChoice(required=True, name="stop"))
+    matcher = compiler.compile(draft, tried_rules(draft.formats)[0]).deep_copy()
+    assert matcher.consume_tokens(written(template, CALLS[1:])) and matcher.is_accepting()
 
 
 def test_a_strict_schema_that_a_format_cannot_hold_is_refused():

@@ -49,7 +49,9 @@ class DocumentReader:
             return await self._prefill(kv, Segment(window, sinks, [], message.title), progress)
         keys = await process_text(
             progress.total_tokens,
-            lambda: {each: each.assign_keys(space) for each in segments(message, self._preamble, window)},
+            lambda: {
+                each: each.assign_keys(space) for each in segments(message, self._preamble, window, bool(kv.hybrid))
+            },
         )
         wanted = list({key for needed in keys.values() for key in needed})
         kv.reused += [*wanted, *(self._embeddings_key(space, segment) for segment in keys)]
@@ -82,7 +84,10 @@ class DocumentReader:
         progress = ReadProgress(message.name, count_tokens(message.blocks))
         prefilled_before = kv.stats.prefilled_tokens
         done = 0
-        for segment in await process_text(progress.total_tokens, lambda: segments(copy, self._preamble, window)):
+        found = await process_text(
+            progress.total_tokens, lambda: segments(copy, self._preamble, window, bool(kv.hybrid))
+        )
+        for segment in found:
             if wanted_tokens <= 0:
                 break
             done += len(segment.blocks)
@@ -114,7 +119,8 @@ class DocumentReader:
     async def _prefill(self, kv: KVManager, segment: Segment, progress: ReadProgress) -> None:
         """It restores the chunks that the store has, such as those before an edit."""
         keys = await process_text(count_tokens(segment.spans), lambda: segment.assign_keys(kv.space))
-        lacking = set(keys) - await kv.store.has(keys)
+        stored = await kv.store.has(keys)
+        lacking = set(keys) - stored
         has_text = lacking <= {sink.key for sink in segment.sinks}  # any erased session may have taken the sinks along
         if lacking:
             overlap = set(segment.overlap)
@@ -127,7 +133,8 @@ class DocumentReader:
                     is_stored = not any(span in overlap or span.key in lacking for span in chunk)
                     new = parts(chunk, Origin.STORED if is_stored else Origin.FRESH)
                     await window.extend(new)
-                    await kv.save([part for part in new if part.span.key in lacking])
+                    # After restored chunks, a hybrid's blocks get other keys than those that were planned.
+                    await kv.save([part for part in new if part.span not in overlap and part.span.key not in stored])
                     if tokens := count_tokens(span for span in chunk if not span.framing):
                         await progress.advance(tokens)
         if has_text and segment.blocks:

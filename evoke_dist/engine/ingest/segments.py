@@ -40,6 +40,9 @@ class Segment:
     sinks: list[Summary]
     overlap: list[Summary]  # earlier headers and the end of the previous segment, computed again as context
     spans: list[Summary]
+    is_unbroken: bool = (
+        False  # whether each chunk follows the last one. A recurrent state cannot go back to the headers
+    )
 
     @property
     def blocks(self) -> list[Summary]:
@@ -49,7 +52,7 @@ class Segment:
         """Yields the earlier spans that a chunk attends to, and the chunk."""
         context = list[Summary]()
         rest = deque([*self.overlap, *self.spans])
-        alone = self._look_alikes()
+        alone = set() if self.is_unbroken else self._look_alikes()
         chunk_tokens = max(min(self.window_tokens // 2, _MAX_CHUNK_TOKENS), self.window_tokens // 8)
         while rest:
             chunk = [rest.popleft()]
@@ -131,7 +134,7 @@ def sinks_for(preamble: Tokens, opener: list[Summary], window_tokens: int) -> li
     return scratch(preamble) + opener
 
 
-def segments(message: Message, preamble: Tokens, window: int) -> list[Segment]:
+def segments(message: Message, preamble: Tokens, window: int, is_unbroken: bool = False) -> list[Segment]:
     sinks = sinks_for(preamble, message.opener, window)
     is_wide = window > NARROW_TOKENS
     starts = _wide_starts(message.blocks, window) if is_wide else message.segment_starts or [0]
@@ -145,7 +148,7 @@ def segments(message: Message, preamble: Tokens, window: int) -> list[Segment]:
         above = [message.blocks[id - message.blocks[0].id] for id in ids]
         headers = [dataclasses.replace(each, key=None, framing=True) for each in take_fitting(above, window // 4)]
         closer = message.closer if end == len(message.blocks) else []
-        found.append(Segment(window, sinks, headers[::-1] + overlap, message.blocks[start:end] + closer))
+        found.append(Segment(window, sinks, headers[::-1] + overlap, message.blocks[start:end] + closer, is_unbroken))
     return found
 
 

@@ -147,6 +147,16 @@ def test_the_tail_is_bounded_and_the_longest_is_a_fresh_prefill(start, model, or
     assert prefilled[0] < prefilled[1] <= prefilled[0] + 100 < prefilled[2]
 
 
+def test_a_long_text_is_read_once_for_all_sessions_and_its_longer_version_is_stored_whole(start, model):
+    rig, rows = start(model), "".join(f"{number},keeper {number},code {number * 7}\n" for number in range(80))
+    text = f"id,name,code\n{rows}"
+    assert rig.session("one", budget=600).add(text, "rows.csv").prefilled_tokens > 600
+    assert rig.session("two", budget=600).add(text, "rows.csv").prefilled_tokens == 0
+    (session := rig.session("three", budget=600)).add(text + rows.upper()[:500], "rows.csv")
+    keys = [block.key for block in session.inner.transcript.named["rows.csv"].blocks]
+    assert rig.pool.has(keys) == set(keys)
+
+
 def test_a_reply_may_outgrow_the_budget(start, model):
     (session := start(model, draft_tokens=3).session(budget=256)).add(tiny.text(400))
     stats = session.ask("Go on.", 260).stats
