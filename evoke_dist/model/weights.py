@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, and hashes each one for the model's fingerprint."""
 
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from evoke_dist.errors import ModelError
 from evoke_dist.model import hub
+
+_MOST_MAPPED_BYTES = 32 << 20
 
 
 class Weights:
@@ -43,11 +46,16 @@ class Weights:
         return tensor
 
     def hash_all(self) -> None:
-        """For weights that transformers reads."""
-        for path in dict.fromkeys(self._files.values()):
+        """For weights that transformers reads. A file is closed now and then, to release the pages that were mapped."""
+        unread = deque(self._files.items())
+        while unread:
+            path, mapped_bytes = unread[0][1], 0
             with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._hash(name, file.get_tensor(name))
+                while unread and unread[0][1] == path and mapped_bytes < _MOST_MAPPED_BYTES:
+                    name, _ = unread.popleft()
+                    tensor = file.get_tensor(name)
+                    self._hash(name, tensor)
+                    mapped_bytes += tensor.nbytes
 
     def _hash(self, name: str, tensor: Tensor) -> None:
         self._digests[f"{name} {tensor.dtype}"] = xxhash.xxh3_128_digest(

@@ -74,7 +74,7 @@ def test_a_layer_that_reads_anothers_kv_keeps_none(tmp_path):
     assert layout == "unrotated [2][2][tokens][2][32], unrotated [1][1][tokens][2][64]"
 
 
-def test_a_wrappers_vision_weights_are_never_read(tmp_path):
+def test_a_wrappers_vision_weights_are_not_loaded(tmp_path):
     weights = tmp_path / "qwen3_vl" / "model.safetensors"
     whole = load_model(checkpoint(tmp_path, "qwen3_vl")).decoder.shape.parameters
     text = {name: each for name, each in load_file(weights).items() if "visual" not in name}

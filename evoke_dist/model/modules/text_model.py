@@ -1,5 +1,6 @@
 """Chooses the class that transformers loads a checkpoint as, less a multimodal wrapper's other parts."""
 
+import logging
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ def text_model_class(config: Any) -> Any:
     """None if transformers has no model that generates text from this config."""
     if config.get_text_config() is config or type(config) not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # it would warn of each missing part
     wrapper: Any = MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
 
     def build(model: Any, *arguments: Any, **named: Any) -> None:
@@ -26,7 +28,7 @@ def text_model_class(config: Any) -> Any:
 
 
 def _keep_only(module: nn.Module, kept: set[nn.Module], path: str = "") -> tuple[str, ...]:
-    """Removes the other modules before they have weights, so that their tensors are never read. Returns their paths."""
+    """Removes the other modules before they have weights, so that their tensors are not loaded. Returns their paths."""
     removed: tuple[str, ...] = ()
     for name, child in list(module.named_children()):
         if kept.isdisjoint(child.modules()):
