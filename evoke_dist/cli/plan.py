@@ -53,12 +53,14 @@ def plan(
         raise InputError(f"--active is {active}, but there are only {sessions} sessions")
 
     import torch  # imported late, because it takes seconds
+    import transformers
 
     from evoke_dist.model import hub
     from evoke_dist.model.architecture import read_architecture
     from evoke_dist.model.capacity import Workload, capacity
     from evoke_dist.model.loading import check_plan, choose_dtype
 
+    transformers.logging.set_verbosity_error()  # its hints on kernels are for a machine that runs the model
     is_file = model.endswith(".json") and Path(model).is_file()
     built_in = None if Path(model).is_dir() else _BUILT_IN.get(model.lower())
     shape = read_architecture(

@@ -11,7 +11,7 @@ def text_model_class(config: Any) -> Any:
     """None if transformers has no model that generates text from this config."""
     if config.get_text_config() is config or type(config) not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # it would warn of each missing part
+    logging.getLogger("transformers.modeling_utils").disabled = True  # it would warn of each missing part
     wrapper: Any = MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
 
     def build(model: Any, *arguments: Any, **named: Any) -> None:
