@@ -19,6 +19,7 @@ from tests.oracle import Oracle
         ({"model_type": "gpt2"}, "'gpt2', which uses positions in another way than RoPE"),
         ({"model_type": "hunyuan_v1_dense"}, "'hunyuan_v1_dense', which uses positions in another way than RoPE"),
         ({"model_type": "minimax"}, "'minimax', which has recurrent layers that keep their state in a way"),
+        ({"model_type": "opt"}, "'opt', which has no RoPE"),
         ({"model_type": "bloom"}, "'bloom', which does not let its attention be replaced"),
         ({"model_type": "mamba"}, "'mamba', which has no attention layers"),
         ({"model_type": "deepseek_v32"}, "'deepseek_v32', which has layers of type 'indexed_attention'"),

@@ -1,5 +1,6 @@
 """Weights that are quantized at load, and checkpoints that were quantized before."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from tests import tiny
 from tests.model.families import checkpoint
 from tests.model.test_loading import configure
 from tests.oracle import Oracle
+
+HAS_GPTQMODEL = bool(importlib.util.find_spec("gptqmodel"))
 
 
 def first_logits(start, folder, sampled, **settings):
@@ -84,6 +87,41 @@ def test_mxfp4_experts_give_the_logits_of_their_values(start, tmp_path, sampled)
     assert 0 < (first_logits(start, folder, sampled, quantization="int8") - expected).norm() / expected.norm() < 0.1
 
 
+def packed(codes, dim):
+    """Eight codes of 4 bits in each int32, the first lowest."""
+    words = (codes.movedim(dim, -1).unflatten(-1, (-1, 8)).long() << 4 * torch.arange(8)).sum(-1)
+    return words.to(torch.int32).movedim(-1, dim).contiguous()
+
+
+@pytest.mark.skipif(not HAS_GPTQMODEL, reason="gptqmodel compiles its kernels for minutes, so it is not a dependency")
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_gptq_and_awq_checkpoints_give_the_logits_of_their_values(start, tmp_path, sampled, method):
+    folder = tiny.checkpoint(tmp_path / "model", hidden_size=128, intermediate_size=256, head_dim=64)
+    tensors, quantized = load_file(path := Path(folder, "model.safetensors")), {}
+    for name in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        groups = tensors[f"{name}.weight"].T.unflatten(0, (-1, 32))
+        scales = (groups.abs().amax(1) / 7).half()
+        steps = (groups / scales[:, None]).round()
+        tensors[f"{name}.weight"] = (steps * scales[:, None]).flatten(0, 1).T.contiguous()
+        codes = steps.flatten(0, 1) + 8
+        own = {
+            "scales": scales.contiguous(),
+            "qzeros": packed(torch.full_like(scales, 7 if method == "gptq" else 8), 1),
+        }
+        if method == "gptq":
+            own |= {"qweight": packed(codes, 0), "g_idx": torch.arange(len(codes), dtype=torch.int32) // 32}
+        else:
+            own["qweight"] = packed(codes.unflatten(1, (-1, 4, 2)).mT.flatten(1), 1)
+        quantized |= {f"{name}.{part}": each for part, each in own.items()}
+    save_file(tensors, path, {"format": "pt"})
+    oracle = Oracle(folder)
+    expected = oracle.logits(oracle.prompt(("user", tiny.text(100))))[-1]
+    save_file(quantized | {name: each for name, each in tensors.items() if not name.endswith("_proj.weight")}, path)
+    configure(Path(folder), quantization_config={"quant_method": method, "bits": 4, "group_size": 32})
+    assert torch.cosine_similarity(first_logits(start, folder, sampled), expected, dim=0) > 0.98
+
+
+@pytest.mark.skipif(HAS_GPTQMODEL, reason="the library is installed")
 def test_a_missing_library_is_named_before_the_download(tmp_path):
     config = Path(tiny.checkpoint(tmp_path), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}}))

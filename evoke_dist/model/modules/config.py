@@ -9,7 +9,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from evoke_dist.model.architecture import Shape, cannot_run, common_fields, needs_own_code
 from evoke_dist.model.cache_layout import CacheLayout
 from evoke_dist.model.modules.hollow import make_runnable
-from evoke_dist.model.modules.probe import UnsupportedError, kept_pages, probe_layers
+from evoke_dist.model.modules.probe import UnsupportedError, frequencies_of, kept_pages, probe_layers
 from evoke_dist.model.modules.quantized import is_widened, stored_bits
 from evoke_dist.model.modules.recurrent import Mixers
 from evoke_dist.model.modules.text_model import text_model_class
@@ -40,7 +40,11 @@ def module_shape(model: str, config: Any, settings: dict[str, Any]) -> Shape:
 def _shape(kind: Any, config: Any) -> Shape:
     own, text = copy.deepcopy(config), config.get_text_config()
     with torch.device("meta"):
-        empty = kind._from_config(own if isinstance(own, kind.config_class) else own.get_text_config(), dtype="float32")
+        empty = kind._from_config(
+            own if isinstance(own, kind.config_class) else own.get_text_config(),
+            dtype="float32",
+            attn_implementation="eager",
+        )
     kinds = set(get_layer_types_and_kwargs(text)[0])
     _check_layers(empty, kinds)
     fields, rope = common_fields(config), getattr(text, "rope_parameters", None) or {}
@@ -53,6 +57,12 @@ def _shape(kind: Any, config: Any) -> Shape:
     layers = probe_layers(empty, mixers, fields["vocabulary"], fields["window_tokens"], torch.device("cpu"))
     if kinds & _RECURRENT_LAYERS and not mixers.state_numbers:
         raise UnsupportedError("has recurrent layers that keep their state in a way of their own")
+    if (
+        not mixers.state_numbers
+        and not any(map(frequencies_of, empty.modules()))
+        and not hasattr(text, "rope_parameters")
+    ):
+        raise UnsupportedError("has no RoPE, so its KV cannot be given new positions")
     return Shape(
         **fields,
         cache=CacheLayout.of(kept_pages(layers), mixers.state_numbers),

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from evoke_dist.model.modules.probe import frequencies_of
 
+_MOST_EXPERTS = 1024  # a narrower subclass of Linear may be a router, which returns more than a product
+
 
 def make_runnable(model: Any) -> None:
     """The model must have been built on the meta device."""
@@ -23,7 +25,7 @@ def make_runnable(model: Any) -> None:
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             setattr(module, name, nn.Parameter(_stand_in(parameter), requires_grad=False))
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear or (isinstance(module, nn.Linear) and module.out_features > _MOST_EXPERTS):
             module.forward = functools.partial(_project, module.out_features)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding):
             module.register_forward_hook(_tell_rows_apart)

@@ -88,7 +88,8 @@ def probe_layers(
         module.expand_kv = lambda latent, rope_key: (rope_key, latent)
     positions = torch.tensor([*_POSITIONS, window_tokens - 1], device=device).clamp(max=window_tokens - 1)
     tokens = torch.full_like(positions, vocabulary // 3)
-    calls, _ = _run(model, tokens[:, None], positions[:, None], window_tokens)
+    # A wrapper's masks may look up each position's modality, so the text model's own are read.
+    calls, _ = _run(model.get_decoder(), tokens[:, None], positions[:, None], window_tokens)
     if not calls:
         raise UnsupportedError("has no attention layers, and so no KV to recall")
     known = [each.float().cpu() for module in model.modules() for each in frequencies_of(module)]
@@ -127,9 +128,9 @@ def _run(model: Any, tokens: Tensor, positions: Tensor, window_tokens: int) -> t
     AttentionInterface.register(_NAME, record)
     AttentionMaskInterface.register(_NAME, describe_mask)
     model.set_attn_implementation(_NAME)
-    logits = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+    outputs = model(input_ids=tokens, position_ids=positions, use_cache=False)[0]
     model.set_attn_implementation("eager")
-    return calls, logits
+    return calls, outputs
 
 
 def _describe(call: _Call, earlier: list[_Call], known: list[Tensor], positions: Tensor) -> LayerAttention:
