@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from evoke_client.errors import InputError
 from evoke_client.files.reading import read_text
+from evoke_dist.api.internal import REPLAY_TOKENS
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # On a cluster, the client chooses these settings. All others come from `evoke deploy`.
@@ -21,7 +22,6 @@ CLIENT_SETTINGS = HTTP_SETTINGS | {"address", "tenant", "api_key", "tls_ca"}
 DEFAULT_MAX_TOKENS = 32_768
 GRPC_PORT, HTTP_PORT = 50051, 8000
 HTTP_SCHEMES = ("http://", "https://")
-REPLAY_TOKENS = 256
 _PATHS = ("model", "embedder", "reranker", "keys_file", "tls_cert", "tls_key")
 
 

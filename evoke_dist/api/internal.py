@@ -14,6 +14,7 @@ from evoke_dist.api.history import History, StoredTurns
 
 T = TypeVar("T")
 
+REPLAY_TOKENS = 256  # the default of that setting
 _PREFIX_CHARACTERS = 1024
 
 

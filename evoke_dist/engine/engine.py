@@ -33,7 +33,6 @@ from evoke_client.errors import (
 )
 from evoke_dist.api import internal
 from evoke_dist.api.history import History, StoredTurns
-from evoke_dist.config import REPLAY_TOKENS
 from evoke_dist.context.catalog import Catalog
 from evoke_dist.context.messages import Message
 from evoke_dist.context.standing import TOPICS, Standing
@@ -112,7 +111,7 @@ class Engine:
         followers: Sequence[Follower] = (),
         draft_tokens: int = 0,
         tell_peers: TellPeers = lambda *_: True,
-        replay_tokens: int = REPLAY_TOKENS,
+        replay_tokens: int = internal.REPLAY_TOKENS,
     ) -> None:
         """`helpers` lists the idle engines. `on_failure` is called if the device fails, which ends the engine."""
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
 from evoke_dist.model.call_readers import alternatives, is_quoted
 from evoke_dist.model.grammar_rules import Format
 from evoke_dist.model.markups import Members

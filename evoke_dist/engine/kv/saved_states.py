@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.scheduler.needs import Lane, Offload

@@ -5,9 +5,9 @@ import threading
 import pytest
 import torch
 
+from evoke_dist.api import internal
 from evoke_dist.api.history import ChatMessage, History
 from evoke_dist.api.requests import Question, SessionOptions
-from evoke_dist.engine import calls
 from evoke_dist.engine.kv import saved_states
 from evoke_dist.engine.kv.working_set import WorkingSet
 from evoke_dist.errors import CancelledError
@@ -87,7 +87,7 @@ def test_a_resent_history_resumes_from_its_last_turn_and_an_edited_one_from_the_
         history = History(messages, tuple(each.key for each in messages), system)
         sampled.clear()
         reply = rig.engine.submit(
-            calls.Chat(SessionOptions(name), history, Question(turns[-1][1], 12, **PLAIN))
+            internal.Chat(SessionOptions(name), history, Question(turns[-1][1], 12, **PLAIN))
         ).result()
         assert_first_logits(sampled, oracle.logits(oracle.prompt(("system", system), *turns))[-1])
         return reply.reply
