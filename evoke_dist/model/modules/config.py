@@ -60,7 +60,7 @@ def _shape(kind: Any, config: Any) -> Shape:
     if (
         not mixers.state_numbers
         and not any(map(frequencies_of, empty.modules()))
-        and not hasattr(text, "rope_parameters")
+        and not hasattr(type(text), "rope_parameters")
     ):
         raise UnsupportedError("has no RoPE, so its KV cannot be given new positions")
     return Shape(
