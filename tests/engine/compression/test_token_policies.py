@@ -82,7 +82,7 @@ def test_a_question_behind_layers_of_different_lengths_matches_transformers(rig,
         pages = [
             np.hstack((t[:, : part.start], own, t[:, part.end :])) for t, own in zip(tables, part.tables, strict=True)
         ]
-        found.append((each.tokens.tolist(), [hot.tensor[table].unbind(2) for table in pages]))
+        found.append((each.tokens.tolist(), [hot.pools[0][table].unbind(2) for table in pages]))
         return forward(decoder, hot, passes)
 
     monkeypatch.setattr(executor, "forward", noted)
