@@ -10,10 +10,10 @@ from evoke_dist.engine.kv.working_set import WorkingSet
 
 class Oracle:
     def __init__(self, folder):
-        (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
-        self.model = getattr(transformers, name).from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
-        )
+        config = transformers.AutoConfig.from_pretrained(folder)
+        is_wrapped = config.get_text_config() is not config
+        kind = transformers.AutoModelForMultimodalLM if is_wrapped else transformers.AutoModelForCausalLM
+        self.model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def prompt(self, *messages):
