@@ -5,12 +5,14 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lmdb
 import pytest
 
+from evoke_dist.store.disk.database import WIPE_SECONDS
 from evoke_dist.transport import inspection_pb2 as pb
 from tests import tiny
 from tests.command import EVOKE, evoke
@@ -273,6 +275,7 @@ def test_verify_finds_damaged_blocks_and_logs_and_repair_mends_them(site):
 def test_repair_has_a_log_file_rebuilt_whose_damage_only_a_write_would_meet(site):
     reading(site, "outlasts its file", 0)
     wait_until_whole(site.client, 3)
+    time.sleep(1.5 * WIPE_SECONDS)  # or the wipe that follows the last write would meet the damage first
     folders = sorted(site.data.glob("store-*"))
     ids = [(folder / "store.json").read_text() for folder in folders]
     for folder in folders[:2]:  # as many as a log has copies
