@@ -20,7 +20,7 @@ from evoke_client.api.calls import DescribeService
 from evoke_client.api.requests import DEFAULT_TENANT
 from evoke_client.api.results import Progress, ServiceInfo
 from evoke_client.errors import InputError, ModelError, StoreError, UnavailableError
-from evoke_dist.actors import import_path, instance
+from evoke_dist.actors import import_path, instance, ray_internals
 from evoke_dist.actors.attachment import Attachment
 from evoke_dist.actors.embedded import init_ray, join, local_ray
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, ForgetAbsentStores, GetDeployment, GetNodeId
@@ -35,6 +35,7 @@ _ROUTER_THREADS = 32
 _CLOSE_SECONDS, _HTTP_SECONDS = 660.0, 60.0
 _CLIENT_SCHEME, _CLIENT_PORT = "ray://", 10001
 _REACH_SECONDS = 5.0
+_FIRST_START_SECONDS = 60.0
 _CLUSTER_ONLY = {"http_address": None, "node_labels": ""}  # a config file may be shared with `evoke deploy`
 # The process that a head forks for each client sometimes dies at once, unless gRPC's fork handlers are off there.
 _CRASH_SIGNS = ("Starting Ray client server failed", "in start_specific_server")
@@ -175,11 +176,22 @@ def _start_router(deployment: Deployment, node_id: str, **options: Any) -> Actor
     )
     handle: ActorProxy[Router] = router.remote(deployment)
     try:
-        get_first(handle.run.remote(GetNodeId()), "the router")
+        first = handle.run.remote(GetNodeId())
+        if deployment.only_node:
+            _kill_if_it_restarts(handle, first)
+        get_first(first, "the router")
     except BaseException:
         kill(handle)
         raise
     return handle
+
+
+def _kill_if_it_restarts(router: ActorProxy[Router], first: "ray.ObjectRef[Any]") -> None:
+    """Ray would restart for ever a router that dies while it starts, and its first call would wait all that time."""
+    deadline = time.monotonic() + _FIRST_START_SECONDS
+    while not ray.wait([first], timeout=0.5)[0] and time.monotonic() < deadline:
+        if ray_internals.has_restarted(router):
+            return kill(router)
 
 
 def _stop_router(router: ActorProxy[Router]) -> None:

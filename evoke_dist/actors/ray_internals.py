@@ -49,6 +49,11 @@ def draining_nodes() -> set[str]:
     return set(state.get_draining_nodes())
 
 
+def has_restarted(actor: Any) -> bool:
+    """Not for Ray Client."""
+    return bool(state.actor_table(actor._actor_id.hex()).get("NumRestarts"))
+
+
 def forget_token() -> None:
     """Ray keeps the first token that a process uses, and would offer it to the next cluster too."""
     AuthenticationTokenLoader.instance().reset_cache()
