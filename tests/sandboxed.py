@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from evoke_dist.errors import NotFoundError
+from evoke_client.errors import NotFoundError
 
 
 def echo(*arguments):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import ray
 
+from evoke_client.errors import EvokeError
 from evoke_dist.actors import instance
-from evoke_dist.errors import EvokeError
 
 _WATCH_SECONDS = 0.5
 

@@ -18,11 +18,11 @@ from ray.exceptions import RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.actors.protocol import Deployment
 from evoke_dist.actors.remote import cause_of
-from evoke_dist.api.results import Progress
 from evoke_dist.config import Settings
-from evoke_dist.errors import EvokeError, ModelError, UnavailableError
 from evoke_dist.telemetry.machine import usable_cores
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ import time
 
 import ray
 
+from evoke_client.errors import FolderInUseError, StoreError
 from evoke_dist.actors.protocol import Deployment, StoreState
 from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.tier_sizes import store_limits
 from evoke_dist.actors.watchdog import restart_if_stuck
-from evoke_dist.errors import FolderInUseError, StoreError
 from evoke_dist.store import upkeep
 from evoke_dist.store.folder import folder_of_host
 from evoke_dist.store.members import Members, Roster

@@ -4,8 +4,8 @@ import contextlib
 import shutil
 from pathlib import Path
 
+from evoke_client.errors import ModelError
 from evoke_dist.config import Settings
-from evoke_dist.errors import ModelError
 from evoke_dist.store.server import Limits
 from evoke_dist.telemetry import machine
 

@@ -17,7 +17,7 @@ from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus, limits
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.model import hub
-from evoke_dist.model.architecture import read_architecture
+from evoke_dist.model.paths import read_architecture
 from evoke_dist.telemetry.machine import usable_cores
 
 _NEW_TOKENS = 64

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, spread, tokenizer_of
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey

@@ -14,7 +14,7 @@ from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.model import hub
-from evoke_dist.model.architecture import read_architecture
+from evoke_dist.model.paths import read_architecture
 
 SESSIONS = 8
 _BUDGET, _CONTEXT_TOKENS, _NEW_TOKENS = 1024, 512, 128

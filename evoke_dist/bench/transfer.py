@@ -16,12 +16,12 @@ from typing import Any
 
 import psutil
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
+from evoke_client.errors import EvokeError
 from evoke_dist.bench.remote_store import separate_store
 from evoke_dist.bench.report import Bar, Report, ShowProgress, spread
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import EvokeError
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.channel import Channel
 from evoke_dist.transport.interface import Transport

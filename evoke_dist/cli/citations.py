@@ -4,7 +4,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from evoke_dist.api.results import Recalled
+from evoke_client.api.results import Recalled
 
 _MAX_LINES = 6
 _MAX_PLACES = 12

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from evoke_dist.api.results import Progress, Reply
+from evoke_client.api.results import Progress, Reply
 
 if TYPE_CHECKING:
     from rich.console import Console

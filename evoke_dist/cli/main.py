@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from evoke_client.errors import EvokeError, InputError
 from evoke_dist.cli import benchmarks, conversation, demo, jobs, plan, service
 from evoke_dist.cli.remote import admin, inspection
 from evoke_dist.cli.tables import escape
-from evoke_dist.errors import EvokeError, InputError
 
 app = typer.Typer(
     help="Contexts far longer than the KV budget, recalled without being recomputed.",

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from evoke_dist.api.requests import SessionOptions
+from evoke_client.api.requests import SessionOptions
+from evoke_client.errors import BudgetError, InputError
 from evoke_dist.cli import options
 from evoke_dist.cli.tables import escape, table
-from evoke_dist.errors import BudgetError, InputError
 
 _DEFAULT_BUDGET_TOKENS = 4096
 _LLAMA_3 = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 8192}
@@ -56,9 +56,9 @@ def plan(
     import transformers
 
     from evoke_dist.model import hub
-    from evoke_dist.model.architecture import read_architecture
     from evoke_dist.model.capacity import Workload, capacity
     from evoke_dist.model.loading import check_plan, choose_dtype
+    from evoke_dist.model.paths import read_architecture
 
     transformers.logging.set_verbosity_error()  # its hints on kernels are for a machine that runs the model
     is_file = model.endswith(".json") and Path(model).is_file()

@@ -1,7 +1,7 @@
 """Checks a session's budget, or chooses the default one."""
 
+from evoke_client.errors import BudgetError, ContextLengthError, InputError
 from evoke_dist.documents.cutting import BLOCK_TOKENS
-from evoke_dist.errors import BudgetError, ContextLengthError, InputError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Policy, TokenPolicy
 

@@ -6,7 +6,8 @@ import logging
 from collections.abc import Callable, Collection
 from typing import cast
 
-from evoke_dist.api.requests import Identity
+from evoke_client.api.requests import Identity
+from evoke_client.errors import CancelledError, EvokeError, FencedError, UnavailableError
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.manager import KVTiers
 from evoke_dist.engine.kv.write_behind import WriteBehindStore
@@ -17,7 +18,6 @@ from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.durable import DurableSession
 from evoke_dist.engine.session.resent_history import turns_of
 from evoke_dist.engine.session_handler import SessionHandler
-from evoke_dist.errors import CancelledError, EvokeError, FencedError, UnavailableError
 from evoke_dist.store.interface import SessionLog
 from evoke_dist.telemetry import journal
 

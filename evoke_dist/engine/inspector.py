@@ -2,8 +2,8 @@
 
 import psutil
 
-from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import EngineInfo, SessionSnapshot
+from evoke_client.api.requests import Identity
+from evoke_client.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.engine import Engine
 from evoke_dist.telemetry.machine import process_name

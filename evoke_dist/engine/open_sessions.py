@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from evoke_dist.api.requests import Identity
+from evoke_client.api.requests import Identity
+from evoke_client.errors import RerouteError
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.scheduler.page_pool import PagePool
 from evoke_dist.engine.session.traces import Trace
 from evoke_dist.engine.session_handler import SessionHandler
-from evoke_dist.errors import RerouteError
 
 _MAX_SESSIONS = 256  # beyond this, the least recently used is closed; it is opened again from its log
 _MAX_TRACES = 1024

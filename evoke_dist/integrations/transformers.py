@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
 
 Past = Sequence[Sequence[Tensor]]  # a key and a value for each layer
 

@@ -19,9 +19,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from evoke_dist.api.requests import DEFAULT_TENANT
+from evoke_client.api.requests import DEFAULT_TENANT
+from evoke_client.errors import InputError
 from evoke_dist.blocks.keys import BlockKey, KeySpace
-from evoke_dist.errors import InputError
 from evoke_dist.integrations.prefixes import RemotePool, contexts, fingerprint
 
 Block = tuple[int, bytes]  # vLLM's block id, and the block's prefix hash

@@ -1,15 +1,14 @@
-"""Reads a model's shape from its config, and decides whether the compact decoder or transformers' modules run it."""
+"""A model's shape, and what the compact decoder needs to know beside it."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 from evoke_dist.model.cache_layout import CacheLayout, Pages
 from evoke_kernels.quantization import GROUP
 
@@ -78,23 +77,6 @@ def cannot_run(model: str, reason: object) -> ModelError:
     return ModelError(f"cannot run model {model!r} exactly: {' '.join(str(reason).split())}")
 
 
-def read_architecture(model: str, settings: dict[str, Any]) -> Shape:
-    """Raises ModelError if the config shows that the model cannot be run exactly."""
-    if not isinstance(family := settings.get("model_type"), str) or family not in CONFIG_MAPPING:
-        raise cannot_run(model, f"its architecture is {family!r}, which transformers does not have")
-    if settings.get("rope_interleaved"):
-        raise cannot_run(model, "its RoPE is interleaved, which transformers ignores in this architecture")
-    try:
-        config: Any = AutoConfig.for_model(**settings)
-        if _is_compact(config, settings):
-            return _compact(config)
-    except Exception as error:  # transformers raises many exception types
-        raise cannot_run(model, f"its config is not valid ({error})") from None
-    from evoke_dist.model.modules.config import module_shape  # imports most of transformers
-
-    return module_shape(model, config, settings)
-
-
 def common_fields(config: Any) -> dict[str, Any]:
     """The fields of `Shape` that every config has under the same names."""
     text = config.get_text_config()
@@ -113,7 +95,7 @@ def needs_own_code(settings: dict[str, Any]) -> bool:
     return bool(own) and own != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(settings["model_type"])
 
 
-def _is_compact(config: Any, settings: dict[str, Any]) -> bool:
+def is_compact(config: Any, settings: dict[str, Any]) -> bool:
     if config.model_type not in FAMILIES or settings.get("quantization_config") or needs_own_code(settings):
         return False
     if config.model_type == "granitemoehybrid":
@@ -125,7 +107,7 @@ def _is_compact(config: Any, settings: dict[str, Any]) -> bool:
     return is_causal and is_whole_rope and config.hidden_act == "silu"
 
 
-def _compact(config: Any) -> Architecture:
+def compact_architecture(config: Any) -> Architecture:
     rope, head_dim = config.rope_parameters, _head_dim(config)
     layers, heads = config.num_hidden_layers, config.num_attention_heads
     kv_heads = config.num_key_value_heads or heads

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from evoke_dist.api.requests import CODECS
+from evoke_client.api.requests import CODECS
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.model.architecture import Shape
 from evoke_dist.model.cache_layout import STATES_PER_REQUEST

@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 
 _FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt", "model.safetensors"]
 _SUBFOLDERS = "[!1]*/*"  # all but an embedder's 1_Pooling

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoTokenizer
 
-from evoke_dist.api.requests import QUANTIZATIONS
-from evoke_dist.api.results import Progress
+from evoke_client.api.requests import QUANTIZATIONS
+from evoke_client.api.results import Progress
+from evoke_client.errors import InputError, ModelError
+from evoke_client.units import format_bytes
 from evoke_dist.blocks.keys import KeySpace
-from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model import hub
-from evoke_dist.model.architecture import Architecture, Shape, read_architecture
+from evoke_dist.model.architecture import Architecture, Shape
 from evoke_dist.model.cache_layout import STATES_PER_REQUEST
 from evoke_dist.model.decoder import BaseDecoder, Decoder
 from evoke_dist.model.parallel import ONLY_RANK, Rank
+from evoke_dist.model.paths import read_architecture
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.weights import Weights
 from evoke_dist.telemetry import machine
-from evoke_dist.telemetry.machine import format_bytes
 from evoke_kernels import best_kernels
 
 if TYPE_CHECKING:

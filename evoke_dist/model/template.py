@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from evoke_client.errors import InputError, ModelError
 from evoke_dist.blocks.keys import Tokens, digest
-from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.detokenizer import Detokenizer
 from evoke_dist.model.markups import find_markup
 from evoke_dist.model.replies import MARKS, THINK, THINK_END

@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage, ToolCall
 from evoke_dist.blocks.keys import Tokens
-from evoke_dist.errors import InputError
 from evoke_dist.model.markups import PYTHON_CALLS, Members
 from evoke_dist.model.replies import CALL_TAG, THINK_END, parse_reply
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage

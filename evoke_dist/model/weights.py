@@ -8,7 +8,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 from evoke_dist.model import hub
 
 _MOST_MAPPED_BYTES = 32 << 20

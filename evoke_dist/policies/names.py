@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
 from evoke_dist.policies.epicache import EpiCachePolicy
 from evoke_dist.policies.evoke import EvokePolicy
 from evoke_dist.policies.full import FullPolicy

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModel
 
+from evoke_client.errors import ModelError
 from evoke_dist.documents.files import hash_files
-from evoke_dist.errors import ModelError
 from evoke_dist.recall.encoder import load_encoder
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

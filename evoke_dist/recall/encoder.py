@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 from evoke_kernels import Kernels, best_kernels
 
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 from evoke_dist.recall.encoder import load_encoder
 
 _MAX_TOKENS = 256

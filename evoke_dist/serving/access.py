@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evoke_dist.api.requests import DEFAULT_TENANT, check_tenant
+from evoke_client.api.requests import DEFAULT_TENANT, check_tenant
+from evoke_client.errors import AccessError, ForbiddenError, InputError
 from evoke_dist.config import Settings, check_names, parse_bytes, read_toml
-from evoke_dist.errors import AccessError, ForbiddenError, InputError
 
 _MIN_KEY_LENGTH = 16
 

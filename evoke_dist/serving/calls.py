@@ -16,9 +16,9 @@ from evoke_client.transport import Profile
 from evoke_dist.api.internal import Submit
 from evoke_dist.documents.files import start_decoding
 from evoke_dist.serving.access import Caller
-from evoke_dist.serving.backend import Defaults, outcome_of, result_of
 from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.errors import MissingError
+from evoke_dist.serving.running import Defaults, outcome_of, result_of
 from evoke_dist.serving.streams import event_stream
 
 Json = dict[str, Any]

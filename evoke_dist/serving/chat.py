@@ -15,8 +15,8 @@ from evoke_client.errors import OtherConversationError
 from evoke_dist.api.history import ChatMessage, History, ToolCall
 from evoke_dist.api.internal import Chat, Submit
 from evoke_dist.model.replies import Delta, ReplyParser
-from evoke_dist.serving.backend import generate
 from evoke_dist.serving.conversations import PREFIX, Conversation, Conversations
+from evoke_dist.serving.running import generate
 
 
 class Previous(NamedTuple):

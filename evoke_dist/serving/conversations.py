@@ -18,7 +18,7 @@ from evoke_client.api.requests import SessionOptions
 from evoke_client.errors import EvokeError
 from evoke_dist.api.history import TAIL_TURNS, History, Owner, after_trimming, has_tools, last_exchange_start
 from evoke_dist.api.internal import Erase, ListTurns, RoutedSessions, Submit
-from evoke_dist.serving.backend import result_of
+from evoke_dist.serving.running import result_of
 
 PREFIX = "~http/"
 _NAME = re.compile(rf"{PREFIX}(\w+)/\w+")

@@ -21,8 +21,8 @@ from evoke_dist.api.history import valid_unicode
 from evoke_dist.documents import bounded
 from evoke_dist.documents.files import start_decoding
 from evoke_dist.documents.formats import is_rendered
-from evoke_dist.serving.backend import outcome_of
 from evoke_dist.serving.parts import Piece, unreadable
+from evoke_dist.serving.running import outcome_of
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evoke_dist.api import limits
-from evoke_dist.errors import BusyError, EvokeError, ForbiddenError, InputError
+from evoke_client.api import limits
+from evoke_client.errors import BusyError, EvokeError, ForbiddenError, InputError
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.errors import refusal
 

@@ -25,7 +25,6 @@ from evoke_dist.config import join_address
 from evoke_dist.policies import make_policy
 from evoke_dist.serving import calls, sessions
 from evoke_dist.serving.access import Access
-from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Chats
 from evoke_dist.serving.conversations import Conversations
 from evoke_dist.serving.dialects import anthropic, models, openai_chat, openai_completions, responses, tgi
@@ -33,6 +32,7 @@ from evoke_dist.serving.errors import failed, refusal
 from evoke_dist.serving.files import KeptFiles
 from evoke_dist.serving.guard import Guard
 from evoke_dist.serving.metrics import HttpMetrics
+from evoke_dist.serving.running import Defaults
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GRACE_SECONDS = 5

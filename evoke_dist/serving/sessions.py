@@ -11,10 +11,10 @@ from evoke_client.api import calls
 from evoke_client.api.requests import Addition, SessionOptions, check_name
 from evoke_client.errors import InputError, NotFoundError
 from evoke_dist.api.internal import Submit
-from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.conversations import PREFIX, Conversations
 from evoke_dist.serving.errors import MissingError
 from evoke_dist.serving.files import read_upload
+from evoke_dist.serving.running import Defaults, result_of
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -15,9 +15,9 @@ from evoke_client.api.requests import SessionOptions
 from evoke_client.errors import InputError, NotFoundError
 from evoke_dist.api.history import ChatMessage, ToolCall
 from evoke_dist.api.internal import Attach, DeleteAttachment, ReadAttachment, ReadAttachments
-from evoke_dist.serving.backend import result_of
 from evoke_dist.serving.chat import Chats, Previous
 from evoke_dist.serving.conversations import PREFIX
+from evoke_dist.serving.running import result_of
 
 T = TypeVar("T")
 

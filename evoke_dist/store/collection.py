@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 
-from evoke_dist.errors import EvokeError, UnavailableError
+from evoke_client.errors import EvokeError, UnavailableError
 from evoke_dist.store import survey, upkeep
 from evoke_dist.store.link import BULK_SECONDS, Link
 from evoke_dist.store.logs.references import is_among, marks_of

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from evoke_dist.errors import FolderInUseError, StoreError
+from evoke_client.errors import FolderInUseError, StoreError
 from evoke_dist.store.membership import Membership
 
 FORMAT = 2

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
+from evoke_client.errors import AccessError, DiskError, UnavailableError
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import AccessError, DiskError, UnavailableError
 from evoke_dist.transport import node_tls
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.channel import Channel

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from evoke_dist.errors import EvokeError
+from evoke_client.errors import EvokeError
 from evoke_dist.store import placement
 from evoke_dist.store.link import CONTROL_SECONDS, Link
 from evoke_dist.transport import store_pb2 as pb

@@ -5,10 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
+from evoke_client.errors import StoreError
 from evoke_dist.blocks.format import Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import StoreError
 from evoke_dist.store import placement, survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.logs.replicated import ReplicatedLog

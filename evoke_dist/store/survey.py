@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from evoke_dist.api.results import StoreInfo, TierUse
-from evoke_dist.errors import DamagedError, UnavailableError
+from evoke_client.api.results import StoreInfo, TierUse
+from evoke_client.errors import DamagedError, UnavailableError
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
 from evoke_dist.store.placement import log_id

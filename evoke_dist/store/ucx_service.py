@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from evoke_dist.errors import StoreError
+from evoke_client.errors import StoreError
 from evoke_dist.store.tiers.cache import TieredCache
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.ucx_connection import Connection, UcxError

@@ -5,8 +5,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 
+from evoke_client.errors import DamagedError, EvokeError, FencedError
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import DamagedError, EvokeError, FencedError
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.logs.local import LocalLogs

@@ -6,9 +6,6 @@ import os
 import socket
 from pathlib import Path
 
-from evoke_client.units import format_bytes as format_bytes
-from evoke_client.units import format_count as format_count
-
 _CGROUP = Path("/sys/fs/cgroup")
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "sshfs")
 

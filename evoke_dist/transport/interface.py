@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
 

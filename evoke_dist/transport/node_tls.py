@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 
-from evoke_dist.errors import StoreError
+from evoke_client.errors import StoreError
 from evoke_dist.transport import rpc
 
 

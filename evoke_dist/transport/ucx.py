@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from evoke_client.errors import StoreError
 from evoke_dist.blocks.format import Buffer, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import StoreError
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import wire
 from evoke_dist.transport.channel import Channel

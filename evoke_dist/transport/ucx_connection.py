@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
+from evoke_client.errors import EvokeError
 from evoke_dist.blocks.format import Buffer
-from evoke_dist.errors import EvokeError
 
 _SEGMENT_SIZE = "1m"
 _POLL_SECONDS = 0.02

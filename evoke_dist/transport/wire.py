@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
 from evoke_dist.blocks.format import Buffer
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.rpc import Serializers

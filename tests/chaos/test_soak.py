@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import evoke_dist
+from evoke_client.errors import UnavailableError
 from evoke_dist.actors.engine_client import Backoff
 from evoke_dist.cli.tables import table
-from evoke_dist.errors import UnavailableError
 from evoke_dist.transport import inspection_pb2 as pb
 from tests import tiny
 from tests.chaos.site import Site

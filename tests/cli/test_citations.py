@@ -1,4 +1,4 @@
-from evoke_dist.api.results import Recalled
+from evoke_client.api.results import Recalled
 from evoke_dist.cli.citations import citation_lines
 
 

@@ -11,7 +11,7 @@ import pytest
 import evoke_client
 from evoke_client import AsyncClient, InputError
 from evoke_client.api import calls
-from evoke_dist.serving.backend import Defaults
+from evoke_dist.serving.running import Defaults
 from tests import tiny
 from tests.rig import until
 

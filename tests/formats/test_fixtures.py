@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from evoke_client.errors import StoreError
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import StoreError
 from evoke_dist.jobs import records
 from evoke_dist.serving.inspection import archive
 from evoke_dist.store.folder import FORMAT

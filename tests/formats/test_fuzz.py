@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evoke_client.errors import InputError, StoreError
 from evoke_dist.blocks.format import key_of, pack, unpack
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import InputError, StoreError
 from evoke_dist.serving.inspection import archive
 
 KEY = bytes(range(32))

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from evoke_client.errors import InputError, ModelError
 from evoke_dist.blocks.format import HEADER_BYTES
-from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.loading import load_model
 from evoke_dist.model.modules import probe
 from evoke_dist.model.modules.decoder import ModuleDecoder

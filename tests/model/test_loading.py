@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from evoke_dist.errors import InputError, ModelError
+from evoke_client.errors import InputError, ModelError
 from evoke_dist.model.loading import load_model
 from tests import tiny
 from tests.oracle import Oracle

@@ -11,7 +11,7 @@ from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from safetensors.torch import load_file, save_file
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 from evoke_dist.model.loading import load_model
 from tests import tiny
 from tests.model.families import checkpoint

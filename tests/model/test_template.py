@@ -5,8 +5,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from evoke_client.errors import ModelError
 from evoke_dist.api.history import ChatMessage, ToolCall
-from evoke_dist.errors import ModelError
 from evoke_dist.model import tokenizing, tools
 from evoke_dist.model.template import ChatTemplate
 from tests import tiny

@@ -8,9 +8,9 @@ import re
 import jsonschema
 import pytest
 
+from evoke_client.api.requests import Question
+from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage, ToolCall, ToolChoice
-from evoke_dist.api.requests import Question
-from evoke_dist.errors import InputError
 from evoke_dist.model import tools
 from evoke_dist.model.detokenizer import Detokenizer
 from evoke_dist.model.grammar_rules import tried_rules

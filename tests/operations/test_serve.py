@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import evoke_dist
-from evoke_dist.api import limits
+from evoke_client.api import limits
 from tests import tiny
 from tests.command import EVOKE, evoke, serving
 from tests.operations.site import FACT, KEYS, QUESTION, fetch, printed, write_keys

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from evoke_dist.api.requests import CODECS
+from evoke_client.api.requests import CODECS
+from evoke_client.errors import BudgetError, InputError
 from evoke_dist.blocks.format import HEADER_BYTES
-from evoke_dist.errors import BudgetError, InputError
 from evoke_dist.policies import POLICIES
 from tests import tiny
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from evoke_dist.errors import InputError
+from evoke_client.errors import InputError
 from evoke_dist.policies import check_policy, make_policy
 from evoke_dist.policies.names import PolicyFinder
 from tests import tiny

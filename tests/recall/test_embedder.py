@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from evoke_dist.errors import ModelError
+from evoke_client.errors import ModelError
 from evoke_dist.recall.embedder import Embedder
 
 TEXTS = ["A short one.", "A text that is a good deal longer, so that the other is padded."]

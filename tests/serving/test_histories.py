@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evoke_dist.serving.backend import Defaults
+from evoke_dist.serving.running import Defaults
 from tests import tiny
 from tests.serving.test_dialects import FUNCTION, events
 from tests.serving.test_openai import noted, prefilled, said

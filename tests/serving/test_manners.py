@@ -1,6 +1,6 @@
 """What proxies, browsers and retry logic need."""
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
 from evoke_dist.config import load_settings
 from evoke_dist.serving import streams
 from evoke_dist.serving.access import Access

@@ -7,7 +7,7 @@ import pytest
 from evoke_client.errors import UnavailableError
 from evoke_dist.api import internal
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.serving.backend import Defaults
+from evoke_dist.serving.running import Defaults
 from tests.remains import KINDS, kinds_in, secret, traces
 from tests.rig import until
 from tests.serving.conftest import Direct

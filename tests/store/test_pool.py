@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from evoke_dist.errors import StoreError
+from evoke_client.errors import StoreError
 from evoke_dist.store import link
 from evoke_dist.store.server import Limits, StoreServer
 from evoke_dist.transport import store_pb2 as pb

@@ -1,6 +1,6 @@
 import pytest
 
-from evoke_dist.errors import StoreError
+from evoke_client.errors import StoreError
 from evoke_dist.store.server import StoreServer
 from tests.rig import LIMITS
 

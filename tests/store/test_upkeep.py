@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from evoke_dist.errors import FencedError
+from evoke_client.errors import FencedError
 from evoke_dist.store import collection, upkeep
 from evoke_dist.telemetry.counters import Counters
 from tests.store.pools import BLOCKS, KEYS, holders, homes, log_holders, pool, read

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evoke_client.errors import UnavailableError
 from evoke_dist.blocks.format import pack
-from evoke_dist.errors import UnavailableError
 from evoke_dist.store.server import Limits, StoreServer
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport import wire

@@ -55,7 +55,7 @@ class HttpActor:
 
     def _serve(self, settings: Settings) -> str:
         # These are imported here because the router and clients import this module, and FastAPI is slow to import.
-        from evoke_dist.serving.backend import Defaults
+        from evoke_dist.serving.running import Defaults
         from evoke_dist.serving.server import HttpServer, Listening
 
         self._service.wait_until_ready(lambda _: None)

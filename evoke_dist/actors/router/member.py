@@ -9,9 +9,9 @@ import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayActorError, RayError
 
+from evoke_client.errors import EvokeError, ModelError, StoreError
 from evoke_dist.actors.protocol import EngineState, HttpState, StoreState
 from evoke_dist.actors.remote import cause_of
-from evoke_dist.errors import EvokeError, ModelError, StoreError
 from evoke_dist.telemetry import journal
 
 _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one

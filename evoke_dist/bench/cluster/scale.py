@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from evoke_client.api.results import Progress
+from evoke_client.errors import UnavailableError
 from evoke_dist.actors.router.routing_table import RoutingTable
-from evoke_dist.api.results import Progress
 from evoke_dist.bench.cluster.local_pool import LocalPool
 from evoke_dist.bench.report import Bar, Report, ShowProgress
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.keys import KEY_BYTES, BlockKey
-from evoke_dist.errors import UnavailableError
 from evoke_dist.telemetry.counters import Counters
 
 _TENANT = "bench"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage
-from evoke_dist.errors import InputError
 from evoke_dist.serving.history import tool_call
 
 

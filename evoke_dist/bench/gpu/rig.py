@@ -14,9 +14,10 @@ from evoke_client.api.requests import Addition, Question, SessionOptions
 from evoke_client.api.results import Reply
 from evoke_dist.bench.gpu import stand_ins
 from evoke_dist.engine.engine import Engine
-from evoke_dist.model.architecture import Architecture, read_architecture
+from evoke_dist.model.architecture import Architecture
 from evoke_dist.model.decoder import Decoder
 from evoke_dist.model.loading import Model
+from evoke_dist.model.paths import read_architecture
 from evoke_dist.model.template import ChatTemplate
 from evoke_kernels import ReferenceKernels, best_kernels
 

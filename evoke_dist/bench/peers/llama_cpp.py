@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from evoke_dist.errors import EvokeError
+from evoke_client.errors import EvokeError
 from evoke_dist.model import hub
 from evoke_dist.telemetry.machine import usable_cores
 

@@ -15,7 +15,7 @@ from evoke_dist.bench import corpus, limits
 from evoke_dist.bench.peers.llama_cpp import GREEDY, LlamaCpp, Server
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, tokenizer_of
 from evoke_dist.model import hub
-from evoke_dist.model.architecture import read_architecture
+from evoke_dist.model.paths import read_architecture
 
 # Continues token ids in one of the batch's slots, or else in a spare one. Returns the prefill and decode rates.
 Complete = Callable[[list[int], int], tuple[float, float]]

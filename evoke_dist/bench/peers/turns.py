@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.peers.llama_cpp import GREEDY, Json, LlamaCpp, Server
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, spread, token_counter
 from evoke_dist.config import Settings
 from evoke_dist.model import hub
-from evoke_dist.model.architecture import read_architecture
+from evoke_dist.model.paths import read_architecture
 
 Ask = Callable[[int, str], Iterator[str]]  # streams the reply of the session with this number
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality import locomo_data
-from evoke_dist.errors import InputError
 
 ENGLISH = "en"
 _LANGUAGE_SUFFIX = re.compile(r"-([a-z]{2})$")

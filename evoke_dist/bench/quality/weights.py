@@ -3,8 +3,8 @@
 import math
 import statistics
 
-from evoke_dist.api.requests import QUANTIZATIONS
-from evoke_dist.api.results import Progress
+from evoke_client.api.requests import QUANTIZATIONS
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, tokenizer_of
 

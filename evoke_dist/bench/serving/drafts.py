@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
 from evoke_dist.bench import corpus
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting
 from evoke_dist.config import Settings

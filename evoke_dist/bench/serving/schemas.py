@@ -6,7 +6,7 @@ from typing import Any
 
 import jsonschema
 
-from evoke_dist.api.results import Progress, Reply
+from evoke_client.api.results import Progress, Reply
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting
 
 Json = dict[str, Any]

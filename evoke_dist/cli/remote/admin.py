@@ -9,12 +9,12 @@ from typing import Annotated, BinaryIO
 
 from typer import Argument, Option, Typer
 
+from evoke_client.errors import InputError
+from evoke_client.units import format_count
 from evoke_dist.cli import display
 from evoke_dist.cli.remote.connection import Remote, command, shared_flags
 from evoke_dist.cli.remote.inspection import Name, show, show_verification
 from evoke_dist.cli.tables import escape
-from evoke_dist.errors import InputError
-from evoke_dist.telemetry.machine import format_count
 from evoke_dist.transport import inspection_pb2 as pb
 
 Source = Annotated[str, Argument(metavar="SOURCE", help="A document's name.")]

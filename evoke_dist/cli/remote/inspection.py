@@ -13,10 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
+from evoke_client.errors import InputError
 from evoke_dist.cli import display
 from evoke_dist.cli.remote import reports
 from evoke_dist.cli.remote.connection import Remote, as_json, command, shared_flags
-from evoke_dist.errors import InputError
 from evoke_dist.transport import inspection_pb2 as pb
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The session's name.")]

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable, Sequence
 
+from evoke_client.units import format_bytes, format_count
 from evoke_dist.cli.remote import session_map
 from evoke_dist.cli.tables import escape, pairs, table
-from evoke_dist.telemetry.machine import format_bytes, format_count
 from evoke_dist.transport import inspection_pb2 as pb
 
 _TIERS = ("hot", "warm", "cold", "recomputed")

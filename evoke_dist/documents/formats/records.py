@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
 from evoke_dist.documents.outline import Section
 
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\[\]{},]|[^\s"\[\]{},:]+')

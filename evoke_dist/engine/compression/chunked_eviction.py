@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.api.requests import CODECS
-from evoke_dist.api.results import Progress, Tier
+from evoke_client.api.requests import CODECS
+from evoke_client.api.results import Progress, Tier
+from evoke_client.errors import InputError
 from evoke_dist.blocks.keys import BlockKey, digest
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.context.messages import Message
@@ -27,7 +28,6 @@ from evoke_dist.engine.scheduler.page_pool import Slots
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.folded_history import Cache, FoldedHistory, slots_for
 from evoke_dist.engine.session.message import joined
-from evoke_dist.errors import InputError
 from evoke_dist.model.loading import Model
 from evoke_dist.policies.interface import Episode, TokenPolicy
 

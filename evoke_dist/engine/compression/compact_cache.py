@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from evoke_client.errors import InputError
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.kv.hot_pages import HotPages
 from evoke_dist.engine.scheduler.needs import Compacted, ForwardPass, Lane, Mass, Offload
 from evoke_dist.engine.scheduler.page_pool import PageIds, Slots
-from evoke_dist.errors import InputError
 from evoke_dist.policies.interface import Scores, TokenPolicy
 
 

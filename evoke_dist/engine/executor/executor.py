@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from evoke_client.errors import InputError, ModelError
 from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
 from evoke_dist.engine.executor.run_ahead import RunAhead
@@ -27,7 +28,6 @@ from evoke_dist.engine.scheduler.needs import (
     Rerank,
     SamplingParams,
 )
-from evoke_dist.errors import InputError, ModelError
 from evoke_dist.model.decoder import BaseDecoder
 from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker

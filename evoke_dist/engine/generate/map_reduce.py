@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Progress
+from evoke_client.api.requests import Question
+from evoke_client.api.results import Progress
+from evoke_client.errors import BudgetError
 from evoke_dist.blocks.keys import Tokens
 from evoke_dist.blocks.summary import Summary, count_tokens, passage_of, take_fitting
 from evoke_dist.documents.cutting import BLOCK_TOKENS
@@ -22,7 +23,6 @@ from evoke_dist.engine.kv.parts import Origin, Part, parts, tokens_in, with_sink
 from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload
 from evoke_dist.engine.session.message import scratch
-from evoke_dist.errors import BudgetError
 from evoke_dist.model.loading import Model
 
 _PART = "Part {} of {} of a text:\n", "\n\nAnswer for this part only.\nQuestion:\n"

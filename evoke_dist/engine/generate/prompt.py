@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
+from evoke_client.errors import ContextLengthError, InputError
 from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.context.catalog import Catalog
 from evoke_dist.context.messages import Message
@@ -21,7 +22,6 @@ from evoke_dist.engine.kv.parts import Origin, in_order, parts, protected_parts,
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.message import joined, scratch
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import ContextLengthError, InputError
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.policies.interface import Policy, TokenPolicy, Turn
 from evoke_dist.recall.index import Query, SummaryIndex

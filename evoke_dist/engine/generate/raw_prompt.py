@@ -1,5 +1,6 @@
 """Lays out a raw prompt, which has no chat template and no session. Its blocks are shared like any others."""
 
+from evoke_client.errors import ContextLengthError, InputError
 from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting, text_of
 from evoke_dist.context.queries import end_queries
 from evoke_dist.documents.cutting import BLOCK_TOKENS
@@ -9,7 +10,6 @@ from evoke_dist.engine.kv.parts import Origin, parts
 from evoke_dist.engine.scheduler.needs import Lane, Offload
 from evoke_dist.engine.session.change import Change
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import ContextLengthError, InputError
 from evoke_dist.policies.interface import TokenPolicy, Turn
 from evoke_dist.recall.index import SummaryIndex
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from evoke_dist.api.requests import Question
-from evoke_dist.api.results import Reply
+from evoke_client.api.requests import Question
+from evoke_client.api.results import Reply
 from evoke_dist.blocks.summary import Match, Summary
 from evoke_dist.context.messages import PREAMBLE
 from evoke_dist.engine.generate.layout import Prompt

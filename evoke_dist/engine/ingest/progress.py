@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from evoke_dist.api.results import Progress
+from evoke_client.api.results import Progress
 from evoke_dist.engine.scheduler.needs import Emit
 
 

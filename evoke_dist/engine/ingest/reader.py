@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.context.messages import PREAMBLE, Message

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from evoke_client.errors import InputError
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.kv.parts import Origin, Part, attention_shares
 from evoke_dist.engine.scheduler.page_pool import Lease, Slots
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import InputError
 from evoke_dist.policies.interface import Policy, Pressure
 
 

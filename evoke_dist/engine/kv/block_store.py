@@ -4,12 +4,12 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
+from evoke_client.errors import UnavailableError
 from evoke_dist.blocks.format import Buffer, pack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.write_behind import STALLED, WRITE_SECONDS, WriteBehindStore
 from evoke_dist.engine.scheduler.needs import Lane, Offload, Wait
-from evoke_dist.errors import UnavailableError
 from evoke_dist.transport.interface import Deliver
 
 

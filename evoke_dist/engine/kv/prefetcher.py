@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.store.interface import Storage
 

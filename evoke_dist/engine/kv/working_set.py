@@ -9,7 +9,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from evoke_dist.api.requests import CODECS
+from evoke_client.api.requests import CODECS
 from evoke_dist.blocks.keys import NO_CONTEXT, Tokens, extend_context
 from evoke_dist.blocks.summary import SCRATCH, Summary, adjacent_runs, count_tokens
 from evoke_dist.engine.kv.manager import KVManager

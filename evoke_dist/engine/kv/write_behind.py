@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 
+from evoke_client.errors import EvokeError, UnavailableError
 from evoke_dist.blocks.format import HEADER_BYTES, Buffer, pack
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.kv.prefetcher import Prefetcher
-from evoke_dist.errors import EvokeError, UnavailableError
 from evoke_dist.store.interface import Storage
 from evoke_dist.transport.interface import Deliver
 

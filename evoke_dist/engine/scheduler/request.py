@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from evoke_dist.api.results import Event
+from evoke_client.api.results import Event
 from evoke_dist.engine.scheduler.needs import Need
 
 

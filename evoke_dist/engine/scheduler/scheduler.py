@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from evoke_client.errors import CancelledError, UnavailableError
 from evoke_dist.engine.scheduler.admission import PageQueue, SessionLocks
 from evoke_dist.engine.scheduler.batching import Batcher, Scheduled, StepLimits
 from evoke_dist.engine.scheduler.needs import (
@@ -32,7 +33,6 @@ from evoke_dist.engine.scheduler.needs import (
 )
 from evoke_dist.engine.scheduler.page_pool import PagePool
 from evoke_dist.engine.scheduler.request import Request, State
-from evoke_dist.errors import CancelledError, UnavailableError
 
 _STEP_SECONDS = 3600.0
 _POLL_SECONDS = 60.0

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.api import limits
-from evoke_dist.api.requests import Identity
+from evoke_client.api import limits
+from evoke_client.api.requests import Identity
+from evoke_client.errors import EvokeError, QuotaError, SessionLengthError
+from evoke_client.units import format_bytes
 from evoke_dist.context.catalog import Catalog
 from evoke_dist.context.standing import Standing
 from evoke_dist.engine.scheduler.needs import Lane, Offload
@@ -21,10 +23,8 @@ from evoke_dist.engine.session.change import CACHES_ID, Change, validating
 from evoke_dist.engine.session.embedding import embed_blocks
 from evoke_dist.engine.session.snapshot import snapshot
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import EvokeError, QuotaError, SessionLengthError
 from evoke_dist.recall.index import SummaryIndex
 from evoke_dist.store.interface import Storage
-from evoke_dist.telemetry.machine import format_bytes
 
 _KEPT_OUTCOMES = 256
 _SPANS_PER_ENTRY = 4  # replaying an entry costs about as much as replaying this many spans

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+from evoke_client.errors import BusyError, InputError
 from evoke_dist.documents import bounded, formats
 from evoke_dist.documents.outline import Outline
 from evoke_dist.engine.scheduler.needs import Wait, process_text
-from evoke_dist.errors import BusyError, InputError
 from evoke_dist.model.template import ChatTemplate, TokenizedMessage
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
+from evoke_client.api.requests import SourceFile
 from evoke_dist.api.history import Owner, preamble_key
-from evoke_dist.api.requests import SourceFile
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.blocks.summary import MARK, MAX_LINKS, Summary, Usage, count_tokens
 from evoke_dist.context.messages import PREAMBLE, Message, Messages

@@ -16,12 +16,12 @@ from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage
 from evoke_dist.api.internal import CountTokens
 from evoke_dist.model.replies import Delta
-from evoke_dist.serving.backend import Defaults, result_of
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
 from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, evoke_object, session_object, with_unserved
 from evoke_dist.serving.files import FileReader, KeptFiles
 from evoke_dist.serving.history import Offer, Tool, arguments_so_far, tool_call
 from evoke_dist.serving.parts import Piece, Sent, left_out, only_type_unless, with_pieces
+from evoke_dist.serving.running import Defaults, result_of
 from evoke_dist.serving.streams import event_stream
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

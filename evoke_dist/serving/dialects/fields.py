@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from evoke_client.api.requests import SAMPLING, Question, SessionOptions, schema_text
 from evoke_client.api.results import CountedReply
-from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import ChatRequest
 from evoke_dist.serving.history import Offer, build_history, owner_of
 from evoke_dist.serving.parts import Sent
+from evoke_dist.serving.running import Defaults
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -15,13 +15,13 @@ from evoke_client.api.results import CountedReply, Logprob, Token
 from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage
 from evoke_dist.model.replies import Delta
-from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Answer, ChatEvents, ChatRequest, Chats, Started
 from evoke_dist.serving.dialects.fields import Body, Chatting, Items, Json, session_object
 from evoke_dist.serving.dialects.openai_fields import Common, final_usage, head, running_usage
 from evoke_dist.serving.files import FileReader, KeptFiles
 from evoke_dist.serving.history import Offer, Tool, tool_call
 from evoke_dist.serving.parts import Piece, Sent, left_out, only_type_unless, with_pieces
+from evoke_dist.serving.running import Defaults
 from evoke_dist.serving.streams import event_stream
 
 Priority = Annotated[float, Field(gt=0, allow_inf_nan=False)]

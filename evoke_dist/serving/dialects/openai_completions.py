@@ -13,9 +13,9 @@ from evoke_client.api.calls import Complete
 from evoke_client.api.requests import RawPrompt, check_prompts, schema_text, split_prompts
 from evoke_client.api.results import CountedReply, Logprob, PromptSize, Token
 from evoke_dist.api.internal import Submit
-from evoke_dist.serving.backend import Defaults, Outputs, generate
 from evoke_dist.serving.dialects.fields import Items, Json
 from evoke_dist.serving.dialects.openai_fields import Common, final_usage, head, running_usage
+from evoke_dist.serving.running import Defaults, Outputs, generate
 from evoke_dist.serving.streams import event_stream
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from evoke_dist.api import limits
-from evoke_dist.api.results import CountedReply
+from evoke_client.api import limits
+from evoke_client.api.results import CountedReply
 from evoke_dist.serving.dialects.fields import ANY_OBJECT, Body, Json, Sampling, evoke_object
 
 # vLLM acts on these, so ignoring them would give another reply than the client asked for.

@@ -11,13 +11,13 @@ from fastapi import APIRouter, Request, Response
 from evoke_client.api.results import CountedReply, Token
 from evoke_client.errors import EvokeError
 from evoke_dist.model.replies import Delta
-from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import Answer, ChatEvents, Chats, Claimed, Started
 from evoke_dist.serving.dialects.fields import Json, evoke_object, session_object, with_unserved
 from evoke_dist.serving.dialects.responses_body import ResponsesBody, Translated
 from evoke_dist.serving.dialects.responses_output import Compaction, Output
 from evoke_dist.serving.errors import MissingError, PreviousResponseError, error_event, failed
 from evoke_dist.serving.files import KeptFiles
+from evoke_dist.serving.running import Defaults
 from evoke_dist.serving.stored_replies import StoredReplies, StoredReply, new_id
 from evoke_dist.serving.streams import event_stream, with_pauses
 

@@ -11,7 +11,6 @@ from pydantic import Field
 from evoke_client.api import limits
 from evoke_client.errors import InputError
 from evoke_dist.api.history import ChatMessage
-from evoke_dist.serving.backend import Defaults
 from evoke_dist.serving.chat import ChatRequest
 from evoke_dist.serving.dialects.fields import ANY_OBJECT, Body, Chatting, Items, Json
 from evoke_dist.serving.dialects.responses_input import Item, added_tools, messages_of, type_of
@@ -19,6 +18,7 @@ from evoke_dist.serving.dialects.responses_tools import ToolBody, ToolSet, flat_
 from evoke_dist.serving.files import FileReader
 from evoke_dist.serving.history import SYSTEM_ROLES, Offer
 from evoke_dist.serving.parts import Sent
+from evoke_dist.serving.running import Defaults
 from evoke_dist.serving.stored_replies import StoredReply
 
 

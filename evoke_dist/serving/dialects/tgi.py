@@ -17,8 +17,8 @@ from evoke_client.api.requests import Question, RawPrompt, check_text, schema_te
 from evoke_client.api.results import CountedReply, EngineInfo, Logprob, Token
 from evoke_client.errors import InputError
 from evoke_dist.api.internal import Submit, Tokenize
-from evoke_dist.serving.backend import Defaults, Outputs, generate
 from evoke_dist.serving.dialects.fields import Body, Json, Sampling
+from evoke_dist.serving.running import Defaults, Outputs, generate
 from evoke_dist.serving.streams import event_stream
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from google.protobuf.message import DecodeError
 
+from evoke_client.errors import InputError, StoreError
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import InputError, StoreError
 from evoke_dist.transport import store_pb2 as pb
 
 LARGEST_BYTES = 2 << 30

@@ -8,12 +8,12 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from evoke_dist.api.requests import Identity
-from evoke_dist.api.results import SessionSnapshot
+from evoke_client.api.requests import Identity
+from evoke_client.api.results import SessionSnapshot
+from evoke_client.errors import EvokeError, InputError, NotFoundError, UnavailableError
 from evoke_dist.blocks.keys import SPACE_BYTES
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import EvokeError, InputError, NotFoundError, UnavailableError
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Cluster
 from evoke_dist.serving.inspection.view import Stores, View, listed, scored
 from evoke_dist.store import survey

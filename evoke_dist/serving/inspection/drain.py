@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from evoke_dist.errors import InputError, NotFoundError, UnavailableError
+from evoke_client.errors import InputError, NotFoundError, UnavailableError
 from evoke_dist.serving.inspection.cluster import Cluster, Node
 from evoke_dist.store import survey
 from evoke_dist.telemetry import journal

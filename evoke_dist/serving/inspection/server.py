@@ -8,8 +8,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from evoke_client.errors import InputError
 from evoke_dist.config import join_address
-from evoke_dist.errors import InputError
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.inspection.admin import Admin
 from evoke_dist.serving.inspection.catalog import Catalog

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from evoke_dist.api.results import SessionSnapshot
+from evoke_client.api.results import SessionSnapshot
+from evoke_client.errors import InputError, NotFoundError
 from evoke_dist.blocks.format import HEADER_BYTES
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.engine.generate.trace import with_blocks
@@ -13,7 +14,6 @@ from evoke_dist.engine.session.change import validating
 from evoke_dist.engine.session.snapshot import last_trace
 from evoke_dist.engine.session.traces import Trace, prompt_text
 from evoke_dist.engine.session.transcript import Transcript
-from evoke_dist.errors import InputError, NotFoundError
 from evoke_dist.policies import make_policy
 from evoke_dist.policies.interface import Pressure
 from evoke_dist.store import survey

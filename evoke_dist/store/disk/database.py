@@ -12,7 +12,7 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from evoke_dist.errors import DamagedError, StoreError
+from evoke_client.errors import DamagedError, StoreError
 from evoke_dist.store.disk.pages import BIG_DATA, NODE, PAGE_HEADER_BYTES, UINT64
 from evoke_dist.store.disk.wiping import Wiper
 

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.errors import DamagedError
+from evoke_client.errors import DamagedError
 from evoke_dist.transport.block_file import Extent
 
 NODE = struct.Struct("=IHH")  # value size, flags, key size; followed by the key, then the value or its page number

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from evoke_dist.errors import DamagedError
+from evoke_client.errors import DamagedError
 from evoke_dist.store.disk.pages import Pages, SpaceReader
 
 _MARKER = "wiped"  # has the id of the last commit, if the file was wiped whole and then closed

@@ -9,12 +9,12 @@ from typing import Any
 import lmdb
 import xxhash
 
-from evoke_dist.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError, UnavailableError
+from evoke_client.errors import DamagedError, DiskError, FencedError, StoreError, StoreFullError, UnavailableError
+from evoke_client.units import format_bytes
 from evoke_dist.store.disk.database import LMDB_ERRORS, Database
 from evoke_dist.store.disk.pages import PageReader
 from evoke_dist.store.logs.keys import LogKeys
 from evoke_dist.store.placement import log_id
-from evoke_dist.telemetry.machine import format_bytes
 from evoke_dist.transport import store_pb2 as pb
 
 TABLES = HEADERS, ENTRIES = "headers", "entries"

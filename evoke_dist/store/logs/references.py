@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from evoke_dist.errors import DamagedError
+from evoke_client.errors import DamagedError
 from evoke_dist.store.logs.local import LocalLogs
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from evoke_dist.errors import DamagedError, DiskError, EvokeError, FencedError, StoreFullError, UnavailableError
+from evoke_client.errors import DamagedError, DiskError, EvokeError, FencedError, StoreFullError, UnavailableError
 from evoke_dist.store.erasure import erase_blocks
 from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, QUICK_SECONDS, Link
 from evoke_dist.store.logs.keys import LogKeys, split_keys

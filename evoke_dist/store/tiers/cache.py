@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from evoke_dist.api.results import Tier
+from evoke_client.api.results import Tier
+from evoke_client.errors import DiskError, StoreError
 from evoke_dist.blocks.format import Buffer, key_of, unpack
 from evoke_dist.blocks.keys import BlockKey
-from evoke_dist.errors import DiskError, StoreError
 from evoke_dist.store.tiers.cold import ColdTier
 from evoke_dist.store.tiers.warm import WarmTier
 from evoke_dist.transport.block_file import Extent

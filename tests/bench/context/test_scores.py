@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from evoke_client.errors import InputError
 from evoke_dist.bench.context import scores
-from evoke_dist.errors import InputError
 from tests import tiny
 
 

@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 
+from evoke_client.errors import InputError
 from evoke_dist.bench.quality import qa_chunks, qa_data, qa_report
 from evoke_dist.bench.quality.qa_chunks import Chunk
 from evoke_dist.bench.quality.qa_data import Query, QuestionSet
 from evoke_dist.bench.quality.qa_report import OURS, RIVAL, Answer, SetResult
 from evoke_dist.bench.quality.qa_rival import BM25, Retriever
-from evoke_dist.errors import InputError
 
 TEXT = "The ferry leaves at noon. It calls at Orra and\nthen at Skell. Dogs travel free."
 QUERY = Query("Where does the ferry call?", ("Orra and Skell", "two islands"), ("Orra and then at Skell",))

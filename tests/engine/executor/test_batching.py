@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from evoke_client.errors import EvokeError, UnavailableError
 from evoke_dist.engine.executor import executor
-from evoke_dist.errors import EvokeError, UnavailableError
 from tests import tiny
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 import transformers
 
+from evoke_client.errors import ModelError
 from evoke_dist.engine.executor.sampler import sample
 from evoke_dist.engine.scheduler.needs import SamplingParams
-from evoke_dist.errors import ModelError
 
 LOGITS = torch.tensor([0.15, 0.5, 0.05, 0.3]).log()
 

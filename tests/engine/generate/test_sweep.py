@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from evoke_client.errors import BudgetError
 from evoke_dist.engine.generate.map_reduce import MapReduce
 from evoke_dist.engine.session.message import joined
-from evoke_dist.errors import BudgetError
 from tests import tiny
 
 

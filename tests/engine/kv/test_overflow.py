@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from evoke_client.errors import BudgetError
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.errors import BudgetError
 from tests import tiny
 from tests.oracle import Oracle, Shadow
 

@@ -5,12 +5,12 @@ import threading
 import pytest
 import torch
 
+from evoke_client.api.requests import Question, SessionOptions
+from evoke_client.errors import CancelledError
 from evoke_dist.api import internal
 from evoke_dist.api.history import ChatMessage, History
-from evoke_dist.api.requests import Question, SessionOptions
 from evoke_dist.engine.kv import saved_states
 from evoke_dist.engine.kv.working_set import WorkingSet
-from evoke_dist.errors import CancelledError
 from evoke_dist.model.loading import load_model
 from tests import tiny
 from tests.model.families import checkpoint

@@ -1,7 +1,7 @@
 import threading
 
+from evoke_client.errors import StoreError
 from evoke_dist.engine.kv.write_behind import WriteBehindStore
-from evoke_dist.errors import StoreError
 from evoke_dist.store.server import StoreServer
 from tests import tiny
 from tests.rig import LIMITS, pool_of

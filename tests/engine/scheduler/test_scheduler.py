@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from evoke_client.errors import CancelledError, UnavailableError
 from evoke_dist.blocks.summary import Summary
 from evoke_dist.engine.scheduler.batching import StepLimits
 from evoke_dist.engine.scheduler.needs import (
@@ -25,7 +26,6 @@ from evoke_dist.engine.scheduler.needs import (
 from evoke_dist.engine.scheduler.page_pool import Account, PagePool
 from evoke_dist.engine.scheduler.request import Request, State
 from evoke_dist.engine.scheduler.scheduler import Scheduler
-from evoke_dist.errors import CancelledError, UnavailableError
 
 CAPACITY, LIMITS, POISON = 600, StepLimits(prefill_tokens=128, shared_prefill_tokens=48, decodes=4), -1
 

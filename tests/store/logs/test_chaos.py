@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from evoke_client.errors import EvokeError, UnavailableError
 from evoke_dist.bench.cluster.local_pool import LocalPool
-from evoke_dist.errors import EvokeError, UnavailableError
 from evoke_dist.store import collection, survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.pool import StorePool

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
+from evoke_client.errors import FencedError, UnavailableError
 from evoke_dist.bench.cluster.local_pool import LocalPool
-from evoke_dist.errors import FencedError, UnavailableError
 from evoke_dist.store import collection, placement, survey
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters

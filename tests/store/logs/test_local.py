@@ -1,6 +1,6 @@
 import pytest
 
-from evoke_dist.errors import FencedError, StoreError
+from evoke_client.errors import FencedError, StoreError
 from evoke_dist.store import survey
 from evoke_dist.store.server import StoreServer
 from tests.rig import LIMITS, pool_of

@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 
-from evoke_dist.errors import DiskError, FencedError, StoreFullError, UnavailableError
+from evoke_client.errors import DiskError, FencedError, StoreFullError, UnavailableError
 from evoke_dist.store import placement, upkeep
 from evoke_dist.store.logs.replicated import ReplicatedLog
 from tests.store.pools import NAME, log_holders, pool

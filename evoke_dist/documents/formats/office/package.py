@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from lxml import etree
 
-from evoke_dist.api import limits
-from evoke_dist.errors import InputError
+from evoke_client.api import limits
+from evoke_client.errors import InputError
 
 Kind = Literal["docx", "xlsx", "pptx"]
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import anydoc
 
+from evoke_client.errors import InputError, TooLargeError
 from evoke_dist.documents.formats import markdown
 from evoke_dist.documents.formats.office import equations
 from evoke_dist.documents.formats.office.package import SLIDE_START, prepared
 from evoke_dist.documents.outline import BETWEEN_PAGES
-from evoke_dist.errors import InputError, TooLargeError
 
 _NUMERALS = [(1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc"), (50, "l"), (40, "xl")]
 _NUMERALS += [(10, "x"), (9, "ix"), (5, "v"), (4, "iv"), (1, "i")]

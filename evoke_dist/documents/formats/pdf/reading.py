@@ -9,12 +9,12 @@ from typing import Any
 
 import pypdfium2
 
-from evoke_dist.api import limits
+from evoke_client.api import limits
+from evoke_client.errors import InputError
 from evoke_dist.documents.formats.pdf import aligned, direction, forms, ruled, rules
 from evoke_dist.documents.formats.pdf.cells import CellWriter
 from evoke_dist.documents.formats.pdf.lines import read_lines
 from evoke_dist.documents.formats.pdf.page import Line, Table
-from evoke_dist.errors import InputError
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
+from evoke_client.errors import InputError
 from evoke_dist.documents.formats import markdown
 from evoke_dist.documents.formats.pdf import direction
 from evoke_dist.documents.formats.pdf.cells import is_figure
@@ -13,7 +14,6 @@ from evoke_dist.documents.formats.pdf.hyphens import Hyphens
 from evoke_dist.documents.formats.pdf.page import Line, Table, text_of
 from evoke_dist.documents.formats.pdf.reading import read_pages
 from evoke_dist.documents.outline import BETWEEN_PAGES
-from evoke_dist.errors import InputError
 
 _MAX_HEADING_CHARACTERS = 100
 _HEADING_SIZE_RATIO = 1.12

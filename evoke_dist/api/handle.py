@@ -1,3 +1,0 @@
-"""Import it from there."""
-
-from evoke_client.background import RequestHandle as RequestHandle
