@@ -12,7 +12,7 @@ from pathlib import Path
 from evoke_client.errors import FolderInUseError, StoreError
 from evoke_dist.store.membership import Membership
 
-FORMAT = 2
+FORMAT = 3
 _MEMBERSHIP = "membership.json"
 
 
