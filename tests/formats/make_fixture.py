@@ -3,6 +3,7 @@
 Run it once for each new format, and never for an old one: every fixture here must open in every later release.
 """
 
+import dataclasses
 import json
 import sys
 import tarfile
@@ -51,7 +52,7 @@ def fill(folder):
         session.add(LEDGER, "ledger", priority=2.0)
         session.add("Caf\u00e9 rules.", "rules")
         session.call(internal.Pin, "rules", True)
-        session.ask(QUESTION, 6)
+        reply = session.ask(QUESTION, 6)
         transcript = session.inner.transcript
         expected[name] = {
             "tenant": session.options.tenant,
@@ -64,7 +65,7 @@ def fill(folder):
     )
     job = JobRecord(rig.pool, JobKey("default", "job1"))
     job.begin(JobSpec("job1", "gates", SessionOptions("plain"), True, (), (Question(QUESTION),)))
-    job.answered({"question": QUESTION, "answer": "Gate 11."})
+    job.answered(Question(QUESTION), dataclasses.replace(reply, text="Gate 11."))
     job.end("done")
     rig.close()
     (folder / "expected.json").write_text(json.dumps(expected))

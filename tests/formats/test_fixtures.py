@@ -42,7 +42,8 @@ def test_its_sessions_their_kv_its_jobs_and_its_exports_open(stored):
         job = records.JobKey("default", "job1")
         assert records.status(rig.pool, job)[0].state == "done"
         assert records.JobRecord(rig.pool, job).spec.questions[0].text == QUESTION
-        assert records.results(rig.pool, job) == [{"question": QUESTION, "answer": "Gate 11."}]
+        results = records.results(rig.pool, job)
+        assert [(each["question"], each["answer"]) for each in results] == [(QUESTION, "Gate 11.")]
     finally:
         rig.close()
     _, entries = archive.read((stored / "plain.evoke").read_bytes())
