@@ -67,8 +67,9 @@ class Rig:
         self.limits = dict[str, float]()  # the device's, once they are measured
 
     def session(self, budget: int, text: str = "", **options: Any) -> SessionOptions:
-        """Names a new session. With `text`, it also adds a source called "text"."""
+        """Opens a new session. With `text`, it also adds a source called "text"."""
         session = SessionOptions(str(next(self._numbers)), budget, **options)
+        self.call(calls.Open(session))
         if text:
             self.call(calls.Add(session, Addition(text, "text")))
         return session

@@ -76,4 +76,10 @@ class MemoryStorage:
 
     def open_log(self, tenant: str, name: str) -> Any:
         entries = self._logs.setdefault((tenant, name), [])
-        return SimpleNamespace(read=lambda: iter(entries), append=lambda id, payload, *_: entries.append((id, payload)))
+        return SimpleNamespace(
+            read=lambda: iter(entries),
+            append=lambda id, payload, *_: entries.append((id, payload)),
+            note_keys=lambda _: None,
+            has_removed_text=False,
+            has_unlogged_keys=False,
+        )
