@@ -280,7 +280,7 @@ class SessionHandler:
             prompt = prompt or await self._partial_prompt(builder, question, request, kv, compressor)
             if not compressor:
                 await self._widen(kv, (part.span for part in prompt.parts if part.origin is Origin.STORED), request)
-                repair_beginning(prompt)
+                repair_beginning(prompt, transcript)
             reply, change = await run_turn(self._model, kv, builder, prompt, question, options, request)
             if question.remember:
                 if compressor:

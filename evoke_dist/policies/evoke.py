@@ -22,7 +22,8 @@ _SHARES = ("recent_share", "standing_share", "weakest_match")
 _STRONG_MATCH = 0.5  # as a share of the best score
 _STRONG_TOKENS = 512
 _LEADING = 3
-_LEAST_RECORDS = 4
+_LEAST_RECORDS = 8
+_MOST_ANSWERS = 2
 _MOST_WORDS = 0.5  # these two are shares of the question's words that the session has, weighted by rarity
 _ALL_WORDS = 0.95
 
@@ -122,6 +123,8 @@ class EvokePolicy(Policy):
 def _is_look_up(turn: Turn, near_misses: Collection[Summary]) -> bool:
     """Whether the question picks one of many like records in a long session. More text would then add nothing."""
     if len(set(map(passage_of, near_misses))) < _LEAST_RECORDS:
+        return False
+    if sum(passage[0].coverage >= _ALL_WORDS for passage in by_passage(turn.matches())) > _MOST_ANSWERS:
         return False
     return count_tokens(turn.latest(3 * turn.room_tokens)) > turn.room_tokens * 3 // 2
 

@@ -91,7 +91,7 @@ def test_any_view_fits_and_keeps_turns_in_order_and_calls_with_their_results(new
 
 
 def test_a_look_up_among_like_turns_shows_none_of_the_others(session):
-    animals = ["zebra", "otter", "heron", "bison", "lemur", "tapir"]
+    animals = ["zebra", "otter", "heron", "bison", "lemur", "tapir", "gecko", "raven", "moose"]
     for number, animal in enumerate(animals):
         session.say("user", f"The access code for the {animal} vault is {number}417.")
         session.say("assistant", "Noted.")

@@ -112,7 +112,7 @@ class MapReduce:
         last = self._asking([unkeyed(span) for span in self._builder.asked.spans], context)
         prompt = self._layout.prompt([], last, placed(scratch(self._model.template.generation_prompt)))
         with_sink(prompt.parts)
-        repair_beginning(prompt)
+        repair_beginning(prompt, self._kv.transcript)
         asked = self._question
         question = Question(asked.text, self._note_tokens, False, asked.temperature, asked.top_p, asked.seed)
         question = dataclasses.replace(question, ignore_eos=asked.ignore_eos, top_k=asked.top_k, min_p=asked.min_p)

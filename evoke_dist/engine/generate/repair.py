@@ -7,21 +7,30 @@ tokens look like a beginning.
 from evoke_dist.blocks.summary import MARK
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.kv.parts import Origin, tokens_in
+from evoke_dist.engine.session.transcript import Transcript
 
 _LONG_TOKENS = 1536
-_BEGINNING_TOKENS = 224  # under 15% of a long prompt
+_BEGINNING_SHARE = 0.125
+_MAX_BEGINNING_TOKENS = 384
 
 
-def repair_beginning(prompt: Prompt) -> None:
+def repair_beginning(prompt: Prompt, transcript: Transcript) -> None:
     """What comes before the first gap is a real beginning, and keeps its KV."""
-    if tokens_in(prompt.parts) < _LONG_TOKENS:
+    tokens = tokens_in(prompt.parts)
+    if tokens < _LONG_TOKENS:
         return
-    end = 0
+    left_tokens = min(_BEGINNING_SHARE * tokens, _MAX_BEGINNING_TOKENS)
+    shown = set[int]()
     is_after_gap = False
     for part in prompt.parts:
-        end += len(part.span)
-        if end > _BEGINNING_TOKENS:
+        span = part.span
+        left_tokens -= len(span)
+        if left_tokens < 0:
             return
-        is_after_gap |= part.span.id == MARK
-        if is_after_gap and part.origin is Origin.STORED and not part.span.framing:
-            prompt.refresh(part)
+        is_after_gap |= span.id == MARK
+        if part.origin is Origin.STORED and not span.framing:
+            before = transcript.spans.get(span.id - 1)
+            is_after_gap |= bool(before and not before.framing and before.id not in shown)
+            if is_after_gap:
+                prompt.refresh(part)
+        shown.add(span.id)

@@ -55,3 +55,12 @@ def test_one_question_reads_only_so_much_again(rig, monkeypatch):
         rig.session(budget=600).add(text, name)
     session = rig.session(budget=BUDGET)
     assert session.ask("Summarise.", 1, scope="all").stats.recomputed_tokens == pytest.approx(4000, rel=0.3)
+
+
+def test_only_a_beginning_from_deep_inside_a_text_is_prefilled_again(rig):
+    session = rig.session(budget=1800, policy="evoke_dist.bench.quality.combining:EveryFifthRun")
+    session.add("\n\n".join([*PARAGRAPHS, *PARAGRAPHS[::-1], *PARAGRAPHS[1::2]]), "notes")
+    session.add(tiny.text(1200), "other")
+    reply = session.ask(QUESTION, remember=False)
+    tiers = [block.tier == "recomputed" for block in reply.recalled]
+    assert tiers[0] and tiers == sorted(tiers, reverse=True) and reply.stats.prefilled_tokens < 0.15 * 1800
