@@ -21,7 +21,7 @@ from evoke_dist.engine.generate.exact import make_exact
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.generate.map_reduce import MapReduce
 from evoke_dist.engine.generate.prompt import PromptBuilder
-from evoke_dist.engine.generate.repair import repair_beginning
+from evoke_dist.engine.generate.repair import repair
 from evoke_dist.engine.generate.reply import ReplyOptions
 from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.generate.search import Search
@@ -280,7 +280,7 @@ class SessionHandler:
             prompt = prompt or await self._partial_prompt(builder, question, request, kv, compressor)
             if not compressor:
                 await self._widen(kv, (part.span for part in prompt.parts if part.origin is Origin.STORED), request)
-                repair_beginning(prompt, transcript)
+                await repair(kv, prompt)
             reply, change = await run_turn(self._model, kv, builder, prompt, question, options, request)
             if question.remember:
                 if compressor:

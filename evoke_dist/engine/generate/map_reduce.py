@@ -15,7 +15,7 @@ from evoke_dist.blocks.summary import Summary, count_tokens, passage_of, take_fi
 from evoke_dist.documents.cutting import BLOCK_TOKENS
 from evoke_dist.engine.generate.layout import Prompt, placed, unkeyed
 from evoke_dist.engine.generate.prompt import PromptBuilder
-from evoke_dist.engine.generate.repair import repair_beginning
+from evoke_dist.engine.generate.repair import repair
 from evoke_dist.engine.generate.reply import ReplyGenerator, ReplyOptions
 from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.kv.manager import KVManager
@@ -112,7 +112,7 @@ class MapReduce:
         last = self._asking([unkeyed(span) for span in self._builder.asked.spans], context)
         prompt = self._layout.prompt([], last, placed(scratch(self._model.template.generation_prompt)))
         with_sink(prompt.parts)
-        repair_beginning(prompt, self._kv.transcript)
+        await repair(self._kv, prompt)
         asked = self._question
         question = Question(asked.text, self._note_tokens, False, asked.temperature, asked.top_p, asked.seed)
         question = dataclasses.replace(question, ignore_eos=asked.ignore_eos, top_k=asked.top_k, min_p=asked.min_p)

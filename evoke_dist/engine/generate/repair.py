@@ -1,25 +1,50 @@
-"""Computes the first blocks of a long prompt again, if they come from deep inside their text.
+"""Computes again the few spans of a long prompt whose stored KV does not suit their place.
 
 A token's KV shows how much text it was computed after. A model reads a long prompt well only if its first few hundred
-tokens look like a beginning.
+tokens look like a beginning, and no later ones do.
 """
 
-from evoke_dist.blocks.summary import MARK
+import dataclasses
+
+from evoke_dist.blocks.summary import MARK, SCRATCH
 from evoke_dist.engine.generate.layout import Prompt
-from evoke_dist.engine.kv.parts import Origin, tokens_in
+from evoke_dist.engine.kv.manager import KVManager
+from evoke_dist.engine.kv.parts import Origin, Part, chunks, tokens_in
+from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.session.transcript import Transcript
 
 _LONG_TOKENS = 1536
 _BEGINNING_SHARE = 0.125
 _MAX_BEGINNING_TOKENS = 384
+_MARK_DEPTH_TOKENS = 2048
 
 
-def repair_beginning(prompt: Prompt, transcript: Transcript) -> None:
-    """What comes before the first gap is a real beginning, and keeps its KV."""
-    tokens = tokens_in(prompt.parts)
-    if tokens < _LONG_TOKENS:
+async def repair(kv: KVManager, prompt: Prompt) -> None:
+    if tokens_in(prompt.parts) >= _LONG_TOKENS:
+        await _deepen_marks(kv, prompt)
+        _refresh_beginning(prompt, kv.transcript)
+
+
+async def _deepen_marks(kv: KVManager, prompt: Prompt) -> None:
+    """The stored marks look like a beginning. Each kind is computed after the prompt's text, for all its places."""
+    marks = [part for part in prompt.parts if part.span.id == MARK]
+    if not marks:
         return
-    left_tokens = min(_BEGINNING_SHARE * tokens, _MAX_BEGINNING_TOKENS)
+    stored = (part for part in prompt.parts if part.origin is not Origin.FRESH and part.span.id != MARK)
+    context = [Part(part.span, part.origin) for part in next(chunks(stored, _MARK_DEPTH_TOKENS), [])]
+    kinds = {
+        part.span.tokens.tobytes(): Part(dataclasses.replace(part.span, id=SCRATCH, key=None), Origin.FRESH)
+        for part in marks
+    }
+    with working_set(kv) as aside:
+        await aside.extend([*context, *kinds.values()])
+    for part in marks:
+        part.span = dataclasses.replace(part.span, key=kinds[part.span.tokens.tobytes()].key)
+
+
+def _refresh_beginning(prompt: Prompt, transcript: Transcript) -> None:
+    """What comes before the first gap is a real beginning, and keeps its KV."""
+    left_tokens = min(_BEGINNING_SHARE * tokens_in(prompt.parts), _MAX_BEGINNING_TOKENS)
     shown = set[int]()
     is_after_gap = False
     for part in prompt.parts:

@@ -56,9 +56,9 @@ def test_h2o_keeps_the_heaviest_by_accumulated_attention_and_the_latest(rig, tin
     assert not torch.equal(heavy[0, 0], heavy[0, 1])
 
 
-@pytest.mark.parametrize("prompt_chunks", [1, 4])
-def test_epicache_keeps_what_the_episodes_prompt_attends_to_most(rig, tiny_model, reads, prompt_chunks):
-    session = rig.session(budget=512, policy=f"epicache(alpha=0, {prompt_chunks=})")
+@pytest.mark.parametrize(("prompt_chunks", "episode_count"), [(1, 4), (4, 1)])
+def test_epicache_keeps_what_the_episodes_prompt_attends_to_most(rig, tiny_model, reads, prompt_chunks, episode_count):
+    session = rig.session(budget=512, policy=f"epicache(alpha=0, {episode_count=}, {prompt_chunks=})")
     session.add(tiny.text(900))
     start, tokens, prompt, scores = until_first_drop(session, reads)
     assert (len(prompt) > 1) == (prompt_chunks > 1)
@@ -68,7 +68,7 @@ def test_epicache_keeps_what_the_episodes_prompt_attends_to_most(rig, tiny_model
     torch.testing.assert_close(
         scores, expected.gather(2, expected.topk(scores.shape[2]).indices.sort().values), atol=1e-4, rtol=0
     )
-    assert len({repr(prompt) for _, prompt, _ in reads}) > 1
+    assert (len({repr(prompt) for _, prompt, _ in reads}) > 1) == (episode_count > 1)
     assert session.inner.account.peak_tokens <= 512
 
 

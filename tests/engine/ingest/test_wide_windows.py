@@ -64,3 +64,13 @@ def test_only_a_beginning_from_deep_inside_a_text_is_prefilled_again(rig):
     reply = session.ask(QUESTION, remember=False)
     tiers = [block.tier == "recomputed" for block in reply.recalled]
     assert tiers[0] and tiers == sorted(tiers, reverse=True) and reply.stats.prefilled_tokens < 0.15 * 1800
+
+
+def test_the_marks_of_a_long_prompt_are_computed_after_its_text(rig, steps):
+    session = rig.session(budget=1800)
+    session.add(TEXT, "notes")
+    steps.clear()
+    reply = session.ask("Which attribute names are special?", 1, remember=False, echo=True)
+    mark = tiny.tokenizer().encode("\n[...]\n")
+    depths = [each.positions[0] for step in steps for each in step if each.tokens.tolist() == mark]
+    assert reply.prompt.count("[...]") > 1 and len(depths) == 1 and depths[0] > 1400
