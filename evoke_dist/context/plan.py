@@ -23,5 +23,6 @@ class Plan:
     work: bool = False  # whether the last exchange, and the files that an agent has just read, are shown whole
     names: bool = False  # whether the files, sections, pages, lines and definitions that the request names are
     ids: bool = False  # whether old turns are chosen for the ids that an agent may have to copy
+    replies: bool = True  # whether a user's turn that asks nothing brings the beginning of its reply
     fills: bool = False  # whether the room that is left goes to weaker matches and older turns
     placement: str = "best_last"  # or "best_first", or "time"

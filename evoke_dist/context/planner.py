@@ -60,7 +60,7 @@ class View:
 
 def plan_view(request: Request, plan: Plan) -> View:
     room_tokens = request.room_tokens
-    selection = Selection(request, plan.passed_over)
+    selection = Selection(request, plan)
     for stage in stages(plan, max(room_tokens, 1)):
         if stage.share > 0:
             selection.limit_tokens = min(selection.tokens + round(stage.share * room_tokens), room_tokens)

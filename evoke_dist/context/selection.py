@@ -1,12 +1,14 @@
 """The blocks that have been chosen so far, and what they cost with their headers, framing and marks."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from evoke_dist.blocks.summary import Summary, count_tokens, take_fitting
 from evoke_dist.context.messages import Message
+from evoke_dist.context.plan import Plan
 from evoke_dist.context.request import Request
+from evoke_dist.recall.terms import is_question
 
 FAR, NEAR, NEAREST = 0, 1, 2  # how near to the question a passage of a document goes
 _WHOLE_CALL_TOKENS = 256  # of a longer call, such as one that writes a file, the two ends stand for the whole
@@ -34,13 +36,14 @@ class Choice:
 class Selection:
     """Its count of tokens is close to that of the layout, which has the last word."""
 
-    def __init__(self, request: Request, passed_over: Collection[Summary]) -> None:
+    def __init__(self, request: Request, plan: Plan) -> None:
         self._request = request
         self.choices: list[Choice] = []
         self.blocks: set[Summary] = set()
         self.wanted: set[Summary] = set()  # for their own sake, and not only as the headers of others
         self.in_place: set[Message] = {request.asked}
-        self.passed_over = passed_over  # blocks that are not to fill the room
+        self._with_replies = plan.replies
+        self.passed_over = plan.passed_over  # blocks that are not to fill the room
         self.tokens = 0
         self.limit_tokens = request.room_tokens  # the planner sets these two for each stage
         self.purpose = Purpose.ESSENTIAL
@@ -65,7 +68,7 @@ class Selection:
         message = self._request.message_of(new[0])
         is_first_passage = False
         if in_place or message.is_spoken or self._request.is_step:
-            self._add_to_conversation(choice, message)
+            self._add_to_conversation(choice, message, self._with_replies or is_question(new[-1].text))
         elif message not in self._titled:
             is_first_passage = True
             choice.tokens += self._title_tokens(message)
@@ -99,7 +102,7 @@ class Selection:
             self.in_place.difference_update(choice.in_place)
             self.tokens -= choice.tokens
 
-    def _add_to_conversation(self, choice: Choice, message: Message) -> None:
+    def _add_to_conversation(self, choice: Choice, message: Message, with_reply: bool = True) -> None:
         if message in self.in_place:
             return
         marks = self._request.marks
@@ -109,12 +112,12 @@ class Selection:
             choice.tokens += len(marks.turns) * self._more_turn_gaps(message)
         self.in_place.add(message)
         choice.in_place.append(message)
-        for other, blocks in self._companions(message):
+        for other, blocks in self._companions(message, with_reply):
             if self._request.may_show(other):
                 self._add_to_conversation(choice, other)
                 self._add_blocks(choice, blocks)
 
-    def _companions(self, message: Message) -> Iterator[tuple[Message, Sequence[Summary]]]:
+    def _companions(self, message: Message, with_reply: bool) -> Iterator[tuple[Message, Sequence[Summary]]]:
         """What must be in view with a turn for the conversation to be well formed, and the blocks that it needs."""
         session = self._request.session
         if message.role == "tool" and (call := session.call_of(message)):
@@ -124,7 +127,7 @@ class Selection:
                 yield result, ()
             if said := session.user_turn_before(message):
                 yield said, said.blocks[-1:]
-        elif message.is_spoken and (reply := session.reply_to(message)) and not reply.mark:
+        elif with_reply and message.is_spoken and (reply := session.reply_to(message)) and not reply.mark:
             yield reply, reply.blocks[:1]
 
     def _add_blocks(self, choice: Choice, blocks: Iterable[Summary]) -> None:

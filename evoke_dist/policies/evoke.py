@@ -24,6 +24,7 @@ _STRONG_TOKENS = 512
 _LEADING = 3
 _LEAST_RECORDS = 8
 _MOST_ANSWERS = 2
+_STANDING_ALONE_TERMS = 4  # a look-up with fewer words may lean on the last exchange
 _MOST_WORDS = 0.5  # these two are shares of the question's words that the session has, weighted by rarity
 _ALL_WORDS = 0.95
 
@@ -67,6 +68,7 @@ class EvokePolicy(Policy):
         sure = [each for each in ranked if coverage >= _ALL_WORDS and each[0].terms != fullest[0].terms]
         passed_over = {match.block: misses[match.block] for each in sure for match in each if match.block in misses}
         is_look_up = _is_look_up(turn, passed_over)
+        stands_alone = is_look_up and len(fullest[0].terms) >= _STANDING_ALONE_TERMS
         allowed = [each for each in ranked if each[0].block not in misses and (each[0].terms or not is_look_up)]
         chosen = self._strong(allowed, turn.room_tokens)
         recent_tokens = min(int(turn.room_tokens * self.recent_share), turn.room_tokens - _tokens(chosen))
@@ -80,7 +82,8 @@ class EvokePolicy(Policy):
             standing_tokens=int(turn.room_tokens * self.standing_share),
             corrections=self.corrections,
             headers=True,
-            work=self.work,
+            work=self.work and not stands_alone,
+            replies=not stands_alone,
             names=self.names,
             ids=self.ids,
             fills=not self.weakest_match and not is_look_up,
@@ -122,7 +125,7 @@ class EvokePolicy(Policy):
 
 def _is_look_up(turn: Turn, near_misses: Collection[Summary]) -> bool:
     """Whether the question picks one of many like records in a long session. More text would then add nothing."""
-    if len(set(map(passage_of, near_misses))) < _LEAST_RECORDS:
+    if turn.is_step or len(set(map(passage_of, near_misses))) < _LEAST_RECORDS:
         return False
     if sum(passage[0].coverage >= _ALL_WORDS for passage in by_passage(turn.matches())) > _MOST_ANSWERS:
         return False

@@ -24,6 +24,7 @@ class Turn:
     latest: Callable[[int], list[Summary]]  # the newest blocks that fit in a number of tokens, framing included
     matches: Callable[[], Sequence[Match]]  # searches the session's blocks; best match first
     follows_up: bool = False  # whether the last exchange was searched for too
+    is_step: bool = False  # whether the message is a tool's result
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ class PromptBuilder:
 
         def plan() -> Prompt:
             latest = functools.partial(transcript.latest, shown=request.may_show)
-            chosen = self.checked_plan(Turn(room, latest, lambda: search.found, len(queries) > 1))
+            chosen = self.checked_plan(Turn(room, latest, lambda: search.found, len(queries) > 1, request.is_step))
             prompt = self.layout.from_view(plan_view(request, chosen), opener, question, chosen.refreshed)
             prompt.search = search
             prompt.passed_over = chosen.passed_over
