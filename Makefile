@@ -21,7 +21,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-families test-gpu test-install test-log-chaos test-operations test-sdks test-soak test-targets test-vllm peers lint protos clean
+.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-families test-gpu test-install test-log-chaos test-object-store test-operations test-sdks test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -71,6 +71,11 @@ test-chaos: setup
 LOG_FAULTS ?= 10000
 test-log-chaos: setup
 	LOG_FAULTS=$(LOG_FAULTS) SEED=$(SEED) $(BIN)/pytest -q -s tests/store/logs/test_chaos.py
+
+# It needs root, and seaweedfs's `weed` on the path.
+SHIPPING_FAULTS ?= 1000
+test-object-store: setup
+	SHIPPING_FAULTS=$(SHIPPING_FAULTS) SEED=$(SEED) tests/isolated $(BIN)/pytest -q -s tests/object_store
 
 MINUTES ?= 20
 test-soak: setup

@@ -49,6 +49,12 @@ def _check_labels(value: str) -> str:
     return value
 
 
+def _check_object_store(value: str) -> str:
+    if not re.fullmatch(r"(s3|gs|az)://[^/\s@?#]+(/[^?#]*)?|file:///.*[^/]/*", value):
+        raise ValueError("write s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///FOLDER")
+    return value.rstrip("/")
+
+
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(ge=1 << 16)]
@@ -81,6 +87,8 @@ class Settings(BaseModel):
     warm_bytes: Bytes | None = None
     cold_bytes: Bytes | None = None
     log_bytes: Bytes = 4 << 30
+    object_store: Annotated[str, AfterValidator(_check_object_store)] | None = None
+    object_store_bytes: Bytes = 256 << 30
     prefetch_bytes: Annotated[int, BeforeValidator(parse_bytes), Field(ge=0)] = 256 << 20
     replicas: Count = 2
     transport: Literal["auto", "ucx", "grpc"] = "auto"

@@ -24,7 +24,17 @@ from evoke_dist.cli.connecting import connected
 from evoke_dist.config import load_settings
 from evoke_dist.documents.files import local_reader
 
-_SESSION_FLAGS = ("session", "budget", "policy", "codec", "pin", "system", *options.MODEL_FLAGS, "data_dir", "address")
+_SESSION_FLAGS = (
+    "session",
+    "budget",
+    "policy",
+    "codec",
+    "pin",
+    "system",
+    *options.MODEL_FLAGS,
+    *options.STORAGE_FLAGS,
+    "address",
+)
 _CHAT_HELP = (
     "/add PATH reads a file or folder, /remove NAME forgets a file, /all QUESTION asks about everything, "
     "/quit or Ctrl-D leaves. Ctrl-C stops a reply."

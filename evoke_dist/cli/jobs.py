@@ -23,7 +23,7 @@ from evoke_dist.jobs.file import job_lines, parse_job
 _POLL_SECONDS = 0.3
 
 
-@options.with_flags("address", *options.MODEL_FLAGS, "data_dir", "budget", "policy", "codec")
+@options.with_flags("address", *options.MODEL_FLAGS, *options.STORAGE_FLAGS, "budget", "policy", "codec")
 def submit(
     file: Annotated[
         Path, typer.Argument(metavar="JOBS.jsonl", help="One job per line, or a JSON array; - is standard input.")
@@ -68,7 +68,7 @@ def submit(
     raise typer.Exit(failed)
 
 
-@options.with_flags("address", "model", "data_dir")
+@options.with_flags("address", "model", *options.STORAGE_FLAGS)
 def jobs(
     ids: Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Job ids or names.")] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Stop these jobs; their answers so far are kept.")] = False,

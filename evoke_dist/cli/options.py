@@ -28,6 +28,7 @@ Gitignore = Annotated[bool, Option(help="In folders, skip what .gitignore files 
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 MODEL_FLAGS = ("model", "revision", "dtype", "quantization", "tensor_parallel_size", "model_sampling", "replay_tokens")
+STORAGE_FLAGS = ("data_dir", "object_store", "object_store_bytes")
 _POLICY_HELP = "evoke (default), window, streaming, h2o, epicache or full."
 _FLAGS = {  # from "address" on, each has the name of its field in config.Settings
     "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
@@ -46,6 +47,12 @@ _FLAGS = {  # from "address" on, each has the name of its field in config.Settin
         int | None, Option(metavar="N", help="How much restored text a hybrid model runs again. [default: 256]")
     ],
     "data_dir": Annotated[Path | None, Option(metavar="DIR", help="Where each node stores sessions and blocks.")],
+    "object_store": Annotated[
+        str | None, Option(metavar="URL", help="Keep a copy of everything at s3://, gs://, az:// or file://.")
+    ],
+    "object_store_bytes": Annotated[
+        str | None, Option(metavar="SIZE", help="The most KV to keep in the object store. [default: 256GiB]")
+    ],
     "budget": Annotated[int | None, Option(metavar="TOKENS", help="The most tokens of KV that a session keeps hot.")],
     "policy": Annotated[str | None, Option(metavar="NAME", help=_POLICY_HELP)],
     "codec": Codec,

@@ -19,7 +19,7 @@ _CLUSTER = ("store_port", "node_labels", "gpus_per_node", "min_engines", "max_en
 _HTTP = ("budget", "policy", "codec", "default_max_tokens", "idle_seconds", "cors_origins")
 
 
-@options.with_flags(*_SECURITY, *_HTTP, *options.MODEL_FLAGS, "data_dir", "address")
+@options.with_flags(*_SECURITY, *_HTTP, *options.MODEL_FLAGS, *options.STORAGE_FLAGS, "address")
 def serve(
     host: Annotated[str, Option(help="The address to listen on. On a cluster, one of the head node's.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
@@ -43,7 +43,7 @@ def serve(
                 served.check()
 
 
-@options.with_flags(*options.MODEL_FLAGS, "data_dir", "replicas", *_SECURITY, *_CLUSTER, *_HTTP)
+@options.with_flags(*options.MODEL_FLAGS, *options.STORAGE_FLAGS, "replicas", *_SECURITY, *_CLUSTER, *_HTTP)
 def deploy(
     address: Annotated[str, Option(metavar="ray://HOST:PORT", help="Or `auto`, on a node of the cluster.")] = "auto",
     grpc_address: Annotated[

@@ -291,14 +291,17 @@ class JobBoard:
                     handle.cancel()
             return handle.result()
 
-        perform("open", calls.Open(spec.session))
-        if before.documents_read < before.documents:
+        opened = perform("open", calls.Open(spec.session))
+        has_questions = before.answers < before.questions
+        first = record.documents_in(opened.context_tokens) if has_questions else before.documents_read
+        if first < before.documents:
             for index, (document, text) in enumerate(
                 zip(spec.documents, records.documents(self._pool, job.key), strict=True)
             ):
-                if index >= before.documents_read:
-                    perform(f"add {index}", calls.Add(spec.session, document.with_text(text)))
-                    record.document_read()
+                if index >= first:
+                    added = perform(f"add {index}", calls.Add(spec.session, document.with_text(text)))
+                    if index >= before.documents_read:
+                        record.document_read(added.context_tokens)
         for index, question in enumerate(spec.questions[before.answers :], before.answers):
             reply = perform(f"ask {index}", calls.Ask(spec.session, question))
             record.answered(question, reply)

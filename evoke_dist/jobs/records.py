@@ -56,8 +56,15 @@ class JobRecord:
         if not self.entries:
             self._append(spec=dataclasses.asdict(spec), submitted=time.time())
 
-    def document_read(self) -> None:
-        self._append(read=True)
+    def document_read(self, context_tokens: int) -> None:
+        self._append(read=True, context_tokens=context_tokens)
+
+    def documents_in(self, context_tokens: int) -> int:
+        """How many documents a session of this length has. From an object store or a backup, it may lack the last."""
+        lengths = [entry.get("context_tokens", 0) for entry in self.entries if "read" in entry]
+        while lengths and lengths[-1] > context_tokens:
+            lengths.pop()
+        return len(lengths)
 
     def answered(self, question: Question, reply: Reply) -> None:
         """A program will parse a structured answer, so one that is not whole is an error."""

@@ -98,6 +98,8 @@ class _ClusterCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._engine_metrics({e.name: e for node in self.cluster.nodes for e in node.engines if e.answers})
         yield from self._node_metrics({_label(node): node for node in self.cluster.nodes})
+        if self.cluster.HasField("object_store"):
+            yield from _object_store_metrics(self.cluster.object_store)
         router = self.cluster.router_counters
         for counter, (name, text) in _ROUTER_COUNTERS.items():
             yield _counter(name, text, [], {(): router.get(counter, 0)})
@@ -140,6 +142,13 @@ class _ClusterCollector(Collector):
         yield _counter("damaged_blocks", "Blocks that failed their checksum, and were removed.", ["node"], damaged)
         up = {(key,): node.state in ("up", "draining", "drained") for key, node in nodes.items()}
         yield _gauge("node_up", "Whether a node's store and engines answer.", ["node"], up)
+
+
+def _object_store_metrics(it: pb.ObjectStore) -> Iterator[Metric]:
+    lags = {("logs",): it.log_lag_seconds, ("blocks",): it.block_lag_seconds}
+    yield _gauge("object_store_lag_seconds", "How far the object store is behind the pool.", ["kind"], lags)
+    yield _gauge("object_store_bytes", "Bytes of blocks in the object store.", [], {(): it.used_bytes})
+    yield _gauge("object_store_missing_logs", "Logs that the pool has yet to bring back.", [], {(): it.missing_logs})
 
 
 def _label(node: pb.Node) -> str:

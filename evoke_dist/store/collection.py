@@ -33,13 +33,17 @@ class Collector:
         message = f"unused blocks were not collected {self._failures} times in a row: {self._cause}"
         return message if self._failures >= _FAILURES_BEFORE_ERROR else None
 
-    def collect(self, pool_is_whole: bool = True) -> bool:
-        """Returns False if a store is unreachable or the pool awaits repair: an unseen log may need any block."""
+    def collect(self, pool_is_whole: bool = True, frees_headers: bool = True) -> bool:
+        """Returns False if a store is unreachable or the pool awaits repair: an unseen log may need any block.
+
+        A tombstone is all that tells of a deletion which is not shipped yet, so `frees_headers` is off until then.
+        """
         try:
             if not pool_is_whole:
                 raise UnavailableError("the pool's repair has not finished")
             _mark_and_sweep(self._members, (), lambda: pb.Sweep(grace_seconds=self._grace_seconds))
-            self._free_headers()
+            if frees_headers:
+                self._free_headers()
             self._failures = 0
         except EvokeError as error:
             self._failures, self._cause = self._failures + 1, str(error)

@@ -62,6 +62,7 @@ class DataFolder:
                 lists["settled"],
                 saved.get("replicas", 1),
                 lost_version,
+                saved.get("object_store", ""),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise StoreError(f"{path} is damaged: copy it from another store, or delete it if there is none") from None

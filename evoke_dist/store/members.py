@@ -25,6 +25,9 @@ class Roster:
     settled: frozenset[str] = frozenset()  # the stores over which the last repair spread the logs, unless they drain
     version: int = 0  # of the membership; 0 if the roster was not made from one
     lost_version: int = 0  # as in Membership
+    object_store: str = ""  # the URL to which the pool is shipped
+    is_recovering: bool = False  # the object store may have logs that the pool lacks
+    refusal: str = ""  # why no log may be written: the pool does not own its object store
 
     @property
     def serving(self) -> list[str]:

@@ -19,6 +19,7 @@ class Membership:
     settled: tuple[str, ...] = ()  # as in Roster
     replicas: int = 1
     lost_version: int = 0  # the last version that gave up on an absent store
+    object_store: str = ""  # the URL of an object store, once the pool has every log that was shipped there
 
     def revised(self, running: Collection[str], replicas: int, drains: Mapping[str, bool]) -> "Membership":
         """Adds the stores that have joined. `drains` starts or undoes the drain of some stores."""
@@ -46,9 +47,16 @@ class Membership:
     def without(self, absent: Collection[str]) -> "Membership":
         """Gives up on absent stores before a repair, so a log may have only one copy left."""
         stores, settled = (tuple(id for id in ids if id not in absent) for ids in (self.stores, self.settled))
-        return (
-            self._with(stores=stores, settled=settled, log_copies=1, lost_version=self.version + 1) if absent else self
-        )
+        if not absent:
+            return self
+        return self._with(stores=stores, settled=settled, log_copies=1, lost_version=self.version + 1, object_store="")
+
+    def succeeding(self, version: int) -> "Membership":
+        """Takes the place of another pool, as if it had given up on all that pool's stores."""
+        return dataclasses.replace(self, version=version, lost_version=version, object_store="")
+
+    def recovered_from(self, object_store: str) -> "Membership":
+        return self._with(object_store=object_store)
 
     def gave_up_on(self, store_id: str, earlier: "Membership") -> bool:
         """Whether the pool may have gone on without this store since the earlier membership."""

@@ -1,5 +1,6 @@
 """The client of the store pool. It writes blocks and logs to their replicas, and reads from stores in parallel."""
 
+import contextlib
 import logging
 import time
 from collections import defaultdict
@@ -7,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from evoke_client.api.results import Tier
 from evoke_client.errors import StoreError
-from evoke_dist.blocks.format import Buffer, key_of
+from evoke_dist.blocks.format import HEADER_BYTES, Buffer, key_of
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.store import placement, survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.logs.replicated import ReplicatedLog
 from evoke_dist.store.members import Members, Roster
+from evoke_dist.store.shipped_blocks import ShippedBlocks
 from evoke_dist.transport import store_pb2 as pb
 from evoke_dist.transport.interface import Deliver
 
@@ -25,6 +27,7 @@ class StorePool:
     def __init__(self, roster: Roster, transport: str = "auto") -> None:
         self.members = Members(roster, transport)
         self._local_store: str | None = None
+        self._shipped = ShippedBlocks()
         self._usage: dict[str, tuple[int, float]] = {}  # by tenant: its bytes, and when they were measured
 
     def update(self, roster: Roster, local_store: str | None = None) -> None:
@@ -58,6 +61,8 @@ class StorePool:
     def has(self, keys: Sequence[BlockKey]) -> set[BlockKey]:
         found: set[BlockKey] = set()
         self._look_up(keys, found, lambda link, batch: found.update(link.call("HasBlocks", pb.Keys(keys=batch)).keys))
+        if url := self.members.roster.object_store:
+            found |= self._shipped.has(url, [key for key in keys if key not in found])
         return found
 
     def get(self, keys: Sequence[BlockKey], deliver: Deliver) -> None:
@@ -68,7 +73,16 @@ class StorePool:
                 found.add(key)
                 deliver(key, tier, payload)
 
+        def keep(blocks: dict[BlockKey, memoryview]) -> None:
+            for key, block in blocks.items():
+                deliver_once(key, "cold", block[HEADER_BYTES:])
+            self.members.moved_bytes["object store"] += sum(map(len, blocks.values()))
+            with contextlib.suppress(StoreError):
+                self.put(list(blocks.values()))
+
         self._look_up(keys, found, lambda link, batch: link.read(batch, deliver_once))
+        if url := self.members.roster.object_store:
+            self._shipped.get(url, [key for key in keys if key not in found], keep)
 
     def moved_bytes(self) -> dict[str, int]:
         return dict(self.members.moved_bytes)
@@ -86,7 +100,10 @@ class StorePool:
         return sum(usage.used_bytes for usage in answers.results.values())
 
     def open_log(self, tenant: str, name: str) -> ReplicatedLog:
-        return ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))
+        log = ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name))
+        if self.members.roster.object_store:
+            self._shipped.watch(log)
+        return log
 
     def erase_log(self, tenant: str, name: str) -> None:
         ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name), erase=True)

@@ -205,6 +205,8 @@ class StoreServer:
         self.logs.refuse_rosters_before(listing.roster_version)
         if listing.unerased:
             yield from self.logs.unerased_headers()
+        elif listing.changed:
+            yield from self.logs.take_changed_headers()
         elif listing.HasField("tenant"):
             yield from self.logs.live_headers(listing.tenant)
         else:
@@ -212,6 +214,11 @@ class StoreServer:
 
     def ReadLog(self, log: pb.LogName) -> Iterator[pb.LogEntry]:
         yield from self.logs.entries(log)
+
+    def ReadLogFrom(self, wanted: pb.LogRange) -> Iterator[pb.LogPart]:
+        header, entries = self.logs.read_from(pb.LogName(id=wanted.id), wanted.start)
+        yield pb.LogPart(header=header)
+        yield from (pb.LogPart(entry=entry) for entry in entries)
 
     def SealLog(self, request: pb.Seal) -> pb.LogHeader:
         return self.logs.seal(request.log, request.epoch)

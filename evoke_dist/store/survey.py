@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from evoke_client.api.results import StoreInfo, TierUse
-from evoke_client.errors import DamagedError, UnavailableError
+from evoke_client.errors import DamagedError, EvokeError, UnavailableError
 from evoke_dist.store.link import Link
+from evoke_dist.store.logs.replicated import ReplicatedLog, newer_shipped_chain
 from evoke_dist.store.members import Members
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
@@ -53,6 +54,10 @@ def session_names(members: Members, tenant: str) -> list[str]:
 
 def has_log(members: Members, log: pb.LogName) -> bool:
     """Raises if silent stores could have it. A log with a damaged header counts, so that it can be deleted."""
+    try:
+        recover(members, log)
+    except DamagedError:
+        return True
     group = members.roster.group(log_id(log))
     answers = members.ask(_group_links(members, log), lambda link: link.call("GetLogHeader", log))
     if answers.results and newest(answers.results).length:
@@ -62,6 +67,20 @@ def has_log(members: Members, log: pb.LogName) -> bool:
     if any(isinstance(error, DamagedError) for error in answers.errors.values()):
         return True
     raise UnavailableError(f"cannot tell whether there is a session {log.name!r}: its stores do not answer")
+
+
+def is_deleted(members: Members, log: pb.LogName) -> bool:
+    """Whether the pool has a tombstone of the log."""
+    copies = copies_of(members, log)
+    return bool(copies) and newest(copies).deleted
+
+
+def recover(members: Members, log: pb.LogName) -> None:
+    """Brings the log back from the object store, if the pool is recovering and lacks it."""
+    if members.roster.is_recovering:
+        epoch = max((header.epoch for header in copies_of(members, log).values()), default=0)
+        if newer_shipped_chain(members.roster, log_id(log), epoch):
+            ReplicatedLog(members, log)
 
 
 def block_copies(members: Members, links: Collection[Link]) -> Counter[bytes]:
@@ -91,7 +110,9 @@ def copies_of(members: Members, log: pb.LogName, links: Collection[Link] | None 
 def read_log(members: Members, tenant: str, name: str, copies: Copies | None = None) -> Iterator[pb.LogEntry]:
     """Reads the newest copy that is reachable and undamaged, without taking the log over."""
     log, links = pb.LogName(tenant=tenant, name=name), members.links
-    copies = copies or copies_of(members, log)
+    if not copies:
+        recover(members, log)
+        copies = copies_of(members, log)
     if not copies or not (best := newest(copies)).epoch:
         raise UnavailableError(f"the log of {name!r} is not on any reachable store")
     *others, last = sorted((id for id in copies if copies[id].epoch == best.epoch), key=lambda id: -copies[id].length)
@@ -101,6 +122,22 @@ def read_log(members: Members, tenant: str, name: str, copies: Copies | None = N
         except (DamagedError, UnavailableError):
             continue
     return links[last].stream("ReadLog", log)
+
+
+def read_from(members: Members, id: bytes, copies: Copies, start: int = 0) -> list[pb.LogEntry]:
+    """Returns the entries from `start` on, as the newest of these copies has them now."""
+    epoch = max((header.epoch for header in copies.values()), default=0)
+    holders = [store for store, header in copies.items() if epoch and header.epoch == epoch]
+    holders.sort(key=lambda store: -copies[store].length)
+    failure: EvokeError = UnavailableError(f"the log {id.hex()} is not on any reachable store")
+    for link in members.links_to(holders):
+        try:
+            first, *parts = link.stream("ReadLogFrom", pb.LogRange(id=id, start=start))
+            if first.header.epoch >= epoch:  # or else the log has moved away meanwhile
+                return [part.entry for part in parts]
+        except (DamagedError, UnavailableError) as error:
+            failure = error
+    raise failure
 
 
 def newest(copies: Copies) -> pb.LogHeader:

@@ -29,7 +29,7 @@ class ClusterRequest(_message.Message):
     def __init__(self, brief: _Optional[bool] = ...) -> None: ...
 
 class Cluster(_message.Message):
-    __slots__ = ("nodes", "tiers", "replicas", "missing_block_replicas", "missing_log_replicas", "counters", "hit_rates", "saved_seconds", "tenants", "router_counters", "errors")
+    __slots__ = ("nodes", "tiers", "replicas", "missing_block_replicas", "missing_log_replicas", "counters", "hit_rates", "saved_seconds", "tenants", "router_counters", "errors", "object_store")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class Cluster(_message.Message):
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     ROUTER_COUNTERS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_STORE_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     tiers: _containers.RepeatedCompositeFieldContainer[TierUse]
     replicas: int
@@ -73,7 +74,24 @@ class Cluster(_message.Message):
     tenants: _containers.RepeatedCompositeFieldContainer[Tenant]
     router_counters: _containers.ScalarMap[str, float]
     errors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierUse, _Mapping]]] = ..., replicas: _Optional[int] = ..., missing_block_replicas: _Optional[int] = ..., missing_log_replicas: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., hit_rates: _Optional[_Mapping[str, float]] = ..., saved_seconds: _Optional[float] = ..., tenants: _Optional[_Iterable[_Union[Tenant, _Mapping]]] = ..., router_counters: _Optional[_Mapping[str, float]] = ..., errors: _Optional[_Iterable[str]] = ...) -> None: ...
+    object_store: ObjectStore
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierUse, _Mapping]]] = ..., replicas: _Optional[int] = ..., missing_block_replicas: _Optional[int] = ..., missing_log_replicas: _Optional[int] = ..., counters: _Optional[_Mapping[str, float]] = ..., hit_rates: _Optional[_Mapping[str, float]] = ..., saved_seconds: _Optional[float] = ..., tenants: _Optional[_Iterable[_Union[Tenant, _Mapping]]] = ..., router_counters: _Optional[_Mapping[str, float]] = ..., errors: _Optional[_Iterable[str]] = ..., object_store: _Optional[_Union[ObjectStore, _Mapping]] = ...) -> None: ...
+
+class ObjectStore(_message.Message):
+    __slots__ = ("url", "log_lag_seconds", "block_lag_seconds", "used_bytes", "limit_bytes", "missing_logs")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    LOG_LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_LOGS_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    log_lag_seconds: float
+    block_lag_seconds: float
+    used_bytes: int
+    limit_bytes: int
+    missing_logs: int
+    def __init__(self, url: _Optional[str] = ..., log_lag_seconds: _Optional[float] = ..., block_lag_seconds: _Optional[float] = ..., used_bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ..., missing_logs: _Optional[int] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("id", "host", "state", "store", "engines", "errors")

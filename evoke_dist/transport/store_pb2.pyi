@@ -178,14 +178,24 @@ class LogName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., id: _Optional[bytes] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("tenant", "roster_version", "unerased")
+    __slots__ = ("tenant", "roster_version", "unerased", "changed")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     UNERASED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     roster_version: int
     unerased: bool
-    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ..., unerased: _Optional[bool] = ...) -> None: ...
+    changed: bool
+    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ..., unerased: _Optional[bool] = ..., changed: _Optional[bool] = ...) -> None: ...
+
+class LogRange(_message.Message):
+    __slots__ = ("id", "start")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    start: int
+    def __init__(self, id: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
 
 class LogHeader(_message.Message):
     __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes", "created_version", "has_removed_text", "unerased_epochs")
@@ -241,6 +251,12 @@ class LogEntry(_message.Message):
     stray_keys: bytes
     removes_text: bool
     def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ..., kv_bytes: _Optional[int] = ..., stray_keys: _Optional[bytes] = ..., removes_text: _Optional[bool] = ...) -> None: ...
+
+class LogEntries(_message.Message):
+    __slots__ = ("entries",)
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[LogEntry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("log", "epoch")

@@ -54,6 +54,25 @@ def test_a_job_outlasts_a_store_that_refuses_for_a_while_but_not_its_quota(rig, 
     assert (status.answers, status.error, counts) == (1, "used", {"jobs/retried": 3, "jobs/failed": 1})
 
 
+def test_a_job_reads_again_the_documents_that_its_session_has_lost(rig, monkeypatch):
+    def submit(call, emit=None, request_id=None):
+        if isinstance(call, calls.Ask):
+            sources.append(rig.engine.submit(calls.Describe(call.options)).result().sources)
+            if len(sources) == 1:
+                rig.engine.submit(calls.Remove(call.options, "second")).result()
+                raise UnavailableError("the disks are lost")
+        return rig.engine.submit(call)
+
+    monkeypatch.setattr(board, "_RETRY_SECONDS", 0)
+    sources, jobs, names = [], board.JobBoard(rig.pool, submit, Counters()), ["first", "second"]
+    for number, name in enumerate(names):
+        jobs.upload(JobKey("default", "j"), number, number, f"The {name} text.")
+    documents = tuple(Document(name, False, 1.0) for name in names)
+    jobs.submit(JobSpec("j", None, SessionOptions("s"), False, documents, (Question("a", 1),)))
+    until(lambda: jobs.tend(1) or jobs.statuses("default", None)[0].ended)
+    assert sources == [names, names] and jobs.statuses("default", None)[0].documents_read == 2
+
+
 def test_a_structured_answer_that_was_cut_fails_its_job_after_the_other_questions(rig):
     schema = '{"const": {"harbour": "North pontoon"}}'
     questions = (Question("a", 1), Question("b", 3, schema=schema), Question("c", 99, schema=schema))

@@ -19,7 +19,9 @@ def test_a_conversation_is_listed_with_its_first_words_user_last_use_and_parent(
         body = {"input": question, "previous_response_id": stored.id, "max_output_tokens": 2, "user": {"not": "text"}}
         served.http.post("/v1/responses", json=body)
     pool = serve().rig.pool  # after a restart
-    cluster = SimpleNamespace(pool=lambda: pool, snapshots=lambda _: {}, engine_of=lambda _: None)
+    cluster = SimpleNamespace(
+        require_recovered=lambda _: None, pool=lambda: pool, snapshots=lambda _: {}, engine_of=lambda _: None
+    )
     first, fork = listed = sorted(Catalog(cluster).sessions(bool, 0, "").sessions, key=lambda each: each.last_use)
     assert first.first_words == fork.first_words == "Plan a trip to Lisbon, with three stops \u2026"
     assert (first.user, first.parent, fork.user, fork.parent) == ("ada\x1b[2J", "", "", first.name)

@@ -24,11 +24,13 @@ from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.config import Settings
 from evoke_dist.store.members import Roster
 from evoke_dist.store.membership import Membership
+from evoke_dist.store.shipping.shipper import Shipper
 from evoke_dist.telemetry import journal
 
 _CLOSE_SECONDS = 300.0
 _LATE_SECONDS = 3.0  # less than a client waits, so that its retry does not go to another engine on the same lost node
 _TOLERATED_IMBALANCE = 8  # running requests; moving a session costs a replay of its log
+_REPAIRS_BEFORE_GIVING_UP = 4  # unlike a repair, going on from the object store may lose the last turns
 # glibc never trims the top of a thread's own heap, where UCX connections that come and go leave megabytes.
 _ONE_HEAP = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
 
@@ -54,6 +56,7 @@ class Fleet:
         self._drains: dict[str, bool] = {}
         self._groups: dict[str, PlacementGroup] = {}  # by engine name
         self._obstacle: EvokeError | None = None  # why no engine can be placed
+        self.shipper = _start_shipper(deployment.settings)
 
     def readiness(self) -> Progress | EvokeError | None:
         """Returns None once requests can be served. Until then, what the service waits for, or why it cannot start."""
@@ -62,8 +65,11 @@ class Fleet:
                 return errors[0]
         if self._obstacle and not self.engines:
             return self._obstacle
+        shipping = self.shipper.readiness() if self.shipper else None
+        if isinstance(shipping, EvokeError):
+            return shipping
         if self.ready_engines() and self.roster.addresses:
-            return None
+            return Progress("Waiting for the object store") if self.roster.refusal else None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
 
     def started_engines(self) -> list[str]:
@@ -121,8 +127,13 @@ class Fleet:
 
     def close(self) -> None:
         """Engines hand their last blocks to the stores, and the stores write theirs to disk."""
-        for members in (self.http_replicas, self.engines, self.stores):
-            _stop(list(members.values()))
+        _stop(list(self.http_replicas.values()))
+        _stop(list(self.engines.values()))
+        try:
+            if self.shipper:
+                self.shipper.close()
+        finally:
+            _stop(list(self.stores.values()))
         self._remove_groups()
 
     def _news(self) -> dict[int, ClusterNews]:
@@ -223,11 +234,24 @@ class Fleet:
         newest = (newest.repaired(repaired) if repaired else newest).without(forgotten)
         if running or newest.version:  # or this router's empty record could outrank those that the stores have saved
             self.membership = newest.revised(addresses, self._deployment.settings.replicas, drains)
+            if self.shipper:
+                absent = frozenset(self.membership.stores) - addresses.keys()
+                self.membership = self.shipper.revised(self.membership, absent)
         opened = [store for store in self.stores.values() if store.state.store_id]
         self.hosts = self.hosts | {store.state.store_id: store.host for store in opened}
         self.store_ids = self.store_ids | {store.node_id: store.state.store_id for store in opened}
         _log_changes("store", set(self.roster.addresses.values()), addresses.values())
-        self.roster = self.membership.roster(addresses, self._deployment.secret)
+        roster = self.membership.roster(addresses, self._deployment.secret)
+        self.roster = self.shipper.roster(self.membership, roster) if self.shipper else roster
+
+
+def _start_shipper(settings: Settings) -> Shipper | None:
+    if not settings.object_store:
+        return None
+    give_up_seconds = _REPAIRS_BEFORE_GIVING_UP * settings.repair_after_seconds
+    shipper = Shipper(settings.object_store, settings.object_store_bytes, give_up_seconds, settings.transport)
+    shipper.start()
+    return shipper
 
 
 def _obstacle(nodes: list[RayNode], settings: Settings) -> EvokeError | None:

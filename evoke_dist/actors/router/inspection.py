@@ -32,8 +32,10 @@ from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Node, describe
 from evoke_dist.serving.inspection.events import Events
 from evoke_dist.serving.inspection.server import InspectionServer
 from evoke_dist.store.pool import StorePool
+from evoke_dist.store.shipping.shipper import Status
 from evoke_dist.store.unfinished import UnfinishedErasures
 from evoke_dist.telemetry.counters import Counters
+from evoke_dist.transport.store_pb2 import LogName
 
 T = TypeVar("T")
 
@@ -68,7 +70,15 @@ class ClusterView:
         return metrics.exposition(describe(self, brief=True))
 
     def errors(self) -> list[str]:
-        return self._upkeep.errors + list(filter(None, [self._erasures.error]))
+        shipping = self._fleet.shipper.errors if self._fleet.shipper else []
+        return self._upkeep.errors + list(filter(None, [self._erasures.error])) + shipping
+
+    def shipping(self) -> Status | None:
+        return self._fleet.shipper.status() if self._fleet.shipper else None
+
+    def require_recovered(self, is_wanted: Callable[[LogName], bool]) -> None:
+        if self._fleet.shipper:
+            self._fleet.shipper.require_recovered(is_wanted)
 
     def finish_erasures(self, at_once: bool = False) -> None:
         self.pool()

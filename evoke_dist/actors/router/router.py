@@ -52,6 +52,7 @@ class Router:
         self._engines = EngineClient(deployment.namespace, self._answer)
         self._board = JobBoard(self._pool, self._submit, counters, deployment.access.quotas_bytes)
         self._board_loaded, self._loading = False, threading.Lock()
+        self._is_recovering = False
         self._upkeep = Upkeep(self._fleet, self._pool.members, deployment.settings, counters, self._find_jobs)
         self._view = ClusterView(
             self._fleet,
@@ -98,7 +99,7 @@ class Router:
         members = self._pool.members
         return {
             calls.DescribeService: lambda _: self._info(),
-            calls.ListSessions: lambda call: survey.session_names(members, call.tenant),
+            calls.ListSessions: lambda call: self._session_names(call.tenant),
             calls.HasSession: lambda call: survey.has_log(members, pb.LogName(tenant=call.tenant, name=call.name)),
             calls.CheckPolicy: lambda call: check_policy(call.policy),
             calls.ListJobs: lambda call: self._jobs().statuses(call.tenant, call.ids),
@@ -136,6 +137,11 @@ class Router:
         with self._reconciling:
             self._listeners.events.add(entries)
 
+    def _session_names(self, tenant: str) -> list[str]:
+        if shipper := self._fleet.shipper:
+            return shipper.session_names(tenant)
+        return survey.session_names(self._pool.members, tenant)
+
     def _stores(self) -> internal.Stores:
         roster = self._fleet.roster
         return internal.Stores({id: roster.addresses[id] for id in roster.serving}, roster.replicas, roster.secret)
@@ -170,6 +176,7 @@ class Router:
         """The job board, which is loaded from the stores on first use."""
         with self._loading:
             if not self._board_loaded:
+                self._view.require_recovered(lambda log: "/" in log.tenant)
                 roster = self._pool.members.roster
                 if not roster.addresses or len(roster.absent) >= roster.log_copies:
                     raise UnavailableError(f"the jobs cannot be listed while {len(roster.absent)} stores are absent")
@@ -195,6 +202,10 @@ class Router:
             self._closing.wait(_STARTING_ROUND_SECONDS if is_starting else _ROUND_SECONDS)
 
     def _tend_jobs(self) -> None:
+        was_recovering = self._is_recovering
+        self._is_recovering = self._fleet.roster.is_recovering
+        if was_recovering and not self._is_recovering:
+            self._find_jobs()
         self._board.tend(_JOBS_PER_ENGINE * len(self._fleet.serving_engines()))
 
     def _find_jobs(self) -> None:

@@ -68,7 +68,8 @@ class Upkeep:
             )
             self._repaired = layout if done else None
         if now >= self._collect_at:
-            collected = self._collector.collect(self.whole)
+            shipper = self._fleet.shipper
+            collected = self._collector.collect(self.whole, frees_headers=not shipper or shipper.is_current)
             self._collect_within(_LONGEST_COLLECTION_GAP_SECONDS if collected else _COLLECT_SOON_SECONDS)
 
     def _collect_within(self, seconds: float) -> None:

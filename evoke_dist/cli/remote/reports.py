@@ -29,6 +29,13 @@ def cluster(described: pb.Cluster, brief: bool = False) -> str:
         "paying off": f"{counters.get('work/restored_tokens', 0):,.0f} tokens restored, "
         f"which saved about {described.saved_seconds:,.1f} s of prefill, net of the time to restore them",
     }
+    if described.HasField("object_store"):
+        shipped = described.object_store
+        lags = f"logs {shipped.log_lag_seconds:,.1f} s behind, blocks {shipped.block_lag_seconds:,.1f} s"
+        size = f"{format_bytes(shipped.used_bytes)} of {format_bytes(shipped.limit_bytes)}"
+        summary["object store"] = f"{shipped.url}: {lags}; {size}"
+        if shipped.missing_logs:
+            summary["recovering"] = f"{format_count(shipped.missing_logs, 'log')} still to be brought back"
     if not brief:
         missing = f"{described.missing_block_replicas:,} of blocks, {described.missing_log_replicas:,} of logs"
         summary["replicas"] = f"{described.replicas} wanted; missing: {missing}"

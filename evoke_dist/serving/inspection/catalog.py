@@ -36,7 +36,9 @@ class Catalog:
 
     def copies(self, identity: Identity, stores: Stores) -> survey.Copies:
         """Returns the headers of the session's replicas, or raises if it has none."""
-        copies = survey.copies_of(stores.members, store_pb2.LogName(tenant=identity[0], name=identity[1]), stores.links)
+        log = store_pb2.LogName(tenant=identity[0], name=identity[1])
+        survey.recover(stores.members, log)
+        copies = survey.copies_of(stores.members, log, stores.links)
         if copies and survey.newest(copies).length:
             return copies
         if (silent := stores.silent + len(stores.links) - len(copies)) >= stores.members.roster.log_copies:
@@ -98,6 +100,7 @@ class Catalog:
 
     def _logs(self, shown: Callable[[str], bool], stores: Stores) -> dict[Identity, survey.Copies]:
         """The sessions' logs, sorted. Jobs' logs, whose tenant contains a slash, are left out."""
+        self._cluster.require_recovered(lambda log: shown(log.tenant))
         found = (
             (survey.newest(copies), copies) for copies in survey.log_copies(stores.members, stores.links)[0].values()
         )

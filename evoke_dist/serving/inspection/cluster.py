@@ -1,5 +1,6 @@
 """What inspection needs from the router, and the description of the cluster that it builds from that."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
 from evoke_dist.store.pool import StorePool
+from evoke_dist.store.shipping.shipper import Status
 from evoke_dist.telemetry.counters import Counters
 from evoke_dist.transport import inspection_pb2 as pb
 from evoke_dist.transport import store_pb2
@@ -47,6 +49,11 @@ class Cluster(Protocol):
     delete_jobs: Callable[[str], int]  # takes a tenant, and returns how many it had
 
     def errors(self) -> list[str]: ...
+
+    def shipping(self) -> Status | None: ...
+
+    def require_recovered(self, is_wanted: Callable[[store_pb2.LogName], bool]) -> None:
+        """Raises while such a log is only in the object store."""
 
     def pool(self) -> StorePool: ...
 
@@ -88,6 +95,8 @@ def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
     described.counters.update(counters)
     described.router_counters.update(cluster.counters.counts())
     described.errors.extend(cluster.errors())
+    if shipping := cluster.shipping():
+        described.object_store.CopyFrom(pb.ObjectStore(**dataclasses.asdict(shipping)))
     if needed := sum(counters[f"blocks/{tier}"] for tier in TIERS):
         described.hit_rates.update({tier: counters[f"blocks/{tier}"] / needed for tier in TIERS})
     token_seconds = counters["work/prefill_seconds"] / max(counters["work/prefilled_tokens"], 1)

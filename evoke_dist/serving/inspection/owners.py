@@ -21,7 +21,7 @@ _DELETIONS_AT_ONCE = 4
 def erase_user(cluster: Cluster, catalog: Catalog, tenant: str, user: str) -> pb.Erased:
     members = cluster.pool().members
     own, unreadable = [], []
-    for name in _session_names(catalog, tenant):
+    for name in _session_names(cluster, catalog, tenant):
         try:
             if owner_of(user, None).user in _users(members, tenant, name):
                 own.append(name)
@@ -37,13 +37,15 @@ def erase_user(cluster: Cluster, catalog: Catalog, tenant: str, user: str) -> pb
 
 
 def erase_tenant(cluster: Cluster, catalog: Catalog, tenant: str) -> pb.Erased:
+    cluster.require_recovered(lambda log: log.tenant.partition("/")[0] == tenant)
     jobs = cluster.delete_jobs(tenant)  # first, because a running job would create its session again
-    erased = _erase(cluster, catalog, tenant, _session_names(catalog, tenant))
+    erased = _erase(cluster, catalog, tenant, _session_names(cluster, catalog, tenant))
     erased.jobs = jobs
     return erased
 
 
-def _session_names(catalog: Catalog, tenant: str) -> list[str]:
+def _session_names(cluster: Cluster, catalog: Catalog, tenant: str) -> list[str]:
+    cluster.require_recovered(lambda log: log.tenant == tenant)
     stores = catalog.stores()
     if stores.silent >= stores.members.roster.log_copies:
         raise UnavailableError(f"{stores.silent} stores do not answer, and they may have sessions that the others lack")

@@ -32,6 +32,7 @@ class LocalLogs:
         self._live = defaultdict[str, dict[bytes, pb.LogHeader]](dict)  # of the logs with entries, by tenant and id
         self._unerased: dict[bytes, pb.LogHeader] = {}  # by id
         self._written: list[pb.LogHeader] = []  # by the open write transaction
+        self._changed: dict[bytes, pb.LogHeader] | None = None  # by id, once someone has asked
         self._index(self.headers())
 
     @property
@@ -53,6 +54,13 @@ class LocalLogs:
     def unerased_headers(self) -> list[pb.LogHeader]:
         """Of the logs that have removed text, or whose erasure is not confirmed."""
         return list(self._unerased.copy().values())
+
+    def take_changed_headers(self) -> list[pb.LogHeader]:
+        """Returns the headers that were written since the last call. The first call returns all."""
+        with self._lock:
+            changed = self._changed
+            self._changed = {}
+        return self.headers() if changed is None else list(changed.values())
 
     def refuse_rosters_before(self, version: int) -> None:
         """A writer with an older roster could put a log where no later group looks for it."""
@@ -87,9 +95,13 @@ class LocalLogs:
         return len(listed), [header or pb.LogHeader(id=id) for id, header in listed if not self._is_intact(header)]
 
     def entries(self, log: pb.LogName) -> list[pb.LogEntry]:
-        """Reads them in one transaction, because a compaction may replace them all at any time."""
+        return self.read_from(log, 0)[1]
+
+    def read_from(self, log: pb.LogName, start: int) -> tuple[pb.LogHeader, list[pb.LogEntry]]:
+        """Reads them in one transaction, because a compaction may replace all entries at any time."""
         with self._reading() as transaction:
-            return [self._entry(transaction, log, at) for at in range(self._header(transaction, log).length)]
+            header = self._header(transaction, log)
+            return header, [self._entry(transaction, log, at) for at in range(start, header.length)]
 
     def references(self, log: pb.LogName) -> list[bytes]:
         return list(LogKeys(self.entries(log)).referenced())
@@ -225,6 +237,8 @@ class LocalLogs:
 
     def _index(self, headers: Iterable[pb.LogHeader]) -> None:
         for header in headers:
+            if self._changed is not None:
+                self._changed[header.id] = header
             if old := (live := self._live[header.log.tenant]).get(header.id):
                 self._tenant_bytes.subtract(_quota_share(old))
             if header.length:

@@ -10,10 +10,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from evoke_client.errors import DamagedError, DiskError, EvokeError, FencedError, StoreFullError, UnavailableError
+from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.store.erasure import erase_blocks
 from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, QUICK_SECONDS, Link
 from evoke_dist.store.logs.keys import LogKeys, split_keys
-from evoke_dist.store.members import CallResults, Members
+from evoke_dist.store.members import CallResults, Members, Roster
+from evoke_dist.store.objects import bucket, segments
+from evoke_dist.store.objects.segments import Segment
 from evoke_dist.store.placement import log_id
 from evoke_dist.transport import store_pb2 as pb
 
@@ -21,6 +24,15 @@ _SLOWEST_BYTES_PER_SECOND = 2 << 20
 _EPOCH_BITS = 32  # the membership's version stands above them, so a copy on a store that was given up on never wins
 
 T = TypeVar("T")
+
+
+def newer_shipped_chain(roster: Roster, id: bytes, epoch: int) -> list[Segment]:
+    """Returns the shipped log, if it is newer than the pool's copy of this epoch. Only a recovering pool asks."""
+    if not roster.is_recovering:
+        return []
+    listed = segments.listing(bucket.shared(roster.object_store, bucket.QUICK_SECONDS), id)
+    chain = segments.chain_of(listed.get(id, []))
+    return chain if chain and chain[-1].epoch > epoch else []
 
 
 class ReplicatedLog:
@@ -33,10 +45,14 @@ class ReplicatedLog:
         are not known then, so the erasure stays unconfirmed.
         """
         self._members, self._roster, self._log, self._erase = members, members.roster, log, erase
-        roster, self._group = self._roster, self._roster.group(log_id(log))
+        self.id = log_id(log)
+        self._require_ownership()
+        roster, self._group = self._roster, self._roster.group(self.id)
         links = {link.store_id: link for link in members.links_to(self._group)}
         headers, damaged = self._fetch_headers(links)
-        self.epoch = 1 + max(roster.version << _EPOCH_BITS, *(header.sealed_epoch for header in headers.values()))
+        shipped = newer_shipped_chain(roster, self.id, max(header.epoch for header in headers.values()))
+        seals = [header.sealed_epoch for header in headers.values()] + [segment.epoch for segment in shipped]
+        self.epoch = 1 + max(roster.version << _EPOCH_BITS, *seals)
         wanted = replicas or min(roster.replicas, len(roster.addresses) + len(roster.absent))
         answering = [links[id] for id in roster.writable(self._group) if id in headers.keys() | damaged]
         if len(candidates := [link for link in answering if link.responsive]) < wanted:
@@ -51,7 +67,11 @@ class ReplicatedLog:
         self._created_version = min((header.created_version for header in copies.values()), default=roster.version)
         holders = [links[id] for id, header in copies.items() if header.epoch == newest]
         self._entries: list[pb.LogEntry] | None
-        self._entries, complete = self._longest_copy([] if erase else holders)
+        self._entries, complete = self._longest_copy([] if erase or shipped else holders)
+        if shipped:
+            self._created_version = 0  # a lost store may return with a copy
+            if not erase:
+                self._log, self._entries = segments.read_chain(bucket.shared(roster.object_store), shipped)
         self._length = len(self._entries)
         self._track(self._entries)
         self._unlogged: set[bytes] = set()  # the noted keys that no entry has yet
@@ -78,6 +98,11 @@ class ReplicatedLog:
     def note_keys(self, keys: Iterable[bytes]) -> None:
         self._unlogged |= set(keys) - self._keys.known
 
+    def referenced_among(self, keys: set[BlockKey]) -> set[BlockKey]:
+        """Any thread may call it."""
+        known = keys & self._keys.known
+        return known and known & self._keys.referenced()
+
     def unused_keys(self) -> set[bytes]:
         return (self._keys.known | self._unlogged) - self._keys.referenced()
 
@@ -89,6 +114,7 @@ class ReplicatedLog:
         kv_bytes: int = 0,
         removes_text: bool = False,
     ) -> None:
+        self._require_ownership()
         self._entries = None
         entry = pb.LogEntry(request_id=request_id, payload=payload, references=references, kv_bytes=kv_bytes)
         entry.epoch, entry.sequence = self.epoch, self._length
@@ -146,6 +172,10 @@ class ReplicatedLog:
             each.epoch == each.sealed_epoch == self.epoch for each in answers.results.values()
         )
 
+    def _require_ownership(self) -> None:
+        if refusal := self._members.roster.refusal:
+            raise UnavailableError(refusal)
+
     def _track(self, entries: list[pb.LogEntry]) -> None:
         self._keys = LogKeys(entries)
         self._kv_bytes = entries[-1].kv_bytes if entries else 0
@@ -167,6 +197,7 @@ class ReplicatedLog:
 
     def _rewrite(self, entries: list[pb.LogEntry], deleted: bool = False, erases: bool = False) -> None:
         """It takes a new epoch, because two copies of one epoch must differ only in length."""
+        self._require_ownership()
         seal = self._seal(self.epoch + 1)  # this fails if another writer has taken the log over
         self._require_all(self._members.ask(self._replicas, lambda link: link.call("SealLog", seal)))
         for sequence, entry in enumerate(entries):

@@ -1,0 +1,1 @@
+"""Copies the pool's logs and blocks to the object store, and brings back the logs that the pool lacks."""
