@@ -15,6 +15,7 @@ from evoke_client.errors import StoreError
 from evoke_dist.store import survey
 from evoke_dist.store.interface import SessionLog
 from evoke_dist.store.pool import StorePool
+from evoke_dist.transport.store_pb2 import LogName
 
 VERSION = 1
 _JOBS, _INPUTS = "/jobs", "/job inputs"  # after the tenant's name
@@ -131,6 +132,10 @@ def discard_documents(pool: StorePool, job: JobKey) -> None:
 
 def erase_unreadable(pool: StorePool, job: JobKey) -> None:
     pool.erase_log(job.tenant + _JOBS, job.id)
+
+
+def is_record(log: LogName) -> bool:
+    return log.tenant.endswith(_JOBS)
 
 
 def stored_ids(pool: StorePool) -> tuple[list[JobKey], list[JobKey]]:

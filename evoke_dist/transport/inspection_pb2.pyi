@@ -527,6 +527,16 @@ class Piece(_message.Message):
     session: SessionName
     def __init__(self, data: _Optional[bytes] = ..., session: _Optional[_Union[SessionName, _Mapping]] = ...) -> None: ...
 
+class Restored(_message.Message):
+    __slots__ = ("sessions", "jobs", "skipped")
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    sessions: int
+    jobs: int
+    skipped: int
+    def __init__(self, sessions: _Optional[int] = ..., jobs: _Optional[int] = ..., skipped: _Optional[int] = ...) -> None: ...
+
 class DrainRequest(_message.Message):
     __slots__ = ("node", "undo")
     NODE_FIELD_NUMBER: _ClassVar[int]

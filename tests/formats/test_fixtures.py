@@ -12,7 +12,7 @@ from evoke_dist.engine.engine import Engine
 from evoke_dist.engine.session.transcript import Transcript
 from evoke_dist.jobs import records
 from evoke_dist.model.loading import load_model
-from evoke_dist.serving.inspection import archive
+from evoke_dist.serving.inspection import archive, backup
 from evoke_dist.store.folder import FORMAT
 from evoke_dist.store.server import StoreServer
 from tests.formats.make_fixture import QUESTION
@@ -70,6 +70,14 @@ def test_an_object_store_opens_on_empty_disks(tmp_path):
                 stats = session.ask(QUESTION).stats
                 assert stats.recomputed_tokens == 0 < stats.restored_tokens
         assert records.status(site.client, records.JobKey("default", "job1"))[0].state == "done"
+
+
+def test_a_backup_opens(tmp_path):
+    extracted("object-store-1", extracted("format-2", tmp_path))
+    logs = {log.name: entries for log, entries in backup.read([(tmp_path / "all.evoke").read_bytes()])}
+    for name, was in json.loads((tmp_path / "expected.json").read_text()).items():
+        assert messages(Transcript.replayed(entry.payload for entry in logs.pop(name))) == was["messages"]
+    assert list(logs) == ["job1"]
 
 
 def test_a_newer_format_is_refused_untouched(stored):

@@ -65,6 +65,22 @@ def test_after_a_clean_stop_everything_opens_on_a_new_disk(settings, s3, url, tm
         assert "object store" in evoke("inspect", "cluster", "--data-dir", tmp_path / "new", status=0).stdout
 
 
+def test_the_commands_back_up_and_restore(settings, tmp_path):
+    file = tmp_path / "all.evoke"
+    with evoke_dist.connect(**settings("old") | {"object_store": None}) as client:
+        client.session("review", 256).add(tiny.text(600, 0), name="report")
+        job = client.submit("A document.", "What is this?", max_tokens=4)
+        job.wait()
+        results = job.results()
+        evoke("admin", "backup", file, "--data-dir", tmp_path / "old", status=0)
+        client.session("review").delete()
+        job.delete()
+        restored = evoke("admin", "restore", file, "--data-dir", tmp_path / "old", status=0)
+        assert "Restored 1 session and 1 job." in restored.stdout
+        assert client.session("review").info().sources == ["report"] and client.job(job.id).results() == results
+        evoke("inspect", "verify", "--data-dir", tmp_path / "old", status=0)
+
+
 def test_after_killing_everything_only_the_last_seconds_are_missing(settings):
     with subprocess.Popen([sys.executable, "-c", CHATTER, json.dumps(settings("old"))], stdout=subprocess.PIPE) as old:
         acknowledged = [float(old.stdout.readline())]

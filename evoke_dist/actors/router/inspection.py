@@ -56,6 +56,7 @@ class ClusterView:
         upkeep: Upkeep,
         counters: Counters,
         delete_jobs: Callable[[str], int],
+        find_jobs: Callable[[], None],
     ) -> None:
         self._fleet = fleet
         self._submit = submit
@@ -64,6 +65,7 @@ class ClusterView:
         self._upkeep, self.counters = upkeep, counters
         self._pool, self._lock = StorePool(fleet.roster), threading.Lock()
         self.delete_jobs = delete_jobs
+        self.find_jobs = find_jobs
         self._erasures = UnfinishedErasures(self._pool.members, self)
 
     def metrics(self) -> bytes:

@@ -63,6 +63,7 @@ class Router:
             self._upkeep,
             counters,
             self._delete_jobs,
+            self._find_jobs,
         )
         self._scaler = None if deployment.only_node else Scaler(self._fleet, deployment.settings)
         self._listeners = Listeners(self._view, self._fleet, deployment)

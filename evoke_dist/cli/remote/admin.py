@@ -109,6 +109,29 @@ def import_(remote: Remote, file: File, name: NewName = None) -> None:
 
 
 @command(app)
+def backup(remote: Remote, file: File) -> None:
+    """Write every session and job to a file, or with --tenant one tenant's. It holds all the text, but no KV."""
+    with _atomic_write(file) as output:
+        for piece in remote.stream("Backup", pb.TenantName(name=remote.tenant)):
+            output.write(piece.data)
+    if str(file) != "-":
+        show(remote, pb.TenantName(name=remote.tenant), lambda _: escape(f"Wrote a backup to {file}."))
+
+
+@command(app)
+def restore(remote: Remote, file: File) -> None:
+    """Create the sessions and jobs of a backup, or with --tenant one tenant's. Those that exist stay as they are."""
+    try:
+        source = sys.stdin.buffer if str(file) == "-" else file.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    with source:
+        chunks = iter(lambda: source.read(_CHUNK_BYTES), b"")
+        pieces = (pb.Piece(data=chunk, session=pb.SessionName(tenant=remote.tenant)) for chunk in chunks)
+        show(remote, remote.call("Restore", pieces, None), _describe_restored)
+
+
+@command(app)
 def repair(remote: Remote) -> None:
     """Replace damaged copies from intact replicas. The exit status is 1 if damage remains."""
     show_verification(remote, "Repair")
@@ -117,6 +140,11 @@ def repair(remote: Remote) -> None:
 def _request(remote: Remote, method: str, request: object, message: str) -> None:
     result = remote.call(method, request, _TIMEOUT_SECONDS)
     show(remote, result, lambda done: message.format(format_count(done.blocks, "block")))
+
+
+def _describe_restored(restored: pb.Restored) -> str:
+    skipped = f" Skipped {restored.skipped:,} that existed already." if restored.skipped else ""
+    return f"Restored {format_count(restored.sessions, 'session')} and {format_count(restored.jobs, 'job')}.{skipped}"
 
 
 def _describe_erased(erased: pb.Erased) -> str:

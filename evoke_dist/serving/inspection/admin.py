@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 from evoke_client.api import calls, limits
@@ -11,7 +12,7 @@ from evoke_client.units import format_count
 from evoke_dist.api import internal
 from evoke_dist.context.messages import Message
 from evoke_dist.engine.session.change import Change
-from evoke_dist.serving.inspection import archive, integrity, owners, view
+from evoke_dist.serving.inspection import archive, backup, integrity, owners, view
 from evoke_dist.serving.inspection.drain import drain
 from evoke_dist.serving.inspection.methods import Methods
 from evoke_dist.store import survey
@@ -115,6 +116,19 @@ class Admin(Methods):
             raise taken
         self._log_event(tenant, name, "imported", f"{len(entries)} entries were imported")
         return session
+
+    def Backup(self, tenant: pb.TenantName) -> Iterator[pb.Piece]:
+        for frame in backup.write(self.cluster, self._shown(tenant.name)):
+            for at in range(0, len(frame), _PIECE_BYTES):
+                yield pb.Piece(data=frame[at : at + _PIECE_BYTES])
+
+    def Restore(self, pieces: Iterator[pb.Piece]) -> pb.Restored:
+        self.caller.require_admin()
+        first = next(pieces, pb.Piece())
+        content = (piece.data for piece in itertools.chain([first], pieces))
+        restored = backup.restore(self.cluster, content, self._shown(first.session.tenant))
+        self._log_event(first.session.tenant, "", "restored", format_count(restored.sessions, "session"))
+        return restored
 
     def Drain(self, request: pb.DrainRequest) -> Iterator[pb.DrainProgress]:
         self.caller.require_admin()

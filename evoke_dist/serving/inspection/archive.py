@@ -28,6 +28,16 @@ def write(log: pb.LogName, entries: Iterable[pb.LogEntry]) -> Iterator[bytes]:
 
 def read(archive: bytes) -> tuple[pb.LogName, list[pb.LogEntry]]:
     """Parses an archive, and checks that its log can be replayed."""
+    log, entries = parse(archive)
+    try:
+        if not Transcript.replayed(entry.payload for entry in entries).setup:
+            raise InputError("the archive holds no session")
+    except (IndexError, StoreError) as error:
+        raise InputError(f"the archive cannot be used: {error}") from None
+    return log, entries
+
+
+def parse(archive: bytes) -> tuple[pb.LogName, list[pb.LogEntry]]:
     if not archive.startswith(_MAGIC):
         raise InputError("the file is not a session that `evoke admin export` wrote")
     if not archive.startswith(_MAGIC + _VERSION):
@@ -41,8 +51,6 @@ def read(archive: bytes) -> tuple[pb.LogName, list[pb.LogEntry]]:
             start = at + _LENGTH.size
             frames.append(body[start : (at := start + _LENGTH.unpack_from(body, at)[0])])
         log, entries = pb.LogName.FromString(bytes(frames[0])), [pb.LogEntry.FromString(bytes(f)) for f in frames[1:]]
-        if not Transcript.replayed(entry.payload for entry in entries).setup:
-            raise InputError("the archive holds no session")
-    except (struct.error, IndexError, DecodeError, StoreError) as error:
+    except (struct.error, IndexError, DecodeError) as error:
         raise InputError(f"the archive cannot be used: {error}") from None
     return log, entries

@@ -47,6 +47,7 @@ class Cluster(Protocol):
     set_draining: Callable[[str, bool], None]  # takes a store's id
     repair_again: Callable[[], None]  # repairs and rebalances the pool once more, unless that is in progress
     delete_jobs: Callable[[str], int]  # takes a tenant, and returns how many it had
+    find_jobs: Callable[[], None]  # has the job board load those that it does not know
 
     def errors(self) -> list[str]: ...
 

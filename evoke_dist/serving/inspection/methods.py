@@ -29,6 +29,9 @@ class Methods:
         check_name(session.name, "the session's name")
         return tenant, session.name
 
+    def _shown(self, tenant: str) -> Callable[[str], bool]:
+        return self.caller.acting_for(tenant).__eq__ if tenant else self.caller.sees
+
 
 class Inspection(Methods):
     def GetCluster(self, request: pb.ClusterRequest) -> pb.Cluster:
@@ -69,6 +72,3 @@ class Inspection(Methods):
     def Verify(self, _: pb.Empty) -> pb.Verification:
         self.caller.require_admin()
         return integrity.verify(self.cluster)
-
-    def _shown(self, tenant: str) -> Callable[[str], bool]:
-        return self.caller.acting_for(tenant).__eq__ if tenant else self.caller.sees
