@@ -122,8 +122,11 @@ class Detokenize(EngineCall[str]):
 # The router runs the rest.
 
 
+@dataclass(frozen=True)
 class Readiness(Call[Progress | EvokeError | None]):
     """What the service still waits for, or why it cannot start. None means that it is ready."""
+
+    for_turns: bool = False  # also whether enough stores run to open a session
 
 
 class Metrics(Call[bytes]):

@@ -97,7 +97,7 @@ def _app(submit: Submit, access: Access, conversations: dict[str, Conversations]
 
     @app.get("/health")
     def health() -> dict[str, str]:
-        if (waiting_for := submit(Readiness()).result()) is not None:
+        if (waiting_for := submit(Readiness(for_turns=True)).result()) is not None:
             raise UnavailableError(f"the service is not ready: {getattr(waiting_for, 'step', waiting_for)}")
         return {"status": "ok"}
 

@@ -33,6 +33,13 @@ class Roster:
     def serving(self) -> list[str]:
         return [id for id in self.addresses if id not in self.draining]
 
+    @property
+    def can_open_logs(self) -> bool:
+        """Whether the running stores are enough for some log. In a large pool, others may still lack their group."""
+        stores = len(self.addresses) + len(self.absent)
+        fewest_absent = min(self._group_size, stores) - len(self.addresses)
+        return fewest_absent < self.log_copies and len(self.serving) >= min(self.replicas, stores)
+
     def homes(self, key: bytes) -> list[str]:
         """Returns the ids of the stores that should hold this key."""
         return placement.ranked(key, self.serving)[: self.replicas]

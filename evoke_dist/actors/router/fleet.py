@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from evoke_client.api.results import Progress
-from evoke_client.errors import EvokeError, InputError, ModelError
+from evoke_client.errors import EvokeError, InputError, ModelError, UnavailableError
 from evoke_dist.actors.engine_actor import EngineActor
 from evoke_dist.actors.http.actor import HttpActor
 from evoke_dist.actors.protocol import ClusterNews, Deployment, EngineState, HttpState, StoreState
@@ -71,6 +71,15 @@ class Fleet:
         if self.ready_engines() and self.roster.addresses:
             return Progress("Waiting for the object store") if self.roster.refusal else None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
+
+    def health(self) -> Progress | EvokeError | None:
+        """Like `readiness`, but a service that is ready for an operator may have too few stores to take a turn."""
+        roster = self.roster
+        if (obstacle := self.readiness()) is not None or roster.can_open_logs:
+            return obstacle
+        return UnavailableError(
+            f"{len(roster.absent)} of its {len(roster.absent) + len(roster.addresses)} stores are absent"
+        )
 
     def started_engines(self) -> list[str]:
         """Those that may hold sessions, even if they are silent now."""

@@ -185,13 +185,13 @@ class Listeners:
             with contextlib.suppress(OSError):  # the disk may be full for now
                 self._announcement, self.events.path = Announcement(folder, instance), folder / "events.jsonl"
         for listener in (self._private, *self._listeners.copy().values()):
-            listener.set_ready(self._fleet.readiness() is None)
+            listener.set_ready(self._fleet.health() is None)
 
     def listen(self, host: str, port: int) -> str:
         with self._lock:
             if not (listener := self._listeners.get((host, port))):
                 listener = InspectionServer(self._view, self._catalog, self.events, self._view.access, host, port)
-                listener.set_ready(self._fleet.readiness() is None)
+                listener.set_ready(self._fleet.health() is None)
                 self._listeners[split_address(listener.address, port)] = listener
             return listener.address
 

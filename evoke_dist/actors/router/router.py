@@ -109,7 +109,7 @@ class Router:
             calls.ReadResults: lambda call: self._jobs().results(job(call)),
             calls.CancelJob: lambda call: self._jobs().cancel(job(call)),
             calls.DeleteJob: lambda call: self._jobs().delete(job(call)),
-            internal.Readiness: lambda _: self._fleet.readiness(),
+            internal.Readiness: lambda call: self._fleet.health() if call.for_turns else self._fleet.readiness(),
             internal.Metrics: lambda _: self._view.metrics(),
             internal.ListStores: lambda _: self._stores(),
             internal.RoutedSessions: lambda call: self._routes.sessions_in(call.tenant, call.folder),

@@ -7,6 +7,7 @@ import pytest
 from evoke_client.errors import FencedError, UnavailableError
 from evoke_dist.bench.cluster.local_pool import LocalPool
 from evoke_dist.store import collection, placement, survey
+from evoke_dist.store.members import Roster
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters
 from tests.store.pools import BLOCKS, KEYS, NAME
@@ -126,3 +127,12 @@ def test_a_quota_is_measured_seldom_until_it_is_nearly_used_up(pool):
     pool.client.open_log("t", "s").append("", bytes(100), {})
     assert [pool.client.charge("t", 300, 1000) for _ in range(3)] == [100, 400, 100]
     assert pool.calls["MeasureTenant"] == 2 * 7
+
+
+@pytest.mark.parametrize(
+    ("running", "absent", "expected"), [(1, 0, True), (1, 1, False), (2, 1, True), (1, 2, False), (4, 3, True)]
+)
+def test_a_roster_knows_when_no_log_can_be_opened(running, absent, expected):
+    ids = [str(number) for number in range(running + absent)]
+    roster = Roster(dict.fromkeys(ids[:running], ""), 2, frozenset(ids[running:]), min(len(ids), 2))
+    assert roster.can_open_logs == expected
