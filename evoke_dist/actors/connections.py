@@ -56,7 +56,14 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
     with local_ray():
         node_id = ray.get_runtime_context().get_node_id()
         deployment = Deployment(
-            settings, access, node_id, home, uuid.uuid4().hex, policy_folders=folders, hub_token=os.getenv("HF_TOKEN")
+            settings,
+            access,
+            node_id,
+            home,
+            uuid.uuid4().hex,
+            policy_folders=folders,
+            keys_path=_keys_path(settings),
+            hub_token=os.getenv("HF_TOKEN"),
         )
         router = _start_router(deployment, node_id)
         try:
@@ -106,8 +113,12 @@ def deploy(
         if router is None:
             head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
             folders = () if address.startswith(_CLIENT_SCHEME) else import_path.user_folders()
+            is_on_head = (
+                not address.startswith(_CLIENT_SCHEME) and head["NodeID"] == ray.get_runtime_context().get_node_id()
+            )
+            keys_path = _keys_path(settings) if is_on_head else None
             _start_router(
-                Deployment(settings, access, policy_folders=folders, hub_token=get_token()),
+                Deployment(settings, access, policy_folders=folders, keys_path=keys_path, hub_token=get_token()),
                 head["NodeID"],
                 lifetime="detached",
             )
@@ -147,6 +158,12 @@ def _checked_access(settings: Settings) -> Access:
     if (settings.min_engines or 1) > (settings.max_engines or math.inf):
         raise InputError(f"min_engines is {settings.min_engines}, which is more than max_engines")
     return access
+
+
+def _keys_path(settings: Settings) -> Path | None:
+    """A pipe can be read only once."""
+    path = settings.keys_file and settings.keys_file.expanduser().absolute()
+    return path if path and path.is_file() else None
 
 
 def _deployed_router() -> ActorProxy[Router] | None:

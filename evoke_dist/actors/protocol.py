@@ -5,6 +5,7 @@ import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evoke_client.api.calls import Call, EngineCall
@@ -30,6 +31,7 @@ class Deployment:
     namespace: str = NAMESPACE  # of the actors' names
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)  # the stores require it
     policy_folders: tuple[str, ...] = ()  # the user's folders, from which only a custom policy may be imported
+    keys_path: Path | None = None  # where the router finds the keys file, if it was deployed from its node
     hub_token: str | None = field(default=None, repr=False)  # the user's, for gated and private models
 
     def set_up_hub(self) -> None:

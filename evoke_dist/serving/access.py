@@ -36,22 +36,25 @@ class Caller:
         return self.admin or tenant == self.tenant
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
-    """API keys, quotas and TLS files. Without keys every caller is an admin, so servers may listen only on loopback."""
+    """API keys, quotas and TLS files. Without keys every caller is an admin, so servers may listen only on loopback.
+
+    Only `callers` changes while a service runs. It is replaced whole, and never by an empty mapping.
+    """
 
     callers: Mapping[bytes, Caller] = field(default_factory=dict)  # by the SHA-256 of the API key
     quotas_bytes: Mapping[str, int] = field(default_factory=dict)  # by tenant
     certificate: bytes = b""  # PEM, like the private key
     private_key: bytes = field(default=b"", repr=False)
+    tenants: set[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tenants = {DEFAULT_TENANT, *(caller.tenant for caller in self.callers.values())}
 
     @staticmethod
     def for_admin(key: str) -> "Access":
         return Access({_digest(key): Caller(admin=True)})
-
-    @property
-    def tenants(self) -> set[str]:
-        return {DEFAULT_TENANT, *(caller.tenant for caller in self.callers.values())}
 
     def caller(self, authorization: str) -> Caller:
         """Authenticates the value of an Authorization header."""
@@ -67,6 +70,28 @@ class Access:
     def check_host(self, host: str) -> None:
         if not self.callers and not is_loopback(host):
             raise InputError(f"will not listen on {host!r} without authentication: give --keys-file, or use 127.0.0.1")
+
+
+class KeysFile:
+    """Keeps a running service's keys equal to its keys file."""
+
+    def __init__(self, access: Access, path: Path) -> None:
+        self._access = access
+        self._path = path
+        self.error: str | None = None  # why the file is not wholly in force
+
+    def reload(self) -> None:
+        """A file that cannot be used leaves the keys as they are."""
+        access = self._access
+        try:
+            callers, quotas_bytes = _read_keys(self._path)
+        except InputError as error:
+            self.error = f"the keys are unchanged: {error}"
+            return
+        known = {digest: caller for digest, caller in callers.items() if caller.tenant in access.tenants}
+        is_whole = known == callers and quotas_bytes == access.quotas_bytes
+        self.error = None if is_whole else f"{self._path} has new tenants or quotas, which need a restart"
+        access.callers = known or {b"": Caller()}  # no key has that digest, and an empty mapping would admit everyone
 
 
 def is_loopback(host: str) -> bool:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import httpx2
 import psutil
 import pytest
 
@@ -79,6 +80,22 @@ def test_the_commands_back_up_and_restore(settings, tmp_path):
         assert "Restored 1 session and 1 job." in restored.stdout
         assert client.session("review").info().sources == ["report"] and client.job(job.id).results() == results
         evoke("inspect", "verify", "--data-dir", tmp_path / "old", status=0)
+
+
+def test_a_key_rotates_under_a_running_server(settings, tmp_path):
+    def status(key):
+        return httpx2.get(f"{served.url}/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code
+
+    old, new, keys = "the-old-admin-key", "the-new-admin-key", tmp_path / "keys.toml"
+    keys.write_text(f'admin_keys = ["{old}"]')
+    with evoke_dist.connect(**settings("old"), keys_file=keys) as client:
+        served = client.serve("127.0.0.1", 0, (0,))
+        assert (status(old), status(new), httpx2.get(f"{served.url}/health").status_code) == (200, 401, 200)
+        metrics = httpx2.get(f"{served.url}/metrics", headers={"Authorization": f"Bearer {old}"}).text
+        assert 'evoke_object_store_lag_seconds{kind="logs"}' in metrics
+        keys.write_text(f'admin_keys = ["{new}"]')
+        until(lambda: (status(old), status(new)) == (401, 200))
+        evoke("inspect", "sessions", "--address", served.grpc_address, "--api-key", new, status=0)
 
 
 def test_after_killing_everything_only_the_last_seconds_are_missing(settings):

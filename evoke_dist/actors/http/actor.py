@@ -1,5 +1,6 @@
 """An HTTP server as a Ray actor. Any server of a service can continue any conversation."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -10,12 +11,13 @@ import ray
 from evoke_client.api.calls import DescribeService
 from evoke_client.api.requests import DEFAULT_TENANT
 from evoke_client.errors import EvokeError
-from evoke_dist.actors.protocol import Deployment, HttpState
+from evoke_dist.actors.protocol import Deployment, GetDeployment, HttpState
 from evoke_dist.actors.remote import remote_method
 from evoke_dist.actors.service import Service
 from evoke_dist.config import HTTP_PORT, Settings, split_address
 from evoke_dist.telemetry.journal import Journal
 
+_KEYS_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -23,6 +25,8 @@ class HttpActor:
     def __init__(self, deployment: Deployment) -> None:
         deployment.set_up_imports()
         self._access = deployment.access
+        self._follows_keys = deployment.keys_path is not None
+        self._closing = threading.Event()
         self._service = Service(deployment.namespace)
         self._journal = Journal()
         self._state = HttpState()
@@ -40,6 +44,7 @@ class HttpActor:
 
     @remote_method
     def close(self) -> None:
+        self._closing.set()
         if self._close_server:
             self._close_server()
         self._service.close()
@@ -65,6 +70,18 @@ class HttpActor:
         )
         host, port = split_address(settings.http_address or "", HTTP_PORT)
         listening = Listening(host, port, settings.idle_seconds, defaults, settings.cors_origins)
+        if self._follows_keys:
+            self._fetch_keys()
         server = HttpServer(self._service.submit, self._access, listening)
+        if self._follows_keys:
+            threading.Thread(target=self._follow_keys, name="evoke-keys", daemon=True).start()
         self._close_server = server.close
         return server.url
+
+    def _fetch_keys(self) -> None:
+        self._access.callers = self._service.submit(GetDeployment()).result().access.callers
+
+    def _follow_keys(self) -> None:
+        while not self._closing.wait(_KEYS_SECONDS):
+            with contextlib.suppress(EvokeError):  # the router is away
+                self._fetch_keys()

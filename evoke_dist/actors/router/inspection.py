@@ -26,7 +26,7 @@ from evoke_dist.api.internal import Settle, Submit
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.config import GRPC_PORT, split_address
 from evoke_dist.serving import metrics
-from evoke_dist.serving.access import Access
+from evoke_dist.serving.access import Access, KeysFile
 from evoke_dist.serving.inspection.catalog import Catalog
 from evoke_dist.serving.inspection.cluster import ANSWER_SECONDS, Node, describe
 from evoke_dist.serving.inspection.events import Events
@@ -57,6 +57,7 @@ class ClusterView:
         counters: Counters,
         delete_jobs: Callable[[str], int],
         find_jobs: Callable[[], None],
+        keys: KeysFile | None,
     ) -> None:
         self._fleet = fleet
         self._submit = submit
@@ -65,6 +66,7 @@ class ClusterView:
         self._upkeep, self.counters = upkeep, counters
         self._pool, self._lock = StorePool(fleet.roster), threading.Lock()
         self.delete_jobs = delete_jobs
+        self._keys = keys
         self.find_jobs = find_jobs
         self._erasures = UnfinishedErasures(self._pool.members, self)
 
@@ -73,7 +75,8 @@ class ClusterView:
 
     def errors(self) -> list[str]:
         shipping = self._fleet.shipper.errors if self._fleet.shipper else []
-        return self._upkeep.errors + list(filter(None, [self._erasures.error])) + shipping
+        own = [self._erasures.error, self._keys.error if self._keys else None]
+        return self._upkeep.errors + list(filter(None, own)) + shipping
 
     def shipping(self) -> Status | None:
         return self._fleet.shipper.status() if self._fleet.shipper else None

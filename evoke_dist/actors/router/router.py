@@ -27,6 +27,7 @@ from evoke_dist.api import internal
 from evoke_dist.jobs.board import JobBoard
 from evoke_dist.jobs.records import JobKey
 from evoke_dist.policies import check_policy
+from evoke_dist.serving.access import KeysFile
 from evoke_dist.store import survey
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry.counters import Counters
@@ -47,6 +48,9 @@ class Router:
         deployment.set_up_imports()
         self._deployment, self._journal, counters = deployment, Journal(), Counters()
         self._node_id = str(ray.get_runtime_context().get_node_id())
+        self._keys = KeysFile(deployment.access, deployment.keys_path) if deployment.keys_path else None
+        if self._keys:
+            self._keys.reload()  # a restarted router is given the keys of the first start
         self._fleet = Fleet(deployment)
         self._routes, self._pool = RoutingTable(self._fleet.loads, counters), StorePool(self._fleet.roster)
         self._engines = EngineClient(deployment.namespace, self._answer)
@@ -64,6 +68,7 @@ class Router:
             counters,
             self._delete_jobs,
             self._find_jobs,
+            self._keys,
         )
         self._scaler = None if deployment.only_node else Scaler(self._fleet, deployment.settings)
         self._listeners = Listeners(self._view, self._fleet, deployment)
@@ -220,6 +225,8 @@ class Router:
     def _reconcile(self) -> None:
         with self._reconciling:
             if not self._closing.is_set():
+                if self._keys:
+                    self._keys.reload()
                 entries = self._fleet.reconcile()
                 self._pool.update(self._fleet.roster)
                 self._listeners.tend(self._node_id)
