@@ -1,9 +1,12 @@
-# EVOKE on three GPU instances at AWS. With boto3 installed and credentials set, from the checkout's root:
+# EVOKE on three GPU instances at AWS. Create a bucket in the same region, and put its name below. With boto3
+# installed and credentials set, from the checkout's root:
 #
-#   aws cloudformation deploy --stack-name evoke --template-file cluster/aws-role.yaml --capabilities CAPABILITY_NAMED_IAM
+#   aws cloudformation deploy --stack-name evoke --template-file cluster/aws-role.yaml --capabilities CAPABILITY_NAMED_IAM \
+#     --parameter-overrides Bucket=replace-this-bucket
 #   ray up cluster/aws.yaml
 #
-# `ray down` stops the instances and keeps their disks, so the data folder lasts. Terminating them erases it.
+# `ray down` stops the instances and keeps their disks. If they are terminated or replaced, as after a change of
+# node_config, the new ones open every session from the bucket. Run `evoke deploy --stop` first, to ship all the KV.
 cluster_name: evoke
 max_workers: 2
 
@@ -28,6 +31,7 @@ available_node_types:
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
+      IamInstanceProfile: {Name: evoke-worker}
   head:
     resources: {}
     node_config:
@@ -49,12 +53,12 @@ head_setup_commands:
 
 head_start_ray_commands:
   - >-
-    . ~/evoke/venv/bin/activate && ~/evoke/checkout/cluster/start.sh
+    . ~/evoke/venv/bin/activate && AWS_REGION=us-west-2 ~/evoke/checkout/cluster/start.sh
     --head --port=6379 --ray-client-server-port=10001 --include-dashboard=false
     --autoscaling-config=~/ray_bootstrap_config.yaml
   - >-
     ~/evoke/venv/bin/evoke deploy --address auto
-    --model HuggingFaceTB/SmolLM2-1.7B-Instruct --data-dir '~/evoke/data'
+    --model HuggingFaceTB/SmolLM2-1.7B-Instruct --data-dir '~/evoke/data' --object-store s3://replace-this-bucket/evoke
 
 worker_start_ray_commands:
-  - . ~/evoke/venv/bin/activate && ~/evoke/checkout/cluster/start.sh --address=$RAY_HEAD_IP:6379
+  - . ~/evoke/venv/bin/activate && AWS_REGION=us-west-2 ~/evoke/checkout/cluster/start.sh --address=$RAY_HEAD_IP:6379

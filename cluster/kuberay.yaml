@@ -1,6 +1,8 @@
 # EVOKE on Kubernetes, with the KubeRay operator (1.5 or later). Push the image of cluster/Dockerfile, put its name
-# here, and write keys.toml as docs/security.md shows. Then:
+# and your bucket's here, and write keys.toml as docs/security.md shows. Put the bucket's credentials and region into
+# bucket.env, as docs/durability.md names them. Then:
 #
+#   kubectl create secret generic evoke-bucket --from-env-file=bucket.env
 #   kubectl create secret generic evoke-keys --from-file=keys.toml
 #   kubectl apply --filename cluster/kuberay.yaml
 apiVersion: ray.io/v1
@@ -18,7 +20,8 @@ spec:
       metadata:
         labels: {app: evoke}
       spec:
-        # Each Kubernetes node has one data folder, and so at most one pod.
+        terminationGracePeriodSeconds: 600
+        # So that losing a Kubernetes node loses only one copy of a log.
         affinity: &one_pod_per_node
           podAntiAffinity:
             requiredDuringSchedulingIgnoredDuringExecution:
@@ -31,17 +34,25 @@ spec:
             command:
               - >-
                 (until evoke deploy --address auto --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+                --object-store s3://replace-this-bucket/evoke
                 --keys-file /etc/evoke/keys.toml --store-port 7070 --min-engines 2 --max-engines 8
                 --http-address 0.0.0.0:8000 --http-replicas 9; do sleep 5; done &)
+            lifecycle:
+              preStop: # the cluster ends with its head, so everything is shipped first
+                exec: {command: [evoke, deploy, --address, auto, --stop]}
+            envFrom: &bucket
+              - secretRef: {name: evoke-bucket}
             env:
               - {name: EVOKE_WARM_BYTES, value: 4GiB}
             resources:
               limits: {cpu: "4", memory: 16Gi}
             volumeMounts:
-              - {name: data, mountPath: /var/lib/evoke}
+              - {name: data, mountPath: /var/lib/evoke/data}
+              - {name: models, mountPath: /var/lib/evoke/models}
               - {name: keys, mountPath: /etc/evoke, readOnly: true}
         volumes:
-          - &data {name: data, hostPath: {path: /var/lib/evoke, type: DirectoryOrCreate}}
+          - &data {name: data, emptyDir: {}} # it goes with its pod: the replicas and the bucket keep the sessions
+          - &models {name: models, hostPath: {path: /var/lib/evoke/models, type: DirectoryOrCreate}}
           - {name: keys, secret: {secretName: evoke-keys}}
   workerGroupSpecs:
     - groupName: gpu
@@ -59,13 +70,17 @@ spec:
               image: evoke
               resources:
                 limits: {cpu: "8", memory: 28Gi, nvidia.com/gpu: "1"}
+              envFrom: *bucket
+              # KubeRay adds its own liveness probes. /health must not be one: it also fails when other pods are lost.
               readinessProbe:
                 httpGet: {path: /health, port: 8000}
                 periodSeconds: 2
+                timeoutSeconds: 2
                 failureThreshold: 10 # a restart of the router must not take the replicas out of the Service
               volumeMounts:
-                - {name: data, mountPath: /var/lib/evoke}
-          volumes: [*data]
+                - {name: data, mountPath: /var/lib/evoke/data}
+                - {name: models, mountPath: /var/lib/evoke/models}
+          volumes: [*data, *models]
 ---
 apiVersion: v1
 kind: Service
@@ -75,3 +90,11 @@ spec:
   selector: {app: evoke, ray.io/node-type: worker}
   ports:
     - {name: http, port: 8000}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: evoke
+spec:
+  minAvailable: 2 # of the three pods that always run. KubeRay's pods allow neither maxUnavailable nor a percentage
+  selector: {matchLabels: {app: evoke}}

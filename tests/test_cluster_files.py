@@ -21,7 +21,7 @@ def test_a_cluster_file_passes_rays_schema_and_ends_by_deploying(name, monkeypat
 
 
 def test_the_kuberay_manifest_deploys_with_real_flags_and_its_ports_and_sizes_agree():
-    cluster, service = yaml.safe_load_all((ROOT / "cluster/kuberay.yaml").read_text())
+    cluster, service, budget = yaml.safe_load_all((ROOT / "cluster/kuberay.yaml").read_text())
     (head,), (workers,) = (
         cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"],
         cluster["spec"]["workerGroupSpecs"],
@@ -31,5 +31,7 @@ def test_the_kuberay_manifest_deploys_with_real_flags_and_its_ports_and_sizes_ag
     assert {*settings.model_fields_set} <= {*inspect.signature(deploy).parameters}
     assert settings.http_address.endswith(f":{service['spec']['ports'][0]['port']}")
     assert (settings.min_engines, settings.max_engines) == (workers["minReplicas"], workers["maxReplicas"])
+    assert settings.object_store and budget["spec"]["minAvailable"] == workers["minReplicas"]
+    assert workers["template"]["spec"]["containers"][0]["envFrom"] == head["envFrom"]  # engines read the bucket
     assert settings.http_replicas > workers["maxReplicas"]  # a worker is ready only once it has a replica
     assert f"ray=={cluster['spec']['rayVersion']}" in (ROOT / "constraints.txt").read_text()

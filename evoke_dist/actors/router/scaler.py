@@ -47,7 +47,7 @@ class Scaler:
 
     def step(self, pool_is_whole: bool) -> None:
         fleet = self._fleet
-        leaving = ray_internals.draining_nodes()  # such as spot instances that are about to be taken back
+        leaving = ray_internals.draining_nodes()
         for node_id in leaving & fleet.nodes.keys():
             self._drain(node_id, "Ray is about to remove it")
         for node_id in self._drained.keys() - fleet.nodes.keys():
