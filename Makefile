@@ -72,7 +72,7 @@ LOG_FAULTS ?= 10000
 test-log-chaos: setup
 	LOG_FAULTS=$(LOG_FAULTS) SEED=$(SEED) $(BIN)/pytest -q -s tests/store/logs/test_chaos.py
 
-# It needs root, and seaweedfs's `weed` on the path.
+# It needs root, sshd, and seaweedfs's `weed` on the path.
 SHIPPING_FAULTS ?= 1000
 test-object-store: setup
 	SHIPPING_FAULTS=$(SHIPPING_FAULTS) SEED=$(SEED) tests/isolated $(BIN)/pytest -q -s tests/object_store

@@ -56,6 +56,18 @@ def restore(model: Model = SMALL_MODEL, tokens: Count = 1024, repeats: Count = 7
 
 
 @app.command()
+def shipping(
+    model: Model = SMALL_MODEL,
+    tokens: Count = 1024,
+    repeats: Count = 5,
+    object_store: Annotated[str | None, Option(metavar="URL", help="[default: a temporary folder]")] = None,
+    as_json: Json = False,
+) -> Report:
+    """Time turns with an object store and without, and restoring from it, compared with prefilling."""
+    return _run("shipping:run", as_json, model, tokens, repeats, object_store)
+
+
+@app.command()
 def engine(model: Model = SMALL_MODEL, tokens: Lengths = None, repeats: Count = 3, as_json: Json = False) -> Report:
     """Time prefill and decode, compared with transformers."""
     return _run("engine:run", as_json, model, tokens or (512, 2048), repeats)

@@ -18,6 +18,7 @@ FLAGS = {
     "recall": "--model MODEL --seed 0 --tokens 4000 --no-hard",
     "weights": "--model MODEL --tokens 4000",
     "restore": "--model MODEL --tokens 128 --repeats 1",
+    "shipping": "--model MODEL --tokens 128 --repeats 1",
     "engine": "--model MODEL --tokens 64 --repeats 1",
     "llama": f"--peers {PEERS} --tokens 64 --repeats 1 --model {benchmarks.SMALL_MODEL}",
     "turns": f"--peers {PEERS} --sessions 2 --tokens 1200 --model {benchmarks.SMALL_MODEL}",

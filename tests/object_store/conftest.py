@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import time
 import uuid
 
 import httpx2
@@ -24,7 +25,10 @@ ENVIRONMENT = {
 def answers():
     with contextlib.suppress(ObjectStoreError, httpx2.TransportError):
         httpx2.post("http://127.0.0.1:8888/buckets/evoke/", trust_env=False)
-        return Bucket("s3://evoke").create(uuid.uuid4().hex, b"x" * 4096)  # conditional writes begin to work last
+        for _ in range(3):  # a new server takes a first write, and then stalls for a while
+            Bucket("s3://evoke").create(f"probes/{uuid.uuid4().hex}", b"x" * 4096)
+            time.sleep(1)
+        return True
 
 
 @pytest.fixture(scope="session")
