@@ -63,9 +63,14 @@ class AsyncClient:
         policy: str | None = None,
         codec: str | None = None,
         system: str | None = None,
+        ttl_seconds: int | None = None,
     ) -> AsyncSession:
-        """Creates the session, or resumes it. What is not given stays as the session had it."""
+        """Creates the session, or resumes it. What is not given stays as the session had it.
+
+        With `ttl_seconds`, it is erased once it has not changed for that long. 0 keeps it for ever again.
+        """
         options = await self._options(name, budget, policy, codec, system, may_exist=True)
+        options = dataclasses.replace(options, ttl_seconds=ttl_seconds)
         info = await self._connection.transport.run(calls.Open(options))
         if info.notice:
             log.warning(info.notice)

@@ -43,6 +43,7 @@ class Erase(EngineCall[set[bytes]]):
 
     idle_seconds: float = 0  # a session with a newer message than this is kept
     keeps_kv: bool = False
+    if_expired: bool = False  # a session whose time to live has not run out is kept
     closes_session = True
 
 

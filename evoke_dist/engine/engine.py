@@ -326,6 +326,8 @@ class Engine:
     async def _erase(self, call: internal.Erase, request: RequestInfo) -> set[bytes]:
         identity = call.options.identity
         await LockSession(identity, _QUEUE_SECONDS)
+        if call.if_expired and not await Offload(Lane.STORE, lambda: self._storage.has_expired(*identity)):
+            return set()
         if call.idle_seconds:
             used_at = await Offload(Lane.STORE, lambda: last_use(self._storage, *identity))
             if time.time() - used_at < call.idle_seconds:

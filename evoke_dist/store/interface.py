@@ -33,6 +33,7 @@ class SessionLog(Protocol):
         references: Mapping[int, bytes],
         kv_bytes: int = 0,
         removes_text: bool = False,
+        expires_at: float = 0.0,
     ) -> None:
         """Returns once the entry is durable. After any error except StoreFullError, the caller must reopen the log."""
 
@@ -80,6 +81,9 @@ class Storage(Protocol):
 
     def erase_log(self, tenant: str, name: str) -> None:
         """Deletes the log without reading it, so this also works on a damaged log."""
+
+    def has_expired(self, tenant: str, name: str) -> bool:
+        """Whether the `expires_at` of the log's last entry has passed."""
 
     def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
         """Yields the payload of each entry, without taking the log over."""

@@ -108,6 +108,10 @@ class StorePool:
     def erase_log(self, tenant: str, name: str) -> None:
         ReplicatedLog(self.members, pb.LogName(tenant=tenant, name=name), erase=True)
 
+    def has_expired(self, tenant: str, name: str) -> bool:
+        copies = survey.copies_of(self.members, pb.LogName(tenant=tenant, name=name))
+        return bool(copies) and 0 < survey.newest(copies).expires_at <= time.time()
+
     def peek_log(self, tenant: str, name: str) -> Iterator[bytes]:
         return (entry.payload for entry in survey.read_log(self.members, tenant, name))
 

@@ -205,6 +205,8 @@ class StoreServer:
         self.logs.refuse_rosters_before(listing.roster_version)
         if listing.unerased:
             yield from self.logs.unerased_headers()
+        elif listing.expired_by:
+            yield from self.logs.expired_headers(listing.expired_by)
         elif listing.changed:
             yield from self.logs.take_changed_headers()
         elif listing.HasField("tenant"):

@@ -52,6 +52,12 @@ def session_names(members: Members, tenant: str) -> list[str]:
     return sorted(names)
 
 
+def expired_logs(members: Members, now: float) -> list[pb.LogName]:
+    """A copy may be outdated, so the log's writer must check again."""
+    listed = log_copies(members, members.responsive(), pb.Listing(expired_by=now))[0]
+    return [newest(copies).log for copies in listed.values()]
+
+
 def has_log(members: Members, log: pb.LogName) -> bool:
     """Raises if silent stores could have it. A log with a damaged header counts, so that it can be deleted."""
     try:

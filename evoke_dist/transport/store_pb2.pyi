@@ -178,16 +178,18 @@ class LogName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., id: _Optional[bytes] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("tenant", "roster_version", "unerased", "changed")
+    __slots__ = ("tenant", "roster_version", "unerased", "changed", "expired_by")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     UNERASED_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
+    EXPIRED_BY_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     roster_version: int
     unerased: bool
     changed: bool
-    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ..., unerased: _Optional[bool] = ..., changed: _Optional[bool] = ...) -> None: ...
+    expired_by: float
+    def __init__(self, tenant: _Optional[str] = ..., roster_version: _Optional[int] = ..., unerased: _Optional[bool] = ..., changed: _Optional[bool] = ..., expired_by: _Optional[float] = ...) -> None: ...
 
 class LogRange(_message.Message):
     __slots__ = ("id", "start")
@@ -198,7 +200,7 @@ class LogRange(_message.Message):
     def __init__(self, id: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
 
 class LogHeader(_message.Message):
-    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes", "created_version", "has_removed_text", "unerased_epochs")
+    __slots__ = ("log", "epoch", "sealed_epoch", "replicas", "length", "deleted", "id", "log_bytes", "kv_bytes", "created_version", "has_removed_text", "unerased_epochs", "expires_at")
     LOG_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     SEALED_EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +213,7 @@ class LogHeader(_message.Message):
     CREATED_VERSION_FIELD_NUMBER: _ClassVar[int]
     HAS_REMOVED_TEXT_FIELD_NUMBER: _ClassVar[int]
     UNERASED_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
     log: LogName
     epoch: int
     sealed_epoch: int
@@ -223,10 +226,11 @@ class LogHeader(_message.Message):
     created_version: int
     has_removed_text: bool
     unerased_epochs: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., created_version: _Optional[int] = ..., has_removed_text: _Optional[bool] = ..., unerased_epochs: _Optional[_Iterable[int]] = ...) -> None: ...
+    expires_at: float
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., sealed_epoch: _Optional[int] = ..., replicas: _Optional[_Iterable[str]] = ..., length: _Optional[int] = ..., deleted: _Optional[bool] = ..., id: _Optional[bytes] = ..., log_bytes: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., created_version: _Optional[int] = ..., has_removed_text: _Optional[bool] = ..., unerased_epochs: _Optional[_Iterable[int]] = ..., expires_at: _Optional[float] = ...) -> None: ...
 
 class LogEntry(_message.Message):
-    __slots__ = ("epoch", "sequence", "request_id", "payload", "references", "kv_bytes", "stray_keys", "removes_text")
+    __slots__ = ("epoch", "sequence", "request_id", "payload", "references", "kv_bytes", "stray_keys", "removes_text", "expires_at")
     class ReferencesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +246,7 @@ class LogEntry(_message.Message):
     KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     STRAY_KEYS_FIELD_NUMBER: _ClassVar[int]
     REMOVES_TEXT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     sequence: int
     request_id: str
@@ -250,7 +255,8 @@ class LogEntry(_message.Message):
     kv_bytes: int
     stray_keys: bytes
     removes_text: bool
-    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ..., kv_bytes: _Optional[int] = ..., stray_keys: _Optional[bytes] = ..., removes_text: _Optional[bool] = ...) -> None: ...
+    expires_at: float
+    def __init__(self, epoch: _Optional[int] = ..., sequence: _Optional[int] = ..., request_id: _Optional[str] = ..., payload: _Optional[bytes] = ..., references: _Optional[_Mapping[int, bytes]] = ..., kv_bytes: _Optional[int] = ..., stray_keys: _Optional[bytes] = ..., removes_text: _Optional[bool] = ..., expires_at: _Optional[float] = ...) -> None: ...
 
 class LogEntries(_message.Message):
     __slots__ = ("entries",)

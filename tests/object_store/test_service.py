@@ -98,6 +98,15 @@ def test_a_key_rotates_under_a_running_server(settings, tmp_path):
         evoke("inspect", "sessions", "--address", served.grpc_address, "--api-key", new, status=0)
 
 
+def test_a_session_expires_in_the_object_store_too(settings, url):
+    with evoke_dist.connect(**settings("old")) as client:
+        served = client.serve("127.0.0.1", 0, ())
+        with evoke_dist.connect(served.url) as over_http:
+            over_http.session("brief", ttl_seconds=5).add("A passing note.")
+        until(lambda: Bucket(url).sizes("logs"))
+        until(lambda: not client.sessions() and not Bucket(url).sizes("logs"))
+
+
 def test_after_killing_everything_only_the_last_seconds_are_missing(settings):
     with subprocess.Popen([sys.executable, "-c", CHATTER, json.dumps(settings("old"))], stdout=subprocess.PIPE) as old:
         acknowledged = [float(old.stdout.readline())]

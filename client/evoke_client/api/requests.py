@@ -32,6 +32,7 @@ class SessionOptions:
     codec: str | None = None
     system: str | None = None
     tenant: str = DEFAULT_TENANT
+    ttl_seconds: int | None = None  # 0 is for ever
 
     def __post_init__(self) -> None:
         check_name(self.name, "the session's name")
@@ -43,6 +44,8 @@ class SessionOptions:
             check_name(self.policy, "the policy")
         if self.system is not None:
             check_text(self.system, "the system prompt")
+        if self.ttl_seconds is not None:
+            check_count(self.ttl_seconds, "ttl_seconds", 0, 10**10)
 
     @property
     def identity(self) -> Identity:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,9 +12,10 @@ import ray
 
 from evoke_client.api import calls
 from evoke_client.api.calls import Call, EngineCall
+from evoke_client.api.requests import SessionOptions
 from evoke_client.api.results import Progress, ServiceInfo
 from evoke_client.background import RequestHandle, in_background
-from evoke_client.errors import UnavailableError
+from evoke_client.errors import EvokeError, UnavailableError
 from evoke_client.transport import Emit
 from evoke_dist.actors import protocol
 from evoke_dist.actors.engine_client import EngineClient
@@ -37,6 +39,7 @@ from evoke_dist.transport import store_pb2 as pb
 T = TypeVar("T")
 
 _ROUND_SECONDS, _STARTING_ROUND_SECONDS = 1.0, 0.1
+_EXPIRY_SECONDS = 10.0
 _JOBS_PER_ENGINE = 2  # one computes while the other waits for a store, and a chat never queues behind more
 _log = logging.getLogger(__name__)
 
@@ -74,7 +77,8 @@ class Router:
         self._listeners = Listeners(self._view, self._fleet, deployment)
         self._reconciling, self._closing = threading.Lock(), threading.Event()
         self._handlers = self._handler_table()
-        for task in (self._reconcile, self._upkeep.step, self._tend_jobs, self._view.finish_erasures):
+        self._expire_at = 0.0
+        for task in (self._reconcile, self._upkeep.step, self._tend_jobs, self._view.finish_erasures, self._expire):
             threading.Thread(target=self._repeat, args=(task,), name="evoke-router", daemon=True).start()
 
     @remote_method
@@ -213,6 +217,19 @@ class Router:
         if was_recovering and not self._is_recovering:
             self._find_jobs()
         self._board.tend(_JOBS_PER_ENGINE * len(self._fleet.serving_engines()))
+
+    def _expire(self) -> None:
+        """Erases the sessions whose time to live has run out."""
+        if time.monotonic() < self._expire_at or self._fleet.health() is not None:
+            return
+        self._expire_at = time.monotonic() + _EXPIRY_SECONDS
+        for log in survey.expired_logs(self._pool.members, time.time()):
+            if self._closing.is_set():
+                return
+            try:
+                self._submit(internal.Erase(SessionOptions(log.name, tenant=log.tenant), if_expired=True)).result()
+            except EvokeError as error:
+                _log.warning("the expired session %s was not erased yet: %s", log.name, error)
 
     def _find_jobs(self) -> None:
         """A cluster resumes its jobs by itself. An embedded service does so only once it is asked about jobs."""

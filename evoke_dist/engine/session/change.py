@@ -46,6 +46,7 @@ class Setup:
     drifting: bool = False  # the client changed the system prompt or trimmed the history, and the KV was kept
     token_bytes: int = 0  # of raw KV, on the engine that last had the session
     template_options: str | None = None  # JSON
+    ttl_seconds: int = 0  # 0 is for ever
 
     @property
     def preamble(self) -> tuple[str | None, str | None]:

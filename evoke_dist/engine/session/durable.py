@@ -118,9 +118,11 @@ class DurableSession:
         references = change.references(gone)
         if gone and (not transcript.folded or any(map(transcript.has_folded, gone))):
             references.setdefault(CACHES_ID, b"")  # a token policy's last caches may hold the removed tokens
+        setup = change.setup or transcript.setup
+        expires_at = time.time() + setup.ttl_seconds if setup and setup.ttl_seconds else 0.0
         with self._writing:
             self.log.note_keys(self._computed_keys())
-            self.log.append(request_id, payload, references, self._kv_bytes(tokens), change.removes_text)
+            self.log.append(request_id, payload, references, self._kv_bytes(tokens), change.removes_text, expires_at)
             transcript.rekeyed.clear()
             self._apply(request_id, change)
         if self._waste_spans > max(len(transcript.spans) // 2, _LEAST_WASTE_SPANS):  # so the total cost is linear

@@ -34,6 +34,8 @@ def plan_setup(
     """
     old, history = transcript.setup, resent and resent.history
     given = {name: value for name in ("budget", "policy", "codec", "system") if (value := getattr(options, name))}
+    if options.ttl_seconds is not None:
+        given["ttl_seconds"] = options.ttl_seconds
     setup = dataclasses.replace(
         old or Setup(None, DEFAULT_POLICY, "raw", None, ""),
         dialect=encoding.dialect,

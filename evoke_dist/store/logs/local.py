@@ -55,6 +55,10 @@ class LocalLogs:
         """Of the logs that have removed text, or whose erasure is not confirmed."""
         return list(self._unerased.copy().values())
 
+    def expired_headers(self, now: float) -> list[pb.LogHeader]:
+        live = (header for tenant in list(self._live) for header in self.live_headers(tenant))
+        return [header for header in live if 0 < header.expires_at <= now]
+
     def take_changed_headers(self) -> list[pb.LogHeader]:
         """Returns the headers that were written since the last call. The first call returns all."""
         with self._lock:
@@ -134,10 +138,12 @@ class LocalLogs:
             if kept_entries:
                 new.log_bytes, new.kv_bytes = old.log_bytes, old.kv_bytes
                 new.has_removed_text = old.has_removed_text
+                new.expires_at = old.expires_at
                 if kept_entries < old.length:
                     kept = [self._entry(transaction, new.log, sequence) for sequence in range(kept_entries)]
                     new.log_bytes, new.kv_bytes = sum(len(entry.payload) for entry in kept), kept[-1].kv_bytes
                     new.has_removed_text = any(entry.removes_text for entry in kept)
+                    new.expires_at = kept[-1].expires_at
             for sequence, entry in enumerate(entries, kept_entries):
                 self._put_entry(transaction, new, sequence, entry)
             new.sealed_epoch = new.epoch
@@ -324,6 +330,7 @@ class LocalLogs:
         transaction.put(key, value, db=self._entries)
         header.log_bytes, header.kv_bytes = header.log_bytes + len(entry.payload), entry.kv_bytes
         header.has_removed_text |= entry.removes_text
+        header.expires_at = entry.expires_at
 
     def _used_bytes(self, transaction: Any) -> int:
         pages = transaction.stat(self._entries)

@@ -113,12 +113,14 @@ class ReplicatedLog:
         references: Mapping[int, bytes],
         kv_bytes: int = 0,
         removes_text: bool = False,
+        expires_at: float = 0.0,
     ) -> None:
         self._require_ownership()
         self._entries = None
         entry = pb.LogEntry(request_id=request_id, payload=payload, references=references, kv_bytes=kv_bytes)
         entry.epoch, entry.sequence = self.epoch, self._length
         entry.removes_text = removes_text
+        entry.expires_at = expires_at
         entry.stray_keys = b"".join(self._unlogged.difference(split_keys(b"".join(references.values()))))
         request = pb.Append(log=self._log, entry=entry)
         seconds = CONTROL_SECONDS + len(payload) / _SLOWEST_BYTES_PER_SECOND
@@ -130,6 +132,7 @@ class ReplicatedLog:
         self._keys.apply(entry)
         self._unlogged.clear()
         self._kv_bytes = kv_bytes
+        self._expires_at = expires_at
         self.has_removed_text |= removes_text
 
     def replace(self, payloads: Iterable[bytes], erases: bool = False) -> None:
@@ -137,6 +140,7 @@ class ReplicatedLog:
         last = entries[-1]
         last.references.update(self._keys.references)
         last.kv_bytes = self._kv_bytes
+        last.expires_at = self._expires_at
         if not erases:
             last.stray_keys = b"".join(self.unused_keys())
             last.removes_text = self.has_removed_text
@@ -179,6 +183,7 @@ class ReplicatedLog:
     def _track(self, entries: list[pb.LogEntry]) -> None:
         self._keys = LogKeys(entries)
         self._kv_bytes = entries[-1].kv_bytes if entries else 0
+        self._expires_at = entries[-1].expires_at if entries else 0.0
         self.has_removed_text = any(entry.removes_text for entry in entries)
 
     def _drop_stale_copies(self) -> list[EvokeError]:
