@@ -50,7 +50,7 @@ def _check_labels(value: str) -> str:
 
 
 def _check_object_store(value: str) -> str:
-    if not re.fullmatch(r"(s3|gs|az)://[^/\s@?#]+(/[^?#]*)?|file:///.*[^/]/*", value):
+    if value and not re.fullmatch(r"(s3|gs|az)://[^/\s@?#]+(/[^?#]*)?|file:///.*[^/]/*", value):
         raise ValueError("write s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///FOLDER")
     return value.rstrip("/")
 

@@ -30,7 +30,7 @@ def run(blocks: int, repeats: int, show: ShowProgress) -> Report:
                 raise EvokeError(done.stderr.strip())
             return done.stdout
 
-        with connect("", model=model, embedder=embedder, data_dir=folder) as client:
+        with connect("", model=model, embedder=embedder, data_dir=folder, object_store="") as client:
             session, held = client.session("long", 1024), 0
             while held < blocks:
                 show(Progress("Reading", held, blocks))

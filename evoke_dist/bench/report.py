@@ -67,7 +67,7 @@ def fresh_service(model: str, **settings: Any) -> Iterator[Client]:
     settings = {"draft_tokens": 0} | settings
     with (
         tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder,
-        evoke_dist.connect("", model=model, data_dir=folder, **settings) as client,
+        evoke_dist.connect("", model=model, data_dir=folder, object_store="", **settings) as client,
     ):
         yield client
 

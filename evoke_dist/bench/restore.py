@@ -39,7 +39,7 @@ _PREFILL, _WARM, _COLD, _SAVE = (
 def run(model: str, tokens: int, repeats: int, show: Callable[[Progress], None]) -> Report:
     tokenizer, seconds = tokenizer_of(model), defaultdict[str, list[float]](list)
     with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
-        with connect("", model=model, data_dir=folder, prefetch_bytes=0) as client:
+        with connect("", model=model, data_dir=folder, object_store="", prefetch_bytes=0) as client:
             report = Report(f"{tokens:,} tokens ({setting(client)})", unit="milliseconds")
             size_bytes = tokens * client.info().engines[0].kv_bytes_per_token
             for repeat in range(repeats + 1):  # the first round warms up
@@ -56,7 +56,9 @@ def run(model: str, tokens: int, repeats: int, show: Callable[[Progress], None])
         (file,) = Path(folder).glob("*/blocks/data.mdb")
         seconds["limit: reading the disk"] = [limits.disk_seconds(file, size_bytes) for _ in range(repeats + 1)]
         limits.drop_page_cache(file)
-        with connect("", model=model, data_dir=folder, prefetch_bytes=0) as client:  # its warm tier is empty
+        with connect(
+            "", model=model, data_dir=folder, object_store="", prefetch_bytes=0
+        ) as client:  # its warm tier is empty
             for repeat in reversed(range(repeats + 1)):  # backwards, so that no round reads ahead for the next
                 session = client.session(str(repeat))
                 time.sleep(_SETTLE_SECONDS)

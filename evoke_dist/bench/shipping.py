@@ -30,12 +30,12 @@ def run(model: str, tokens: int, repeats: int, object_store: str | None, show: C
         url = f"{(object_store or f'file://{folder}').rstrip('/')}/bench-{uuid.uuid4().hex}"
         bucket = Bucket(url)
 
-        def service(disk: str, url: str | None) -> Client:
+        def service(disk: str, url: str) -> Client:
             show(Progress(f"Running the {disk} service"))
             return connect("", model=model, data_dir=f"{folder}/{disk}", object_store=url, prefetch_bytes=0)
 
         try:
-            with service("plain", None) as client:
+            with service("plain", "") as client:
                 report = Report(f"{tokens:,} tokens ({setting(client)})", unit="milliseconds")
                 seconds[_PLAIN] = _turns(client, repeats)
             with service("shipping", url) as client:

@@ -37,7 +37,7 @@ def demo(model: options.Model = None) -> None:
     with tempfile.TemporaryDirectory(prefix="evoke-demo-") as folder:
         with (
             display.progress_bar() as show,
-            evoke_dist.connect("", model=model, data_dir=folder, progress=show) as client,
+            evoke_dist.connect("", model=model, data_dir=folder, object_store="", progress=show) as client,
         ):
             engine, started = client.info().engines[0], time.perf_counter()
             added = client.session("demo", _BUDGET).add(text, "the Python reference", progress=show)

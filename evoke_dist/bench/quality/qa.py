@@ -137,7 +137,7 @@ def _ingest(client: Client, questions: QuestionSet, budget: int, show: ShowProgr
 
 def _service(choices: Choices) -> contextlib.AbstractContextManager[Client]:
     if choices.data_dir:
-        return connect("", model=choices.model, data_dir=choices.data_dir)
+        return connect("", model=choices.model, data_dir=choices.data_dir, object_store="")
     return fresh_service(choices.model)
 
 

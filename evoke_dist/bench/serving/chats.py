@@ -38,7 +38,7 @@ def run(model: str, turns: int, agent_turns: int, show: ShowProgress) -> Report:
     messages = list[Json]()
     with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
         for half in (asked[: turns // 2], asked[turns // 2 :]):
-            with connect("", model=model, data_dir=folder) as client:
+            with connect("", model=model, data_dir=folder, object_store="") as client:
                 url, title = client.serve(port=0).url, setting(client)
                 for text in half:
                     show(Progress("Chatting", len(chat), turns))

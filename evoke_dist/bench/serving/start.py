@@ -24,8 +24,8 @@ def run(model: str, repeats: int, show: ShowProgress) -> Report:
     (fact,), seconds = corpus.facts(0, 1), defaultdict[str, list[float]](list)
     with tempfile.TemporaryDirectory(prefix="evoke-bench-") as folder:
         ask = ["-m", "evoke_dist", "ask", "-q", fact.question, "--session", "stored", "--max-tokens", "4"]
-        ask += ["--model", model, "--data-dir", folder]
-        with connect("", model=model, data_dir=folder) as client:
+        ask += ["--model", model, "--data-dir", folder, "--object-store", ""]
+        with connect("", model=model, data_dir=folder, object_store="") as client:
             title = f"A stored session of {_TOKENS:,} tokens ({setting(client)})"
             client.session("stored", _BUDGET).add(corpus.prose(0, _TOKENS, token_counter(model), [fact.statement]))
             seconds["`evoke ask`, while a service runs"] = [_first_output(ask) for _ in range(repeats)]

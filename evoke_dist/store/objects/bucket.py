@@ -60,6 +60,14 @@ class Bucket:
         with self._translating_errors(), contextlib.suppress(FileNotFoundError):
             self._store.delete(path)
 
+    def remove_unfinished_writes(self) -> None:
+        """In a folder, a writer that is killed leaves `PATH#NUMBER`, which listings and erasures would miss."""
+        if self.url.startswith(_FOLDER_SCHEME):
+            with self._translating_errors():
+                for kind in ("logs", "blocks"):
+                    for path in Path(self.url.removeprefix(_FOLDER_SCHEME)).glob(f"{kind}/*/*#*"):
+                        path.unlink(missing_ok=True)
+
     @functools.cached_property
     def _store(self) -> store.ObjectStore:
         if self.url.startswith(_FOLDER_SCHEME):

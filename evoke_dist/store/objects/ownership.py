@@ -70,6 +70,7 @@ class Ownership:
             return False
         for term in earlier:
             self._bucket.delete(f"owners/{term}")
+        self._bucket.remove_unfinished_writes()
         self.record = record
         self.previous = previous
         self._valid_until = asked_at + _VALID_SECONDS

@@ -15,6 +15,7 @@ from evoke_dist.store.objects import ownership
 from evoke_dist.store.objects.bucket import Bucket, ObjectStoreError
 from evoke_dist.transport import store_pb2 as pb
 from tests.local import LocalSession
+from tests.rig import until
 
 MIB = 1 << 20
 
@@ -183,6 +184,34 @@ def test_two_pools_never_both_write(site, monkeypatch):
         first.shipper.own()
     second.stop()
     assert read(site().recover(), "s") == [b"first", b"second"]
+
+
+def test_only_a_pool_that_has_all_its_logs_starts_without_the_object_store(site, monkeypatch):
+    def fail(*_):
+        raise ObjectStoreError("it is absent")
+
+    def readiness_of(pool):
+        pool.shipper.start()
+        until(lambda: pool.shipper.errors)
+        pool.revise()
+        return pool.shipper.readiness()
+
+    known, new = site().open(), site()
+    monkeypatch.setattr(Bucket, "sizes", fail)
+    known.restart_router()
+    assert readiness_of(known) is None and "it is absent" in str(readiness_of(new))
+    write(known, "s", b"taken")
+    with pytest.raises(UnavailableError, match="it is absent"):
+        write(new, "s", b"refused")
+    for pool in (known, new):
+        pool.shipper.close()
+
+
+def test_a_killed_writer_leaves_nothing_in_a_folder(tmp_path):
+    unfinished = tmp_path / "logs" / ("0" * 64) / "1-1-1-0-1-0123456789abcdef#1"
+    unfinished.parent.mkdir(parents=True)
+    unfinished.write_text("a secret")
+    assert ownership.Ownership(Bucket(f"file://{tmp_path}")).acquire(["store"], 1, bool) and not unfinished.exists()
 
 
 def test_only_one_writer_creates_an_object(url):
