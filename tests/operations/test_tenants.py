@@ -36,7 +36,7 @@ ROUTES = {
     **dict.fromkeys(("/v1/responses/{id}", "/v1/sessions/{name}", "/v1/sessions/{name}/sources/{source}")),
 }
 METHODS = {method.name: method for service in pb.DESCRIPTOR.services_by_name.values() for method in service.methods}
-FOR_ADMINS = {"GetCluster", "Verify", "ImportSession", "Drain", "Repair", "EraseTenant"}
+FOR_ADMINS = {"GetCluster", "Verify", "ImportSession", "Drain", "Repair", "EraseTenant", "Backup", "Restore"}
 WRONG = "not-one-of-the-keys"
 
 
