@@ -24,7 +24,8 @@ def main() -> None:
             print(f"\n{question}\n{reply.text}")
             if not reply.recalled:
                 print("  (nothing was recalled, since the folder fits the budget or nothing matched)")
-            for citation in dict.fromkeys(cite(block) for block in reply.recalled if not block.is_header):
+            strong = (block for block in reply.recalled if not block.is_header and not block.is_filler)
+            for citation in dict.fromkeys(map(cite, strong)):
                 print(f"  - {citation}")
 
 

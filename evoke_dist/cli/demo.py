@@ -50,7 +50,7 @@ def demo(model: options.Model = None) -> None:
                 for policy in ("streaming", "evoke"):
                     reply = client.session("demo", policy=policy).ask(question, max_tokens=48, remember=False)
                     print(f"  {policy:<10} {textwrap.shorten(reply.text, 200)}")
-                for block in reply.recalled:
+                for block in (block for block in reply.recalled if not block.is_filler):
                     print(f"    from {block.tier:<5} | {textwrap.shorten(block.text, 90)}")
                 print(f"    {display.summary(reply)}")
         print(f"\nThat process has ended. A second one resumes the session from disk:\n\n{_LATER_QUESTION}", flush=True)
