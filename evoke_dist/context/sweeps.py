@@ -19,9 +19,9 @@ def needs_sweep(session: Messages, index: SummaryIndex, asked: Message, budget_t
     listing = _LISTING.match(asked.text) if asked.role == "user" and len(asked.blocks) <= _MAX_BLOCKS else None
     if not listing or all(index.has_term(term) for term in terms(listing[1])):
         return False
-    tokens = dict.fromkeys((True, False), 0)
-    for message in session.messages.values():
-        if message.mark:  # an agent has tools for this, and a sweep could not call them
-            return False
-        tokens[message.is_document] += message.tokens
-    return tokens[False] < tokens[True] <= _MAX_BUDGETS * budget_tokens
+    messages = session.messages.values()
+    if any(message.mark for message in messages):  # an agent has tools for this, and a sweep could not call them
+        return False
+    document_tokens = sum(message.tokens for message in messages if message.is_document)
+    other_tokens = sum(message.tokens for message in messages if not message.is_document)
+    return other_tokens < document_tokens <= _MAX_BUDGETS * budget_tokens

@@ -12,7 +12,6 @@ _NAMED = "the request names it"
 _MAX_USES = 64  # a name that more passages have is too common to follow
 _MAX_NAMESAKES = 3
 _LEADING_PASSAGES = 8
-_SHORT_TOKENS = 128
 
 
 def named(request: Request, selection: Selection) -> None:

@@ -73,10 +73,6 @@ class ReplySampler:
             self._repeated = np.unique(prompt)
 
     @property
-    def is_free_text(self) -> bool:
-        return not self._grammar and not self._question.reply_start and self._question.logprobs is None
-
-    @property
     def is_complete(self) -> bool:
         """Whether the grammar allows nothing more."""
         return bool(self._grammar and self._grammar.is_complete)

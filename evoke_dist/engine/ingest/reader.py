@@ -11,6 +11,7 @@ from evoke_client.api.results import Tier
 from evoke_dist.blocks.keys import BlockKey, KeySpace
 from evoke_dist.blocks.summary import Summary, count_tokens
 from evoke_dist.context.messages import PREAMBLE, Message
+from evoke_dist.engine.generate.layout import unkeyed
 from evoke_dist.engine.ingest.progress import ReadProgress
 from evoke_dist.engine.ingest.revision import read_changes, unchanged_blocks
 from evoke_dist.engine.ingest.segments import NARROW_TOKENS, Segment, segments, sinks_for, window_for
@@ -76,8 +77,8 @@ class DocumentReader:
         """Gives new KV to a stored message's first segments that are not wide. Returns its new `wide_blocks`."""
         copy = dataclasses.replace(
             message,
-            opener=[dataclasses.replace(span, key=None) for span in message.opener],
-            blocks=[dataclasses.replace(span, key=None) for span in message.blocks],
+            opener=list(map(unkeyed, message.opener)),
+            blocks=list(map(unkeyed, message.blocks)),
             closer=[],
         )
         window = window_for(kv.budget_tokens, room_tokens)
