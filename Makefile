@@ -43,10 +43,10 @@ demo: setup
 test: setup
 	$(BIN)/pytest -q -n $(WORKERS) $(BY_FILE) $(addprefix --ignore=,$(FAMILY_TESTS) $(GPU_PATH_TESTS) $(SERVICE_TESTS))
 
-# Checks the GPU path without a GPU: compiles the Triton kernels for real ones, and runs the GPU command on the CPU.
 test-families: setup
 	$(BIN)/pytest -q $(FAMILY_TESTS)
 
+# Checks the GPU path without a GPU: compiles the Triton kernels for real ones, and runs the GPU command on the CPU.
 test-targets: setup
 	$(BIN)/pytest -q $(GPU_PATH_TESTS)
 
