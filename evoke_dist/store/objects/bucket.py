@@ -9,10 +9,12 @@ from pathlib import Path
 from obstore import exceptions, store
 
 from evoke_client.errors import UnavailableError
+from evoke_dist.store.objects import synced_files
 
 QUICK_SECONDS = 5.0
 BULK_SECONDS = 120.0
 _FOLDER_SCHEME = "file://"
+_PRIVATE = 0o700
 _CAUSE_CHARACTERS = 400
 
 
@@ -26,15 +28,16 @@ class Bucket:
     def __init__(self, url: str, timeout_seconds: float = BULK_SECONDS) -> None:
         self.url = url
         self._timeout = timedelta(seconds=timeout_seconds)
+        self._folder = Path(url.removeprefix(_FOLDER_SCHEME)) if url.startswith(_FOLDER_SCHEME) else None
 
     def put(self, path: str, content: bytes) -> None:
         with self._translating_errors():
-            self._store.put(path, content, use_multipart=False)
+            self._write(path, content, replaces=True)
 
     def create(self, path: str, content: bytes) -> bool:
         """Returns False if the object exists. Of several writers at once, only one succeeds."""
-        with self._translating_errors(), contextlib.suppress(exceptions.AlreadyExistsError):
-            self._store.put(path, content, mode="create")
+        with self._translating_errors(), contextlib.suppress(exceptions.AlreadyExistsError, FileExistsError):
+            self._write(path, content, replaces=False)
             return True
         return False
 
@@ -58,22 +61,28 @@ class Bucket:
 
     def delete(self, path: str) -> None:
         with self._translating_errors(), contextlib.suppress(FileNotFoundError):
-            self._store.delete(path)
+            if self._folder:
+                synced_files.delete(self._folder / path)
+            else:
+                self._store.delete(path)
 
     def remove_unfinished_writes(self) -> None:
-        """In a folder, a writer that is killed leaves `PATH#NUMBER`, which listings and erasures would miss."""
-        if self.url.startswith(_FOLDER_SCHEME):
+        if self._folder:
             with self._translating_errors():
-                for kind in ("logs", "blocks"):
-                    for path in Path(self.url.removeprefix(_FOLDER_SCHEME)).glob(f"{kind}/*/*#*"):
-                        path.unlink(missing_ok=True)
+                synced_files.remove_drafts(self._folder)
+
+    def _write(self, path: str, content: bytes, replaces: bool) -> None:
+        if self._folder:
+            synced_files.make_folder(self._folder, _PRIVATE)
+            synced_files.write(self._folder / path, content, replaces)
+        else:
+            self._store.put(path, content, mode="overwrite" if replaces else "create", use_multipart=False)
 
     @functools.cached_property
     def _store(self) -> store.ObjectStore:
-        if self.url.startswith(_FOLDER_SCHEME):
-            folder = Path(self.url.removeprefix(_FOLDER_SCHEME))
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            return store.LocalStore(folder, automatic_cleanup=True)
+        if self._folder:
+            synced_files.make_folder(self._folder, _PRIVATE)
+            return store.LocalStore(self._folder)
         return store.from_url(
             self.url,
             client_options={"timeout": self._timeout, "allow_http": True},  # only an endpoint that is set can be http

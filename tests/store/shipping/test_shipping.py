@@ -1,6 +1,7 @@
 """These run on a folder here, and on an S3 server in tests/object_store."""
 
 import contextlib
+import os
 import random
 
 import pytest
@@ -212,6 +213,22 @@ def test_a_killed_writer_leaves_nothing_in_a_folder(tmp_path):
     unfinished.parent.mkdir(parents=True)
     unfinished.write_text("a secret")
     assert ownership.Ownership(Bucket(f"file://{tmp_path}")).acquire(["store"], 1, bool) and not unfinished.exists()
+
+
+def test_an_object_in_a_folder_is_on_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    def record(descriptor):
+        status = os.fstat(descriptor)
+        synced.append((status.st_ino, status.st_size, path.exists()))
+
+    synced = []
+    path = tmp_path / "logs" / "id" / "segment"
+    monkeypatch.setattr(os, "fsync", record)
+    Bucket(f"file://{tmp_path}").put("logs/id/segment", b"text")
+    folders = [each.stat().st_ino for each in path.parents[:3]]
+    assert [inode for inode, _, _ in synced] == [folders[2], folders[1], path.stat().st_ino, folders[0]]
+    assert synced[2][1:] == (4, False) and synced[3][2]
+    Bucket(f"file://{tmp_path}").delete("logs/id/segment")
+    assert (synced[4][0], synced[4][2]) == (folders[0], False) and not path.parent.exists()
 
 
 def test_only_one_writer_creates_an_object(url):
