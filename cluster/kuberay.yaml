@@ -71,9 +71,9 @@ spec:
               resources:
                 limits: {cpu: "8", memory: 28Gi, nvidia.com/gpu: "1"}
               envFrom: *bucket
-              # KubeRay adds its own liveness probes. /health must not be one: it also fails when other pods are lost.
+              # KubeRay adds its own liveness probes. /ready must not be one: it also fails when other pods are lost.
               readinessProbe:
-                httpGet: {path: /health, port: 8000}
+                httpGet: {path: /ready, port: 8000}
                 periodSeconds: 2
                 timeoutSeconds: 2
                 failureThreshold: 10 # a restart of the router must not take the replicas out of the Service

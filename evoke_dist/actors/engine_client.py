@@ -19,6 +19,8 @@ from evoke_dist.actors.engine_connection import EngineConnections
 from evoke_dist.actors.protocol import DropRoute, FindRoute, ReportAbandoned, Route, Update
 from evoke_dist.actors.remote import CallGuard
 from evoke_dist.actors.suspects import Crashes, Suspects
+from evoke_dist.api.internal import Chat
+from evoke_dist.store.interim import NeedsSuffixError
 
 T = TypeVar("T")
 
@@ -78,6 +80,8 @@ class EngineClient:
                 raise
             except (UnavailableError, FencedError) as error:
                 self._cache(session, None)
+                if isinstance(error, NeedsSuffixError) and isinstance(call, Chat) and call.history.is_guessed:
+                    raise  # the server starts another session, instead of waiting for the stores
                 try:
                     await asyncio.sleep(backoff.delay_after(error))
                 except EvokeError as final:

@@ -123,11 +123,26 @@ class Detokenize(EngineCall[str]):
 # The router runs the rest.
 
 
-@dataclass(frozen=True)
 class Readiness(Call[Progress | EvokeError | None]):
     """What the service still waits for, or why it cannot start. None means that it is ready."""
 
-    for_turns: bool = False  # also whether enough stores run to open a session
+
+@dataclass(frozen=True)
+class Health:
+    takes_turns: bool  # at least of the sessions that it names itself
+    opens_named_sessions: bool  # at least some
+    problem: str = ""
+
+
+class CheckHealth(Call[Health]):
+    pass
+
+
+@dataclass(frozen=True)
+class FoundSessions(Call[list[str]]):
+    """Like `ListSessions`, but it leaves out what only absent stores have, instead of failing."""
+
+    tenant: str
 
 
 class Metrics(Call[bytes]):

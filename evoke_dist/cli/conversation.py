@@ -137,9 +137,11 @@ def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Ite
     for contents, _ in read if name is None else ():  # in a named session, an emptied folder has sources to remove
         contents.check_not_empty()
     with connected(**flags) as client:
-        if name is not None:
+        if name is None:
+            session_name += client.info().new_name_suffix
+        else:
             note_if_new(name, client.sessions())
-        session = client.session(wanted.name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
+        session = client.session(session_name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
         try:
             if read:
                 sync_files(session, read)

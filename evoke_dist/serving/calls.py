@@ -128,4 +128,6 @@ def _without_usage(info: ServiceInfo) -> ServiceInfo:
         )
         for engine in info.engines
     ]
-    return ServiceInfo(engines, stores=[], absent_stores=[], whole=info.whole, errors=[])
+    return ServiceInfo(
+        engines, stores=[], absent_stores=[], whole=info.whole, errors=[], new_name_suffix=info.new_name_suffix
+    )

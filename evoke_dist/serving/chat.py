@@ -17,6 +17,7 @@ from evoke_dist.api.internal import Chat, Submit
 from evoke_dist.model.replies import Delta, ReplyParser
 from evoke_dist.serving.conversations import PREFIX, Conversation, Conversations
 from evoke_dist.serving.running import generate
+from evoke_dist.store.interim import NeedsSuffixError
 
 
 class Previous(NamedTuple):
@@ -110,16 +111,25 @@ class Chats:
         else:
             found = await conversations.claim(history)
             history = dataclasses.replace(history, is_guessed=True)
-        try:
-            async with contextlib.aclosing(self._run_in(found, request, chat, history)) as events:
-                async for event in events:
-                    yield event
-        except OtherConversationError:  # it comes before any reply
-            assert found
-            fork = conversations.claim_fork(history, found)
-            async with contextlib.aclosing(self._run_in(fork, request, chat, history)) as events:
-                async for event in events:
-                    yield event
+        may_fork = True
+        may_rename = history.is_guessed
+        while True:
+            try:
+                async with contextlib.aclosing(self._run_in(found, request, chat, history)) as events:
+                    async for event in events:
+                        may_rename = False
+                        yield event
+                return
+            except OtherConversationError:  # it comes before any reply
+                if not (found and may_fork):
+                    raise
+                may_fork = False
+                found = conversations.claim_fork(history, found)
+            except NeedsSuffixError as error:
+                if not may_rename:
+                    raise
+                may_rename = False
+                found = conversations.claim_new(history, error.suffix)
 
     async def _run_in(
         self, found: Conversation | None, request: Request, chat: ChatRequest, history: History

@@ -13,11 +13,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
-from evoke_client.api.calls import ListSessions
 from evoke_client.api.requests import SessionOptions
 from evoke_client.errors import EvokeError
 from evoke_dist.api.history import TAIL_TURNS, History, Owner, after_trimming, has_tools, last_exchange_start
-from evoke_dist.api.internal import Erase, ListTurns, RoutedSessions, Submit
+from evoke_dist.api.internal import Erase, FoundSessions, ListTurns, RoutedSessions, Submit
 from evoke_dist.serving.running import result_of
 
 PREFIX = "~http/"
@@ -66,10 +65,11 @@ class Conversations:
     def __init__(self, submit: Submit, tenant: str, idle_seconds: float) -> None:
         self._submit, self._tenant, self._idle_seconds = submit, tenant, idle_seconds
         self._lock = threading.Lock()
+        self._suffix = ""  # of new names; it does no harm once the stores are back
         self._by_name: dict[str, Conversation] = {}
         self._by_opening = defaultdict[str, list[Conversation]](list)
         self._by_tail = defaultdict[bytes, list[Conversation]](list)  # by each pair of adjacent turns near its end
-        for name in submit(ListSessions(tenant)).result():
+        for name in submit(FoundSessions(tenant)).result():
             if match := _NAME.fullmatch(name):
                 self._add(Conversation(name, match[1], None, time.monotonic()))
         self._from_before = list(self._by_name.values())  # a trimmed history may continue any of them
@@ -98,6 +98,13 @@ class Conversations:
         sent = _Sent.of(history)
         with self._lock:
             return _claimed(self._fork(sent.opening, parent), sent)
+
+    def claim_new(self, history: History, suffix: str) -> Conversation:
+        """For a history whose session may be on absent stores. It is read again."""
+        sent = _Sent.of(history)
+        with self._lock:
+            self._suffix = suffix
+            return _claimed(self._fork(sent.opening, None), sent)
 
     def claim_named(self, name: str, is_continued: bool) -> Conversation:
         """That conversation if it is idle and to be continued from its end, or else a fork of it."""
@@ -199,7 +206,7 @@ class Conversations:
         return (each for each in self._by_opening.get(sent.opening, ()) if each.owner == sent.owner)
 
     def _fork(self, opening: str, parent: Conversation | None) -> Conversation:
-        name = f"{PREFIX}{opening}/{uuid.uuid4().hex[:16]}"
+        name = f"{PREFIX}{opening}/{uuid.uuid4().hex[:16]}{self._suffix}"
         return self._add(Conversation(name, opening, [], 0, parent.name if parent else None))
 
     def _add(self, conversation: Conversation) -> Conversation:

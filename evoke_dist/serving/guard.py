@@ -16,8 +16,8 @@ from evoke_client.errors import BusyError, EvokeError, ForbiddenError, InputErro
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.errors import refusal
 
-_PUBLIC_PATHS = ("/health",)  # health probes have no API key
-_UNQUEUED_PATHS = ("/health", "/metrics")
+_PUBLIC_PATHS = ("/health", "/ready")  # health probes have no API key
+_UNQUEUED_PATHS = ("/health", "/ready", "/metrics")
 _BODY_SECONDS = 300
 _DISCARD_SECONDS, _PAUSE_SECONDS = 10, 1
 _INLINE_BYTES = 1 << 20

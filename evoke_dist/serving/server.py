@@ -20,7 +20,7 @@ from evoke_client.api.calls import DescribeService
 from evoke_client.api.requests import DEFAULT_TENANT
 from evoke_client.api.results import EngineInfo
 from evoke_client.errors import EvokeError, InputError, UnavailableError
-from evoke_dist.api.internal import ListStores, Metrics, Readiness, Submit
+from evoke_dist.api.internal import CheckHealth, ListStores, Metrics, Submit
 from evoke_dist.config import join_address
 from evoke_dist.policies import make_policy
 from evoke_dist.serving import calls, sessions
@@ -97,9 +97,13 @@ def _app(submit: Submit, access: Access, conversations: dict[str, Conversations]
 
     @app.get("/health")
     def health() -> dict[str, str]:
-        if (waiting_for := submit(Readiness(for_turns=True)).result()) is not None:
-            raise UnavailableError(f"the service is not ready: {getattr(waiting_for, 'step', waiting_for)}")
-        return {"status": "ok"}
+        found = submit(CheckHealth()).result()
+        return _status(found.opens_named_sessions, found.problem)
+
+    @app.get("/ready")
+    def ready() -> dict[str, str]:
+        found = submit(CheckHealth()).result()
+        return _status(found.takes_turns, found.problem)
 
     @app.get("/stores")
     def stores(request: Request) -> dict[str, Any]:
@@ -145,6 +149,12 @@ def _app(submit: Submit, access: Access, conversations: dict[str, Conversations]
     guarded = Guard(app, access, listening.host, listening.cors_origins)
     measured = HttpMetrics(guarded, [*app.routes, *(route for api in apis for route in api.routes)])
     return measured
+
+
+def _status(passes: bool, problem: str) -> dict[str, str]:
+    if not passes:
+        raise UnavailableError(f"the service is not ready: {problem}")
+    return {"status": "degraded", "problem": problem} if problem else {"status": "ok"}
 
 
 def _context_tokens(defaults: Defaults, engine: EngineInfo) -> int:

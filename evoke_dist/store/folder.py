@@ -8,8 +8,10 @@ import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from evoke_client.errors import FolderInUseError, StoreError
+from evoke_dist.store.interim import Interim
 from evoke_dist.store.membership import Membership
 
 FORMAT = 3
@@ -63,6 +65,7 @@ class DataFolder:
                 saved.get("replicas", 1),
                 lost_version,
                 saved.get("object_store", ""),
+                _interim_of(saved.get("interim")),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise StoreError(f"{path} is damaged: copy it from another store, or delete it if there is none") from None
@@ -112,6 +115,12 @@ def folder_of_host(shared: Path, host: str) -> Path:
         with contextlib.suppress(FileNotFoundError):
             shared.rename(own)
     return own
+
+
+def _interim_of(saved: dict[str, Any] | None) -> Interim | None:
+    if saved is None:
+        return None
+    return Interim(saved["suffix"], tuple(saved["stores"]), tuple(saved["first_stores"]), saved["log_copies"])
 
 
 def fsync_folder(folder: Path) -> None:

@@ -1,17 +1,21 @@
 """A client's view of the pool: which stores exist, and how to call several of them in parallel."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from evoke_client.errors import EvokeError
 from evoke_dist.store import placement
+from evoke_dist.store.interim import Interim
 from evoke_dist.store.link import CONTROL_SECONDS, Link
 from evoke_dist.transport import store_pb2 as pb
 
 T = TypeVar("T")
+
+ABSENT_ADVICE = "Start them again, or give up what only they have with `evoke deploy --forget-absent-stores`"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Roster:
     object_store: str = ""  # the URL to which the pool is shipped
     is_recovering: bool = False  # the object store may have logs that the pool lacks
     refusal: str = ""  # why no log may be written: the pool does not own its object store
+    interim: Interim | None = None
+    is_interim_saved: bool = False  # by every running store, so that it outlives the router
 
     @property
     def serving(self) -> list[str]:
@@ -37,8 +43,33 @@ class Roster:
     def can_open_logs(self) -> bool:
         """Whether the running stores are enough for some log. In a large pool, others may still lack their group."""
         stores = len(self.addresses) + len(self.absent)
-        fewest_absent = min(self._group_size, stores) - len(self.addresses)
+        fewest_absent = len(self.absent)
+        if len(self.settled) >= self._group_size:  # a store that has joined since takes no absent one's place
+            fewest_absent = self._group_size - len(self.settled - self.absent)
         return fewest_absent < self.log_copies and len(self.serving) >= min(self.replicas, stores)
+
+    @property
+    def new_name_suffix(self) -> str:
+        """With this, a new name can be opened although stores are absent. It is empty if there is none."""
+        if self.interim and self.is_interim_saved and self._of_interim(self.interim).can_open_logs:
+            return self.interim.suffix
+        return ""
+
+    @property
+    def fewest_copies(self) -> int:
+        """Of any log, an interim's too."""
+        return min(self.log_copies, self.interim.log_copies) if self.interim else self.log_copies
+
+    def hides_logs(self, answering: Collection[str]) -> bool:
+        """Whether the stores other than these may have every copy of some log."""
+        silent = {*self.addresses, *self.absent}.difference(answering)
+        if self.interim and len(silent.intersection(self.interim.stores)) >= self.fewest_copies:
+            return True
+        return len(silent) >= self.log_copies
+
+    def of_log(self, log_id: bytes) -> "Roster":
+        """The pool as this log knows it. An interim's logs have never been on the stores that it began without."""
+        return self._of_interim(self.interim) if self.interim and self.interim.has(log_id) else self
 
     def homes(self, key: bytes) -> list[str]:
         """Returns the ids of the stores that should hold this key."""
@@ -50,16 +81,30 @@ class Roster:
         A store that has joined or begun to drain since the last repair widens the group, and takes nobody's place. The
         group therefore covers wherever any roster since that repair has put the log.
         """
+        own = self.of_log(log_id)
         group, missing = [], self._group_size
-        for id in placement.ranked(log_id, {*self.addresses, *self.absent}):
+        for id in placement.ranked(log_id, {*own.addresses, *own.absent}):
             group.append(id)
-            if not (missing := missing - (id in self.settled)):
+            if not (missing := missing - (id in own.settled)):
                 break
         return group
+
+    def hides_log(self, log_id: bytes, answering: Collection[str]) -> bool:
+        """Whether the stores other than these may have every copy of this log."""
+        return len(set(self.group(log_id)).difference(answering)) >= self.of_log(log_id).log_copies
 
     def writable(self, group: list[str]) -> list[str]:
         """Returns the stores of a group that may become replicas. They stay in the group after the next repair."""
         return [id for id in group if id not in self.draining][: self._group_size]
+
+    def _of_interim(self, interim: Interim) -> "Roster":
+        return dataclasses.replace(
+            self,
+            absent=self.absent.intersection(interim.stores),
+            settled=self.settled.intersection(interim.first_stores),
+            log_copies=self.fewest_copies,
+            interim=None,
+        )
 
     @property
     def _group_size(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from evoke_dist.store.interim import Interim, new_suffix
 from evoke_dist.store.members import Roster
 
 
@@ -20,6 +21,7 @@ class Membership:
     replicas: int = 1
     lost_version: int = 0  # the last version that gave up on an absent store
     object_store: str = ""  # the URL of an object store, once the pool has every log that was shipped there
+    interim: Interim | None = None  # until the next repair
 
     def revised(self, running: Collection[str], replicas: int, drains: Mapping[str, bool]) -> "Membership":
         """Adds the stores that have joined. `drains` starts or undoes the drain of some stores."""
@@ -27,7 +29,11 @@ class Membership:
         stores = {*self.stores, *({*running} - draining)}
         if draining:
             replicas = max(min(replicas, len(stores - draining)), 1)
+        interim = self.interim
+        if interim:
+            interim = dataclasses.replace(interim, stores=tuple(sorted({*interim.stores, *running})))
         return self._with(
+            interim=interim,
             stores=tuple(sorted(stores)),
             log_copies=min(self.log_copies, replicas),
             draining=tuple(sorted(draining)),
@@ -40,9 +46,17 @@ class Membership:
         if roster.version != self.version:
             return self
         serving, lost = tuple(sorted(roster.serving)), self.version + 1 if roster.absent else self.lost_version
-        return self._with(
-            stores=serving, settled=serving, log_copies=min(self.replicas, len(serving)), lost_version=lost
-        )
+        log_copies = min(self.replicas, len(serving))
+        return self._with(stores=serving, settled=serving, log_copies=log_copies, lost_version=lost, interim=None)
+
+    def with_interim(self, running: Collection[str]) -> "Membership":
+        """Lets new logs start on the running stores, and gives up on no other."""
+        serving = tuple(sorted({*running}.difference(self.draining)))
+        if self.interim or not serving:
+            return self
+        suffix = new_suffix(self.version + 1, serving[0])
+        log_copies = min(self.log_copies, len(serving))
+        return self._with(interim=Interim(suffix, tuple(sorted(running)), serving, log_copies))
 
     def without(self, absent: Collection[str]) -> "Membership":
         """Gives up on absent stores before a repair, so a log may have only one copy left."""
@@ -74,6 +88,7 @@ class Membership:
             frozenset(self.settled),
             self.version,
             self.lost_version,
+            interim=self.interim,
         )
 
     def _with(self, **fields: Any) -> "Membership":

@@ -5,11 +5,16 @@ from collections.abc import Iterable
 import xxhash
 
 from evoke_dist.blocks.keys import digest
+from evoke_dist.store import interim
 from evoke_dist.transport import store_pb2 as pb
 
 
 def log_id(log: pb.LogName) -> bytes:
-    return log.id or digest(log.tenant.encode(), log.name.encode())
+    """It keeps an interim's mark, because a tombstone has no name."""
+    if log.id:
+        return log.id
+    mark = interim.mark_in(log.name)
+    return digest(log.tenant.encode(), log.name.encode())[len(mark) :] + mark
 
 
 def ranked(key: bytes, store_ids: Iterable[str]) -> list[str]:

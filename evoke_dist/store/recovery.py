@@ -63,7 +63,7 @@ def _check_logs(folder: DataFolder, path: Path) -> None:
             _rebuild(path, draft)
         except (DamagedError, DiskError) as error:
             shutil.rmtree(draft, ignore_errors=True)
-            if membership.log_copies == 1:
+            if membership.roster({}).fewest_copies == 1:
                 advice = "free up space" if isinstance(error, DiskError) else "restore it from a backup or move it away"
                 raise type(error)(f"{error}. No other store has its sessions: {advice}") from None
             folder.assign_new_id()  # the pool then treats the old store as lost, and re-replicates its logs

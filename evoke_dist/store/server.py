@@ -223,6 +223,7 @@ class StoreServer:
         yield from (pb.LogPart(entry=entry) for entry in entries)
 
     def SealLog(self, request: pb.Seal) -> pb.LogHeader:
+        self.logs.refuse_rosters_before(request.roster_version)
         return self.logs.seal(request.log, request.epoch)
 
     def InstallLog(self, parts: Iterator[pb.LogPart]) -> pb.Empty:

@@ -64,11 +64,10 @@ def has_log(members: Members, log: pb.LogName) -> bool:
         recover(members, log)
     except DamagedError:
         return True
-    group = members.roster.group(log_id(log))
     answers = members.ask(_group_links(members, log), lambda link: link.call("GetLogHeader", log))
     if answers.results and newest(answers.results).length:
         return True
-    if len(group) - len(answers.results) < members.roster.log_copies:
+    if not members.roster.hides_log(log_id(log), answers.results):
         return False
     if any(isinstance(error, DamagedError) for error in answers.errors.values()):
         return True

@@ -65,9 +65,9 @@ def repair_logs(members: Members) -> bool:
         logs, unreachable = survey.log_copies(members, listing=pb.Listing(roster_version=roster.version))
         if unreachable != len(roster.absent) or not roster.serving:
             return False
-        openable = [id for id in logs if len(roster.absent.intersection(roster.group(id))) < roster.log_copies]
+        openable = [id for id in logs if not roster.hides_log(id, roster.addresses)]
         repaired = [_repair_log(members, id, logs[id]) for id in openable]
-        return all(repaired) and unreachable < roster.log_copies  # or the absent stores may have a log's only copies
+        return all(repaired) and not roster.hides_logs(roster.addresses)
 
 
 def _repair_log(members: Members, id: bytes, copies: survey.Copies) -> bool:

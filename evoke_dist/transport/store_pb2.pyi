@@ -265,12 +265,14 @@ class LogEntries(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[LogEntry, _Mapping]]] = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("log", "epoch")
+    __slots__ = ("log", "epoch", "roster_version")
     LOG_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_VERSION_FIELD_NUMBER: _ClassVar[int]
     log: LogName
     epoch: int
-    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    roster_version: int
+    def __init__(self, log: _Optional[_Union[LogName, _Mapping]] = ..., epoch: _Optional[int] = ..., roster_version: _Optional[int] = ...) -> None: ...
 
 class LogPart(_message.Message):
     __slots__ = ("header", "kept_entries", "entry", "roster_version")

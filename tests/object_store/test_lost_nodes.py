@@ -1,43 +1,48 @@
-"""Three namespace hosts, two of which are lost for good. It needs sshd."""
-
-import shutil
-import tempfile
+"""Three namespace hosts without an object store, two of which are lost for a while. It needs sshd."""
 
 import httpx2
 
 import evoke_dist
-from evoke_dist.transport import inspection_pb2 as pb
-from tests.chaos.site import Site
+from tests.chaos.site import KEY, Site
+from tests.command import evoke
 from tests.rig import until
+from tests.serving.test_openai import said
 
 
-def test_the_last_of_three_nodes_says_when_it_is_stuck_and_then_goes_on_with_every_session(monkeypatch):
-    folder = tempfile.mkdtemp(dir="/var/tmp")  # which all hosts see
-    settings = {"repair_after_seconds": 5, "max_engines": 1, "http_address": "0.0.0.0:8000", "http_replicas": 3}
-    site = Site(monkeypatch, object_store=f"file://{folder}", **settings)
+def test_the_last_of_three_nodes_takes_what_is_safe_and_says_so_and_nothing_is_lost(monkeypatch):
+    site = Site(monkeypatch, repair_after_seconds=10, max_engines=1, http_address="0.0.0.0:8000", http_replicas=3)
+    url = f"http://{site.head.address}:8000"
+    http = httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, trust_env=False, timeout=100)
 
-    def health():
-        return httpx2.get(f"http://{site.head.address}:8000/health", trust_env=False, timeout=60)
-
-    def lag_seconds():
-        return site.operator.call("GetCluster", pb.ClusterRequest(brief=True)).object_store.log_lag_seconds
+    def chat(*texts):
+        reply = http.post("/v1/chat/completions", json={"messages": said(*texts), "max_tokens": 4})
+        return reply.raise_for_status().json()
 
     try:
         site.start()
         with evoke_dist.connect(site.address) as client:
             until(lambda: len(client.info().stores) == 3 and client.info().whole, 240)
-            names = [str(number) for number in range(6)]
-            for name in names:
-                client.session(name, 256).ask(f"Is this session {name}?", max_tokens=4)
-            until(lambda: len(client.info().http_urls) == 3 and lag_seconds() < 2)
-            assert health().status_code == 200
+            client.session("named", 256).ask("Is this kept?", max_tokens=4)
+            until(lambda: len(client.info().http_urls) == 3)
+            answer = chat("Is this kept too?")["choices"][0]["message"]["content"]
+            assert http.get("/health").json() == http.get("/ready").json() == {"status": "ok"}
+
             for worker in site.workers:
                 worker.kill()
-            until(lambda: "2 of its 3 stores are absent" in health().text)
-            until(lambda: health().status_code == 200, 120)
-            client.session("new", 256).ask("Can a session start?", max_tokens=4)
-            assert client.sessions() == [*names, "new"]
-            assert [client.session(name).info().turns for name in names] == [1] * len(names)
+            until(lambda: "2 of its 3 stores are absent, so no session" in http.get("/ready").text)
+            continued = chat("Is this kept too?", answer, "And now?")["evoke"]["session"]
+            assert http.get("/ready").json()["status"] == "degraded"
+            assert http.get("/health").status_code == 503 and "only chats without" in http.get("/health").text
+            assert any("stores are absent" in error for error in client.info().errors)
+            own = "own" + client.info().new_name_suffix
+            client.session(own, 256).ask("Can a session start?", max_tokens=4)
+            monkeypatch.setenv("EVOKE_API_KEY", KEY)
+            evoke("ask", "-q", "Can a command?", "--max-tokens", 4, "--address", url, status=0)
+
+            for worker in site.workers:
+                site.join(worker)
+            site.wait_until_whole(client)
+            assert http.get("/health").json() == {"status": "ok"} and not client.info().new_name_suffix
+            assert [client.session(name).info().turns for name in ("named", own, continued)] == [1, 1, 2]
     finally:
         site.close()
-        shutil.rmtree(folder)

@@ -32,7 +32,8 @@ ROUTES = {
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), CHAT),
     "/v1/calls/profile": None,
     "/v1/responses": {"input": QUESTION, "max_output_tokens": 16, "budget": BUDGET},
-    **dict.fromkeys(("/v1/models", "/v1/models/{name}", "/v1/sessions", "/info", "/stores", "/metrics", "/health")),
+    **dict.fromkeys(("/v1/models", "/v1/models/{name}", "/v1/sessions", "/info", "/stores", "/metrics")),
+    **dict.fromkeys(("/health", "/ready")),
     **dict.fromkeys(("/v1/responses/{id}", "/v1/sessions/{name}", "/v1/sessions/{name}/sources/{source}")),
 }
 METHODS = {method.name: method for service in pb.DESCRIPTOR.services_by_name.values() for method in service.methods}
@@ -75,7 +76,12 @@ def test_these_are_all_the_routes(site):
 def test_a_route_takes_only_the_keys_that_it_should(site, path):
     url = site.url + re.sub("{.*?}", "absent", path)
     statuses = [fetch(url, key, ROUTES[path])[0] for key in (None, WRONG, KEYS["zenith"], KEYS["admin"])]
-    special = {"/health": [200] * 4, "/stores": [401, 401, 403, 200], "/metrics": [401, 401, 403, 200]}
+    special = {
+        "/health": [200] * 4,
+        "/ready": [200] * 4,
+        "/stores": [401, 401, 403, 200],
+        "/metrics": [401, 401, 403, 200],
+    }
     known = 404 if path.startswith(("/v1/responses/", "/v1/sessions/")) else 200
     assert statuses == special.get(path, [401, 401, known, known])
 

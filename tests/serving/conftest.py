@@ -43,7 +43,8 @@ class Direct:
             calls.HasSession: lambda: survey.has_log(
                 self.rig.pool.members, pb.LogName(tenant=call.tenant, name=call.name)
             ),
-            internal.Readiness: lambda: None,
+            internal.FoundSessions: lambda: self.sessions(),
+            internal.CheckHealth: lambda: internal.Health(True, True),
             internal.Metrics: lambda: b"",
             internal.RoutedSessions: list,
         }[type(call)]()

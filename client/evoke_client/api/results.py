@@ -222,3 +222,4 @@ class ServiceInfo:
     errors: list[str]  # of the engines and stores that could not start
     inspection_address: str | None = None  # where `evoke inspect` reaches it, if it was given one
     http_urls: list[str] = field(default_factory=list)  # of the HTTP replicas that are serving
+    new_name_suffix: str = ""  # while many stores are absent, a new session starts only if its name ends in this

@@ -1,8 +1,10 @@
 """Keeps the stores, engines and HTTP replicas running, and tells the engines which stores there are."""
 
+import dataclasses
 import threading
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ray
@@ -11,7 +13,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from evoke_client.api.results import Progress
-from evoke_client.errors import EvokeError, InputError, ModelError, UnavailableError
+from evoke_client.errors import EvokeError, InputError, ModelError
 from evoke_dist.actors.engine_actor import EngineActor
 from evoke_dist.actors.http.actor import HttpActor
 from evoke_dist.actors.protocol import ClusterNews, Deployment, EngineState, HttpState, StoreState
@@ -21,8 +23,9 @@ from evoke_dist.actors.router import layout
 from evoke_dist.actors.router.layout import RayNode
 from evoke_dist.actors.router.member import Actor, Member, State, ask
 from evoke_dist.actors.store_actor import StoreActor
+from evoke_dist.api.internal import Health
 from evoke_dist.config import Settings
-from evoke_dist.store.members import Roster
+from evoke_dist.store.members import ABSENT_ADVICE, Roster
 from evoke_dist.store.membership import Membership
 from evoke_dist.store.shipping.shipper import Shipper
 from evoke_dist.telemetry import journal
@@ -51,6 +54,7 @@ class Fleet:
         self.store_ids: dict[str, str] = {}  # by node id: the last store that ran there, even while it restarts
         self._repaired: Roster | None = None
         self._forgotten = frozenset[str]()
+        self._hidden_since: float | None = None  # since when absent stores may have every copy of a log
         self._inherited = set() if deployment.only_node else set(ray.util.list_named_actors())  # from an earlier router
         self._ready_names: set[str] = set()
         self._drains: dict[str, bool] = {}
@@ -72,14 +76,19 @@ class Fleet:
             return Progress("Waiting for the object store") if self.roster.refusal else None
         return next(filter(None, (engine.state.progress for engine in self.engines.values())), Progress("Starting"))
 
-    def health(self) -> Progress | EvokeError | None:
-        """Like `readiness`, but a service that is ready for an operator may have too few stores to take a turn."""
+    def health(self) -> Health:
+        """Unlike `readiness`, which is for operators, it says which turns the service can take."""
         roster = self.roster
-        if (obstacle := self.readiness()) is not None or roster.can_open_logs:
-            return obstacle
-        return UnavailableError(
-            f"{len(roster.absent)} of its {len(roster.absent) + len(roster.addresses)} stores are absent"
-        )
+        if (obstacle := self.readiness()) is not None:
+            return Health(False, False, str(getattr(obstacle, "step", obstacle)))
+        absence = f"{len(roster.absent)} of its {len(roster.absent) + len(roster.addresses)} stores are absent"
+        if not roster.hides_logs(roster.addresses):
+            return Health(True, True) if roster.can_open_logs else Health(False, False, absence)
+        if roster.can_open_logs:
+            return Health(True, True, f"{absence}, so some sessions cannot be opened. {ABSENT_ADVICE}")
+        if roster.new_name_suffix:
+            return Health(True, False, f"{absence}, so only chats without a session's name work. {ABSENT_ADVICE}")
+        return Health(False, False, f"{absence}, so no session can be opened. {ABSENT_ADVICE}")
 
     def started_engines(self) -> list[str]:
         """Those that may hold sessions, even if they are silent now."""
@@ -244,14 +253,25 @@ class Fleet:
         if running or newest.version:  # or this router's empty record could outrank those that the stores have saved
             self.membership = newest.revised(addresses, self._deployment.settings.replicas, drains)
             if self.shipper:
-                absent = frozenset(self.membership.stores) - addresses.keys()
-                self.membership = self.shipper.revised(self.membership, absent)
+                self.membership = self.shipper.revised(self.membership, addresses)
+            self._begin_interim(addresses)
         opened = [store for store in self.stores.values() if store.state.store_id]
         self.hosts = self.hosts | {store.state.store_id: store.host for store in opened}
         self.store_ids = self.store_ids | {store.node_id: store.state.store_id for store in opened}
         _log_changes("store", set(self.roster.addresses.values()), addresses.values())
         roster = self.membership.roster(addresses, self._deployment.secret)
+        is_saved = all(state.membership.interim for state in running)
+        roster = dataclasses.replace(roster, is_interim_saved=is_saved)
         self.roster = self.shipper.roster(self.membership, roster) if self.shipper else roster
+
+    def _begin_interim(self, addresses: Mapping[str, str]) -> None:
+        """It waits as a repair does, because new logs may then have fewer copies."""
+        if not self.membership.roster(addresses).hides_logs(addresses):
+            self._hidden_since = None
+        elif self._hidden_since is None:
+            self._hidden_since = time.monotonic()
+        elif time.monotonic() - self._hidden_since >= self._deployment.settings.repair_after_seconds:
+            self.membership = self.membership.with_interim(addresses)
 
 
 def _start_shipper(settings: Settings) -> Shipper | None:

@@ -76,6 +76,8 @@ class ClusterView:
     def errors(self) -> list[str]:
         shipping = self._fleet.shipper.errors if self._fleet.shipper else []
         own = [self._erasures.error, self._keys.error if self._keys else None]
+        if self._fleet.readiness() is None:
+            own.append(self._fleet.health().problem)
         return self._upkeep.errors + list(filter(None, own)) + shipping
 
     def shipping(self) -> Status | None:
@@ -188,13 +190,13 @@ class Listeners:
             with contextlib.suppress(OSError):  # the disk may be full for now
                 self._announcement, self.events.path = Announcement(folder, instance), folder / "events.jsonl"
         for listener in (self._private, *self._listeners.copy().values()):
-            listener.set_ready(self._fleet.health() is None)
+            listener.set_ready(self._fleet.health().opens_named_sessions)
 
     def listen(self, host: str, port: int) -> str:
         with self._lock:
             if not (listener := self._listeners.get((host, port))):
                 listener = InspectionServer(self._view, self._catalog, self.events, self._view.access, host, port)
-                listener.set_ready(self._fleet.health() is None)
+                listener.set_ready(self._fleet.health().opens_named_sessions)
                 self._listeners[split_address(listener.address, port)] = listener
             return listener.address
 

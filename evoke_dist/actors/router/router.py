@@ -118,7 +118,9 @@ class Router:
             calls.ReadResults: lambda call: self._jobs().results(job(call)),
             calls.CancelJob: lambda call: self._jobs().cancel(job(call)),
             calls.DeleteJob: lambda call: self._jobs().delete(job(call)),
-            internal.Readiness: lambda call: self._fleet.health() if call.for_turns else self._fleet.readiness(),
+            internal.Readiness: lambda _: self._fleet.readiness(),
+            internal.CheckHealth: lambda _: self._fleet.health(),
+            internal.FoundSessions: lambda call: self._found_sessions(call.tenant),
             internal.Metrics: lambda _: self._view.metrics(),
             internal.ListStores: lambda _: self._stores(),
             internal.RoutedSessions: lambda call: self._routes.sessions_in(call.tenant, call.folder),
@@ -148,6 +150,12 @@ class Router:
             self._listeners.events.add(entries)
 
     def _session_names(self, tenant: str) -> list[str]:
+        roster = self._fleet.roster
+        if roster.hides_logs(roster.addresses):
+            raise UnavailableError(f"the sessions cannot be listed while {len(roster.absent)} stores are absent")
+        return self._found_sessions(tenant)
+
+    def _found_sessions(self, tenant: str) -> list[str]:
         if shipper := self._fleet.shipper:
             return shipper.session_names(tenant)
         return survey.session_names(self._pool.members, tenant)
@@ -176,6 +184,7 @@ class Router:
             errors=[f"{host}: {error}" for host, error in errors if error],
             inspection_address=self._listeners.address,
             http_urls=[each.url.replace("//0.0.0.0:", f"//{each.node_address}:") for each in serving],
+            new_name_suffix=fleet.roster.new_name_suffix,
         )
 
     def _forget_absent_stores(self) -> None:
@@ -220,7 +229,7 @@ class Router:
 
     def _expire(self) -> None:
         """Erases the sessions whose time to live has run out."""
-        if time.monotonic() < self._expire_at or self._fleet.health() is not None:
+        if time.monotonic() < self._expire_at or not self._fleet.health().opens_named_sessions:
             return
         self._expire_at = time.monotonic() + _EXPIRY_SECONDS
         for log in survey.expired_logs(self._pool.members, time.time()):

@@ -1,5 +1,6 @@
 """Many real stores in one process, with the router's part of the pool's upkeep and none of Ray."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -42,7 +43,10 @@ class LocalPool:
 
     @property
     def roster(self) -> Roster:
-        return self.membership.roster({id: store.address for id, store in self.stores.items()})
+        plain = self.membership.roster({id: store.address for id, store in self.stores.items()})
+        return dataclasses.replace(
+            plain, is_interim_saved=all(each.membership.interim for each in self.stores.values())
+        )
 
     def start(self, path: Path | None = None) -> WatchedStore:
         store = WatchedStore(path or next(self._paths), self.calls, self._limits)
@@ -55,6 +59,10 @@ class LocalPool:
             store.adopt(self.membership)
         self.membership = self.membership.revised(self.stores, _REPLICAS, drains or {})
         self.client.update(self.roster)
+
+    def begin_interim(self) -> None:
+        self.membership = self.membership.with_interim(self.stores)
+        self.revise()
 
     def repair(self) -> bool:
         """Moves logs and blocks to their homes. Returns False if that did not finish."""

@@ -33,7 +33,7 @@ def write(cluster: Cluster, is_wanted: Callable[[str], bool]) -> Iterator[bytes]
     members = cluster.pool().members
     cluster.require_recovered(lambda log: is_wanted(_tenant_of(log)))
     listed, unreachable = survey.log_copies(members)
-    if unreachable >= members.roster.log_copies:
+    if unreachable >= members.roster.fewest_copies:
         raise UnavailableError(f"{unreachable} stores do not answer, and they may have sessions that the others lack")
     logs = [header.log for header in map(survey.newest, listed.values()) if header.length]
     logs = [log for log in logs if is_wanted(_tenant_of(log))]
@@ -108,7 +108,7 @@ def _read(members: Members, log: store_pb2.LogName) -> _Entries:
     """A log that has been deleted since the listing has no entries."""
     id = log_id(log)
     copies = survey.copies_of(members, log)
-    if len(members.roster.group(id)) - len(copies) >= members.roster.log_copies:
+    if members.roster.hides_log(id, copies):
         raise UnavailableError(f"the stores of {log.name!r} do not answer, or its log is damaged")
     return survey.read_from(members, id, copies) if survey.newest(copies).length else []
 

@@ -41,7 +41,7 @@ class Catalog:
         copies = survey.copies_of(stores.members, log, stores.links)
         if copies and survey.newest(copies).length:
             return copies
-        if (silent := stores.silent + len(stores.links) - len(copies)) >= stores.members.roster.log_copies:
+        if (silent := stores.silent + len(stores.links) - len(copies)) >= stores.members.roster.fewest_copies:
             raise UnavailableError(
                 f"session {identity[1]!r} may be on the {silent} stores that give no answer about it"
             )

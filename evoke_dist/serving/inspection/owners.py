@@ -47,7 +47,7 @@ def erase_tenant(cluster: Cluster, catalog: Catalog, tenant: str) -> pb.Erased:
 def _session_names(cluster: Cluster, catalog: Catalog, tenant: str) -> list[str]:
     cluster.require_recovered(lambda log: log.tenant == tenant)
     stores = catalog.stores()
-    if stores.silent >= stores.members.roster.log_copies:
+    if stores.silent >= stores.members.roster.fewest_copies:
         raise UnavailableError(f"{stores.silent} stores do not answer, and they may have sessions that the others lack")
     return survey.session_names(stores.members, tenant)
 

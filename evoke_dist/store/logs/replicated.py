@@ -11,10 +11,11 @@ from typing import TypeVar
 
 from evoke_client.errors import DamagedError, DiskError, EvokeError, FencedError, StoreFullError, UnavailableError
 from evoke_dist.blocks.keys import BlockKey
+from evoke_dist.store import interim
 from evoke_dist.store.erasure import erase_blocks
 from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, QUICK_SECONDS, Link
 from evoke_dist.store.logs.keys import LogKeys, split_keys
-from evoke_dist.store.members import CallResults, Members, Roster
+from evoke_dist.store.members import ABSENT_ADVICE, CallResults, Members, Roster
 from evoke_dist.store.objects import bucket, segments
 from evoke_dist.store.objects.segments import Segment
 from evoke_dist.store.placement import log_id
@@ -35,6 +36,24 @@ def newer_shipped_chain(roster: Roster, id: bytes, epoch: int) -> list[Segment]:
     return chain if chain and chain[-1].epoch > epoch else []
 
 
+def _require_stores(roster: Roster, log: pb.LogName) -> None:
+    id = log_id(log)
+    if interim.is_ahead(id, roster.version, {*roster.addresses, *roster.absent}):
+        raise UnavailableError(f"the stores have changed, and the writer of {log.name!r} has not heard yet")
+    if not roster.hides_log(id, roster.addresses):
+        return
+    group = roster.group(id)
+    message = (
+        f"cannot open {log.name!r} safely: {len(roster.absent.intersection(group))} of its {len(group)} stores are "
+        f"absent, and may have a session of that name. {ABSENT_ADVICE}"
+    )
+    if not roster.new_name_suffix or log.name.endswith(roster.new_name_suffix):
+        raise UnavailableError(message)
+    error = interim.NeedsSuffixError(message)
+    error.suffix = roster.new_name_suffix
+    raise error
+
+
 class ReplicatedLog:
     has_removed_text: bool
 
@@ -44,9 +63,12 @@ class ReplicatedLog:
         With `erase`, it deletes the log without reading it, so that a damaged log can be deleted too. Its blocks
         are not known then, so the erasure stays unconfirmed.
         """
-        self._members, self._roster, self._log, self._erase = members, members.roster, log, erase
+        self._members, self._log, self._erase = members, log, erase
         self.id = log_id(log)
         self._require_ownership()
+        whole_roster = members.roster
+        _require_stores(whole_roster, log)
+        self._roster = whole_roster.of_log(self.id)
         roster, self._group = self._roster, self._roster.group(self.id)
         links = {link.store_id: link for link in members.links_to(self._group)}
         headers, damaged = self._fetch_headers(links)
@@ -213,7 +235,7 @@ class ReplicatedLog:
         self.epoch, self._length, self._entries = seal.epoch, len(entries), None
 
     def _seal(self, epoch: int) -> pb.Seal:
-        return pb.Seal(log=self._log, epoch=epoch)
+        return pb.Seal(log=self._log, epoch=epoch, roster_version=self._roster.version)
 
     def _fetch_headers(self, links: dict[str, Link]) -> tuple[dict[str, pb.LogHeader], set[str]]:
         """Returns the header that each store of the group has, and the ids of the stores whose header is damaged.
@@ -288,7 +310,7 @@ class ReplicatedLog:
 
     def _require_all(self, answers: CallResults[T]) -> dict[str, T]:
         """Raises if any call failed. The error is a retryable UnavailableError if a retry can avoid the bad replica."""
-        if len(answers.errors) < self._members.roster.log_copies:
+        if len(answers.errors) < self._members.roster.of_log(self.id).log_copies:
             for error in answers.errors.values():
                 if isinstance(error, DamagedError) or (isinstance(error, DiskError) and self._has_spare_store()):
                     raise UnavailableError(str(error))

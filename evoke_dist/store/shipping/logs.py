@@ -73,11 +73,11 @@ class LogShipper:
         for header in itertools.chain(*changed.values()):
             if header.epoch and not self._is_shipped(header):
                 self.pending.add(header.id)
-        if len(roster.addresses) + len(roster.absent) - len(changed) >= roster.log_copies:
+        if roster.hides_logs(changed):
             return False
         if self._must_compare:
             logs, unreachable = survey.log_copies(members, links)
-            if unreachable >= roster.log_copies:
+            if unreachable > len(roster.addresses) + len(roster.absent) - len(changed):  # one more has fallen silent
                 return False
             self._compare({id: survey.newest(copies) for id, copies in logs.items()})
             self.compared_version = roster.lost_version
@@ -114,7 +114,7 @@ class LogShipper:
         self._ownership.check()
         roster = self._members.roster
         copies = survey.copies_of(self._members, pb.LogName(id=id))
-        if len(roster.group(id)) - len(copies) >= roster.log_copies:
+        if roster.hides_log(id, copies):
             raise UnavailableError(f"the stores of the log {id.hex()} do not answer")
         header = survey.newest(copies)
         if id in self._uncertain:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from evoke_client.api.results import Progress
@@ -70,13 +70,14 @@ class Shipper:
             self._threads.append(threading.Thread(target=self._repeat, args=(task, until), daemon=True))
             self._threads[-1].start()
 
-    def revised(self, membership: Membership, absent: frozenset[str]) -> Membership:
+    def revised(self, membership: Membership, addresses: Mapping[str, str]) -> Membership:
         """Takes over from an earlier pool, gives up on lost stores, and records that a recovery has ended."""
         first_version = self._ownership.record.first_version
         if membership.version < first_version:
             return membership.succeeding(first_version)
-        if len(absent) >= membership.log_copies:
-            return self._without_lost(membership, absent)
+        plain = membership.roster(addresses)
+        if plain.hides_logs(addresses):
+            return self._without_lost(membership, plain.absent)
         self._blocked_since = None
         self._last_lag_seconds = self._lag_seconds()
         if self._logs.compared_version == membership.lost_version and not self._logs.missing:

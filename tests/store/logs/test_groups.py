@@ -1,6 +1,7 @@
 """Logs in a pool that is larger than a log's group."""
 
 import contextlib
+import dataclasses
 
 import pytest
 
@@ -135,4 +136,4 @@ def test_a_quota_is_measured_seldom_until_it_is_nearly_used_up(pool):
 def test_a_roster_knows_when_no_log_can_be_opened(running, absent, expected):
     ids = [str(number) for number in range(running + absent)]
     roster = Roster(dict.fromkeys(ids[:running], ""), 2, frozenset(ids[running:]), min(len(ids), 2))
-    assert roster.can_open_logs == expected
+    assert dataclasses.replace(roster, settled=frozenset(ids)).can_open_logs == expected

@@ -21,7 +21,7 @@ class Site(LocalPool):
     def revise(self, drains=None):
         super().revise(drains)
         if self.shipper:
-            self.membership = self.shipper.revised(self.membership, self.roster.absent)
+            self.membership = self.shipper.revised(self.membership, self.roster.addresses)
             self.client.update(self.roster)
 
     def restart_router(self):
