@@ -26,6 +26,7 @@ from evoke_dist.documents.files import local_reader
 
 _SESSION_FLAGS = (
     "session",
+    "ttl_seconds",
     "budget",
     "policy",
     "codec",
@@ -129,10 +130,13 @@ def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Ite
 
     # Check the options and read the files first, so that a mistake is reported before the model loads.
     name, system, pinned = (flags.pop(key) for key in ("session", "system", "pin"))
+    ttl_seconds = flags.pop("ttl_seconds")
+    if ttl_seconds is not None and name is None:
+        raise InputError("--ttl-seconds needs --session NAME: a session without a name ends with the command")
     chosen = load_settings(**{key: flags.pop(key) for key in ("budget", "policy", "codec")})
     check_policy(chosen.policy or DEFAULT_POLICY)
     session_name = f"temporary-{uuid.uuid4().hex}" if name is None else name
-    wanted = SessionOptions(session_name, chosen.budget, chosen.policy, chosen.codec, system)
+    wanted = SessionOptions(session_name, chosen.budget, chosen.policy, chosen.codec, system, ttl_seconds=ttl_seconds)
     read = [(reader.read(path), pin) for paths, pin in ((pinned, True), (files, False)) for path in paths or ()]
     for contents, _ in read if name is None else ():  # in a named session, an emptied folder has sources to remove
         contents.check_not_empty()
@@ -141,7 +145,7 @@ def _open_session(files: list[Path] | None, reader: Reader, **flags: Any) -> Ite
             session_name += client.info().new_name_suffix
         else:
             note_if_new(name, client.sessions())
-        session = client.session(session_name, wanted.budget, wanted.policy, wanted.codec, wanted.system)
+        session = client.session(session_name, wanted.budget, wanted.policy, wanted.codec, wanted.system, ttl_seconds)
         try:
             if read:
                 sync_files(session, read)

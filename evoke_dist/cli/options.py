@@ -32,6 +32,9 @@ STORAGE_FLAGS = ("data_dir", "object_store", "object_store_bytes")
 _POLICY_HELP = "evoke (default), window, streaming, h2o, epicache or full."
 _FLAGS = {  # from "address" on, each has the name of its field in config.Settings
     "session": Annotated[str | None, Option(metavar="NAME", help="Create or resume a persistent session.")],
+    "ttl_seconds": Annotated[
+        int | None, Option(metavar="N", help="Erase the named session once it has not changed for so long. 0 is never.")
+    ],
     "pin": Annotated[list[Path] | None, Option(metavar="FILE", help="A file that always stays in the hot tier.")],
     "system": Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")],
     "address": Annotated[

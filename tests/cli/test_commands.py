@@ -81,6 +81,7 @@ def test_ask_prints_json_chat_resumes_the_session_from_disk_and_ctrl_c_ends_an_a
         (["gone.txt"], "cannot read gone.txt: No such file"),
         (["empty.txt"], "empty.txt is empty"),
         (["notes.md", "--encoding", "klingon"], "unknown encoding 'klingon'"),
+        (["notes.md", "--ttl-seconds", "60"], "--ttl-seconds needs --session"),
         (["notes.md", "--policy", "lru"], "unknown policy 'lru': choose from evoke"),
         (["notes.md", "--model", "nobody/nothing"], "unknown model 'nobody/nothing'"),
     ],

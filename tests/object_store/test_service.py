@@ -104,6 +104,7 @@ def test_a_session_expires_in_the_object_store_too(settings, url):
         with evoke_dist.connect(served.url) as over_http:
             over_http.session("brief", ttl_seconds=5).add("A passing note.")
         until(lambda: Bucket(url).sizes("logs"))
+        evoke("ask", "-q", "Why?", "--session", "typed", "--ttl-seconds", 5, "--address", served.url, status=0)
         until(lambda: not client.sessions() and not Bucket(url).sizes("logs"))
 
 
