@@ -62,7 +62,8 @@ test-install: setup
 test-benchmarks: setup
 	$(BIN)/pytest -q tests/benchmarks
 
-# These three need root, sshd and rsync. With FAULTS=0, each kind of fault comes once.
+# These three need root, sshd and rsync. This one also needs seaweedfs's `weed` on the path.
+# With FAULTS=0, each kind of fault comes once. ONLY=PATTERN chooses kinds by their names.
 FAULTS ?= 200
 SEED ?= 0
 test-chaos: setup

@@ -46,7 +46,7 @@ def mark_in(name: str) -> bytes:
 
 
 def is_ahead(log_id: bytes, version: int, store_ids: set[str]) -> bool:
-    """Whether the log is of an interim that these stores began after this version. A restored one is of other stores."""
+    """Whether the log is of an interim that these stores began after this version, and not another pool's."""
     first_version, digest = _MARK.unpack(log_id[-_MARK.size :])
     return first_version > version and digest in map(_digest, store_ids)
 

@@ -2,17 +2,20 @@
 
 import contextlib
 import os
+import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from evoke_dist.transport import inspection_pb2 as pb
-from tests.ray_up.hosts import run
+from tests.ray_up.hosts import Host, run
 from tests.rig import damage_free_pages, until
 
 POISON = b"\xff" * 64  # as KV it is NaNs, which would fail the request that used them
 TREE_PAGES = (b"\0\0\1\0", b"\0\0\2\0")  # what follows the number of one of LMDB's branches and leaves
+SHIPPED_SECONDS = 3  # a lag below this is the usual one
 
 
 def actor(site, random, kind):
@@ -108,6 +111,36 @@ def lose_node(site, random, load):
     site.join(host)
 
 
+def lose_two_nodes_for_good(site, random, load):
+    """The head goes on alone from the object store. Then two new nodes with empty disks join."""
+    until(lambda: site.shipping()[0] < SHIPPED_SECONDS, what="shipping to keep up")
+    with load.losing_last_seconds(), ThreadPoolExecutor() as threads:
+        list(threads.map(Host.kill, site.workers))
+    for host in site.workers:
+        shutil.rmtree(host.home / "data" / "store-0")
+    load.wait_for_every_session()
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(site.join, site.workers))
+
+
+def harm_object_store(state, values, is_reported):
+    """Every session must go on while it lasts, the lag must show it, and shipping must catch up afterwards."""
+
+    def shows(site):
+        lag_seconds, errors = site.shipping()
+        return lag_seconds > SHIPPED_SECONDS and (errors or not is_reported)
+
+    def fault(site, random, load):
+        setattr(site.gateway, state, random.choice(values))
+        time.sleep(random.choice([1, 3, 13]))  # an owner stops writing after 10 s without an answer
+        until(lambda: shows(site), what="the lag to show")
+        load.wait_for_every_session()
+        setattr(site.gateway, state, 0)
+        until(lambda: site.shipping()[0] < SHIPPED_SECONDS, what="shipping to catch up")
+
+    return fault
+
+
 def drain_and_return(site, random, load):
     """Every log's group changes twice, while the sessions go on."""
     node = random.choice(site.workers).address
@@ -140,7 +173,11 @@ FAULTS = {  # and how often each comes in a long run
     "break the structure of logs": (damage("logs", break_pages), 6),
     "truncate blocks": (damage("blocks", truncate), 4),
     "truncate logs": (damage("logs", truncate), 3),
+    "slow the object store": (harm_object_store("delay_seconds", [3, 7], is_reported=False), 5),
+    "cut the object store off": (harm_object_store("is_absent", [True], is_reported=True), 5),
+    "fill the object store": (harm_object_store("is_full", [True], is_reported=True), 5),
     "drain a node and take it back": (drain_and_return, 4),
     "lose a node": (lose_node, 3),
+    "lose two of three nodes for good": (lose_two_nodes_for_good, 2),
     "restart everything": (restart_all, 1),
 }

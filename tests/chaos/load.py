@@ -16,6 +16,7 @@ from tests import tiny
 from tests.rig import until
 
 DEADLINE_SECONDS = 180  # a run of failures is given up after 120, and its last attempt may take 30 more
+UNSHIPPED_SECONDS = 5
 SHORT = {"max_tokens": 12, "ignore_eos": True}
 EXACT, OVERFLOWING = 2000, 256  # budgets
 TURNS = 16  # of a session; so many fit the larger budget
@@ -31,6 +32,7 @@ class Request:
     reply: str | None = None
     error: str | None = None
     excused: bool = False  # it was under way when the head went
+    may_be_lost: bool = False  # it came just before a loss of every copy
 
 
 class Load:
@@ -60,6 +62,18 @@ class Load:
         yield
         self.stop()
         self.client.close()
+
+    @contextlib.contextmanager
+    def losing_last_seconds(self):
+        """Requests that are under way may then fail too, as when they remove a source that was lost."""
+        since = time.monotonic() - UNSHIPPED_SECONDS
+        yield
+        for request in self.requests.copy():
+            request.may_be_lost |= request.ended is None or request.ended > since
+        self.erasures.may_be_lost(since, time.monotonic())
+
+    def failures(self):
+        return [each for each in self.requests if each.error and not (each.excused or each.may_be_lost)]
 
     def wait_for_every_session(self):
         now = time.monotonic()
@@ -107,7 +121,9 @@ def check(requests, operator, reference):
         alone = reference.session(name, budget=EXACT) if name.startswith(str(EXACT)) else None
         for request in own:
             if not logged or logged[0] != request.text:
-                assert request.error, f"{request} was acknowledged, and the log has {logged[:1]} in its place"
+                is_excused = request.error or request.may_be_lost
+                assert is_excused, f"{request} was acknowledged, and the log has {logged[:1]} in its place"
+                counts["turns lost with two nodes"] += not request.error
                 continue
             del logged[0]
             reply = logged.pop(0) if request.is_question else None
