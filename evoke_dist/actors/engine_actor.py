@@ -25,6 +25,7 @@ from evoke_dist.actors.watchdog import restart_if_stuck
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.scheduler.request import RequestInfo, State
 from evoke_dist.store.members import Roster
+from evoke_dist.store.objects import bucket
 from evoke_dist.store.pool import StorePool
 from evoke_dist.telemetry import journal
 
@@ -90,7 +91,8 @@ class EngineActor:
 
     @remote_method
     async def info(self) -> EngineInfo:
-        return self._ready().info()
+        info = self._ready().info()
+        return dataclasses.replace(info, counters=info.counters | bucket.REQUESTS.counts())
 
     @remote_method
     async def snapshots(self, sessions: list[Identity]) -> dict[Identity, SessionSnapshot]:

@@ -96,10 +96,13 @@ class _ClusterCollector(Collector):
     cluster: pb.Cluster
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._engine_metrics({e.name: e for node in self.cluster.nodes for e in node.engines if e.answers})
+        engines = {e.name: e for node in self.cluster.nodes for e in node.engines if e.answers}
+        yield from self._engine_metrics(engines)
         yield from self._node_metrics({_label(node): node for node in self.cluster.nodes})
         if self.cluster.HasField("object_store"):
             yield from _object_store_metrics(self.cluster.object_store)
+            by_engine = {name: engine.counters for name, engine in engines.items()}
+            yield _object_requests(by_engine | {"router": self.cluster.router_counters})
         router = self.cluster.router_counters
         for counter, (name, text) in _ROUTER_COUNTERS.items():
             yield _counter(name, text, [], {(): router.get(counter, 0)})
@@ -149,6 +152,13 @@ def _object_store_metrics(it: pb.ObjectStore) -> Iterator[Metric]:
     yield _gauge("object_store_lag_seconds", "How far the object store is behind the pool.", ["kind"], lags)
     yield _gauge("object_store_bytes", "Bytes of blocks in the object store.", [], {(): it.used_bytes})
     yield _gauge("object_store_missing_logs", "Logs that the pool has yet to bring back.", [], {(): it.missing_logs})
+
+
+def _object_requests(counters: Mapping[str, Mapping[str, float]]) -> Metric:
+    kinds = itertools.product(counters, ("logs", "blocks", "owners"))
+    counts = {(process, kind): counters[process].get(f"object_requests/{kind}", 0) for process, kind in kinds}
+    metric: Metric = _counter("object_store_requests", "Requests to the object store.", ["process", "kind"], counts)
+    return metric
 
 
 def _label(node: pb.Node) -> str:

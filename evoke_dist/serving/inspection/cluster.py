@@ -14,6 +14,7 @@ from evoke_dist.serving.access import Access
 from evoke_dist.store import survey
 from evoke_dist.store.link import Link
 from evoke_dist.store.members import Members
+from evoke_dist.store.objects import bucket
 from evoke_dist.store.pool import StorePool
 from evoke_dist.store.shipping.shipper import Status
 from evoke_dist.telemetry.counters import Counters
@@ -94,7 +95,7 @@ def describe(cluster: Cluster, brief: bool) -> pb.Cluster:
     for engine in engines.values():
         counters.update(engine.counters)
     described.counters.update(counters)
-    described.router_counters.update(cluster.counters.counts())
+    described.router_counters.update(cluster.counters.counts() | bucket.REQUESTS.counts())
     described.errors.extend(cluster.errors())
     if shipping := cluster.shipping():
         described.object_store.CopyFrom(pb.ObjectStore(**dataclasses.asdict(shipping)))
