@@ -74,9 +74,8 @@ test-log-chaos: setup
 	LOG_FAULTS=$(LOG_FAULTS) SEED=$(SEED) $(BIN)/pytest -q -s tests/store/logs/test_chaos.py
 
 # It needs root, sshd, and seaweedfs's `weed` on the path.
-SHIPPING_FAULTS ?= 1000
 test-object-store: setup
-	SHIPPING_FAULTS=$(SHIPPING_FAULTS) SEED=$(SEED) tests/isolated $(BIN)/pytest -q -s tests/object_store
+	tests/isolated $(BIN)/pytest -q -s tests/object_store
 
 MINUTES ?= 20
 test-soak: setup

@@ -25,6 +25,7 @@ class Site(LocalPool):
             self.client.update(self.roster)
 
     def restart_router(self):
+        self._end_router()
         self.shipper = Shipper(*self._settings)
         self.revise()
 
@@ -55,6 +56,12 @@ class Site(LocalPool):
             self.stores.pop(id).close()
         self.revise()
 
+    def give_up(self):
+        """As the router does once it has waited long enough for the absent stores."""
+        waited_seconds, self.shipper._give_up_seconds = self.shipper._give_up_seconds, 0
+        self.revise()
+        self.shipper._give_up_seconds = waited_seconds
+
     def stop(self):
         self.shipper.own()
         self.shipper.close()
@@ -64,3 +71,8 @@ class Site(LocalPool):
         """By itself, this is a crash."""
         super().close()
         self.stores.clear()
+        self._end_router()
+
+    def _end_router(self):
+        if self.shipper:
+            self.shipper._pool.close()
