@@ -15,7 +15,7 @@ from evoke_dist.transport import store_pb2 as pb
 
 T = TypeVar("T")
 
-ABSENT_ADVICE = "Start them again, or give up what only they have with `evoke deploy --forget-absent-stores`"
+_FORGET = "`evoke deploy --forget-absent-stores`"
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,13 @@ class Roster:
         if self.interim and self.is_interim_saved and self._of_interim(self.interim).can_open_logs:
             return self.interim.suffix
         return ""
+
+    @property
+    def advice(self) -> str:
+        """For when absent stores hide logs."""
+        if self.object_store:
+            return f"The object store will take their place: by itself if it was current, or after {_FORGET}"
+        return f"Start them again, or give up what only they have with {_FORGET}"
 
     @property
     def fewest_copies(self) -> int:

@@ -23,5 +23,6 @@ def test_chats_without_a_name_go_on_in_new_sessions_and_a_named_one_is_refused(s
     assert names[0] == names[1] != names[2] and all(name.endswith(membership.interim.suffix) for name in names)
     assert third.usage.prompt_tokens > second.usage.prompt_tokens > first.usage.prompt_tokens
 
-    refused = served.http.post("/v1/chat/completions", json={"messages": said("Hello."), "session": "mine"})
+    body = {"messages": said("Hello."), "max_tokens": 2}
+    refused = served.http.post("/v1/chat/completions", json=body, headers={"X-Evoke-Session": "mine"})
     assert refused.status_code == 503 and "2 of its 3 stores are absent" in refused.text

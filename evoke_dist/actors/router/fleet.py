@@ -25,7 +25,7 @@ from evoke_dist.actors.router.member import Actor, Member, State, ask
 from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.api.internal import Health
 from evoke_dist.config import Settings
-from evoke_dist.store.members import ABSENT_ADVICE, Roster
+from evoke_dist.store.members import Roster
 from evoke_dist.store.membership import Membership
 from evoke_dist.store.shipping.shipper import Shipper
 from evoke_dist.telemetry import journal
@@ -85,10 +85,10 @@ class Fleet:
         if not roster.hides_logs(roster.addresses):
             return Health(True, True) if roster.can_open_logs else Health(False, False, absence)
         if roster.can_open_logs:
-            return Health(True, True, f"{absence}, so some sessions cannot be opened. {ABSENT_ADVICE}")
+            return Health(True, True, f"{absence}, so some sessions cannot be opened. {roster.advice}")
         if roster.new_name_suffix:
-            return Health(True, False, f"{absence}, so only chats without a session's name work. {ABSENT_ADVICE}")
-        return Health(False, False, f"{absence}, so no session can be opened. {ABSENT_ADVICE}")
+            return Health(True, False, f"{absence}, so only chats without a session's name work. {roster.advice}")
+        return Health(False, False, f"{absence}, so no session can be opened. {roster.advice}")
 
     def started_engines(self) -> list[str]:
         """Those that may hold sessions, even if they are silent now."""

@@ -15,7 +15,7 @@ from evoke_dist.store import interim
 from evoke_dist.store.erasure import erase_blocks
 from evoke_dist.store.link import BULK_SECONDS, CONTROL_SECONDS, QUICK_SECONDS, Link
 from evoke_dist.store.logs.keys import LogKeys, split_keys
-from evoke_dist.store.members import ABSENT_ADVICE, CallResults, Members, Roster
+from evoke_dist.store.members import CallResults, Members, Roster
 from evoke_dist.store.objects import bucket, segments
 from evoke_dist.store.objects.segments import Segment
 from evoke_dist.store.placement import log_id
@@ -45,7 +45,7 @@ def _require_stores(roster: Roster, log: pb.LogName) -> None:
     group = roster.group(id)
     message = (
         f"cannot open {log.name!r} safely: {len(roster.absent.intersection(group))} of its {len(group)} stores are "
-        f"absent, and may have a session of that name. {ABSENT_ADVICE}"
+        f"absent, and may have a session of that name. {roster.advice}"
     )
     if not roster.new_name_suffix or log.name.endswith(roster.new_name_suffix):
         raise UnavailableError(message)
