@@ -135,7 +135,7 @@ class AsyncClient:
         options = await self._options(
             f"job-{id}" if session is None else session, budget, policy, codec, system, is_kept
         )
-        described = tuple(Document(each.name, bool(each.pinned), each.priority) for each in added)
+        described = tuple(Document(each.name, bool(each.pinned), each.priority, len(each.text)) for each in added)
         submission = calls.SubmitJob(profile.tenant, JobSpec(id, name, options, is_kept, described, asked))
         if options.policy:
             await self._connection.transport.run(calls.CheckPolicy(profile.tenant, options.policy))

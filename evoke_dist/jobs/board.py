@@ -295,11 +295,9 @@ class JobBoard:
         has_questions = before.answers < before.questions
         first = record.documents_in(opened.context_tokens) if has_questions else before.documents_read
         if first < before.documents:
-            for index, (document, text) in enumerate(
-                zip(spec.documents, records.documents(self._pool, job.key), strict=True)
-            ):
+            for index, addition in enumerate(records.documents(self._pool, job.key, spec.documents)):
                 if index >= first:
-                    added = perform(f"add {index}", calls.Add(spec.session, document.with_text(text)))
+                    added = perform(f"add {index}", calls.Add(spec.session, addition))
                     if index >= before.documents_read:
                         record.document_read(added.context_tokens)
         for index, question in enumerate(spec.questions[before.answers :], before.answers):

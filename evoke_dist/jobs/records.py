@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
-from evoke_client.api.jobs import JobSpec, JobStatus, State
-from evoke_client.api.requests import Question
+from evoke_client.api.jobs import Document, JobSpec, JobStatus, State
+from evoke_client.api.requests import Addition, Question
 from evoke_client.api.results import Reply
 from evoke_client.errors import StoreError
 from evoke_dist.store import survey
@@ -116,12 +116,17 @@ class Upload:
         self.touched = time.monotonic()
 
 
-def documents(pool: StorePool, job: JobKey) -> Iterator[str]:
-    entries = list(
-        survey.read_log(pool.members, job.tenant + _INPUTS, job.id)
-    )  # at once, since the stream has a deadline
-    for _, pieces in itertools.groupby(entries, lambda entry: entry.request_id):
-        yield b"".join(piece.payload for piece in pieces).decode()
+def documents(pool: StorePool, job: JobKey, described: Sequence[Document]) -> list[Addition]:
+    """Logs are shipped one by one, so a job that came from an object store may lack some of its text."""
+    texts = []
+    if survey.has_log(pool.members, LogName(tenant=job.tenant + _INPUTS, name=job.id)):
+        entries = survey.read_log(pool.members, job.tenant + _INPUTS, job.id)
+        for _, pieces in itertools.groupby(entries, lambda entry: entry.request_id):
+            texts.append(b"".join(piece.payload for piece in pieces).decode())
+    pairs = list(zip(described, texts, strict=False))
+    if len(texts) != len(described) or any(each.characters not in (None, len(text)) for each, text in pairs):
+        raise StoreError("the job's documents were lost with the disks, before they were shipped: submit it again")
+    return [each.with_text(text) for each, text in pairs]
 
 
 def discard_documents(pool: StorePool, job: JobKey) -> None:

@@ -73,6 +73,18 @@ def test_a_job_reads_again_the_documents_that_its_session_has_lost(rig, monkeypa
     assert sources == [names, names] and jobs.statuses("default", None)[0].documents_read == 2
 
 
+@pytest.mark.parametrize("pieces", [[], ["Only the first "]])
+def test_a_job_whose_documents_were_not_all_shipped_fails_instead_of_reading_a_part(rig, pieces):
+    jobs = board.JobBoard(rig.pool, lambda call, *_: rig.engine.submit(call), Counters())
+    for number, piece in enumerate(pieces):
+        jobs.upload(JobKey("default", "j"), number, 0, piece)
+    documents = (Document("lease", False, 1.0, len("Only the first piece is there.")),)
+    jobs.submit(JobSpec("j", None, SessionOptions("s"), False, documents, (Question("a", 1),)))
+    until(lambda: jobs.tend(1) or jobs.statuses("default", None)[0].ended)
+    (status,) = jobs.statuses("default", None)
+    assert (status.state, status.documents_read) == ("failed", 0) and "submit it again" in status.error
+
+
 def test_a_structured_answer_that_was_cut_fails_its_job_after_the_other_questions(rig):
     schema = '{"const": {"harbour": "North pontoon"}}'
     questions = (Question("a", 1), Question("b", 3, schema=schema), Question("c", 99, schema=schema))

@@ -66,6 +66,22 @@ def test_after_a_clean_stop_everything_opens_on_a_new_disk(settings, s3, url, tm
         assert "object store" in evoke("inspect", "cluster", "--data-dir", tmp_path / "new", status=0).stdout
 
 
+def test_unfinished_jobs_go_on_after_every_disk_is_lost(settings):
+    documents = {"first": tiny.text(600, 1), "second": tiny.text(600, 2)}
+    options = {"session": "of the jobs", "budget": 256, "max_tokens": 64, "ignore_eos": True, "remember": False}
+    with evoke_dist.connect(**settings("old")) as client:
+        running = client.submit({"first": documents["first"]}, ["What is this?"] * 60, **options)
+        waiting = client.submit({"second": documents["second"]}, "And this?", **options)
+        until(lambda: running.status().answers)
+        assert waiting.status().state == "queued" and running.status().answers < 30
+    with evoke_dist.connect(**settings("new")) as client:
+        assert not client.job(waiting.id).status().ended
+        assert [client.job(job.id).wait().state for job in (running, waiting)] == ["done", "done"]
+        answers = [result["answer"] for result in client.job(running.id).results()]
+        assert answers == answers[:1] * 60
+        assert client.session("of the jobs").info().sources == list(documents)
+
+
 def test_the_commands_back_up_and_restore(settings, tmp_path):
     file = tmp_path / "all.evoke"
     with evoke_dist.connect(**settings("old") | {"object_store": None}) as client:

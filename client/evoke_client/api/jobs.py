@@ -15,6 +15,7 @@ class Document:
     name: str | None
     pinned: bool
     priority: float
+    characters: int | None = None  # so that a text of which a part was lost is not read
 
     def with_text(self, text: str) -> Addition:
         return Addition(text, self.name, self.pinned, self.priority)
