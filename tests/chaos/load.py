@@ -120,6 +120,8 @@ def check(requests, operator, reference):
         logged = turns_in_log(operator, name)
         alone = reference.session(name, budget=EXACT) if name.startswith(str(EXACT)) else None
         for request in own:
+            if request.may_be_lost:
+                alone = None  # so may its blocks, and one that is recomputed has less context
             if not logged or logged[0] != request.text:
                 is_excused = request.error or request.may_be_lost
                 assert is_excused, f"{request} was acknowledged, and the log has {logged[:1]} in its place"
