@@ -1,10 +1,9 @@
 """Whether the stored KV of a long prompt answers as well as the same text prefilled afresh."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from evoke_client import Client
 from evoke_client.api.results import Progress, Reply
@@ -13,26 +12,11 @@ from evoke_dist.bench.quality import qa_data
 from evoke_dist.bench.quality.qa import MAX_TOKENS, PROMPT, Choices
 from evoke_dist.bench.quality.qa_data import ENGLISH, Query, QuestionSet, without_space
 from evoke_dist.bench.report import Bar, Report, ShowProgress, fresh_service, setting, tokenizer_of
-from evoke_dist.blocks.summary import take_fitting
-from evoke_dist.policies import Plan, Policy, Turn
 
-_WHOLE, _PASSAGES = "1.5 budgets, shown whole", "4 budgets, a fifth shown"
-_RUN_BLOCKS = 4
-_PLACE = "(the question)"
+_WHOLE = "1.5 budgets, shown whole"
+_PASSAGES = "4 budgets, the better passages"
 
-Ask = Callable[[str], Reply]
-
-
-@dataclass(frozen=True)
-class EveryFifthRun(Policy):
-    """Every question gets the same passages, in time order, so that the fresh prompt is prefilled only once."""
-
-    uses_matches = False
-
-    def plan(self, turn: Turn) -> Plan:
-        blocks = turn.latest(2**30)
-        chosen = (block for at, block in enumerate(blocks) if at // _RUN_BLOCKS % 5 == 2)
-        return Plan(0, [take_fitting(chosen, turn.room_tokens)], placement="time")
+Ask = Callable[[str], tuple[Reply, Reply]]  # a question's replies from stored KV, and from fresh KV
 
 
 def run(path: Path, choices: Choices, quantization: str | None, show: ShowProgress) -> Report:
@@ -42,11 +26,13 @@ def run(path: Path, choices: Choices, quantization: str | None, show: ShowProgre
         report = Report(f"Texts that were read at a budget of {choices.budget:,} ({setting(client)})")
         for each in sets:
             questions = each.sample(None, None, choices.seed, choices.skip)
-            for case, stored, fresh, shown in _cases(client, questions, choices, show):
-                queries = [query for query in questions.queries if _is_answered_by(query, shown)][: choices.questions]
-                for done, query in enumerate(queries):
-                    show(Progress(f"Asking: {each.name}, {case}", done, len(queries)))
-                    scores[case].append(_scores(query, stored, fresh))
+            for case, budgets, prepare in ((_WHOLE, 1.5, _whole), (_PASSAGES, 4, _passages)):
+                text = _beginning(questions, choices.model, int(budgets * choices.budget))
+                queries = [query for query in questions.queries if _is_answered_by(query, text)][: choices.questions]
+                with prepare(client, text, choices.budget, show) as ask:
+                    for done, query in enumerate(queries):
+                        show(Progress(f"Asking: {each.name}, {case}", done, len(queries)))
+                        scores[case].append(_scores(query, ask))
     for case, found in scores.items():
         if not found:
             raise InputError(f"no question has its evidence in the text of {case}: raise the budget")
@@ -57,44 +43,51 @@ def run(path: Path, choices: Choices, quantization: str | None, show: ShowProgre
     return report
 
 
-def _cases(
-    client: Client, questions: QuestionSet, choices: Choices, show: ShowProgress
-) -> Iterator[tuple[str, Ask, Ask, str]]:
-    """Each case's name, its ways to ask from stored and from fresh KV, and the text that they show."""
-    budget = choices.budget
-    tokenizer = tokenizer_of(choices.model).backend_tokenizer
+def _beginning(questions: QuestionSet, model: str, tokens: int) -> str:
     everything = "\n\n".join(questions.documents.values())
-    ends = [end for _, end in tokenizer.encode(everything, add_special_tokens=False).offsets]
-    whole, long = (everything[: ends[:tokens][-1]] for tokens in (budget * 3 // 2, 4 * budget))
+    offsets = tokenizer_of(model).backend_tokenizer.encode(everything, add_special_tokens=False).offsets
+    _, end = offsets[:tokens][-1]
+    return everything[:end]
 
-    def asking(name: str, **options: Any) -> Ask:
-        session = client.session(name)
-        return lambda text: session.ask(text, MAX_TOKENS, False, **options)
 
-    client.session("read", budget).add(whole, "text", progress=show)
-    client.session("read", 2 * budget)
-    client.session("in order", 2 * budget).add(whole, "text", progress=show)
-    yield _WHOLE, asking("read", sources="text"), asking("in order", sources="text"), whole
-    client.session("long", budget, f"{__name__}:{EveryFifthRun.__name__}").add(long, "text", progress=show)
-    stored = asking("long", echo=True)
-    before, after = (stored(_PLACE).prompt or "").split(_PLACE)
+@contextmanager
+def _whole(client: Client, text: str, budget: int, show: ShowProgress) -> Iterator[Ask]:
+    client.session("read", budget).add(text, "text", progress=show)
+    read = client.session("read", 2 * budget)
+    in_order = client.session("in order", 2 * budget)
+    in_order.add(text, "text", progress=show)
 
-    def afresh(text: str) -> Reply:
-        reply = client.complete(before + text + after, MAX_TOKENS, budget=2 * budget)
-        assert isinstance(reply, Reply)
-        return reply
+    def ask(question: str) -> tuple[Reply, Reply]:
+        stored = read.ask(question, MAX_TOKENS, remember=False, sources="text")
+        return stored, in_order.ask(question, MAX_TOKENS, remember=False, sources="text")
 
-    yield _PASSAGES, stored, afresh, before
-    for name in ("read", "in order", "long"):
-        client.session(name).delete()
+    yield ask
+    read.delete()
+    in_order.delete()
+
+
+@contextmanager
+def _passages(client: Client, text: str, budget: int, show: ShowProgress) -> Iterator[Ask]:
+    session = client.session("long", budget, "evoke(placement=time, recall_again=false)")
+    session.add(text, "text", progress=show)
+
+    def ask(question: str) -> tuple[Reply, Reply]:
+        stored = session.ask(question, MAX_TOKENS, remember=False, echo=True)
+        assert stored.prompt
+        fresh = client.complete(stored.prompt, MAX_TOKENS, budget=2 * budget)
+        assert isinstance(fresh, Reply)
+        return stored, fresh
+
+    yield ask
+    session.delete()
 
 
 def _is_answered_by(query: Query, shown: str) -> bool:
     return all(without_space(quote) in without_space(shown) for quote in query.evidence)
 
 
-def _scores(query: Query, stored: Ask, fresh: Ask) -> tuple[float, ...]:
-    replies: Sequence[Reply] = [ask(PROMPT.format(query.text)) for ask in (stored, fresh)]
+def _scores(query: Query, ask: Ask) -> tuple[float, ...]:
+    replies = ask(PROMPT.format(query.text))
     f1s = (qa_data.f1(reply.text, query) for reply in replies)
     rights = (qa_data.is_right(reply.text, query) for reply in replies)
     return *f1s, *rights, replies[0].stats.prefilled_tokens

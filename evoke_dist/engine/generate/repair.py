@@ -1,12 +1,13 @@
 """Computes again the few spans of a long prompt whose stored KV does not suit their place.
 
 A token's KV shows how much text it was computed after. A model reads a long prompt well only if its first few hundred
-tokens look like a beginning, and no later ones do.
+tokens look like a beginning, and no later ones do. It also overlooks a fact in the middle of the prompt whose KV was
+computed after other text than the prompt has.
 """
 
 import dataclasses
 
-from evoke_dist.blocks.summary import MARK, SCRATCH
+from evoke_dist.blocks.summary import MARK, SCRATCH, take_fitting
 from evoke_dist.engine.generate.layout import Prompt
 from evoke_dist.engine.kv.manager import KVManager
 from evoke_dist.engine.kv.parts import Origin, Part, chunks, tokens_in
@@ -14,15 +15,26 @@ from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.session.transcript import Transcript
 
 _LONG_TOKENS = 1536
-_BEGINNING_SHARE = 0.125
+_REFRESHED_SHARE = 0.14  # of the prompt: the beginning gets what the matches leave
+_MATCHES_SHARE = 0.06
+_MAX_MATCHES_TOKENS = 192
 _MAX_BEGINNING_TOKENS = 384
+_NEAR_TOKENS = 512  # a match that is this near to the reply is read well as it is
 _MARK_DEPTH_TOKENS = 2048
 
 
 async def repair(kv: KVManager, prompt: Prompt) -> None:
-    if tokens_in(prompt.parts) >= _LONG_TOKENS:
-        await _deepen_marks(kv, prompt)
-        _refresh_beginning(prompt, kv.transcript)
+    tokens = tokens_in(prompt.parts)
+    if tokens < _LONG_TOKENS:
+        return
+    await _deepen_marks(kv, prompt)
+    ends = _displaced(prompt, kv.transcript)
+    best = set(take_fitting(prompt.best_matches, min(int(_MATCHES_SHARE * tokens), _MAX_MATCHES_TOKENS)))
+    matches = [part for part, end in ends.items() if part.span in best and end < tokens - _NEAR_TOKENS]
+    beginning_tokens = min(_REFRESHED_SHARE * tokens - tokens_in(matches), _MAX_BEGINNING_TOKENS)
+    for part, end in ends.items():
+        if part in matches or end <= beginning_tokens:
+            prompt.refresh(part)
 
 
 async def _deepen_marks(kv: KVManager, prompt: Prompt) -> None:
@@ -42,20 +54,20 @@ async def _deepen_marks(kv: KVManager, prompt: Prompt) -> None:
         part.span = dataclasses.replace(part.span, key=kinds[part.span.tokens.tobytes()].key)
 
 
-def _refresh_beginning(prompt: Prompt, transcript: Transcript) -> None:
-    """What comes before the first gap is a real beginning, and keeps its KV."""
-    left_tokens = min(_BEGINNING_SHARE * tokens_in(prompt.parts), _MAX_BEGINNING_TOKENS)
+def _displaced(prompt: Prompt, transcript: Transcript) -> dict[Part, int]:
+    """The stored blocks after the prompt's first gap, each with the position of its end."""
+    ends = dict[Part, int]()
+    end = 0
     shown = set[int]()
     is_after_gap = False
     for part in prompt.parts:
         span = part.span
-        left_tokens -= len(span)
-        if left_tokens < 0:
-            return
+        end += len(span)
         is_after_gap |= span.id == MARK
         if part.origin is Origin.STORED and not span.framing:
             before = transcript.spans.get(span.id - 1)
             is_after_gap |= bool(before and not before.framing and before.id not in shown)
             if is_after_gap:
-                prompt.refresh(part)
+                ends[part] = end
         shown.add(span.id)
+    return ends

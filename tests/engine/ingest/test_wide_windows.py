@@ -57,13 +57,26 @@ def test_one_question_reads_only_so_much_again(rig, monkeypatch):
     assert session.ask("Summarise.", 1, scope="all").stats.recomputed_tokens == pytest.approx(4000, rel=0.3)
 
 
-def test_only_a_beginning_from_deep_inside_a_text_is_prefilled_again(rig):
-    session = rig.session(budget=1800, policy="evoke_dist.bench.quality.combining:EveryFifthRun")
-    session.add("\n\n".join([*PARAGRAPHS, *PARAGRAPHS[::-1], *PARAGRAPHS[1::2]]), "notes")
-    session.add(tiny.text(1200), "other")
-    reply = session.ask(QUESTION, remember=False)
-    tiers = [block.tier == "recomputed" for block in reply.recalled]
-    assert tiers[0] and tiers == sorted(tiers, reverse=True) and reply.stats.prefilled_tokens < 0.15 * 1800
+def ask_about_the_middle(rig, policy):
+    """Returns whether each block in view was prefilled again, by its text."""
+    paragraphs = [*PARAGRAPHS[:-12], FACT, *PARAGRAPHS[-12:]]
+    session = rig.session(budget=1800, policy=policy)
+    session.add("\n\n".join(paragraphs), "notes")
+    reply = session.ask(QUESTION, 1, remember=False)
+    assert reply.stats.prefilled_tokens < 0.15 * 1800 + 40
+    return {block.text: block.tier == "recomputed" for block in reply.recalled}
+
+
+def test_the_beginning_and_a_best_match_far_from_the_question_are_prefilled_again(rig):
+    is_fresh = ask_about_the_middle(rig, "evoke(placement=time)")
+    assert any(list(is_fresh.values())[:3])
+    assert [fresh for text, fresh in is_fresh.items() if "4711" in text] == [True]
+    assert sum(is_fresh.values()) < len(is_fresh) / 4
+
+
+def test_a_best_match_next_to_the_question_keeps_its_kv(rig):
+    is_fresh = ask_about_the_middle(rig, "evoke")
+    assert [fresh for text, fresh in is_fresh.items() if "4711" in text] == [False]
 
 
 def test_the_marks_of_a_long_prompt_are_computed_after_its_text(rig, steps):
