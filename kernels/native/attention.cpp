@@ -1,10 +1,6 @@
 // Checks the indices of an attention call, and chooses its kernel.
 #include "attention.h"
 
-#include "kernels.h"
-
-namespace {
-
 bool within(const int32_t* table, int64_t rows, int64_t stride, int64_t length, int64_t limit) {
   uint32_t highest = 0;  // a negative entry reads as a huge one
   for (int64_t row = 0; row < rows; row++)
@@ -12,7 +8,9 @@ bool within(const int32_t* table, int64_t rows, int64_t stride, int64_t length, 
   return highest < limit;
 }
 
-}  // namespace
+void attend(const Attention& a, const void* pool, int64_t dtype) {
+  (a.tokens == 1 ? attend_one_token : attend_many_tokens)(a, pool, dtype);
+}
 
 // Returns 0 and does nothing if a page is outside the pool, or a position is outside the RoPE table.
 EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions, int64_t tokens, int64_t heads,
@@ -24,9 +22,8 @@ EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions
   if (!within(pages, heads, page_stride, length, pool_pages) ||
       !within(positions, heads, position_stride, length, turn_count))
     return 0;
-  Attention a{queries,     query_positions, tokens, heads, group,  dim, pages, positions,
-              page_stride, position_stride, length, turns, window, out, mass,  mass_stride, peak != 0,
-              static_cast<float>(soft_cap), sinks};
-  (tokens == 1 ? attend_one_token : attend_many_tokens)(a, pool, dtype);
+  Attention a{queries, query_positions, tokens, heads, group, dim, pages, positions, page_stride, position_stride,
+              length, 0, turns, window, out, mass, mass_stride, peak != 0, static_cast<float>(soft_cap), sinks};
+  attend(a, pool, dtype);
   return 1;
 }

@@ -15,6 +15,7 @@ struct Attention {
   int64_t tokens, heads, group, dim;
   const int32_t *pages, *positions;  // [heads][length]; positions ascend
   int64_t page_stride, position_stride, length;
+  int64_t head_pages;  // head h adds h times this to its page numbers, so that all heads can share one row of `pages`
   const float* turns;  // the RoPE table: each position's cosines, then its sines
   int64_t window;
   float* out;   // shaped like queries
@@ -45,8 +46,8 @@ template <class T> struct Head {
   int64_t dim, last;
 
   Head(const Attention& a, const T* pool, int64_t head)
-      : pool(pool), pages(a.pages + head * a.page_stride), positions(a.positions + head * a.position_stride),
-        turns(a.turns), dim(a.dim), last(a.length - 1) {}
+      : pool(pool + head * a.head_pages * 2 * a.dim), pages(a.pages + head * a.page_stride),
+        positions(a.positions + head * a.position_stride), turns(a.turns), dim(a.dim), last(a.length - 1) {}
 
   INLINE void key(int64_t slot, float* to) const {
     const char* ahead = reinterpret_cast<const char*>(pool + pages[std::min(slot + 12, last)] * 2 * dim);
@@ -56,5 +57,10 @@ template <class T> struct Head {
   INLINE const T* value(int64_t slot) const { return pool + pages[slot] * 2 * dim + dim; }
 };
 
+// Whether the first `length` entries of each row are in [0, limit).
+bool within(const int32_t* table, int64_t rows, int64_t stride, int64_t length, int64_t limit);
+
+// These trust their indices.
+void attend(const Attention& a, const void* pool, int64_t dtype);
 void attend_one_token(const Attention& a, const void* pool, int64_t dtype);
 void attend_many_tokens(const Attention& a, const void* pool, int64_t dtype);

@@ -83,12 +83,12 @@ template <int BITS> void multiply(const Product& p, const float* x, const Group<
     for (int64_t at = task * TASK_ROWS * groups; at < std::min(p.rows, (task + 1) * TASK_ROWS) * groups; at++)
       round_group<BITS>(x + at * GROUP, rounded[at]);
   });
-  p.for_panels([&](int64_t column, int64_t first, int64_t end) __attribute__((noinline)) {
+  p.for_panels([&](int64_t column, int64_t first, int64_t end) NOINLINE {
     const Group<BITS>* panel = weights + column / PANEL * groups;
-    for_tiles<8>(first, end, [&](int64_t row, auto height) {
+    for_fewest_tiles<8>(first, end, [&](int64_t row, auto height) {
       alignas(64) float sums[height * PANEL] = {};
       for (int64_t g = 0; g < groups; g++) add_group<height>(sums, rounded + row * groups + g, groups, panel[g]);
-      for (int r = 0; r < height; r++) p.finish(sums + r * PANEL, row + r, column);
+      p.finish(sums, row, height, column);
     });
   });
 }

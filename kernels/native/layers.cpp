@@ -1,11 +1,13 @@
 // Runs all decoder layers in one call; model/decoder.py does the same one kernel at a time. When decoding, Python's
 // overhead between about 300 kernel calls would take a third of the time.
 #include <algorithm>
-#include <atomic>
 
+#include "attention.h"
 #include "kernels.h"
 
 namespace {
+
+constexpr int64_t SHORT_SEQUENCE = 1024;  // slots
 
 // stack.py builds these four structs as int64 tensors, so every field must be 8 bytes.
 struct Weight {
@@ -43,12 +45,18 @@ struct View {
 EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsilon, float* x, const int32_t* positions,
                             int64_t rows, const View* views, int64_t view_count, void* pool, int64_t pool_slots,
                             int64_t dtype) {
-  const auto [count, hidden, heads, kv_heads, dim, turns, turn_count] = *shape;
+  const int64_t count = shape->layers, hidden = shape->hidden, turn_count = shape->turn_count;
+  const int64_t heads = shape->heads, kv_heads = shape->kv_heads, dim = shape->dim;
+  const float* turns = shape->turns;
   const int64_t width = heads * dim, stride = layers->qkv.outputs, inner = layers->down.inputs;
   const int64_t pool_pages = count * kv_heads * pool_slots;
   int64_t longest = 0, wanted = 0, measured = 0;
-  for (const View* view = views; view < views + view_count; view++)
-    longest = std::max(longest, view->length), wanted += view->wants_output, measured += view->mass != nullptr;
+  for (const View* view = views; view < views + view_count; view++) {
+    if (view->length > turn_count || !within(view->slots, 1, 0, view->length, pool_slots)) return 0;
+    longest = std::max(longest, view->length);
+    wanted += view->wants_output;
+    measured += view->mass != nullptr;
+  }
 
   static thread_local std::vector<float> buffers[6];
   static thread_local std::vector<int32_t> indices;
@@ -58,16 +66,17 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
   int32_t* iota = scratch(indices, longest + kv_heads * rows);
   int32_t* new_pages = iota + longest;
   for (int64_t at = 0; at < longest; at++) iota[at] = at;
-  // In a large batch, a thread takes a whole decoding sequence: splitting each one up would cost more than it gains.
+  // In a large batch, a thread takes a whole short sequence: splitting each one up would cost more than it gains.
   std::vector<int64_t> first_rows, one_task_each, split_up;
   for (int64_t v = 0, row = 0; v < view_count; row += views[v++].rows) {
     first_rows.push_back(row);
-    (views[v].rows == 1 && view_count >= 4 * thread_count() ? one_task_each : split_up).push_back(v);
+    const bool is_small = views[v].rows == 1 && views[v].length <= SHORT_SEQUENCE;
+    (is_small && view_count >= 4 * thread_count() ? one_task_each : split_up).push_back(v);
   }
 
   for (int64_t index = 0; index < count; index++) {
     const Layer& layer = layers[index];
-    auto first_page = [&, kv_heads = kv_heads](int64_t head) { return (index * kv_heads + head) * pool_slots; };
+    auto first_page = [&](int64_t head) { return (index * kv_heads + head) * pool_slots; };
     float *keys = projected + width, *values = keys + kv_heads * dim;
     evoke_rms_norm(x, rows, hidden, layer.attention_norm, epsilon, normed);
     layer.qkv(normed, rows, nullptr, projected);
@@ -85,21 +94,16 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
     if (last && !wanted && !measured) return 1;
 
     if (!evoke_rope(projected, rows, stride, heads, dim, positions, turns, turn_count, queries)) return 0;
-    std::atomic<bool> in_range = true;
-    auto attend = [&, kv_heads = kv_heads, heads = heads, dim = dim, turns = turns, turn_count = turn_count](int64_t v) {
+    const char* own_pool = static_cast<char*>(pool) + first_page(0) * 2 * dim * (dtype == FLOAT32 ? 4 : 2);
+    auto attend_view = [&](int64_t v) {
       const View& view = views[v];
-      static thread_local std::vector<int32_t> table;
-      int32_t *pages = scratch(table, kv_heads * view.length), row = first_rows[v];
-      for (int64_t h = 0; h < kv_heads; h++)
-        for (int64_t at = 0; at < view.length; at++) pages[h * view.length + at] = first_page(h) + view.slots[at];
-      if (!evoke_attend(queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, pool,
-                        pool_pages, dtype, pages, view.length, iota, 0, view.length, turns, turn_count, layer.window,
-                        0, view.mass, view.length, 0, mixed + row * width, nullptr))
-        in_range = false;
+      const int64_t row = first_rows[v];
+      attend({queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, view.slots, iota, 0, 0,
+              view.length, pool_slots, turns, layer.window, mixed + row * width, view.mass, view.length, false, 0.0f, nullptr},
+             own_pool, dtype);
     };
-    parallel_for(one_task_each.size(), [&](int64_t task) { attend(one_task_each[task]); });
-    for (int64_t v : split_up) attend(v);
-    if (!in_range) return 0;
+    parallel_for(one_task_each.size(), [&](int64_t task) { attend_view(one_task_each[task]); });
+    for (int64_t v : split_up) attend_view(v);
     if (last) {  // after the last layer, only the rows that need logits matter
       if (!wanted) return 1;
       for (int64_t v = 0, row = -1, kept = 0; v < view_count; v++) {

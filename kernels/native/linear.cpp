@@ -10,6 +10,8 @@
 
 namespace {
 
+template <class T> constexpr bool IS_QUANTIZED = sizeof(T) > sizeof(float);
+
 // Calls body(k, columns) with each of the group's rows, as floats.
 template <int BITS, class Body> INLINE void for_rows(const Group<BITS>& group, Body body) {
   constexpr int CODES = 32 / BITS;
@@ -46,7 +48,7 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const float* x, con
 template <int ROWS, int BITS>
 INLINE void accumulate(Tile<ROWS>& tile, const float* x, const Group<BITS>* panel, int64_t depth) {
   for (int64_t k = 0; k < depth; k += GROUP)
-    for_rows(panel[k / GROUP], [&](int row, auto& columns) __attribute__((always_inline)) {
+    for_rows(panel[k / GROUP], [&](int row, auto& columns) ALWAYS_INLINE {
       tile.add(x + k + row, depth, columns);
     });
 }
@@ -55,7 +57,7 @@ INLINE void accumulate(Tile<ROWS>& tile, const float* x, const Group<BITS>* pane
 template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, const BFloat16* panel, int64_t depth) {
   for (int64_t k = 0; k < depth; k += 2) {
     const BFloat16* pairs = panel + k * PANEL;
-    if (ROWS == TILE_ROWS) prefetch_row(pairs);  // for short tiles, the hardware prefetcher does better
+    prefetch_row(pairs);
     __m512i columns[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = _mm512_loadu_si512(pairs + 2 * v * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -69,13 +71,15 @@ template <int ROWS> INLINE void accumulate(Tile<ROWS>& tile, const BFloat16* x, 
 
 template <class X, class T>
 void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column, int64_t first, int64_t end) {
-  for_tiles(first, end, [&](int64_t row, auto height) {
+  auto multiply_tile = [&](int64_t row, auto height) {
     Tile<height> tile;
     accumulate(tile, x + row * p.depth, panel, p.depth);
     float sums[height * PANEL];
     tile.write_to(sums);
-    for (int r = 0; r < height; r++) p.finish(sums + r * PANEL, row + r, column);
-  });
+    p.finish(sums, row, height, column);
+  };
+  if constexpr (IS_QUANTIZED<T>) for_tiles<TILE_ROWS / 2>(first, end, multiply_tile);  // more rows are widened first
+  else for_fewest_tiles(first, end, multiply_tile);
 }
 
 // These two convert rows [first, first + count) of a panel to floats.
@@ -93,7 +97,7 @@ void multiply_panel(const Product& p, const X* x, const T* panel, int64_t column
 
 template <int BITS> INLINE void widen_rows(const Group<BITS>* panel, int64_t first, int64_t count, float* wide) {
   for (int64_t k = 0; k < count; k += GROUP)
-    for_rows(panel[(first + k) / GROUP], [&](int row, auto& columns) __attribute__((always_inline)) {
+    for_rows(panel[(first + k) / GROUP], [&](int row, auto& columns) ALWAYS_INLINE {
       UNROLL for (int v = 0; v < VECTORS; v++) store(wide + (k + row) * PANEL + v * LANES, columns[v]);
     });
 }
@@ -115,15 +119,14 @@ void multiply_widened(const Product& p, const float* x, const T* panel, int64_t 
       tile.write_to(sums + row * PANEL);
     });
   }
-  for (int64_t row = 0; row < rows; row++) p.finish(sums + row * PANEL, first + row, column);
+  p.finish(sums, first, rows, column);
 }
 
 template <class X, class T> void multiply(const Product& p, const X* x, const T* weights) {
-  constexpr bool IS_QUANTIZED = sizeof(T) > sizeof(float);
   p.for_panels([&](int64_t column, int64_t first, int64_t end) {
-    const T* panel = weights + column * p.depth / (IS_QUANTIZED ? GROUP * PANEL : 1);
+    const T* panel = weights + column * p.depth / (IS_QUANTIZED<T> ? GROUP * PANEL : 1);
     // With 16 registers, widening inside a full tile spills its sums.
-    if constexpr (IS_QUANTIZED || (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>))
+    if constexpr (IS_QUANTIZED<T> || (TILE_ROWS == 4 && std::is_same_v<T, BFloat16>))
       if (end - first >= TILE_ROWS) return multiply_widened(p, x, panel, column, first, end);
     multiply_panel(p, x, panel, column, first, end);
   });

@@ -6,6 +6,8 @@
 
 namespace {
 
+constexpr int64_t RUN = 128;  // keys
+
 template <class Real, class Bits> INLINE Real pair(Real low, Real high) {
   return bit_cast<Real>((bit_cast<Bits>(low) + 0x8000) >> 16 | ((bit_cast<Bits>(high) + 0x8000) & 0xffff0000));
 }
@@ -40,59 +42,76 @@ template <int PACKING, class T> void stage(const Head<T>& head, int64_t first, i
   }
 }
 
+// PANEL queries' attention, a run of keys at a time, so that the scores stay in the first-level cache. Each run rescales
+// the sums to the highest score so far. Runs begin at multiples of RUN, so a query's result does not depend on its panel.
 template <int PACKING> class Panel {
  public:
   Panel(const Attention& a, int64_t head, int64_t first_query)
       : a(a), head(head), first_query(first_query), count(std::min<int64_t>(PANEL, a.tokens * a.group - first_query)),
-        first(a.before(head, a.query_positions[token(0)] - a.window + 1) / PACKING * PACKING),
+        first(a.before(head, a.query_positions[token(0)] - a.window + 1) / RUN * RUN),
         end(a.before(head, a.query_positions[token(PANEL)] + 1)) {
     static thread_local std::vector<float> own;
-    lanes = scratch(own, (a.dim + end - first + 1) * PANEL);
-    scores = lanes + a.dim * PANEL;
+    const int64_t kept_runs = a.mass ? (end - first + RUN - 1) / RUN : 0;
+    queries = scratch(own, (2 * a.dim + RUN) * PANEL + kept_runs * KEPT_FLOATS);
+    outs = queries + a.dim * PANEL;
+    scores = outs + a.dim * PANEL;
+    kept = scores + RUN * PANEL;
   }
 
   // `mass` is [length], or null.
   void attend(Staged staged, float* mass) {
-    score(staged.keys);
-    softmax();
-    mix(staged.values);
+    begin();
+    for (int64_t start = first; start < end; start += RUN) {
+      const int64_t keys = std::min(RUN, end - start);
+      float* weights = mass ? kept_run(start) + PANEL : scores;
+      score(staged.keys, start, keys);
+      softmax(keys, weights);
+      mix(staged.values + start / PACKING * a.dim, (keys + PACKING - 1) / PACKING, weights);
+      if (mass) memcpy(kept_run(start), tops, sizeof tops);
+    }
+    finish();
     if (mass) weigh(mass);
   }
 
  private:
+  static constexpr int64_t KEPT_FLOATS = (1 + RUN / PACKING) * PANEL;
   const Attention& a;
   const int64_t head, first_query, count, first, end;
-  float* lanes;   // [dim][PANEL]: the queries, and later the outputs
-  float* scores;  // [end - first][PANEL]; later the packed weights, not yet divided by their sums
-  Floats tops[VECTORS];
-  float shares[PANEL];  // the reciprocal of each query's sum, and 0 for a spare lane
+  float *queries, *outs;  // [dim / PACKING][PANEL] and [dim][PANEL]
+  float* scores;          // [RUN][PANEL]
+  float* kept;            // to measure mass: for each run, the highest scores until then, and its packed weights
+  float positions[PANEL];
+  Floats tops[VECTORS], totals[VECTORS];
+  Floats fades[VECTORS];  // what the latest run multiplies the earlier sums by
+  float shares[PANEL];    // the reciprocal of each query's sum, and 0 for a spare lane
 
   int64_t token(int64_t lane) const { return (first_query + std::min(lane, count - 1)) / a.group; }
   int64_t row(int64_t lane) const { return ((token(lane) * a.heads + head) * a.group + (first_query + lane) % a.group) * a.dim; }
+  float* kept_run(int64_t start) const { return kept + (start - first) / RUN * KEPT_FLOATS; }
 
-  void score(const float* keys) {
+  void begin() {
     const int64_t words = a.dim / PACKING;
-    const int32_t* key_positions = a.positions + head * a.position_stride;
-    float positions[PANEL];
     for (int64_t lane = 0; lane < PANEL; lane++) {
       positions[lane] = a.query_positions[token(lane)];
       const float* query = a.queries + row(lane);
-      for (int64_t i = 0; i < words; i++) lanes[i * PANEL + lane] = packed<PACKING>(query[i], query[a.dim - words + i]);
+      for (int64_t i = 0; i < words; i++) queries[i * PANEL + lane] = packed<PACKING>(query[i], query[a.dim - words + i]);
     }
-    Floats top[VECTORS] = {splat(MASKED), splat(MASKED), splat(MASKED)};
-    for_tiles(first, end, [&](int64_t slot, auto height) {
-      constexpr int ROWS = height;
-      float* const to = scores + (slot - first) * PANEL;
-      Tile<ROWS> tile;
-      tile.template multiply<PACKING>(keys + slot * words, words, 1, lanes, words);
-      tile.write_to(to);
-      bool all_seen = key_positions[slot + ROWS - 1] <= positions[0] && positions[PANEL - 1] - key_positions[slot] < a.window;
-      if (a.soft_cap || !all_seen) mask(to, key_positions + slot, ROWS, positions);
-      UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int v = 0; v < VECTORS; v++) top[v] = maximum(top[v], load(to + r * PANEL + v * LANES));
+    std::fill_n(outs, a.dim * PANEL, 0.0f);
+    std::fill_n(tops, VECTORS, splat(MASKED));
+    std::fill_n(totals, VECTORS, Floats{});
+  }
+
+  NOINLINE void score(const float* all_keys, int64_t start, int64_t keys) {
+    const int64_t words = a.dim / PACKING;
+    for_tiles(0, keys, [&](int64_t key, auto height) {
+      Tile<height> tile;
+      tile.template multiply<PACKING>(all_keys + (start + key) * words, words, 1, queries, words);
+      tile.write_to(scores + key * PANEL);
     });
-    std::copy_n(top, VECTORS, tops);
-    std::fill_n(scores + (end - first) * PANEL, PANEL, MASKED);  // completes the last pair
+    const int32_t* key_positions = a.positions + head * a.position_stride + start;
+    const bool all_seen = key_positions[keys - 1] <= positions[0] && positions[PANEL - 1] - key_positions[0] < a.window;
+    if (a.soft_cap || !all_seen) mask(scores, key_positions, keys, positions);
+    if (keys % PACKING) std::fill_n(scores + keys * PANEL, PANEL, MASKED);  // completes the last pair
   }
 
   // Applies the soft cap and the mask to some rows of scores, which stay unscaled.
@@ -106,58 +125,75 @@ template <int PACKING> class Panel {
       }
   }
 
-  void softmax() {
-    const Floats top[VECTORS] = {tops[0], tops[1], tops[2]};
-    const float scale = a.scale();
-    Floats totals[VECTORS] = {};
-    for (float *from = scores, *to = scores, *last = scores + (end - first) * PANEL; from < last; from += PACKING * PANEL, to += PANEL)
+  // Writes the packed weights, not yet divided by their sums. They may replace the scores.
+  NOINLINE void softmax(int64_t keys, float* to) {
+    const float scale = a.scale(), *const last = scores + keys * PANEL;
+    Floats top[VECTORS], total[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) top[v] = tops[v];
+    for (const float* from = scores; from < last; from += PANEL)
+      UNROLL for (int v = 0; v < VECTORS; v++) top[v] = maximum(top[v], load(from + v * LANES));
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      fades[v] = weight_of<PACKING>(tops[v] - top[v], scale);
+      tops[v] = top[v];
+      total[v] = totals[v] * fades[v];
+    }
+    for (const float* from = scores; from < last; from += PACKING * PANEL, to += PANEL)
       UNROLL for (int v = 0; v < VECTORS; v++) {
         Floats weights[PACKING];
         for (int i = 0; i < PACKING; i++)
-          totals[v] += weights[i] = weight_of<PACKING>(load(from + i * PANEL + v * LANES) - top[v], scale);
+          total[v] += weights[i] = weight_of<PACKING>(load(from + i * PANEL + v * LANES) - top[v], scale);
         store(to + v * LANES, PACKING == 1 ? weights[0] : pair<Floats, Words>(weights[0], weights[PACKING - 1]));
       }
+    UNROLL for (int v = 0; v < VECTORS; v++) totals[v] = total[v];
+  }
+
+  NOINLINE void mix(const float* values, int64_t rows, const float* weights) {
+    const int64_t dim = a.dim;
+    for_tiles(0, dim, [&](int64_t d, auto height) {
+      constexpr int ROWS = height;
+      float* const to = outs + d * PANEL;
+      Tile<ROWS> tile;
+      UNROLL for (int r = 0; r < ROWS; r++)
+        UNROLL for (int v = 0; v < VECTORS; v++) tile.sums[r][v] = load(to + r * PANEL + v * LANES) * fades[v];
+      tile.template multiply<PACKING>(values + d, 1, dim, weights, rows);
+      tile.write_to(to);
+    });
+  }
+
+  void finish() {
     for (int64_t lane = 0; a.sinks && lane < count; lane++) {
       const float sink = a.sinks[head * a.group + (first_query + lane) % a.group];
-      totals[lane / LANES][lane % LANES] += std::exp(sink - tops[lane / LANES][lane % LANES] * scale);
+      totals[lane / LANES][lane % LANES] += std::exp(sink - tops[lane / LANES][lane % LANES] * a.scale());
     }
     for (int v = 0; v < VECTORS; v++) store(shares + v * LANES, 1.0f / totals[v]);
     std::fill(shares + count, shares + PANEL, 0.0f);
-  }
-
-  void mix(const float* values) {
-    constexpr int64_t RUN = 64;  // rows of weights, few enough to stay in the first-level cache
-    const int64_t dim = a.dim, rows = (end - first + PACKING - 1) / PACKING;
-    std::fill_n(lanes, dim * PANEL, 0.0f);
-    for (int64_t at = 0; at < rows; at += RUN)
-      for_tiles(0, dim, [&](int64_t d, auto height) {
-        Tile<height> tile;
-        tile.read_from(lanes + d * PANEL);
-        tile.template multiply<PACKING>(values + (first / PACKING + at) * dim + d, 1, dim, scores + at * PANEL, std::min(RUN, rows - at));
-        tile.write_to(lanes + d * PANEL);
-      });
     for (int64_t lane = 0; lane < count; lane++) {
       float* out = a.out + row(lane);
-      for (int64_t d = 0; d < dim; d++) out[d] = lanes[d * PANEL + lane] * shares[lane];
+      for (int64_t d = 0; d < a.dim; d++) out[d] = outs[d * PANEL + lane] * shares[lane];
     }
   }
 
   void weigh(float* mass) const {
     std::fill_n(mass, a.length, 0.0f);
-    for (int64_t at = 0; at < end - first; at++) {
-      Floats gathered{};
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        Words word = read<Words>(scores + at / PACKING * PANEL + v * LANES);
-        Floats weight = (Floats)(PACKING == 1 ? word : at % 2 ? word & 0xffff0000 : word << 16) * load(shares + v * LANES);
-        gathered = a.peak ? maximum(gathered, weight) : gathered + weight;
+    for (int64_t start = first; start < end; start += RUN) {
+      const float *run_tops = kept_run(start), *weights = run_tops + PANEL;
+      Floats factors[VECTORS];
+      for (int v = 0; v < VECTORS; v++)
+        factors[v] = weight_of<PACKING>(load(run_tops + v * LANES) - tops[v], a.scale()) * load(shares + v * LANES);
+      for (int64_t at = 0; at < std::min(RUN, end - start); at++) {
+        Floats gathered{};
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          Words word = read<Words>(weights + at / PACKING * PANEL + v * LANES);
+          Floats weight = (Floats)(PACKING == 1 ? word : at % 2 ? word & 0xffff0000 : word << 16) * factors[v];
+          gathered = a.peak ? maximum(gathered, weight) : gathered + weight;
+        }
+        mass[start + at] = a.peak ? highest(gathered) : sum(gathered);
       }
-      mass[first + at] = a.peak ? highest(gathered) : sum(gathered);
     }
   }
 };
 
 template <int PACKING> void prefill(const Attention& a, const void* pool, int64_t dtype) {
-  constexpr int64_t RUN = 128;
   const int64_t runs = (a.length + RUN - 1) / RUN, words = runs * RUN * a.dim / PACKING;
   const int64_t panels = (a.tokens * a.group + PANEL - 1) / PANEL, tasks = a.heads * panels;
   static thread_local std::vector<float> shared;

@@ -16,7 +16,7 @@ template <int BITS> struct Group {
 
 // Asks for the weights that lie a little past one row of a panel.
 INLINE void prefetch_row(const void* row) {
-  constexpr int64_t AHEAD_BYTES = 2048;
+  constexpr int64_t AHEAD_BYTES = 8192;
   for (int line = 0; line < PANEL * 4; line += 64) __builtin_prefetch(static_cast<const char*>(row) + AHEAD_BYTES + line);
 }
 
@@ -25,27 +25,27 @@ struct Product {
   const float *bias, *residual;
   float* out;
 
-  // Calls body(column, first row, end row) on all threads, for each panel and band of rows.
+  // Calls body(column, first row, end row) on all threads, for each panel and band of rows. A thread gets adjacent
+  // panels, so its prefetches run from one into the next.
   template <class Body> void for_panels(Body body) const {
     constexpr int64_t BAND = 128;
     const int64_t panels = (columns + PANEL - 1) / PANEL, bands = (rows + BAND - 1) / BAND;
-    // Memory bounds a few rows, so a task takes a strip of adjacent panels, and prefetches from one into the next.
-    const int64_t width = PANEL * (rows <= 8 ? std::clamp<int64_t>(panels / (4 * thread_count()), 1, 8) : 1);
-    const int64_t strips = (columns + width - 1) / width;
-    parallel_for(strips * bands, [&](int64_t task) {
-      int64_t first = task / strips * BAND, start = task % strips * width;
-      for (int64_t column = start; column < std::min(columns, start + width); column += PANEL)
-        body(column, first, std::min(rows, first + BAND));
+    parallel_for(panels * bands, [&](int64_t task) {
+      const int64_t first = task / panels * BAND;
+      body(task % panels * PANEL, first, std::min(rows, first + BAND));
     });
   }
 
-  // Writes a panel's sums for one row, with the bias and the residual.
-  INLINE void finish(const float* sums, int64_t row, int64_t column) const {
-    int64_t width = std::min<int64_t>(PANEL, columns - column), at = row * columns + column, c = 0;
-    for (; c + LANES <= width; c += LANES)
-      store(out + at + c,
-            load(sums + c) + (bias ? load(bias + column + c) : Floats{}) + (residual ? load(residual + at + c) : Floats{}));
-    for (; c < width; c++) out[at + c] = sums[c] + (bias ? bias[column + c] : 0.0f) + (residual ? residual[at + c] : 0.0f);
+  // Writes a panel's sums [count][PANEL] for some rows, with the bias and the residual.
+  NOINLINE void finish(const float* sums, int64_t first, int64_t count, int64_t column) const {
+    const int64_t width = std::min<int64_t>(PANEL, columns - column);
+    for (int64_t row = first; row < first + count; row++, sums += PANEL) {
+      int64_t at = row * columns + column, c = 0;
+      for (; c + LANES <= width; c += LANES)
+        store(out + at + c,
+              load(sums + c) + (bias ? load(bias + column + c) : Floats{}) + (residual ? load(residual + at + c) : Floats{}));
+      for (; c < width; c++) out[at + c] = sums[c] + (bias ? bias[column + c] : 0.0f) + (residual ? residual[at + c] : 0.0f);
+    }
   }
 };
 

@@ -7,7 +7,9 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))  // for lambdas
+#define INLINE inline ALWAYS_INLINE
+#define NOINLINE __attribute__((noinline))
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16;
@@ -76,6 +78,29 @@ INLINE Floats load(const Float16* from) {
   return widen_float16<Floats>(load_halves(from));
 #endif
 }
+
+// Loads the first `lanes` elements, and zeros for the others.
+template <class T> INLINE Floats load(const T* from, int lanes) {
+  if (lanes == LANES) return load(from);
+  T some[LANES] = {};
+#if defined(__AVX512F__)
+  const __m512i bytes = _mm512_maskz_loadu_epi8((uint64_t{1} << lanes * sizeof(T)) - 1, from);
+  memcpy(some, &bytes, sizeof some);
+#else
+  for (int lane = 0; lane < lanes; lane++) some[lane] = from[lane];
+#endif
+  return load(some);
+}
+
+// Covers `count` elements with calls of body(first, lanes). Only the last may have less than a whole vector.
+template <class Body> INLINE void for_vectors(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + LANES <= count; first += LANES) body(first, LANES);
+  if (first < count) body(first, count % LANES);
+}
+
+// Rounds a count of elements up.
+INLINE int64_t whole_vectors(int64_t count) { return (count + LANES - 1) / LANES * LANES; }
 
 // Each narrow() rounds to the nearest value, ties to even, as torch does.
 INLINE void narrow(float value, float* to) { *to = value; }

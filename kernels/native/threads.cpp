@@ -1,5 +1,6 @@
 #include "threads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -10,6 +11,7 @@ namespace {
 
 // Workers spin this long: enough to cover the Python code between two kernels, yet an idle engine soon sleeps.
 constexpr auto SPIN = std::chrono::microseconds(300);
+constexpr int64_t MOST_THREADS = 512;
 
 inline void relax() {
 #if defined(__x86_64__)
@@ -21,39 +23,65 @@ inline void relax() {
 
 thread_local bool in_task = false;
 
+// One thread's run of a job's tasks. It takes them from the front, so that it reads memory in one stream and can
+// prefetch for its next task. Threads that have finished their own take from the back.
+class alignas(64) Share {
+ public:
+  void assign(uint32_t first, uint32_t end) { range = Range{first, end}; }
+
+  // Returns a task, or -1 if none is left.
+  int64_t claim(bool from_front) {
+    Range seen = range.load();
+    while (seen.first < seen.end) {
+      const Range rest = from_front ? Range{seen.first + 1, seen.end} : Range{seen.first, seen.end - 1};
+      if (range.compare_exchange_weak(seen, rest)) return from_front ? seen.first : rest.end;
+    }
+    return -1;
+  }
+
+ private:
+  struct alignas(8) Range {
+    uint32_t first, end;
+  };
+  std::atomic<Range> range{Range{0, 0}};
+};
+
 struct Pool {
   std::mutex caller, sleep;
   std::condition_variable wake;
-  int64_t workers = 0;
+  std::atomic<int64_t> threads{1};  // the caller is thread 0
   std::atomic<int> sleepers{0};
+  Share shares[MOST_THREADS];
   // A worker claims a task before it reads the job's fields, and the job cannot end while a claimed task is unfinished.
-  alignas(64) std::atomic<int64_t> unclaimed{0};
-  std::atomic<int64_t> unfinished{0};
-  int64_t count = 0;
+  alignas(64) std::atomic<uint64_t> jobs{0};
   void (*task)(void*, int64_t) = nullptr;
   void* context = nullptr;
+  alignas(64) std::atomic<int64_t> unfinished{0};
 
-  void drain() {
-    int64_t left = unclaimed.load();
-    while (left > 0) {
-      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
-      in_task = true;
-      task(context, count - left);
-      in_task = false;
-      unfinished.fetch_sub(1);
-      left = unclaimed.load();
+  void drain(int64_t thread) {
+    int64_t done = 0;
+    in_task = true;
+    for (int64_t other = 0, count = threads; other < count; other++) {
+      Share& share = shares[(thread + other) % count];
+      for (int64_t index = share.claim(other == 0); index >= 0; index = share.claim(other == 0)) {
+        task(context, index);
+        done++;
+      }
     }
+    in_task = false;
+    if (done) unfinished -= done;
   }
 
-  void work() {
+  void work(int64_t thread) {
     for (;;) {
-      drain();
+      const uint64_t seen = jobs;
+      drain(thread);
       auto until = std::chrono::steady_clock::now() + SPIN;
-      while (unclaimed.load() == 0 && std::chrono::steady_clock::now() < until) relax();
-      if (unclaimed.load() > 0) continue;
+      while (jobs == seen && std::chrono::steady_clock::now() < until) relax();
+      if (jobs != seen) continue;
       std::unique_lock<std::mutex> lock(sleep);
       sleepers++;
-      wake.wait(lock, [this] { return unclaimed.load() > 0; });
+      wake.wait(lock, [&] { return jobs != seen; });
       sleepers--;
     }
   }
@@ -63,7 +91,7 @@ Pool& pool = *new Pool;  // never destroyed: its detached threads outlive static
 
 }  // namespace
 
-int64_t thread_count() { return pool.workers + 1; }
+int64_t thread_count() { return pool.threads; }
 
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
   if (count <= 1 || in_task) {  // a loop inside a task stays on that task's thread
@@ -71,16 +99,17 @@ void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
     return;
   }
   std::lock_guard<std::mutex> only_caller(pool.caller);
-  pool.count = count;
   pool.task = task;
   pool.context = context;
   pool.unfinished = count;
-  pool.unclaimed = count;
+  for (int64_t thread = 0, threads = pool.threads; thread < threads; thread++)
+    pool.shares[thread].assign(count * thread / threads, count * (thread + 1) / threads);
+  pool.jobs++;
   if (pool.sleepers.load() > 0) {
     std::lock_guard<std::mutex> lock(pool.sleep);
     pool.wake.notify_all();
   }
-  pool.drain();
+  pool.drain(0);
   for (int spins = 0; pool.unfinished.load() > 0; spins++) {
     if (spins < 2000) relax();
     else std::this_thread::yield();  // a worker was preempted in the middle of a task
@@ -90,5 +119,5 @@ void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
 // Grows the pool to `threads`, the caller included.
 EXPORT void evoke_use_threads(int64_t threads) {
   std::lock_guard<std::mutex> only_caller(pool.caller);
-  for (; pool.workers + 1 < threads; pool.workers++) std::thread([] { pool.work(); }).detach();
+  while (pool.threads < std::min(threads, MOST_THREADS)) std::thread([thread = pool.threads++] { pool.work(thread); }).detach();
 }

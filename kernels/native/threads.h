@@ -9,8 +9,8 @@
 int64_t thread_count();
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
 
-// Calls body(0) ... body(count - 1) across all threads. No sum's order may depend on the thread count,
-// so that results do not.
+// Calls body(0) ... body(count - 1) across all threads. Each thread mostly gets consecutive indices.
+// No sum's order may depend on the thread count, so that results do not.
 template <class Body> void parallel_for(int64_t count, Body body) {
   run_tasks(count, [](void* context, int64_t index) { (*static_cast<Body*>(context))(index); }, &body);
 }

@@ -57,3 +57,9 @@ template <int ROWS = TILE_ROWS, class Body> INLINE void for_tiles(int64_t first,
   for (; first + ROWS <= end; first += ROWS) body(first, std::integral_constant<int, ROWS>{});
   if constexpr (ROWS > 1) for_tiles<ROWS / 2>(first, end, body);
 }
+
+// The same, with at most one short tile. That takes more code, and is for operands that should be read only once.
+template <int ROWS = TILE_ROWS, class Body> INLINE void for_fewest_tiles(int64_t first, int64_t end, Body body) {
+  for (; first + ROWS <= end; first += ROWS) body(first, std::integral_constant<int, ROWS>{});
+  if constexpr (ROWS > 1) for_fewest_tiles<ROWS - 1>(first, end, body);
+}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evoke_kernels
-from evoke_kernels import NativeKernels, PageTable, ReferenceKernels, libraries
+from evoke_kernels import NativeKernels, PageTable, ReferenceKernels, arena, libraries
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -97,6 +97,8 @@ def test_write_rounds_as_torch_does(native, dtype):
         (1, 1, 1, 1, 8),
         (1, 300, 3, 3, 64),
         (1, 129, 2, 4, 80),
+        (1, 290, 1, 7, 128),
+        (1, 40, 2, 2, 6),
         (2, 2, 2, 1, 6),
         (70, 333, 2, 3, 64),
         (19, 90, 1, 7, 128),
@@ -163,6 +165,37 @@ def test_codecs_survive_key_channels_100_times_larger_than_the_rest(native, bits
     native.unpack(restored, pages, payload := native.pack(pool, pages, bits), bits)
     assert ((restored - pool).float().std(dim=0) / pool.float().std(dim=0)).max() < error
     assert pool.nbytes / len(payload) > smaller
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_attention_is_the_same_on_any_number_of_threads(build, tokens, tmp_path):
+    """The scores grow along the keys, so that every run of keys has a new highest one."""
+    pool = (torch.randn(2700, 2, 64) * torch.linspace(0.1, 2, 900).repeat(3)[:, None, None]).bfloat16()
+    pages = torch.arange(2700, dtype=torch.int32).view(3, 900)
+    given = torch.randn(tokens, 9, 64), pages[0, -tokens:], pool, PageTable(pages, pages[0].expand(3, -1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(libraries, "_path", {"own": shutil.copy(libraries._path(build), tmp_path)}.get)
+        library = libraries.load.__wrapped__("own")
+    kernels = NativeKernels(build, torch.bfloat16)
+    kernels.library = library
+    found = []
+    for threads in (1, 2, 5):
+        library.evoke_use_threads(threads)
+        mass = torch.zeros(3, 900)
+        found.append((kernels.attend(*given, turns(900, 64), None, mass), mass))
+    torch.testing.assert_close(found[1:], [found[0]] * 2, atol=0, rtol=0)
+    mass = torch.zeros(3, 900)
+    torch.testing.assert_close(found[0][0], REFERENCE.attend(*given, turns(900, 64), None, mass), atol=0.03, rtol=0)
+    torch.testing.assert_close(found[0][1], mass, atol=1e-4, rtol=0.05)
+
+
+def test_weights_stay_whole_across_the_arenas_chunks(native, monkeypatch):
+    monkeypatch.setattr(arena, "_CHUNK_BYTES", 20_000)
+    weights = [torch.randn(outputs, 33) for outputs in (5, 7, 49, 400, 3, 90)]
+    layers = [native.linear(weight, None) for weight in weights]
+    for layer, weight in zip(layers, weights, strict=True):
+        assert layer.panels.data_ptr() % 64 == 0
+        assert torch.equal(layer(torch.eye(33)), weight.T)
 
 
 def test_indices_outside_the_pool_are_refused(native):
