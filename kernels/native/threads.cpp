@@ -23,27 +23,30 @@ inline void relax() {
 
 thread_local bool in_task = false;
 
+struct alignas(8) Tasks {
+  uint32_t first, end;
+};
+
 // One thread's run of a job's tasks. It takes them from the front, so that it reads memory in one stream and can
 // prefetch for its next task. Threads that have finished their own take from the back.
 class alignas(64) Share {
  public:
-  void assign(uint32_t first, uint32_t end) { range = Range{first, end}; }
+  void assign(uint32_t first, uint32_t end) { left = Tasks{first, end}; }
 
-  // Returns a task, or -1 if none is left.
-  int64_t claim(bool from_front) {
-    Range seen = range.load();
+  // Takes a quarter of what is left, if anything is. Claims should be few: each waits for all pending prefetches.
+  Tasks claim(bool from_front) {
+    Tasks seen = left.load();
     while (seen.first < seen.end) {
-      const Range rest = from_front ? Range{seen.first + 1, seen.end} : Range{seen.first, seen.end - 1};
-      if (range.compare_exchange_weak(seen, rest)) return from_front ? seen.first : rest.end;
+      const uint32_t count = std::max<uint32_t>((seen.end - seen.first) / 4, 1);
+      const uint32_t cut = from_front ? seen.first + count : seen.end - count;
+      const Tasks front{seen.first, cut}, back{cut, seen.end};
+      if (left.compare_exchange_weak(seen, from_front ? back : front)) return from_front ? front : back;
     }
-    return -1;
+    return seen;
   }
 
  private:
-  struct alignas(8) Range {
-    uint32_t first, end;
-  };
-  std::atomic<Range> range{Range{0, 0}};
+  std::atomic<Tasks> left{Tasks{0, 0}};
 };
 
 struct Pool {
@@ -63,9 +66,9 @@ struct Pool {
     in_task = true;
     for (int64_t other = 0, count = threads; other < count; other++) {
       Share& share = shares[(thread + other) % count];
-      for (int64_t index = share.claim(other == 0); index >= 0; index = share.claim(other == 0)) {
-        task(context, index);
-        done++;
+      for (Tasks own = share.claim(other == 0); own.first < own.end; own = share.claim(other == 0)) {
+        for (int64_t index = own.first; index < own.end; index++) task(context, index);
+        done += own.end - own.first;
       }
     }
     in_task = false;
