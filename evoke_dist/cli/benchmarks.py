@@ -82,7 +82,7 @@ def llama(
     as_json: Json = False,
 ) -> Report:
     """Time prefill, decode and a batch of eight, compared with llama.cpp."""
-    return _run("peers.rates:run", as_json, peers, model, tokens or (512, 2048), repeats)
+    return _run("peers.rates:run", as_json, peers, model, tokens or (512, 6000), repeats)
 
 
 @app.command()
