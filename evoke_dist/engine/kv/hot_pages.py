@@ -81,6 +81,12 @@ class HotPages:
         if self._copies:
             torch.cuda.current_stream().wait_stream(self._copies)
 
+    def copy_in_order(self) -> None:
+        """Puts all later copies on the steps' own stream, so that none overlaps a step."""
+        if self._copies:
+            self._copies.synchronize()
+            self._copies = torch.cuda.default_stream()
+
     def _gather(self, table: PageIds, bits: int) -> memoryview:
         """Returns room for a header, and then the payload."""
         sections = self._sections(table, bits)
