@@ -81,6 +81,7 @@ class Settings(BaseModel):
     reranker: str | None = None
     dtype: str | None = None
     device: str | None = None
+    kernels: Literal["auto", "reference"] = "auto"
     threads: Count | None = None
     data_dir: Path | None = None
     hot_bytes: Bytes | None = None

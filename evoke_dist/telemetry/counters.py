@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 
 BUCKETS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, float("inf"))
+FAST_PATHS = ("attention", "graphs", "run_ahead", "restore")  # the labels of the family `disabled`
 
 
 class Counters:

@@ -3,6 +3,7 @@
 import torch
 
 from evoke_kernels import libraries
+from evoke_kernels.checked import CheckedKernels
 from evoke_kernels.interface import Kernels, Layer, Linear, PageTable
 from evoke_kernels.native import NativeKernels
 from evoke_kernels.packing import packed_bytes
@@ -10,6 +11,7 @@ from evoke_kernels.reference import ReferenceKernels
 from evoke_kernels.stack import NativeStack, SlotView
 
 __all__ = [
+    "CheckedKernels",
     "Kernels",
     "Layer",
     "Linear",
@@ -26,15 +28,7 @@ __all__ = [
 def best_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     """Returns the fastest kernels for this device. If they are a fallback, their `name` includes the reason."""
     if device.type != "cpu":
-        try:
-            from evoke_kernels.gpu import TritonKernels
-
-            kernels = TritonKernels(device, dtype)
-            kernels.swiglu(torch.zeros(1, 2, device=device))  # fails early if Triton has no C compiler
-        except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            return ReferenceKernels(device, dtype, f"torch reference (Triton does not run: {reason})")
-        return kernels
+        return _triton_kernels(device, dtype)
     try:
         builds = libraries.runnable_builds()
         if builds:
@@ -43,3 +37,13 @@ def best_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     except OSError as error:
         reason = f"the native ones do not load: {error}"
     return ReferenceKernels(device, dtype, f"torch reference ({reason})")
+
+
+def _triton_kernels(device: torch.device, dtype: torch.dtype) -> CheckedKernels:
+    try:
+        from evoke_kernels.gpu import TritonKernels
+    except Exception as error:  # Triton may be absent, or too old
+        kernels = CheckedKernels(ReferenceKernels(device, dtype), dtype)
+        kernels.disable("attention", f"Triton cannot be imported: {error}")
+        return kernels
+    return CheckedKernels(TritonKernels(device, dtype), dtype)

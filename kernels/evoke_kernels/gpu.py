@@ -1,5 +1,6 @@
 """The CUDA kernels: Triton for everything that touches KV pages, and torch for matmuls, norms and plain prefill."""
 
+import functools
 import math
 
 import torch
@@ -16,7 +17,7 @@ from evoke_kernels.packing import payload_for, sections
 from evoke_kernels.reference import ReferenceKernels
 
 _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_SPLIT_SLOTS = 128  # a few queries cannot fill a GPU, so their context is split across programs (split-KV)
+# A few queries cannot fill a GPU, so their context is split across programs (split-KV).
 _MOST_SPLITS = 32  # `merge` keeps them all in registers
 _FEW_ROWS = 16
 _COPIED_PAGES = 16
@@ -67,19 +68,18 @@ class TritonKernels(ReferenceKernels):
         is_plain = mass is None and sinks is None and not soft_cap and (window or slots) >= slots
         if table.ends_with_queries and is_plain and not few:
             return _fused_attention(queries, pool, table, turns)
-        split_slots = _SPLIT_SLOTS * triton.cdiv(slots, _SPLIT_SLOTS * _MOST_SPLITS) if few else slots
-        splits = triton.cdiv(slots, split_slots)
-        side = _tile_side(queries.itemsize * dim)
+        splits = min(triton.cdiv(slots, triton_attention.SPLIT_SLOTS.value), _MOST_SPLITS) if few else 1
+        side, stages = _tiling(queries)
         tile = (_FEW_ROWS if few else side, side)  # query rows, KV slots
         outputs, totals = queries.new_empty(tokens, heads * dim), turns.new_empty(tokens * heads)
         parts = (outputs, totals)
         if splits > 1:
             parts = (turns.new_empty(tokens * heads, splits, dim), turns.new_empty(tokens * heads, splits))
-        inputs = (queries, positions, pool, pages, key_positions, _rope_of(turns))
+        inputs = (queries, positions, pool, pages, table.first_pages, key_positions, _rope_of(turns))
         sizes = (rows, slots, *pages.stride()[:2], *key_positions.stride()[:2], window or 1 << 30)
         fixed = (kv_heads, heads // kv_heads, *_widths(pool), _DOT_TYPES[queries.dtype], *tile, float(soft_cap))
         triton_attention.attend[triton.cdiv(rows, tile[0]), batch * kv_heads, splits](
-            *inputs, *parts, *sizes, split_slots, *fixed, num_stages=2, num_warps=8
+            *inputs, *parts, *sizes, *fixed, num_stages=stages, num_warps=8
         )
         if splits > 1:
             triton_attention.merge[tokens * heads,](*parts, outputs, totals, splits, *_widths(pool), _MOST_SPLITS)
@@ -88,8 +88,9 @@ class TritonKernels(ReferenceKernels):
             outputs.view(tokens, heads, dim).mul_((by_head - sinks).sigmoid()[..., None])
             totals = by_head.logaddexp(sinks).flatten()
         if mass is not None:
-            triton_attention.gather_mass[triton.cdiv(slots, tile[1]), batch * kv_heads](
-                *inputs, mass, totals, *sizes, *fixed, peak, num_stages=2
+            tiles = triton.cdiv(slots, tile[1])
+            triton_attention.gather_mass[min(tiles, _MOST_SPLITS) if few else tiles, batch * kv_heads](
+                *inputs, mass, totals, *sizes, *fixed, peak, num_stages=stages
             )
         return outputs
 
@@ -116,24 +117,44 @@ class TritonKernels(ReferenceKernels):
 
 
 def _fused_attention(queries: Tensor, pool: Tensor, table: PageTable, turns: Tensor) -> Tensor:
-    """Rotates each key once, into a scratch copy, so that torch's FlashAttention can run."""
+    """Rotates each key once, into a scratch copy, so that torch's fused attention can run.
+
+    FlashAttention needs 16 bits and sm_80. Elsewhere, as on a T4, torch's other fused kernel runs, but only without
+    `enable_gqa`. So each KV head is a batch, whose keys are broadcast to its query heads.
+    """
     kv_heads, slots = table.pages.shape
-    keys, values = queries.new_empty(2, 1, kv_heads, slots, queries.shape[2])
+    keys, values = queries.new_empty(2, kv_heads, 1, slots, queries.shape[2])
     strides = table.pages.stride(0), table.positions.stride(0)
     triton_attention.gather_rotated[triton.cdiv(slots, _COPIED_PAGES), kv_heads](
         pool, table.pages, table.positions, _rope_of(turns), keys, values, slots, *strides, *_widths(pool),
         _COPIED_PAGES,
     )  # fmt: skip
-    by_head, mask = queries.transpose(0, 1)[None], causal_lower_right(len(queries), slots)
-    mixed = functional.scaled_dot_product_attention(by_head, keys, values, mask, enable_gqa=True)
-    return mixed[0].transpose(0, 1).reshape(len(queries), -1)
+    grouped = queries.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)  # [kv_heads, group, tokens, head_dim]
+    shape = (-1, grouped.shape[1], -1, -1)
+    mask = causal_lower_right(len(queries), slots)
+    mixed = functional.scaled_dot_product_attention(grouped, keys.expand(shape), values.expand(shape), mask)
+    return mixed.permute(2, 0, 1, 3).reshape(len(queries), -1)
 
 
-def _tile_side(head_bytes: int) -> int:
-    """Larger heads get smaller tiles, so that a tile's queries, keys and values fit in shared memory."""
+def _tiling(queries: Tensor) -> tuple[int, int]:
+    """Returns a tile's side, and how many tiles are loaded at once. They must fit in registers and in shared memory.
+
+    Triton uses tensor cores only from sm_80 on. Before that, a 16-bit number takes as much room as a float32.
+    """
+    number_bytes = queries.itemsize if _capability(queries.device) >= 80 else 4
+    head_bytes = number_bytes * queries.shape[2]
     if head_bytes <= 256:
-        return 64
-    return 32 if head_bytes <= 512 else 16
+        return 64, 2
+    if head_bytes <= 512:
+        return 32, 2
+    return 16, 2 if head_bytes <= 1024 else 1
+
+
+@functools.cache
+def _capability(device: torch.device) -> int:
+    """Triton's interpreter, on a CPU, gets the tiles of sm_80."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
+    return 10 * major + minor
 
 
 def _rope_of(turns: Tensor) -> Tensor:

@@ -12,8 +12,10 @@ class PageTable:
     """One layer's page table for a sequence. Each KV head has its own pages, and each slot has its own position."""
 
     pages: Tensor  # [kv_heads, slots] int32, indices into the pool
-    positions: Tensor  # [kv_heads, slots] int32, ascending along each head
+    positions: Tensor  # [kv_heads, slots] int32, strictly ascending along each head
     ends_with_queries: bool = False  # a promise that the queries are its last slots, and that positions have no gaps
+    # [kv_heads] int32, added to each head's `pages`. Only a batch's table has it, so that all layers share the rest.
+    first_pages: Tensor | None = None
 
 
 class Linear(Protocol):

@@ -1,5 +1,7 @@
 """The kernels in plain torch. Tests compare the other kernels with these, and they are also the fallback."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,6 +9,10 @@ from torch.nn import functional
 from evoke_kernels.interface import Linear, PageTable
 from evoke_kernels.packing import LEAST_STEP, payload_for, sections
 from evoke_kernels.quantization import can_quantize, dequantize, quantize
+
+# These bound the float32 copies that a call makes.
+_WIDENED_WEIGHTS = 1 << 24
+_SCORES = 1 << 27
 
 
 class ReferenceKernels:
@@ -23,15 +29,19 @@ class ReferenceKernels:
         return self.activation_dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None, bits: int = 0) -> Linear:
-        """A quantized weight is widened at every call, which saves memory and costs time."""
-        is_quantized, dtype = can_quantize(weight, bits), self.activation_dtype
-        kept = (
-            quantize(weight.to(self.device), bits) if is_quantized else (weight.to(self._dtype).to(self.device, dtype),)
-        )
+        """A quantized weight is widened at every call, a few rows at a time, which saves memory and costs time."""
+        dtype = self.activation_dtype
         offset = None if bias is None else bias.to(self.device, dtype)
+        if can_quantize(weight, bits):
+            rows = max(_WIDENED_WEIGHTS // weight.shape[1], 1)
+            pieces = [quantize(piece.to(self.device), bits) for piece in weight.split(rows)]
+            product_of = functools.partial(_quantized_product, pieces, offset)
+        else:
+            kept = weight.to(self._dtype).to(self.device, dtype)
+            product_of = functools.partial(functional.linear, weight=kept, bias=offset)
 
         def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            product = functional.linear(x, dequantize(kept[0], kept[-1], dtype) if is_quantized else kept[0], offset)
+            product = product_of(x)
             return product if residual is None else product.add_(residual)
 
         return multiply
@@ -64,6 +74,13 @@ class ReferenceKernels:
     ) -> Tensor:
         """Also accepts tables and mass of [tokens, kv_heads, slots], for a batch with one sequence per token."""
         pages, key_positions = table.pages, table.positions
+        most_tokens = max(_SCORES // (queries.shape[1] * pages.shape[-1]), 1)
+        if pages.dim() == 2 and len(queries) > most_tokens:
+            parts = zip(queries.split(most_tokens), positions.split(most_tokens), strict=True)
+            rest = pool, table, turns, window, mass, peak, soft_cap, sinks
+            return torch.cat([ReferenceKernels.attend(self, part, at, *rest) for part, at in parts])
+        if table.first_pages is not None:
+            pages = pages + table.first_pages[:, None]
         if pages.dim() == 3:  # slots after a row's token may hold NaN, or lie beyond `turns`, so they are not read
             used = key_positions <= positions[:, None, None]
             found, turns = pool[pages.where(used, pages[..., :1])], turns[key_positions * used]
@@ -73,7 +90,8 @@ class ReferenceKernels:
         keys, values = found.unbind(3)  # each [batch, kv_heads, slots, dim]
         tokens = len(queries) // batch  # in each sequence
         grouped = queries.unflatten(0, (batch, tokens)).transpose(1, 2).reshape(batch, kv_heads, -1, dim)
-        scores = (grouped.float() * dim**-0.5 @ _rotate(keys, turns).mT).view(batch, kv_heads, -1, tokens, slots)
+        rotated = _rotate(keys, turns).to(queries.dtype).float()  # rounded, as in transformers
+        scores = (grouped.float() * dim**-0.5 @ rotated.mT).view(batch, kv_heads, -1, tokens, slots)
         scores = scores.div_(soft_cap).tanh_().mul_(soft_cap) if soft_cap else scores
         age = positions.view(batch, 1, 1, tokens, 1) - key_positions[..., None, None, :]
         hidden = age < 0 if window is None else (age < 0) | (age >= window)
@@ -113,6 +131,11 @@ class ReferenceKernels:
         halves = codes.chunk(2, 2) if bits == 8 else (codes & 15, codes >> 4)
         sides = zip(halves, _scales(lows, steps, pool.shape[2]), strict=True)
         pool[pages] = torch.stack([low + side * step for side, (low, step) in sides], 2).to(pool.dtype)
+
+
+def _quantized_product(pieces: list[tuple[Tensor, Tensor]], bias: Tensor | None, x: Tensor) -> Tensor:
+    product = torch.cat([functional.linear(x, dequantize(*piece, x.dtype)) for piece in pieces], dim=-1)
+    return product if bias is None else product.add_(bias)
 
 
 def _scales(lows: Tensor, steps: Tensor, dim: int) -> list[tuple[Tensor, Tensor]]:

@@ -12,8 +12,21 @@ from triton.language.extra import libdevice
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _MASKED = tl.constexpr(-1e30)
-_UNSPECIALIZED = ["pages", "positions", "mass", "rows", "slots", "window"]
+SPLIT_SLOTS = tl.constexpr(128)  # a split of the context is a multiple of this
+# Triton compiles a kernel again for each alignment of a pointer or an integer, and these vary from call to call.
+_UNSPECIALIZED = ["query_positions", "pages", "first_pages", "positions", "rows", "slots", "window"]
 _UNSPECIALIZED += ["pages_batch", "pages_head", "positions_batch", "positions_head"]
+
+
+@triton.jit
+def _token(row: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    return tl.program_id(1) // HEADS * (rows // GROUP) + row // GROUP
+
+
+@triton.jit
+def _query_index(row: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """A row's index among the query heads of all tokens."""
+    return (_token(row, rows, HEADS, GROUP) * HEADS + tl.program_id(1) % HEADS) * GROUP + row % GROUP
 
 
 @triton.jit
@@ -22,12 +35,25 @@ def _queries(
     GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Loads the rows' two halves, their positions (-1 for padding), and their indices among all query heads."""
-    token = tl.program_id(1) // HEADS * (rows // GROUP) + row // GROUP
-    index = (token * HEADS + tl.program_id(1) % HEADS) * GROUP + row % GROUP
+    token = _token(row, rows, HEADS, GROUP)
+    index = _query_index(row, rows, HEADS, GROUP)
     half = tl.arange(0, HALF)[None, :]
     at, inside = queries + index[:, None] * DIM + half, (row < rows)[:, None] & (half < DIM // 2)
     first, second = tl.load(at, inside, 0.0).to(DOT), tl.load(at + DIM // 2, inside, 0.0).to(DOT)
     return first, second, tl.load(query_positions + token, row < rows, -1), index
+
+
+@triton.jit
+def _seen_slots(
+    query_positions: tl.tensor, positions: tl.tensor, end_row: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The last position that the rows before `end_row` see, and how many slots can lie up to it.
+
+    Positions rise by at least one from slot to slot. So the padding of a batch's shorter sequences costs no work.
+    """
+    latest = tl.load(query_positions + _token(tl.minimum(end_row, rows) - 1, rows, HEADS, GROUP))
+    return latest, tl.minimum(slots, latest - tl.load(positions) + 1)
 
 
 @triton.jit
@@ -72,24 +98,32 @@ def _scores(
     return tl.where(seen, scores, _MASKED), seen
 
 
-@triton.jit(do_not_specialize=[*(name for name in _UNSPECIALIZED if name != "mass"), "split_slots"])
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def attend(
-    queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
-    rope: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
-    pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
-    split_slots: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
+    queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, first_pages: tl.tensor,
+    positions: tl.tensor, rope: tl.tensor, outputs: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    pages_batch: tl.tensor, pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor,
+    window: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
     DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attends to one split of the context. Stores outputs [query heads, splits, DIM], and log-sum-exps in `totals`."""
     batch, head, split = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS, tl.program_id(2)
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 2 * HALF)[None, :]
-    first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
     pages += batch * pages_batch + head * pages_head
     positions += batch * positions_batch + head * positions_head
-    latest = tl.max(query_at)
+    end_row = (tl.program_id(0) + 1) * ROWS
+    latest, seen_slots = _seen_slots(query_positions, positions, end_row, rows, slots, HEADS, GROUP)
+    split_slots = SPLIT_SLOTS * tl.cdiv(seen_slots, SPLIT_SLOTS * tl.num_programs(2))
+    begin = split * split_slots
+    if split > 0 and begin >= seen_slots:
+        tl.store(totals + _query_index(row, rows, HEADS, GROUP) * tl.num_programs(2) + split, _MASKED, row < rows)
+        return
+    first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
+    if first_pages is not None:
+        pool += tl.load(first_pages + head).to(tl.int64) * (2 * DIM)
     top, total = tl.full([ROWS], _MASKED, tl.float32), tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, 2 * HALF], tl.float32)
-    for start in range(split * split_slots, tl.minimum(slots, (split + 1) * split_slots), SLOTS):
+    for start in range(begin, tl.minimum(seen_slots, begin + split_slots), SLOTS):
         slot = start + tl.arange(0, SLOTS)
         position = tl.load(positions + slot, slot < slots, 1 << 30)
         visible = position <= latest
@@ -138,33 +172,41 @@ def merge(
     index, split, column = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, 2 * HALF)
     logs = tl.load(part_totals + index * splits + split, split < splits, _MASKED)
     weights = tl.exp(logs - tl.max(logs))
-    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    inside = (logs > _MASKED)[:, None] & (column < DIM)[None, :]  # an empty split has stored no output
     found = tl.load(parts + (index * splits + split)[:, None] * DIM + column[None, :], inside, 0.0)
     tl.store(outputs + index * DIM + column, tl.sum(found * weights[:, None], 0) / tl.sum(weights), column < DIM)
     tl.store(totals + index, tl.max(logs) + tl.log(tl.sum(weights)))
 
 
-@triton.jit(do_not_specialize=_UNSPECIALIZED)
+@triton.jit(do_not_specialize=[*_UNSPECIALIZED, "mass"])
 def gather_mass(
-    queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, positions: tl.tensor,
-    rope: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor, pages_batch: tl.tensor,
-    pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor, window: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, DOT: tl.constexpr,
-    ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr, PEAK: tl.constexpr,
+    queries: tl.tensor, query_positions: tl.tensor, pool: tl.tensor, pages: tl.tensor, first_pages: tl.tensor,
+    positions: tl.tensor, rope: tl.tensor, mass: tl.tensor, totals: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    pages_batch: tl.tensor, pages_head: tl.tensor, positions_batch: tl.tensor, positions_head: tl.tensor,
+    window: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
+    DOT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr, CAP: tl.constexpr, PEAK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Accumulates the attention weights that a tile of slots received. It needs the log-sum-exps from `attend`."""
+    """Accumulates the attention weights that slots received. It needs the log-sum-exps from `attend`.
+
+    A sequence's programs take its tiles of slots in turn.
+    """
     batch, head = tl.program_id(1) // HEADS, tl.program_id(1) % HEADS
-    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
-    position = tl.load(positions + batch * positions_batch + head * positions_head + slot, slot < slots, 1 << 30)
-    page = tl.load(pages + batch * pages_batch + head * pages_head + slot, slot < slots, 0).to(tl.int64)
-    latest = tl.load(query_positions + (batch + 1) * (rows // GROUP) - 1)
-    key_first, key_second = _keys(pool, page, position, position <= latest, rope, DIM, HALF, DOT)
-    mass += tl.program_id(1) * slots + slot
-    gathered = tl.load(mass, slot < slots, 0.0)
-    for start in range(0, rows, ROWS):
-        row = start + tl.arange(0, ROWS)
-        first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
-        scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM, CAP)
-        weights = tl.where(seen, tl.exp(scores - tl.load(totals + index, row < rows, 0.0)[:, None]), 0.0)
-        gathered = tl.maximum(gathered, tl.max(weights, 0)) if PEAK else gathered + tl.sum(weights, 0)
-    tl.store(mass, gathered, slot < slots)
+    pages += batch * pages_batch + head * pages_head
+    positions += batch * positions_batch + head * positions_head
+    mass += tl.program_id(1).to(tl.int64) * slots
+    if first_pages is not None:
+        pool += tl.load(first_pages + head).to(tl.int64) * (2 * DIM)
+    latest, seen_slots = _seen_slots(query_positions, positions, rows, rows, slots, HEADS, GROUP)
+    for first_slot in range(tl.program_id(0) * SLOTS, seen_slots, tl.num_programs(0) * SLOTS):
+        slot = first_slot + tl.arange(0, SLOTS)
+        position = tl.load(positions + slot, slot < slots, 1 << 30)
+        page = tl.load(pages + slot, slot < slots, 0).to(tl.int64)
+        key_first, key_second = _keys(pool, page, position, position <= latest, rope, DIM, HALF, DOT)
+        gathered = tl.load(mass + slot, slot < slots, 0.0)
+        for start in range(0, rows, ROWS):
+            row = start + tl.arange(0, ROWS)
+            first, second, query_at, index = _queries(queries, query_positions, row, rows, HEADS, GROUP, DIM, HALF, DOT)
+            scores, seen = _scores(first, second, query_at, key_first, key_second, position, window, DIM, CAP)
+            weights = tl.where(seen, tl.exp(scores - tl.load(totals + index, row < rows, 0.0)[:, None]), 0.0)
+            gathered = tl.maximum(gathered, tl.max(weights, 0)) if PEAK else gathered + tl.sum(weights, 0)
+        tl.store(mass + slot, gathered, slot < slots)

@@ -9,18 +9,19 @@ import torch
 
 ABSENT = ("ray", "lmdb", "grpc", "typer", "fastapi", "pydantic", "pytest")
 CODECS = ("raw", "int8", "int4")
-CHECKS = ["kernels", "logits", *(f"restore {codec}" for codec in CODECS), "graphs", "memory evoke", "memory h2o"]
-TIMINGS = ["prefill", *(f"decode {batch}" for batch in (1, 32, 64, 128)), *(f"restore {codec}" for codec in CODECS)]
+CHECKS = ["start", "logits", *(f"restore {codec}" for codec in CODECS), "graphs", "memory evoke", "memory h2o"]
+BATCHES = (1, 32, 64, 128, "one long", "mixed")
+TIMINGS = ["prefill", *(f"decode {batch}" for batch in BATCHES), *(f"restore {codec}" for codec in CODECS)]
 
-# A graph reads its slots in the wrong order, int4 blocks cannot be saved, and the process dies after the checks.
+# Long graphs read their slots in the wrong order, int4 blocks cannot be saved, and the process dies after the checks.
 FAULTS = """
 import os
 from evoke_dist.bench import limits
-from evoke_dist.engine.executor.graphs import _LazyTables
+from evoke_dist.engine.executor import graphs
 from evoke_dist.engine.kv.hot_pages import HotPages
 
-tables, to_block = _LazyTables.__init__, HotPages.to_block
-_LazyTables.__init__ = lambda self, first_pages, slots: tables(self, first_pages, slots.roll(1, 1))
+tables, to_block = graphs._tables, HotPages.to_block
+graphs._tables = lambda first_pages, slots: tables(first_pages, slots.roll(int(slots[0, 200] != 0), 1))
 HotPages.to_block = lambda self, key, table, bits=0: 1 / 0 if bits == 4 else to_block(self, key, table, bits)
 limits.read_bytes_per_second = lambda *_: os._exit(9)
 """
@@ -50,6 +51,8 @@ def test_every_check_passes_and_every_timing_has_its_ratios(tmp_path):
         assert timing["evoke"] > 0
         assert timing["of_transformers"] == pytest.approx(timing["evoke"] / timing["transformers"])
         assert timing["of_limit"] == pytest.approx(timing["evoke"] / timing["limit"])
+    short, long = parts["time decode one long"]["context_tokens"]
+    assert long > 2 * short and len(parts["time decode mixed"]["context_tokens"]) == 4
     raw, int8, int4 = (parts[f"time restore {codec}"]["limit"] for codec in CODECS)
     assert raw < int8 < int4
 
@@ -67,7 +70,7 @@ def test_faults_are_reported_and_a_run_that_is_cut_off_leaves_its_results(tmp_pa
 def test_a_restore_that_changes_the_kv_fails_its_check_and_the_command(tmp_path):
     prelude = """
 from evoke_dist.bench.gpu import checks, stand_ins, timings
-checks.PARTS, timings.PARTS = {name: checks.PARTS[name] for name in ("check restore raw", "check kernels")}, {}
+checks.PARTS, timings.PARTS = {name: checks.PARTS[name] for name in ("check restore raw", "check start")}, {}
 unpack = stand_ins.unpack
 stand_ins.unpack = lambda key, block: memoryview(bytes(len(unpack(key, block))))
 """

@@ -117,6 +117,25 @@ def test_a_batch_gives_each_token_its_own_working_set_and_never_reads_its_paddin
         torch.testing.assert_close((ours[[row]], mass[row]), (expected, got), atol=TOLERANCES[dtype], rtol=0)
 
 
+def test_a_short_sequence_in_a_graphs_table_costs_and_gives_the_same_however_far_it_is_padded(dtype, monkeypatch):
+    pool, first_pages = torch.randn(600, 2, 32, dtype=dtype), torch.tensor([300, 0], dtype=torch.int32)
+    queries, places, table = torch.randn(1, 4, 32, dtype=dtype), torch.tensor([140], dtype=torch.int32), turns(200, 32)
+    slots, tiles, keys = torch.randint(300, (1024,), dtype=torch.int32), [], gpu.triton_attention._keys
+    if not ON_GPU:
+        monkeypatch.setattr(gpu.triton_attention, "_keys", lambda *given: tiles.append(1) or keys(*given))
+
+    def attend(kernels, padded):
+        pages, mass = slots[:padded].expand(1, 2, -1), torch.zeros(1, 2, padded)
+        own = PageTable(pages, torch.arange(padded, dtype=torch.int32).expand_as(pages), first_pages=first_pages)
+        tiles.clear()
+        return kernels.attend(queries, places, pool, own, table, None, mass), mass[..., :256], len(tiles)
+
+    found = attend(TRITON, 1024)
+    torch.testing.assert_close(found, attend(TRITON, 256), atol=0, rtol=0)
+    torch.testing.assert_close(found[:2], attend(REFERENCE, 256)[:2], atol=TOLERANCES[dtype], rtol=0)
+    assert ON_GPU or found[2] == 12  # 3 tiles of each of 2 heads, for the output and for the mass
+
+
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize(("rows", "tokens", "dim"), [(3, 45, 64), (1, 1, 6), (2, 64, 80)])
 def test_packing_gives_the_references_bytes_and_unpacking_its_pages(dtype, bits, rows, tokens, dim):

@@ -1,53 +1,36 @@
-"""Every Triton kernel compiles for sm_80 and sm_90 without register spills, at an 8B shape. It needs no GPU."""
+"""The Triton kernels compile for real GPUs, and fit them. It needs no GPU."""
 
+import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
-PROGRAM = """
-import re, subprocess, sys, tempfile, torch, triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction, mangle_type
-from evoke_kernels import PageTable
-from evoke_kernels.gpu import TritonKernels
-
-def compile_only(kernel, *arguments, grid, warmup, **options):
-    given = dict(zip(kernel.params, arguments, strict=True))
-    fixed = {each.name: value for each, value in given.items() if each.is_constexpr}
-    types = {each.name: "constexpr" if each.is_constexpr else mangle_type(value) for each, value in given.items()}
-    tensors = [each for each, value in given.items() if torch.is_tensor(value) and not each.do_not_specialize]
-    aligned = {(each.num,): [["tt.divisibility", 16]] for each in tensors if given[each].data_ptr() % 16 == 0}
-    for capability in (80, 90):
-        source = triton.compiler.ASTSource(kernel, types, fixed, aligned)
-        built = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        assert built.metadata.shared <= {80: 99, 90: 227}[capability] << 10  # what the smallest of each kind has
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(built.asm["cubin"]), file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        print(kernel.__name__, capability, *["spills"] * (re.search(r"STACK:(\\d+)", usage)[1] != "0"))
-
-JITFunction.run = compile_only
-kernels, pool = TritonKernels(torch.device("cpu"), torch.bfloat16), torch.zeros(8, 2, 128, dtype=torch.bfloat16)
-pages, turns, x = torch.zeros(8, 128 << 10, dtype=torch.int32), torch.zeros(1, 128), pool.new_zeros(64, 32, 128)
-kernels.swiglu(x.view(64, -1))
-kernels.rope(x, pages[0], turns)
-kernels.write(pool, pages, x, x)
-for tokens in (1, 64):
-    table, soft_cap = PageTable(pages, pages), tokens // 2
-    kernels.attend(x[:tokens], pages[0], pool, table, turns, None, pages.float(), tokens > 1, soft_cap)
-kernels.attend(x, pages[0], pool, PageTable(pages[:, :64], pages[:, :64], True), turns)
-for bits in (0, 8, 4):
-    kernels.unpack(pool, pages[:, :50], kernels.pack(pool, pages[:, :50], bits), bits)
-"""
+SHARED_BYTES = {75: 64 << 10, 80: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # what the smallest of each kind has
+ATTENTION = {"attend": 2, "merge": 1, "gather_mass": 2}  # builds: one for decoding, and one for a question
+OTHERS = {"swiglu": 1, "rope": 1, "write": 1, "gather_rotated": 1, "copy": 2, "convert": 4}
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper():
+@pytest.fixture(scope="module")
+def builds():
     pytest.importorskip("triton")
-    done = subprocess.run(
-        [sys.executable, "-c", PROGRAM], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "tests.kernels.targets"]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    names = ("swiglu", "rope", "write", "attend", "merge", "gather_mass", "gather_rotated", "copy", "convert")
-    assert set(done.stdout.splitlines()) == {f"{name} {capability}" for name in names for capability in (80, 90)}
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_each_kernel_is_built_once_whatever_the_alignment_of_its_positions(builds, target):
+    found = Counter(name for capability, name, *_ in builds if capability == target)
+    assert found == (ATTENTION | OTHERS if target in (80, 90) else ATTENTION)
+
+
+def test_each_fits_in_shared_memory_even_on_a_t4_and_in_float32_at_head_size_256(builds):
+    assert [(capability, name) for capability, name, size, _ in builds if size > SHARED_BYTES[capability]] == []
+
+
+def test_none_spills_registers_in_16_bits_at_head_size_128(builds):
+    assert [(capability, name) for capability, name, _, spills in builds if spills and capability != 89] == []

@@ -39,7 +39,7 @@ def main() -> int:
         arguments.output.write_text(json.dumps(report, indent=2))
         status = "ok" if result.pop("passed", True) else "FAILED"
         figures = (f"{key} {value:.4g}" if type(value) is float else f"{key} {value}" for key, value in result.items())
-        print(f"{name:<20}{status:<8}{', '.join(figures)}", flush=True)
+        print(f"{name:<22}{status:<8}{', '.join(figures)}", flush=True)
     bench.engine.close()
     return 0 if all(result["passed"] for result in parts.values()) else 1
 

@@ -21,9 +21,10 @@ _QUESTION = "What does the assert statement do?"
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.063}  # the second implies a cosine similarity above 0.998
 
 
-def kernels(rig: Rig) -> Result:
-    name = rig.engine.model.decoder.kernels.name
-    return {"passed": name == ("triton" if ON_CUDA else "torch reference"), "name": name}
+def start(rig: Rig) -> Result:
+    """The engine's own checks at its start have turned nothing off."""
+    disabled = rig.engine.executor.disabled_paths
+    return {"passed": not disabled, "kernels": rig.engine.model.decoder.kernels.name, **disabled}
 
 
 @torch.inference_mode()
@@ -48,7 +49,7 @@ def restored(rig: Rig, codec: str) -> Result:
 def graphs(rig: Rig) -> Result:
     """Three replies of different lengths fill their budgets. Each replayed token is also decoded without a graph."""
     engine, graphs = rig.engine, rig.engine.executor.graphs
-    assert graphs, "these kernels cannot be captured in a graph"
+    assert graphs, "graphs were turned off at the start"
     replay, batches, errors = graphs.launch, set[int](), list[tuple[float, float]]()
 
     def compared(decodes: list[ForwardPass]) -> Callable[[], BatchOutput]:
@@ -101,6 +102,6 @@ def _error(ours: Any, expected: Any) -> float:
     return float(((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(1).max())
 
 
-PARTS: dict[str, Callable[[Rig], Result]] = {"check kernels": kernels, "check logits": logits}
+PARTS: dict[str, Callable[[Rig], Result]] = {"check start": start, "check logits": logits}
 PARTS |= {f"check restore {codec}": partial(restored, codec=codec) for codec in CODECS} | {"check graphs": graphs}
 PARTS |= {f"check memory {policy}": partial(memory, policy=policy) for policy in ("evoke", "h2o")}

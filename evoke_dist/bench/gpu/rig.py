@@ -19,7 +19,7 @@ from evoke_dist.model.decoder import Decoder
 from evoke_dist.model.loading import Model
 from evoke_dist.model.paths import read_architecture
 from evoke_dist.model.template import ChatTemplate
-from evoke_kernels import ReferenceKernels, best_kernels
+from evoke_kernels import CheckedKernels, ReferenceKernels, best_kernels
 
 Result = dict[str, Any]  # a part's figures; a check adds "passed"
 
@@ -27,7 +27,7 @@ ON_CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_CUDA else "cpu")
 _HOT_TOKENS = 128 * 1024  # enough for the largest batch: 16 GiB at the 8B shape
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-_LLAMA_3: dict[str, Any] = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0}
+_LLAMA_3: dict[str, Any] = {"model_type": "llama", "max_position_embeddings": 16384, "rope_theta": 500000.0}
 _CONFIGS: dict[str, dict[str, Any]] = {
     "8b": dict(zip(_FIELDS, (32, 4096, 14336, 32, 8), strict=True), vocab_size=128256, initializer_range=0.01),
     "tiny": dict(zip(_FIELDS, (2, 64, 96, 4, 2), strict=True), vocab_size=2048, initializer_range=0.1),
@@ -49,7 +49,7 @@ class Rig:
             peer_config = transformers.AutoConfig.for_model(**config)
             self.peer = transformers.AutoModelForCausalLM.from_config(peer_config, dtype=dtype).eval()
         self.peer.lm_head.weight.data[stand_ins.VOCABULARY :] /= 4  # so that replies use tokens that have a text
-        kernels = best_kernels(DEVICE, dtype) if ON_CUDA else ReferenceKernels(DEVICE, dtype)
+        kernels = best_kernels(DEVICE, dtype) if ON_CUDA else CheckedKernels(ReferenceKernels(DEVICE, dtype), dtype)
         kernels.capturable |= not ON_CUDA  # so that a CPU decodes through the graphs' buffers too
         self.shape, weights = read_architecture(shape, config), cast(Any, _Weights(self.peer.state_dict()))
         decoder = Decoder(cast(Architecture, self.shape), weights, kernels, self.shape.window_tokens)

@@ -39,35 +39,49 @@ def prefill(rig: Rig) -> Result:
     return _rates(tokens, seconds, _peer_prefill(rig, tokens), operations / rig.limits["operations_per_second"])
 
 
-def decode(rig: Rig, batch: int) -> Result:
-    """Times the steps in which all replies take part, from one step's start to the next."""
+def decode(rig: Rig, counts: dict[int, int]) -> Result:
+    """Times the steps in which all replies take part, from one step's start to the next.
+
+    `counts` has the number of prompts of each length, shortest first. Transformers would pad them all to the longest,
+    so it decodes the prompts of each length as a batch of their own.
+    """
     engine, graphs, steps, shape = rig.engine, rig.engine.executor.graphs, 4 if rig.is_tiny else 32, rig.shape
-    assert graphs, "these kernels cannot be captured in a graph"
-    replay, starts, lengths = graphs.launch, list[float](), list[int]()
+    assert graphs, "graphs were turned off at the start"
+    prompts = [tokens // 25 if rig.is_tiny else tokens for tokens, count in counts.items() for _ in range(count)]
+    batch, replay, starts, lengths = len(prompts), graphs.launch, list[float](), list[list[int]]()
 
     def timed(decodes: list[ForwardPass]) -> Callable[[], BatchOutput]:
         if len(decodes) == batch:
             starts.append(time.perf_counter())
-            lengths.extend(len(each.slots) for each in decodes)
+            lengths.append(sorted(len(each.slots) for each in decodes))
             for handle in handles if len(starts) > steps + 1 else ():
                 handle.cancel()
         return replay(decodes)
 
-    question = Question(text(4 if rig.is_tiny else 400), 3 * batch + 2 * steps, remember=False)  # outlasts all prefills
+    reply_tokens = 3 * batch + sum(prompts) // 512 + 2 * steps  # so that every reply outlasts all prefills
+    sessions = [rig.session(min(max(2 * tokens, 1024), shape.window_tokens)) for tokens in prompts]
     handles = []
     with patch.object(graphs, "launch", timed):
-        handles += [engine.submit(calls.Ask(rig.session(1024), question)) for _ in range(batch)]
+        for session, tokens in zip(sessions, prompts, strict=True):
+            handles.append(engine.submit(calls.Ask(session, Question(text(tokens), reply_tokens, remember=False))))
         for handle in handles:
             with suppress(CancelledError):
                 handle.result()
     if len(starts) < steps or not all(graphs.graphs.values()):
         return {"passed": False, "error": f"a graph was not captured, or only {len(starts)} steps had the whole batch"}
-    context, weights = int(np.mean(lengths)), shape.parameters - shape.vocabulary * shape.hidden
-    read_bytes = weights * engine.model.dtype.itemsize + batch * context * engine.pages.token_bytes
+    groups = np.split(np.mean(lengths, axis=0), np.cumsum(list(counts.values()))[:-1])
+    contexts = [int(group.mean()) for group in groups]
+    weights = shape.parameters - shape.vocabulary * shape.hidden
+    read_bytes = (
+        weights * engine.model.dtype.itemsize + float(np.sum(lengths)) / len(lengths) * engine.pages.token_bytes
+    )
     compute_seconds = 2 * batch * weights / rig.limits["operations_per_second"]
     limit = max(read_bytes / rig.limits["read_bytes_per_second"], compute_seconds)
-    peer = [_peer_decode(rig, batch, context - steps // 2, steps) for _ in range(2)][-1]  # the first warms each length
-    return _rates(batch, float(np.median(np.diff(starts[1:]))), peer, limit) | {"context_tokens": context}
+    peer = 0.0
+    for count, context in zip(counts.values(), contexts, strict=True):
+        _peer_decode(rig, count, context - steps // 2, steps)  # warms each length
+        peer += _peer_decode(rig, count, context - steps // 2, steps)
+    return _rates(batch, float(np.median(np.diff(starts[1:]))), peer, limit) | {"context_tokens": contexts}
 
 
 def restore(rig: Rig, codec: str) -> Result:
@@ -113,5 +127,7 @@ def _rates(tokens: int, seconds: float, peer_seconds: float, limit_seconds: floa
 
 
 PARTS: dict[str, Callable[[Rig], Result]] = {"limits": measure_limits, "time prefill": prefill}
-PARTS |= {f"time decode {batch}": partial(decode, batch=batch) for batch in (1, 32, 64, 128)}
+PARTS |= {f"time decode {batch}": partial(decode, counts={400: batch}) for batch in (1, 32, 64, 128)}
+PARTS["time decode one long"] = partial(decode, counts={400: 63, 12_000: 1})
+PARTS["time decode mixed"] = partial(decode, counts={400: 16, 1500: 8, 4000: 6, 10_000: 2})
 PARTS |= {f"time restore {codec}": partial(restore, codec=codec) for codec in CODECS}

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from evoke_client.errors import InputError, ModelError
+from evoke_dist.engine.executor.fast_paths import check_fast_paths
 from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.executor.graphs import DecodeGraphs, is_decode
 from evoke_dist.engine.executor.run_ahead import RunAhead
@@ -21,18 +22,15 @@ from evoke_dist.engine.scheduler.needs import (
     DEFERRED,
     Embed,
     ForwardPass,
-    Mass,
     ModelWork,
     PassOutput,
     Ranked,
     Rerank,
-    SamplingParams,
 )
 from evoke_dist.model.decoder import BaseDecoder
 from evoke_dist.recall.embedder import Embedder
 from evoke_dist.recall.reranker import Reranker
 
-_WARM_UP_TOKENS = 64
 _log = logging.getLogger(__name__)
 
 
@@ -59,11 +57,11 @@ class Executor:
     ) -> None:
         self._decoder, self._pages, self._embedder, self._reranker = decoder, pages, embedder, reranker
         self._followers = followers
-        self.graphs = DecodeGraphs(decoder, pages) if decoder.capturable else None
-        self._ahead = self.graphs and RunAhead(self.graphs, pages, decoder.max_positions)
+        self.graphs, self.disabled_paths = check_fast_paths(decoder, pages)
+        self._ahead = None
+        if self.graphs and "run_ahead" not in self.disabled_paths:
+            self._ahead = RunAhead(self.graphs, pages, decoder.max_positions)
         self.prefilled_tokens = 0
-        if self.graphs:
-            self._warm_up(self.graphs)
 
     def execute(self, step: Sequence[ModelWork]) -> Sequence[object]:
         """Returns each item's result, its exception or DEFERRED. Raises if the device can no longer be used."""
@@ -78,14 +76,6 @@ class Executor:
                 return [error]
             _log.warning("a step failed, so its %d requests are run one at a time: %r", len(step), error)
         return [result for work in step for result in self.execute([work])]  # a pass can safely be repeated
-
-    @torch.inference_mode()
-    def _warm_up(self, graphs: DecodeGraphs) -> None:
-        """Compiles the kernels of a document's prefill and of a question's, and captures the graphs of decoding."""
-        first = np.arange(min(_WARM_UP_TOKENS, self._decoder.max_positions), dtype=np.int32)
-        for mass in (None, Mass.TOTAL):
-            self._run([ForwardPass(np.zeros_like(first), first, first, SamplingParams(), mass)], None)
-        graphs.warm_up()
 
     @torch.inference_mode()
     def _execute(self, step: Sequence[ModelWork]) -> list[object]:

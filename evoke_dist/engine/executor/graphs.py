@@ -6,7 +6,7 @@ On a CPU the same buffers are filled and the step is run again in place of a rep
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ from torch import Tensor
 
 from evoke_dist.engine.executor.forward import BatchOutput, forward
 from evoke_dist.engine.kv.hot_pages import HotPages
+from evoke_dist.engine.scheduler.batching import StepLimits
 from evoke_dist.engine.scheduler.needs import ForwardPass, Mass
 from evoke_dist.model.decoder import BaseDecoder, Step, View
 from evoke_kernels import PageTable
 
 _MIN_SLOTS = 512
-_WARM_SLOTS, _WARM_BATCH = 8192, 256  # larger graphs are captured when they are first needed
+_MIXED_BATCH = 64  # up to this size, a batch in which one sequence is long has its graph from the start
 _log = logging.getLogger(__name__)
 
 
@@ -37,16 +38,21 @@ class DecodeGraphs:
         self.graphs: dict[tuple[int, int, bool], _Graph | None] = {}  # None where the capture failed
 
     def warm_up(self) -> None:
-        """Captures the sizes that fit the hot tier, largest first, so that the others reuse that one's memory.
+        """Captures graphs of up to the longest budget, largest first, so that the others reuse that one's memory.
 
-        It writes slot 0, so no session may have pages yet.
+        A large batch that would not fit the hot tier if all its sequences were long is captured when it is first seen.
+        This writes slot 0, so no session may have pages yet.
         """
-        longest, zeros = min(self._decoder.max_positions, _WARM_SLOTS), np.zeros(_WARM_SLOTS, np.int32)
-        batches = [1 << power for power in range(_WARM_BATCH.bit_length())]
-        lengths = [_MIN_SLOTS << power for power in range(((longest - 1) // _MIN_SLOTS).bit_length() + 1)]
+        batches = [1 << power for power in range(StepLimits.decodes.bit_length())]
+        doublings = ((self._decoder.max_positions - 1) // _MIN_SLOTS).bit_length()
+        lengths = [_MIN_SLOTS << power for power in range(doublings + 1)]
+        zeros = np.zeros(lengths[-1], np.int32)
         for batch, slots, mass in itertools.product(batches[::-1], lengths[::-1], (Mass.TOTAL, None)):
-            if batch * slots <= 2 * self._pages.slots:
+            if batch <= _MIXED_BATCH or batch * slots <= 2 * self._pages.slots:
                 self._graph([ForwardPass(zeros[:1], zeros[:1], zeros[:slots], mass=mass)] * batch)
+
+    def can_replay(self, decodes: list[ForwardPass]) -> bool:
+        return self._graph(decodes) is not None
 
     def launch(self, decodes: list[ForwardPass]) -> Callable[[], BatchOutput]:
         """Starts the passes, and returns a function that collects their output. It is valid until the next launch."""
@@ -70,23 +76,15 @@ class DecodeGraphs:
         return self.graphs[size]
 
 
-class _LazyTables(Sequence[PageTable]):
-    """Builds a layer's page table only when it is needed, because all of them together can take a gigabyte."""
-
-    def __init__(self, first_pages: Tensor, slots: Tensor) -> None:
-        self._first_pages, self._slots = first_pages, slots
-        self._positions = torch.arange(slots.shape[1], dtype=torch.int32, device=slots.device)
-
-    def __len__(self) -> int:
-        return len(self._first_pages)
-
-    def __getitem__(self, layer: Any) -> Any:
-        pages = self._first_pages[layer] + self._slots[:, None]  # [batch, kv_heads, slots]
-        return PageTable(pages, self._positions.expand_as(pages))
+def _tables(first_pages: Tensor, slots: Tensor) -> list[PageTable]:
+    """Each layer's table, from [layers, kv_heads, 1] and [batch, slots]. They are views, so padding costs nothing."""
+    pages = slots[:, None].expand(-1, first_pages.shape[1], -1)
+    positions = torch.arange(slots.shape[1], dtype=torch.int32, device=slots.device).expand_as(pages)
+    return [PageTable(pages, positions, first_pages=own) for own in first_pages[..., 0]]
 
 
 class _Graph:
-    """A row needs no length, because causal attention hides the slots after its token. Spare rows repeat the first."""
+    """A row needs no length, because attention stops at its token's position. Spare rows repeat the shortest."""
 
     def __init__(
         self,
@@ -129,7 +127,7 @@ class _Graph:
         (layers, kv_heads, _), inputs, batch = self._first_pages.shape, self._inputs, len(self._rows)
         slots = inputs[:, 3:]
         mass = torch.zeros(batch, kv_heads, slots.shape[1], device=slots.device) if self._with_mass else None
-        view = View(slice(0, batch), _LazyTables(self._first_pages, slots), [mass] * layers)
+        view = View(slice(0, batch), _tables(self._first_pages, slots), [mass] * layers)
         new_pages = (self._first_pages + inputs[:, 2]).contiguous().unbind()
         step = Step(inputs[:, 0], inputs[:, 1].contiguous(), new_pages, [view], self._rows)
         logits = self._decoder.forward(self._pages.pools, step)
@@ -138,8 +136,8 @@ class _Graph:
 
     def _stage(self, decodes: list[ForwardPass]) -> None:
         staged = self._staged.numpy()
-        for row, each in zip(staged, decodes, strict=False):
+        shortest = min(decodes, key=lambda each: len(each.slots))
+        for row, each in zip(staged, decodes + [shortest] * (len(staged) - len(decodes)), strict=True):
             row[:3] = each.tokens[0], each.positions[0], each.slots[each.positions[0]]
             row[3 : 3 + len(each.slots)] = each.slots
-        staged[len(decodes) :] = staged[0]
         self._inputs.copy_(self._staged, non_blocking=True)

@@ -6,13 +6,13 @@ import torch
 from evoke_dist.engine.executor.run_ahead import RunAhead
 from evoke_dist.engine.generate import reply
 from evoke_dist.model import loading
-from evoke_kernels import ReferenceKernels
+from evoke_kernels import CheckedKernels, ReferenceKernels
 from tests import tiny
 
 
 @pytest.fixture(autouse=True)
 def capturable(monkeypatch):
-    monkeypatch.setattr(loading, "best_kernels", ReferenceKernels)
+    monkeypatch.setattr(loading, "best_kernels", lambda *given: CheckedKernels(ReferenceKernels(*given), given[1]))
     monkeypatch.setattr(ReferenceKernels, "capturable", True)
 
 
@@ -47,6 +47,7 @@ def test_a_reply_that_outgrows_its_budget_has_the_same_logits(start, sampled, ta
         rig.engine.pages.tensor.fill_(torch.nan)
         (session := rig.session(tenant=tenant, budget=300, **options)).add(tiny.text(700))
         sampled.clear()
+        taken.clear()
         assert session.ask("What is this?", 200, ignore_eos=True, **sampling).stats.peak_hot_tokens <= 300
         session.ask("And then?", 5)
         return torch.stack(sampled)
@@ -81,6 +82,7 @@ def test_a_draft_stops_the_running_ahead_so_that_it_is_verified(start, taken, mo
     calls = iter(range(100))
     monkeypatch.setattr(reply, "draft", lambda _, most_tokens: [100] * most_tokens * (next(calls) >= 5))
     session = start(draft_tokens=7).session(budget=400)
+    taken.clear()
     assert session.ask("Go on.", 39, logit_bias=((100, 100),), remember=False).stats.generated_tokens == 39
     assert [found for found, _ in taken] == [0, 1, 1, 1, 1, 1, 0, 0, 0, 0]
 
