@@ -62,10 +62,23 @@ def prepare_process(deployment: Deployment) -> int:
 def load_rank(settings: Settings, report: Callable[[Progress], None], rank: "Rank", hot_tokens: int | None) -> "Model":
     from evoke_dist.model.loading import load_model
 
-    given = settings.model, settings.dtype, settings.device, settings.hot_bytes, report
     return load_model(
-        *given, revision=settings.revision, quantization=settings.quantization, rank=rank, hot_tokens=hot_tokens
+        settings.model,
+        settings.dtype,
+        _device_name(settings),
+        settings.hot_bytes,
+        report,
+        revision=settings.revision,
+        quantization=settings.quantization,
+        rank=rank,
+        hot_tokens=hot_tokens,
+        uses_reference=settings.kernels == "reference",
     )
+
+
+def _device_name(settings: Settings) -> str | None:
+    """An actor that Ray gave a GPU must use it. Otherwise it would fall back to the CPU if torch saw none."""
+    return settings.device or ("cuda" if ray.get_gpu_ids() else None)
 
 
 class Leader:
@@ -128,6 +141,7 @@ class FollowerActor:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Ray's arrays are only read
         import torch
 
+        from evoke_dist.engine.executor.fast_paths import check_fast_paths
         from evoke_dist.engine.kv.hot_pages import HotPages
         from evoke_dist.model.parallel import Rank
 
@@ -135,6 +149,7 @@ class FollowerActor:
         rank = Rank(index, settings.tensor_parallel_size, lambda _: _meet(settings, index, folder))
         self._model = load_rank(settings, lambda _: None, rank, hot_tokens)
         self._pages = HotPages(self._model)
+        check_fast_paths(self._model.decoder, self._pages)  # its passes pair up with those of rank 0's check
         self._loaded.set()
         threading.Event().wait()
 
@@ -161,12 +176,14 @@ def _meet(settings: Settings, index: int, folder: str) -> None:
     """The ranks share a host, so they meet through a file, and listen only on loopback."""
     from torch import distributed
 
-    from evoke_dist.model.loading import choose_device
+    from evoke_dist.model.devices import choose_device
 
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    backend, size = "nccl" if choose_device(settings.device).type == "cuda" else "gloo", settings.tensor_parallel_size
-    distributed.init_process_group(backend, f"file://{folder}/meeting", _STEP_TIMEOUT, size, index)
+    backend = "nccl" if choose_device(settings.device).type == "cuda" else "gloo"
+    distributed.init_process_group(
+        backend, f"file://{folder}/meeting", _STEP_TIMEOUT, settings.tensor_parallel_size, index
+    )
     distributed.barrier()  # after it, the file is no longer needed
 
 

@@ -36,6 +36,8 @@ def connected(*, finishes: bool = True, waits: bool = True, **given: Any) -> Ite
             else:
                 locks.close()
             yield client
+            if finishes and folder and not client.attached:
+                display.engine_warnings(client.info())
             if waits and not client.attached:
                 _lock(locks, folder, fcntl.LOCK_EX, _ATTACHED_WAIT_SECONDS)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from evoke_client.api.results import Progress, Reply
+from evoke_client.api.results import Progress, Reply, ServiceInfo
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -24,6 +24,12 @@ def _stderr_console() -> "Console":
 
 def note(text: str) -> None:
     _stderr_console().print(strip_controls(text), style="dim")
+
+
+def engine_warnings(info: ServiceInfo) -> None:
+    for engine in info.engines:
+        for warning in engine.warnings:
+            note(f"warning from engine {engine.name}: {warning}")
 
 
 def strip_controls(text: str) -> str:

@@ -35,7 +35,9 @@ def serve(
         load_access(settings).check_host(host)
     with connected(finishes=False, waits=False, **given) as client:
         served = client.serve(host, port, (GRPC_PORT, 0) if grpc_port is None else grpc_port)
-        print(f"Serving {client.info().engines[0].model} at {served.url}")
+        info = client.info()
+        display.engine_warnings(info)
+        print(f"Serving {info.engines[0].model} at {served.url}")
         print(f"Inspect it with: evoke inspect cluster --address {served.grpc_address}", flush=True)
         with contextlib.suppress(KeyboardInterrupt, SystemExit):  # a signal is the normal way to stop a server
             while True:
@@ -73,6 +75,7 @@ def deploy(
         print(f"HTTP at {url}")
     if info.inspection_address:
         print(f"inspection on the head at {info.inspection_address}")
+    display.engine_warnings(info)
     for error in info.errors:
         display.note(f"error on {error}")
     if info.absent_stores:

@@ -6,6 +6,7 @@ from evoke_client.api.requests import Identity
 from evoke_client.api.results import EngineInfo, SessionSnapshot
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.engine.engine import Engine
+from evoke_dist.engine.executor.fast_paths import warning
 from evoke_dist.telemetry.machine import process_name
 
 
@@ -22,6 +23,8 @@ class EngineInspector:
             "prefetch/staged": prefetcher.staged_blocks,
             "prefetch/used": prefetcher.used_blocks,
         }
+        disabled = engine.executor.disabled_paths
+        counted |= {f"disabled/{path}": 1 for path in disabled}
         return EngineInfo(
             name=process_name(),
             model=model.name,
@@ -39,6 +42,7 @@ class EngineInspector:
             queued_requests=engine.scheduler.waiting,
             counters=engine.tiers.counters.counts() | counted,
             sampling_defaults=dict(model.sampling_defaults),
+            warnings=[warning(path, reason) for path, reason in disabled.items()],
         )
 
     def snapshots(self, identities: list[Identity]) -> dict[Identity, SessionSnapshot]:

@@ -18,12 +18,13 @@ from evoke_dist.model import hub
 from evoke_dist.model.architecture import Architecture, Shape
 from evoke_dist.model.cache_layout import STATES_PER_REQUEST
 from evoke_dist.model.decoder import BaseDecoder, Decoder
+from evoke_dist.model.devices import choose_device
 from evoke_dist.model.parallel import ONLY_RANK, Rank
 from evoke_dist.model.paths import read_architecture
 from evoke_dist.model.template import ChatTemplate
 from evoke_dist.model.weights import Weights
 from evoke_dist.telemetry import machine
-from evoke_kernels import best_kernels
+from evoke_kernels import ReferenceKernels, best_kernels
 
 if TYPE_CHECKING:
     from evoke_dist.model.grammars import GrammarCompiler
@@ -90,6 +91,7 @@ def load_model(
     quantization: str | None = None,
     rank: Rank = ONLY_RANK,
     hot_tokens: int | None = None,
+    uses_reference: bool = False,
 ) -> Model:
     """`hot_bytes` is for one rank. The other ranks are given rank 0's `hot_tokens`."""
     torch_device = choose_device(device)
@@ -100,7 +102,7 @@ def load_model(
         from evoke_dist.model.modules.quantized import check_library  # imports most of transformers
 
         check_library(name, shape.config)
-    kernels = best_kernels(torch_device, precision)
+    kernels = ReferenceKernels(torch_device, precision) if uses_reference else best_kernels(torch_device, precision)
     weight_bytes = shape.weight_bytes(kernels.weight_dtype(shape.stored_dtype), bits, rank.size)
     token_bytes = shape.cache.on(rank).payload_bytes(1, precision)
     if shape.cache.state_numbers:
@@ -150,14 +152,6 @@ def load_tokenizer(name: str, folder: Path) -> Any:
     if not tokenizer.chat_template and of_processor.exists():
         tokenizer.chat_template = hub.read_json(of_processor).get("chat_template")
     return tokenizer
-
-
-def choose_device(name: str | None) -> torch.device:
-    if name not in (None, "cpu", "cuda"):
-        raise InputError(f"unknown device {name!r}: choose from cpu, cuda")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("the device 'cuda' was requested, but torch sees no GPU")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def choose_dtype(name: str | None, shape: Shape, device: torch.device) -> torch.dtype:

@@ -16,7 +16,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evoke_dist.serving.inspection.cluster import TIERS
-from evoke_dist.telemetry.counters import BUCKETS_SECONDS, Counters
+from evoke_dist.telemetry.counters import BUCKETS_SECONDS, FAST_PATHS, Counters
 from evoke_dist.transport import inspection_pb2 as pb
 
 _COUNTERS = {  # the engine's counter -> the metric's name and help text
@@ -122,6 +122,9 @@ class _ClusterCollector(Collector):
             yield _counter(name, text, ["engine", label], counts)
         for name, text in _HISTOGRAMS.items():
             yield _histogram(name, text, "engine", {key: engine.counters for key, engine in engines.items()})
+        off = {(key, path): e.counters.get(f"disabled/{path}", 0) for key, e in engines.items() for path in FAST_PATHS}
+        text = "Whether a fast path failed its check when the engine started."
+        yield _gauge("fast_path_disabled", text, ["engine", "path"], off)
         moved = Counter[tuple[str, ...]]()
         for key, engine in engines.items():
             for transport, size_bytes in engine.transports.items():

@@ -115,3 +115,10 @@ def test_on_a_programs_own_ray_an_actor_that_cannot_start_gives_its_own_error(fo
         subprocess.run(command, env=environment, check=True)
     errors = (tmp_path / "errors").read_text().splitlines()
     assert [error[: len(start)] for error, start in zip(errors, FAULTS.values(), strict=True)] == [*FAULTS.values()]
+
+
+def test_an_engine_that_ray_gave_a_gpu_that_torch_cannot_use_fails_with_the_driver_that_it_needs(folder, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    said = evoke("ask", "-q", QUESTION, status=1).stderr
+    assert "the engine cannot use its GPU" in said and "NVIDIA driver" in said and "EVOKE_DEVICE=cpu" in said

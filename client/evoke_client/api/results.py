@@ -183,6 +183,7 @@ class EngineInfo:
     queued_requests: int = 0  # that wait for their session, or for room in the hot tier
     counters: dict[str, float] = field(default_factory=dict)  # see Counters
     sampling_defaults: dict[str, float] = field(default_factory=dict)  # the model's, with `model_sampling`
+    warnings: list[str] = field(default_factory=list)  # about each fast path that failed its check at the start
 
 
 @dataclass(frozen=True)
