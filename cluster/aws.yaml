@@ -45,7 +45,8 @@ rsync_exclude: [.git, .venv, .venv-vllm, "*.so"]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv g++
+  # Triton compiles a launcher when an engine starts, and needs Python.h for it.
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv python3-dev g++
   - ~/evoke/checkout/cluster/install.sh ~/evoke/venv
   - grep -qs evoke/venv ~/.bashrc || echo '. ~/evoke/venv/bin/activate' >> ~/.bashrc
 head_setup_commands:

@@ -2,7 +2,7 @@
 #
 #   ray up cluster/cluster.yaml
 #
-# Each host needs sshd, rsync, Python 3.11 or later with venv, and a C++ compiler. docs/cluster.md says more.
+# Each host needs sshd, rsync, Python 3.11 or later with venv and headers, and a C++ compiler. docs/cluster.md says more.
 cluster_name: evoke
 
 provider:

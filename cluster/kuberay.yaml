@@ -5,6 +5,9 @@
 #   kubectl create secret generic evoke-bucket --from-env-file=bucket.env
 #   kubectl create secret generic evoke-keys --from-file=keys.toml
 #   kubectl apply --filename cluster/kuberay.yaml
+#
+# The GPU nodes need the driver that the Dockerfile names. Another image must have what that one has for the GPU: a C
+# compiler, Python.h and, on GKE, LD_LIBRARY_PATH.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
