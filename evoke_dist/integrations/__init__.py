@@ -1,1 +1,1 @@
-"""Integrations with other inference engines: vLLM and plain transformers."""
+"""Integrations with other inference engines: vLLM, SGLang and plain transformers."""

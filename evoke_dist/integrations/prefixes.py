@@ -1,52 +1,51 @@
-"""The parts of the vLLM connector that do not import vLLM: prefix hashes, and the client of the store pool."""
+"""What goes into the keys of other engines' prefix blocks. It imports none of those engines."""
 
+import contextlib
 import functools
-import json
-import logging
-import threading
-import urllib.error
-import urllib.request
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from evoke_dist.blocks.keys import digest
-from evoke_dist.documents.files import hash_files
-from evoke_dist.engine.kv.write_behind import WriteBehindStore
-from evoke_dist.store.members import Roster
-from evoke_dist.store.pool import StorePool
+import xxhash
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 
-_REFRESH_SECONDS = 10.0
+from evoke_client.api.requests import check_tenant
+from evoke_client.errors import InputError
+from evoke_dist.blocks.keys import KeySpace, digest
+
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".gguf")
-_log = logging.getLogger(__name__)
 
 
-class RemotePool(WriteBehindStore):
-    """The store pool behind an `evoke serve` URL. While that is unreachable, the last known stores are used."""
+def key_space(weights: str, settings: object, dtypes: object, layout: object, tenant: str) -> KeySpace:
+    """The three objects are plain values, whose `repr` is the same in every process."""
+    check_tenant(tenant)
+    return KeySpace(weights, repr(settings), repr(dtypes), repr(layout), "opaque", tenant)
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._url, self._pool, self._stop = url.rstrip("/"), StorePool(Roster({})), threading.Event()
-        super().__init__(self._pool, prefetch_bytes=0)
-        self._refresh()
-        threading.Thread(target=self._refresh_periodically, name="evoke-roster", daemon=True).start()
 
-    def close(self) -> None:
-        self._stop.set()
-        super().close()
+def model_fingerprint(model: str, revision: str | None, download_dir: str | None, load_format: str) -> str:
+    """Hashes the weights and config of the model that an engine has loaded, from a folder or from the hub's cache."""
+    folder = Path(model)
+    if not folder.exists():
+        with contextlib.suppress(HFValidationError):  # a URL, for example
+            config = try_to_load_from_cache(model, "config.json", download_dir, revision)
+            folder = Path(config).parent if isinstance(config, str) else folder
+    if load_format == "dummy" or not _fingerprint(folder, _WEIGHT_FILES):
+        raise InputError(
+            f"EVOKE cannot tell which weights the engine runs from {model!r} with the load format {load_format!r}: "
+            "load them from a local folder or from the Hugging Face hub"
+        )
+    return _fingerprint(folder, ("config.json", *_WEIGHT_FILES))
 
-    def _refresh_periodically(self) -> None:
-        while not self._stop.wait(_REFRESH_SECONDS):
-            self._refresh()
 
-    def _refresh(self) -> None:
-        try:
-            request = urllib.request.Request(f"{self._url}/stores", headers=self._headers)
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5) as reply:
-                self._pool.update(Roster(**json.load(reply)))
-        except (OSError, ValueError, TypeError) as error:
-            cause = error.read().decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else error
-            _log.warning("cannot get the list of stores from EVOKE at %s: %s", self._url, cause)
+def adapter_fingerprint(path: str) -> str | None:
+    """Hashes a LoRA adapter. Returns None if it is not a local folder."""
+    return _fingerprint(Path(path), ("adapter_config.json", *_WEIGHT_FILES)) or None
+
+
+def file_fingerprint(path: Path) -> str:
+    return _cached_hash(path, path.stat().st_ctime_ns, path.stat().st_size)
 
 
 def contexts(request: Any, block_tokens: int, generation: bytes = b"") -> list[bytes]:
@@ -55,7 +54,7 @@ def contexts(request: Any, block_tokens: int, generation: bytes = b"") -> list[b
     Returns nothing if some input cannot be hashed: prompt embeddings, or a LoRA adapter that is not a local folder.
     """
     tokens, lora = request.prompt_token_ids, request.lora_request
-    adapter = fingerprint(Path(lora.lora_path), ("adapter_config.json", *_WEIGHT_FILES)) if lora else ""
+    adapter = adapter_fingerprint(lora.lora_path) if lora else ""
     if tokens is None or request.prompt_embeds is not None or adapter is None:
         return []
     found, context = [], digest(adapter.encode(), repr(request.cache_salt).encode() + generation)
@@ -69,12 +68,12 @@ def contexts(request: Any, block_tokens: int, generation: bytes = b"") -> list[b
     return found
 
 
-def fingerprint(folder: Path, endings: Sequence[str] = _WEIGHT_FILES) -> str | None:
-    """Hashes the contents of a folder's weight files. Returns None if it has none."""
+def _fingerprint(folder: Path, endings: Sequence[str]) -> str:
     files = sorted(path for path in folder.glob("*") if path.name.endswith(tuple(endings)))
-    return " ".join(_cached_hash(path, path.stat().st_ctime_ns, path.stat().st_size) for path in files) or None
+    return " ".join(map(file_fingerprint, files))
 
 
 @functools.lru_cache(1024)
 def _cached_hash(path: Path, *_version: int) -> str:
-    return hash_files([path])
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

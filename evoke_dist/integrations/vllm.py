@@ -1,33 +1,30 @@
-"""A vLLM V1 KV connector that stores prompts' prefix blocks in the store pool. docs/http.md shows how to enable it.
+"""A vLLM V1 KV connector that stores prompts' prefix blocks in the store pool. See docs/engines.md.
 
 vLLM creates one instance in its scheduler, which looks blocks up, and one in each worker, which loads and saves them.
 """
 
-import logging
 import os
-import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-import vllm
-from huggingface_hub import hf_hub_download
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from evoke_client.api.requests import DEFAULT_TENANT
 from evoke_client.errors import InputError
 from evoke_dist.blocks.keys import BlockKey, KeySpace
-from evoke_dist.integrations.prefixes import RemotePool, contexts, fingerprint
+from evoke_dist.integrations.prefixes import contexts
+from evoke_dist.integrations.remote_pool import DEFAULT_URL, RemotePool
+from evoke_dist.integrations.vllm_workers import Handshake, check_version, worker_space
 
 Block = tuple[int, bytes]  # vLLM's block id, and the block's prefix hash
 
-_TESTED_VLLM = (0, 35)
-_log = logging.getLogger(__name__)
+_NEEDS_OFFLOADING = (
+    "EvokeConnector needs a model whose layers all keep their whole KV cache. For a hybrid or sliding-window model, "
+    'set "kv_connector": "OffloadingConnector" and "kv_connector_module_path": '
+    '"evoke_dist.integrations.vllm_offloading", and add --kv-offloading-size GIB'
+)
 
 
 @dataclass
@@ -36,20 +33,9 @@ class Transfers(base.KVConnectorMetadata):
     saves: list[Block] = field(default_factory=list)
 
 
-@dataclass
-class Handshake(base.KVConnectorHandshakeMetadata):
-    """Sends a worker's key space to the scheduler, because only the worker knows its backend and KV layout."""
-
-    space: KeySpace
-
-
 class EvokeConnector(base.KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        version = tuple(int(number) for number in re.findall(r"\d+", vllm.__version__)[:2])
-        if version < _TESTED_VLLM:
-            raise InputError(f"EvokeConnector needs vLLM 0.35 or later, and this is {vllm.__version__}")
-        if version > _TESTED_VLLM:
-            _log.warning("EvokeConnector was tested with vLLM 0.35, and this is %s", vllm.__version__)
+        check_version("EvokeConnector", oldest=(0, 35))
         super().__init__(vllm_config, role, kv_cache_config)
         self._config, self._cache_config = vllm_config, kv_cache_config
         transfer, groups = vllm_config.kv_transfer_config, kv_cache_config.kv_cache_groups
@@ -57,13 +43,12 @@ class EvokeConnector(base.KVConnectorBase_V1):
         if transfer.kv_load_failure_policy != "recompute":
             raise InputError('EvokeConnector needs "kv_load_failure_policy": "recompute", since any block may be lost')
         if len(groups) != 1 or groups[0].manager_config.manager_cls is not FullAttentionManager:
-            raise InputError("EvokeConnector needs a model whose layers all keep their whole KV cache")
+            raise InputError(_NEEDS_OFFLOADING)
         context_parallel = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
         if vllm_config.speculative_config or context_parallel:
             raise InputError("EvokeConnector supports neither speculative decoding nor context parallelism")
         self._block_tokens: int = groups[0].block_size
-        url = transfer.get_from_extra_config("url", "http://127.0.0.1:8000")
-        self._pool = RemotePool(url, os.environ.get("EVOKE_API_KEY"))
+        self._pool = RemotePool(transfer.get_from_extra_config("url", DEFAULT_URL))
         self._spaces: list[KeySpace] = []  # the scheduler holds every worker's; a worker holds its own
         self._contexts: dict[str, list[bytes]] = {}  # by request id
         self._first_block: dict[str, int] = {}  # by request id, the index of the first block to load
@@ -74,6 +59,12 @@ class EvokeConnector(base.KVConnectorBase_V1):
         self._generation = b""  # random after a reset, so that no earlier block is found
         self._fetcher = ThreadPoolExecutor(4, "evoke-load")
         self._fetching: dict[str, Future[dict[int, bytearray | None]]] = {}  # by request id
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """Any layout will do. But vLLM asks this before it fails on a hybrid itself, with no word of what to use."""
+        if vllm_config.model_config.is_hybrid:
+            raise InputError(_NEEDS_OFFLOADING)
 
     def shutdown(self) -> None:
         self._fetcher.shutdown()
@@ -129,25 +120,10 @@ class EvokeConnector(base.KVConnectorBase_V1):
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        config, model, blocks = self._config, self._config.model_config, self._cache_config.num_blocks
-        self._layers = [kv_caches[name].unflatten(0, (blocks, -1)) for name in sorted(kv_caches)]
-        folder = Path(model.model)
-        if not folder.is_dir():
-            cached = {"cache_dir": config.load_config.download_dir, "revision": model.revision}
-            folder = Path(hf_hub_download(model.model, "config.json", local_files_only=True, **cached)).parent
-        if not (weights := fingerprint(folder)) or config.load_config.load_format == "dummy":
-            raise InputError(f"EvokeConnector cannot tell which weights vLLM runs from the files in {folder}")
-        ignored = ("_name_or_path", "transformers_version")
-        settings = {name: value for name, value in model.hf_config.to_dict().items() if name not in ignored}
-        backends = [backend.get_name() for backend in get_current_attn_backends(config)]
-        named_layers = zip(sorted(kv_caches), self._layers, strict=True)
-        shapes = [(name, layer.shape[1:], layer.stride()[2:]) for name, layer in named_layers]
-        tensor_parallel_size = config.parallel_config.tensor_parallel_size
-        rank = (get_tensor_model_parallel_rank(), tensor_parallel_size, get_pp_group().rank_in_group)
-        kv_layout = self._cache_config.kv_cache_layout
-        layout = repr((vllm.__version__, backends, kv_layout, self._block_tokens, shapes, rank))
-        dtype = repr((model.dtype, config.cache_config.cache_dtype, model.quantization))
-        self._spaces = [KeySpace(weights, repr(sorted(settings.items())), dtype, layout, "opaque", DEFAULT_TENANT)]
+        names = sorted(kv_caches)
+        self._layers = [kv_caches[name].unflatten(0, (self._cache_config.num_blocks, -1)) for name in names]
+        shapes = [(name, layer.shape[1:], layer.stride()[2:]) for name, layer in zip(names, self._layers, strict=True)]
+        self._spaces = [worker_space(self._config, (self._cache_config.kv_cache_layout, self._block_tokens, shapes))]
 
     def get_handshake_metadata(self) -> Handshake:
         return Handshake(self._spaces[0])
@@ -176,15 +152,15 @@ class EvokeConnector(base.KVConnectorBase_V1):
 
     def _fetch(self, wanted: dict[BlockKey, int]) -> dict[int, bytearray | None]:
         """Returns the payloads by vLLM's block id."""
-        found: dict[int, bytearray | None] = dict.fromkeys(wanted.values())
-        self._pool.get(list(wanted), lambda key, _, payload: found.update({wanted[key]: bytearray(payload)}))
-        return found
+        payloads = {key: bytearray(sum(layer[0].nbytes for layer in self._layers)) for key in wanted}
+        filled = self._pool.read_into({key: [memoryview(payload)] for key, payload in payloads.items()})
+        return {id: payloads[key] if key in filled else None for key, id in wanted.items()}
 
     @torch.inference_mode()
     def _load(self, payloads: dict[int, bytearray | None]) -> None:
         sizes = [layer[0].nbytes for layer in self._layers]
         for id, payload in payloads.items():
-            if payload is None or len(payload) != sum(sizes):
+            if payload is None:
                 self._failed.add(id)
                 continue
             pieces = torch.frombuffer(payload, dtype=torch.uint8).to(self._layers[0].device).split(sizes)

@@ -2,9 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from evoke_client.errors import InputError
 from evoke_dist.blocks.format import pack
 from evoke_dist.blocks.keys import KeySpace
-from evoke_dist.integrations.prefixes import contexts
+from evoke_dist.integrations.prefixes import contexts, model_fingerprint
 from evoke_dist.store import collection
 
 
@@ -30,6 +31,23 @@ def test_adapters_salts_and_images_never_share_a_block(tmp_path):
 @pytest.mark.parametrize("unknown", [{"lora": "somebody/on-the-hub"}, {"embeds": object()}])
 def test_what_cannot_be_identified_is_not_cached(unknown):
     assert contexts(request(**unknown), 16) == []
+
+
+def test_a_model_is_known_by_its_weights_and_config_wherever_they_are(tmp_path):
+    revision = "0" * 40
+    folder = tmp_path / "models--some--model/snapshots" / revision
+    folder.mkdir(parents=True)
+    seen = set()
+    for config, weights in [("{}", "one"), ("{}", "another"), ('{"rope_theta": 5}', "another")]:
+        (folder / "config.json").write_text(config)
+        (folder / "model.safetensors").write_text(weights)
+        fingerprint = model_fingerprint(str(folder), None, None, "auto")
+        assert model_fingerprint("some/model", revision, str(tmp_path), "auto") == fingerprint
+        seen.add(fingerprint)
+    assert len(seen) == 3
+    for model, load_format in [(str(folder), "dummy"), ("never/downloaded", "auto"), ("s3://bucket/model", "auto")]:
+        with pytest.raises(InputError, match="cannot tell which weights"):
+            model_fingerprint(model, None, str(tmp_path), load_format)
 
 
 def test_collection_leaves_prefix_blocks_alone(rig):

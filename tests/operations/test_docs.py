@@ -17,7 +17,7 @@ from tests.operations.site import printed
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ELSEWHERE = ("make ", "ray up", "pip install", "vllm serve")  # `make test-cluster` and `make test-vllm` do these
+ELSEWHERE = ("make ", "ray up", "pip install", "vllm serve", "sglang serve")  # other make targets do these
 FILES = {"toml": "keys.toml", "json": "jobs.jsonl"}
 
 
