@@ -21,7 +21,7 @@ GPU_PATH_TESTS := tests/kernels/test_triton_targets.py tests/bench/test_gpu.py
 # The tests start hundreds of Python processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-families test-gpu test-install test-log-chaos test-object-store test-operations test-sdks test-soak test-targets test-vllm peers lint protos clean
+.PHONY: setup demo test test-agents test-autoscaling test-benchmarks test-chaos test-clients test-cluster test-families test-gpu test-install test-log-chaos test-object-store test-operations test-sdks test-sglang test-soak test-targets test-vllm peers lint protos clean
 
 setup: $(VENV)/.installed $(VENV)/.models
 
@@ -111,8 +111,16 @@ tests/agents/node_modules/.installed: tests/agents/package.json
 	.venv-clients/bin/pip install --no-compile --requirement $< "$$(grep ^torch= constraints.txt)"
 	touch $@
 
+# These two need root, to run the engines with no route out.
 test-vllm: setup .venv-vllm/.installed
-	$(BIN)/pytest -q tests/vllm
+	tests/isolated $(BIN)/pytest -q tests/vllm
+
+test-sglang: setup .venv-sglang/.installed
+	tests/isolated $(BIN)/pytest -q tests/sglang
+
+.venv-sglang/.installed: tests/sglang/install.sh
+	PYTHON=$(PYTHON) tests/sglang/install.sh .venv-sglang
+	touch $@
 
 .venv-vllm/.installed: tests/vllm/install.sh
 	PYTHON=$(PYTHON) tests/vllm/install.sh .venv-vllm
@@ -135,4 +143,4 @@ protos: $(VENV)/.installed
 	$(PROTOC) --python_out=. --pyi_out=.
 
 clean:
-	rm -rf $(VENV) .venv-clients .venv-peers .venv-vllm build kernels/evoke_kernels/*.so
+	rm -rf $(VENV) .venv-clients .venv-peers .venv-sglang .venv-vllm build kernels/evoke_kernels/*.so

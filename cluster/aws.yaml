@@ -41,7 +41,7 @@ head_node_type: head
 
 file_mounts:
   ~/evoke/checkout: .
-rsync_exclude: [.git, .venv, .venv-vllm, "*.so"]
+rsync_exclude: [.git, .venv, .venv-sglang, .venv-vllm, "*.so"]
 rsync_filter: [.gitignore]
 
 setup_commands:

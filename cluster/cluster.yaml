@@ -16,7 +16,7 @@ auth:
 
 file_mounts:
   ~/evoke/checkout: .
-rsync_exclude: [.git, .venv, .venv-vllm, "*.so"]
+rsync_exclude: [.git, .venv, .venv-sglang, .venv-vllm, "*.so"]
 rsync_filter: [.gitignore]
 
 setup_commands:
