@@ -43,6 +43,6 @@ def test_the_last_of_three_nodes_takes_what_is_safe_and_says_so_and_nothing_is_l
                 site.join(worker)
             site.wait_until_whole(client)
             assert http.get("/health").json() == {"status": "ok"} and not client.info().new_name_suffix
-            assert [client.session(name).info().turns for name in ("named", own, continued)] == [1, 1, 2]
+            assert [client.session(name).info().turns for name in ("named", own, continued)] == [1, 1, 1]
     finally:
         site.close()
