@@ -59,7 +59,8 @@ def test_one_question_reads_only_so_much_again(rig, monkeypatch):
 
 def ask_about_the_middle(rig, policy):
     """Returns whether each block in view was prefilled again, by its text."""
-    paragraphs = [*PARAGRAPHS[:-12], FACT, *PARAGRAPHS[-12:]]
+    middle = len(PARAGRAPHS) // 3
+    paragraphs = [*PARAGRAPHS[:middle], FACT, *PARAGRAPHS[middle:]]
     session = rig.session(budget=1800, policy=policy)
     session.add("\n\n".join(paragraphs), "notes")
     reply = session.ask(QUESTION, 1, remember=False)
