@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoModel
 
 from evoke_client.errors import ModelError
 from evoke_dist.documents.files import hash_files
-from evoke_dist.recall.encoder import load_encoder
+from evoke_dist.recall.encoder import load_states
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _MAX_TOKENS = 256
@@ -31,13 +30,13 @@ _E5 = re.compile(r"\be5-(small|base|large)\b")  # this family states its prefixe
 
 class Embedder:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        self._tokenizer, self._encoder = load_encoder("embedder", AutoModel, folder, device)
+        self._tokenizer, self._states, hidden = load_states(folder, device)
         self._device = device
         config = _optional_json(folder / "1_Pooling/config.json")
         self._poolings = _poolings(config, folder)
         self._query_prefix, self._prefix = _prefixes(folder)
         self._pools_prefix = config.get("include_prompt", True)
-        self.width: int = self._encoder.config.hidden_size * len(self._poolings)
+        self.width = hidden * len(self._poolings)
         self.fingerprint = hash_files(sorted(folder.glob("model*.safetensors")))
         if self._poolings != ["mean"] or self._prefix:
             self.fingerprint += f"+{','.join(_POOLINGS[mode] for mode in self._poolings)}+{self._prefix.encode().hex()}"
@@ -51,7 +50,7 @@ class Embedder:
         texts = [prefix + text for text in texts]
         tokenized = self._tokenizer(texts, padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt")
         batch = tokenized.to(self._device)
-        states = self._encoder(**batch).last_hidden_state
+        states = self._states(batch)
         places = batch["attention_mask"].cumsum(dim=1) * batch["attention_mask"]
         if prefix and not self._pools_prefix:
             places *= places > self._prefix_tokens(prefix)

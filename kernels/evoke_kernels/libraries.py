@@ -19,6 +19,9 @@ _ARGUMENTS = {
     "evoke_attend": "ppiiiipiipipiipiidpiipp",
     "evoke_layers": "ppdppipipii",
     "evoke_convert": "piipiiiipi",
+    "evoke_layer_norm": "piippd",
+    "evoke_gelu": "pii",
+    "evoke_attend_texts": "ppiiip",
 }
 
 

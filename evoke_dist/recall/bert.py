@@ -1,0 +1,74 @@
+"""A BERT encoder on the native kernels. It pads no text, and needs none of transformers' slow imports."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evoke_dist.model.weights import Weights
+from evoke_kernels import Linear, NativeKernels
+from evoke_kernels.encoder import EncoderLayer, LayerNorm, NativeEncoder
+
+
+def is_plain_bert(config: Any, folder: Path) -> bool:
+    """Whether `Bert` computes what transformers would, and the checkpoint has the names that transformers writes."""
+    if config.model_type != "bert" or config.hidden_act != "gelu" or config.is_decoder:
+        return False
+    is_quantized = hasattr(config, "quantization_config")
+    is_divisible = config.hidden_size % config.num_attention_heads == 0
+    return is_divisible and not is_quantized and "embeddings.LayerNorm.weight" in Weights(folder)
+
+
+class Bert:
+    def __init__(self, config: Any, folder: Path, kernels: NativeKernels) -> None:
+        self._weights = Weights(folder)
+        self._kernels = kernels
+        self._hidden = config.hidden_size
+        self._words = self._table("word", config.vocab_size)
+        self._types = self._table("token_type", config.type_vocab_size)
+        self._positions = self._table("position", config.max_position_embeddings)
+        layers = [self._layer(index, config.intermediate_size) for index in range(config.num_hidden_layers)]
+        input_norm = self._norm("embeddings")
+        self._encoder = NativeEncoder(kernels, input_norm, layers, config.num_attention_heads, config.layer_norm_eps)
+
+    def __call__(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """From a tokenizer's padded batch to its states [texts, tokens, hidden], which are 0 for the padding."""
+        is_token = batch["attention_mask"].bool()
+        texts, positions = is_token.nonzero(as_tuple=True)
+        x = self._words.index_select(0, batch["input_ids"][is_token])
+        x += (
+            self._types.index_select(0, batch["token_type_ids"][is_token])
+            if "token_type_ids" in batch
+            else self._types[0]
+        )
+        x += self._positions.index_select(0, positions)
+        states = x.new_zeros(*is_token.shape, self._hidden)
+        states[texts, positions] = self._encoder(x, is_token.sum(dim=1).tolist())
+        return states
+
+    def _layer(self, index: int, inner: int) -> EncoderLayer:
+        name = f"encoder.layer.{index}"
+        hidden = self._hidden
+        return EncoderLayer(
+            qkv=self._linear([f"{name}.attention.self.{part}" for part in ("query", "key", "value")], hidden, hidden),
+            output=self._linear([f"{name}.attention.output.dense"], hidden, hidden),
+            attention_norm=self._norm(f"{name}.attention.output"),
+            up=self._linear([f"{name}.intermediate.dense"], inner, hidden),
+            down=self._linear([f"{name}.output.dense"], hidden, inner),
+            mlp_norm=self._norm(f"{name}.output"),
+        )
+
+    def _linear(self, names: list[str], outputs: int, inputs: int) -> Linear:
+        weight = torch.cat([self._weights.read(f"{name}.weight", outputs, inputs) for name in names])
+        bias = torch.cat([self._weights.read(f"{name}.bias", outputs) for name in names])
+        return self._kernels.linear(weight, bias)
+
+    def _norm(self, name: str) -> LayerNorm:
+        weight = self._weights.read(f"{name}.LayerNorm.weight", self._hidden)
+        bias = self._weights.read(f"{name}.LayerNorm.bias", self._hidden)
+        return weight.float(), bias.float()
+
+    def _table(self, kind: str, rows: int) -> Tensor:
+        return self._weights.read(f"embeddings.{kind}_embeddings.weight", rows, self._hidden).float()
