@@ -56,7 +56,10 @@ class ChatTemplate:
         self._trailer = ""
         self._takes_parts = False  # whether a message's content must be a list, as in some multimodal templates
         self.undated = self  # what `on` was called on
-        self._markup, self._literal = (_copy(tokenizer.backend_tokenizer) for _ in range(2))
+        self._markup: Tokenizer = tokenizer.backend_tokenizer
+        self._markup.no_truncation()
+        self._markup.no_padding()
+        self._literal = Tokenizer.from_str(self._markup.to_str())
         self._literal.encode_special_tokens = True
         added = self._markup.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
@@ -328,10 +331,3 @@ def _between(text: str, prefix: str, suffix: str) -> str:
     if not (text.startswith(prefix) and text[len(prefix) :].endswith(suffix)):
         raise ValueError("it frames a message differently depending on the messages around it")
     return text[len(prefix) : len(text) - len(suffix)]
-
-
-def _copy(tokenizer: Tokenizer) -> Tokenizer:
-    copied = Tokenizer.from_str(tokenizer.to_str())
-    copied.no_truncation()
-    copied.no_padding()
-    return copied
