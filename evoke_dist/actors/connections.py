@@ -23,8 +23,11 @@ from evoke_client.errors import InputError, ModelError, StoreError, UnavailableE
 from evoke_dist.actors import import_path, instance, ray_internals
 from evoke_dist.actors.attachment import Attachment
 from evoke_dist.actors.embedded import init_ray, join, local_ray
+from evoke_dist.actors.engine_actor import EngineActor
 from evoke_dist.actors.protocol import NAMESPACE, ROUTER, Deployment, ForgetAbsentStores, GetDeployment, GetNodeId
 from evoke_dist.actors.remote import get, get_first, kill
+from evoke_dist.actors.router import layout
+from evoke_dist.actors.router.member import start_actor
 from evoke_dist.actors.router.router import Router
 from evoke_dist.actors.service import Service
 from evoke_dist.config import CLIENT_SETTINGS, GRPC_PORT, HTTP_PORT, HTTP_SETTINGS, Settings, split_address
@@ -65,13 +68,32 @@ def embedded_service(settings: Settings) -> Iterator[Service]:
             keys_path=_keys_path(settings),
             hub_token=os.getenv("HF_TOKEN"),
         )
-        router = _start_router(deployment, node_id)
-        try:
-            with contextlib.closing(Service(deployment.namespace)) as service:
-                yield service
-        finally:
-            if ray.is_initialized():
-                _stop_router(router)
+        with _early_engines(deployment):
+            router = _start_router(deployment, node_id)
+            try:
+                with contextlib.closing(Service(deployment.namespace)) as service:
+                    yield service
+            finally:
+                if ray.is_initialized():
+                    _stop_router(router)
+
+
+@contextlib.contextmanager
+def _early_engines(deployment: Deployment) -> Iterator[None]:
+    """Engines take longest to start, so they do not wait for the router, which then finds them by their names."""
+    settings = deployment.settings
+    nodes = [node for node in layout.usable_nodes(ray.nodes(), settings) if node.id == deployment.only_node]
+    has_ranks = settings.tensor_parallel_size > 1  # they need placement groups, which the router keeps
+    places = {} if has_ranks else layout.engines(nodes, settings, running=(), draining=())
+    engines = [
+        start_actor(EngineActor, name, node, deployment, num_gpus=min(node.gpus, 1)) for name, node in places.items()
+    ]
+    try:
+        yield
+    finally:
+        if ray.is_initialized():
+            for engine in engines:
+                kill(engine)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import signal
 import site
+import socket
 import tempfile
 import threading
 import time
@@ -68,20 +69,30 @@ def _private_ray() -> Iterator[None]:
     me = psutil.Process()
     others, daemons = set(me.children()), set[psutil.Process]()
     try:
-        with _interrupt_deferred():
-            try:
-                if threading.current_thread() is threading.main_thread():
-                    _start(home)
-                else:  # the daemons die with the thread that starts them
-                    _starter.submit(_start, home).result()
-            finally:
-                daemons = set(me.children()) - others
-        yield
+        with _reserved_port() as agent_port:
+            with _interrupt_deferred():
+                try:
+                    if threading.current_thread() is threading.main_thread():
+                        _start(home, agent_port)
+                    else:  # the daemons die with the thread that starts them
+                        _starter.submit(_start, home, agent_port).result()
+                finally:
+                    daemons = set(me.children()) - others
+            yield
     finally:
         with _interrupt_deferred():
             _stop(daemons)
             ray_internals.forget_token()
             shutil.rmtree(home, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A port that the system gives to no other program. Nothing listens on it, so a server may still ask for it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))  # BSD would not let a server share the same address
+        yield holder.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -100,7 +111,7 @@ def _interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _start(home: Path) -> None:
+def _start(home: Path, agent_port: int) -> None:
     private = {
         "HOME": str(home),
         "RAY_AUTH_MODE": "token",
@@ -108,10 +119,13 @@ def _start(home: Path) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         **_SILENT,
         "RAY_worker_niceness": "0",
+        # A raylet may connect to its own object store before that listens, and would then sleep for a second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "20",
+        "RAY_raylet_client_num_connect_attempts": "500",
         "PYTHONPATH": import_path.python_path(),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    with ray_internals.without_helper_daemons():
+    with ray_internals.without_helper_daemons(), ray_internals.without_waiting_for_agents(agent_port):
         init_ray(
             private,
             address="local",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ray import ObjectRef
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.state import state
 from ray._private.worker import global_worker
@@ -15,6 +15,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 
 _HELPER_DAEMONS = ("start_monitor", "start_api_server", "start_log_monitor")
+_NO_PORT = -1
 
 
 class JobWithFewerFolders(JobConfig):
@@ -71,6 +72,28 @@ def ignoring_uv() -> contextlib.AbstractContextManager[None]:
 def without_helper_daemons() -> contextlib.AbstractContextManager[None]:
     """`ray.init` has no option to leave out the autoscaler, the dashboard and the log monitor, which cost seconds."""
     return _replaced(Node, dict.fromkeys(_HELPER_DAEMONS, lambda *_, **__: None))
+
+
+def without_waiting_for_agents(agent_port: int) -> contextlib.AbstractContextManager[None]:
+    """A raylet starts no worker until it knows the ports of its two agents, which take most of a second to tell it.
+
+    So the agent for runtime environments is given its port, and starts at a low priority. The dashboard's agent serves
+    nothing here, but a raylet must have one: `cat` stands in, and ends when the raylet does.
+    """
+    start_raylet = services.start_raylet
+    start_process = services.start_ray_process
+
+    def start_with_ports(*arguments: Any, **named: Any) -> Any:
+        ports = {"runtime_env_agent_port": agent_port, "metrics_agent_port": _NO_PORT, "metrics_export_port": _NO_PORT}
+        return start_raylet(*arguments, **named | ports)
+
+    def start_without_dashboard(command: list[str], kind: str, *arguments: Any, **named: Any) -> Any:
+        if kind == ray_constants.PROCESS_TYPE_RAYLET:  # of two equal flags, the last counts
+            command = [flag.replace("_agent_command=", "_agent_command=nice ") for flag in command]
+            command += ["--dashboard_agent_command=cat", f"--dashboard_agent_listen_port={_NO_PORT}"]
+        return start_process(command, kind, *arguments, **named)
+
+    return _replaced(services, {"start_raylet": start_with_ports, "start_ray_process": start_without_dashboard})
 
 
 @contextlib.contextmanager

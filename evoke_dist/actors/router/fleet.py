@@ -8,9 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ray
-from ray.actor import ActorProxy
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from evoke_client.api.results import Progress
 from evoke_client.errors import EvokeError, InputError, ModelError
@@ -21,7 +20,7 @@ from evoke_dist.actors.ranks import placement_group
 from evoke_dist.actors.remote import kill
 from evoke_dist.actors.router import layout
 from evoke_dist.actors.router.layout import RayNode
-from evoke_dist.actors.router.member import Actor, Member, State, ask
+from evoke_dist.actors.router.member import Actor, Member, State, ask, start_actor
 from evoke_dist.actors.store_actor import StoreActor
 from evoke_dist.api.internal import Health
 from evoke_dist.config import Settings
@@ -223,20 +222,7 @@ class Fleet:
         """Finds the actor by its name, or starts it. Ray restarts one that crashes, but not one that was killed."""
         if name in known and not known[name].failed:
             return known[name]
-        handle: ActorProxy[Actor] = (
-            ray.remote(kind)
-            .options(
-                name=name,
-                namespace=self._deployment.namespace,
-                get_if_exists=True,
-                lifetime=None if self._deployment.only_node else "detached",
-                max_restarts=-1,
-                num_cpus=0,
-                enable_task_events=False,  # or Ray's head would keep a record of every call
-                **{"scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False)} | options,
-            )
-            .remote(self._deployment)
-        )
+        handle = start_actor(kind, name, node, self._deployment, **options)
         member = Member(handle, node.id, node.host, state)
         if old := known.get(name):
             member.false_starts, member.died_at, member.cause = old.false_starts, old.died_at, old.cause

@@ -8,10 +8,12 @@ from typing import Any, Generic, TypeVar
 import ray
 from ray.actor import ActorProxy
 from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evoke_client.errors import EvokeError, ModelError, StoreError
-from evoke_dist.actors.protocol import EngineState, HttpState, StoreState
+from evoke_dist.actors.protocol import Deployment, EngineState, HttpState, StoreState
 from evoke_dist.actors.remote import cause_of
+from evoke_dist.actors.router.layout import RayNode
 from evoke_dist.telemetry import journal
 
 _ANSWER_SECONDS = 0.5  # a round waits this long; a slower answer is picked up by a later one
@@ -62,6 +64,27 @@ class Member(Generic[Actor, State]):
     @property
     def silent_seconds(self) -> float:
         return 0.0 if self.pending is None else time.monotonic() - self.asked_at
+
+
+def start_actor(
+    kind: type[Actor], name: str, node: RayNode, deployment: Deployment, **options: Any
+) -> ActorProxy[Actor]:
+    """If an actor has that name already, it is returned."""
+    handle: ActorProxy[Actor] = (
+        ray.remote(kind)
+        .options(
+            name=name,
+            namespace=deployment.namespace,
+            get_if_exists=True,
+            lifetime=None if deployment.only_node else "detached",
+            max_restarts=-1,
+            num_cpus=0,
+            enable_task_events=False,  # or Ray's head would keep a record of every call
+            **{"scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False)} | options,
+        )
+        .remote(deployment)
+    )
+    return handle
 
 
 def ask(members: Iterable[Member[Actor, State]], call: Callable[[Member[Actor, State]], Any]) -> list[journal.Entry]:
