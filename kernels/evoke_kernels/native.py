@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +43,11 @@ class NativeLinear:
         out = torch.empty(*leading, self.outputs)
         self.library.evoke_linear(address(x), math.prod(leading), *self._weights, address(residual), out.data_ptr())
         return out
+
+    def bind(self, x: Tensor, out: Tensor) -> Callable[[], object]:
+        """A call that multiplies what x then holds into `out`. The caller keeps both alive, and checks their shapes."""
+        rows = x.numel() // self.inputs
+        return functools.partial(self.library.evoke_linear, address(x), rows, *self._weights, 0, address(out))
 
 
 class NativeKernels:
@@ -84,6 +90,13 @@ class NativeKernels:
         out, width = torch.empty_like(x), weight.shape[0]
         self.library.evoke_rms_norm(address(x), x.numel() // width, width, address(weight), epsilon, out.data_ptr())
         return out
+
+    def bind_rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> Callable[[], object]:
+        """As `NativeLinear.bind`."""
+        sizes = x.numel() // len(weight), len(weight)
+        return functools.partial(
+            self.library.evoke_rms_norm, address(x), *sizes, address(weight), epsilon, address(out)
+        )
 
     def swiglu(self, x: Tensor) -> Tensor:
         rows, both = x.shape
