@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from evoke_dist.model.weights import Weights
@@ -35,18 +37,14 @@ class Bert:
 
     def __call__(self, batch: Mapping[str, Tensor]) -> Tensor:
         """From a tokenizer's padded batch to its states [texts, tokens, hidden], which are 0 for the padding."""
-        is_token = batch["attention_mask"].bool()
-        texts, positions = is_token.nonzero(as_tuple=True)
-        x = self._words.index_select(0, batch["input_ids"][is_token])
-        x += (
-            self._types.index_select(0, batch["token_type_ids"][is_token])
-            if "token_type_ids" in batch
-            else self._types[0]
-        )
-        x += self._positions.index_select(0, positions)
-        states = x.new_zeros(*is_token.shape, self._hidden)
-        states[texts, positions] = self._encoder(x, is_token.sum(dim=1).tolist())
-        return states
+        # numpy does these small steps, because torch's threads would wait for the cores on which the kernels' spin.
+        is_token = batch["attention_mask"].numpy() > 0
+        x = self._words[batch["input_ids"].numpy()[is_token]]
+        x += self._types[batch["token_type_ids"].numpy()[is_token] if "token_type_ids" in batch else 0]
+        x += self._positions[is_token.nonzero()[1]]
+        states = np.zeros((*is_token.shape, self._hidden), np.float32)
+        states[is_token] = self._encoder(torch.from_numpy(x), is_token.sum(axis=1).tolist()).numpy()
+        return torch.from_numpy(states)
 
     def _layer(self, index: int, inner: int) -> EncoderLayer:
         name = f"encoder.layer.{index}"
@@ -70,5 +68,5 @@ class Bert:
         bias = self._weights.read(f"{name}.LayerNorm.bias", self._hidden)
         return weight.float(), bias.float()
 
-    def _table(self, kind: str, rows: int) -> Tensor:
-        return self._weights.read(f"embeddings.{kind}_embeddings.weight", rows, self._hidden).float()
+    def _table(self, kind: str, rows: int) -> NDArray[np.float32]:
+        return self._weights.read(f"embeddings.{kind}_embeddings.weight", rows, self._hidden).float().numpy()

@@ -7,7 +7,10 @@ import torch
 import transformers
 
 from evoke_client.errors import ModelError
+from evoke_dist.recall.bert import Bert
 from evoke_dist.recall.embedder import Embedder
+from evoke_dist.recall.encoder import load_states
+from tests import tiny
 
 TEXTS = ["A short one.", "A text that is a good deal longer, so that the other is padded."]
 POOLED = {
@@ -58,3 +61,23 @@ def test_the_older_flags_mean_the_same_and_another_pooling_has_another_fingerpri
 
 def test_a_prefix_can_be_left_out_of_the_pooling(saved, tiny_embedder):
     check(saved({"pooling_mode": "mean", "include_prompt": False}, "Text:\n"), tiny_embedder, ["mean"], "Text:\n")
+
+
+@pytest.mark.parametrize(("activation", "head_width"), [("gelu", 10), ("gelu", 56), ("relu", 10)])
+def test_the_native_encoder_and_transformers_modules_give_the_models_states(tmp_path, activation, head_width):
+    sizes = {"hidden_size": 2 * head_width, "num_attention_heads": 2, "intermediate_size": 50, "num_hidden_layers": 2}
+    config = transformers.BertConfig(vocab_size=tiny.VOCABULARY, hidden_act=activation, **sizes)
+    torch.manual_seed(0)
+    model = transformers.BertModel(config).eval()
+    for parameter in model.parameters():  # so that biases, norms and attention all matter
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    tokenizer, states, _ = load_states(tmp_path, torch.device("cpu"))
+    assert isinstance(states, Bert) == (activation == "gelu")
+    batch = tokenizer(["a", tiny.text(130), *TEXTS], padding=True, return_token_type_ids=True, return_tensors="pt")
+    batch["token_type_ids"][:, 3:] = 1
+    is_token = batch["attention_mask"] > 0
+    with torch.inference_mode():
+        expected = model(**batch).last_hidden_state[is_token]
+        torch.testing.assert_close(states(batch)[is_token], expected, atol=0.05, rtol=0)  # the weights are bfloat16
