@@ -19,6 +19,7 @@ _ARGUMENTS = {
     "evoke_attend": "ppiiiipiipipiipiidpiipp",
     "evoke_layers": "ppdppipipii",
     "evoke_convert": "piipiiiipi",
+    "evoke_experts": "ppiipiiip",
     "evoke_layer_norm": "piippd",
     "evoke_gelu": "pii",
     "evoke_attend_texts": "ppiiip",

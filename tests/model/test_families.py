@@ -48,6 +48,18 @@ def test_a_family_is_exact_within_its_budget_resumes_after_a_restart_and_recalls
     assert reply.stats.prefilled_tokens < (600 if family in HYBRIDS else 60)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "llama4"])
+def test_decoding_replays_its_first_step_and_stays_exact(family, start, tmp_path, sampled, monkeypatch):
+    folder = checkpoint(tmp_path, family)
+    session = start(folder, dtype="float32").session(budget=1024)
+    run_model = ModuleDecoder._run_model
+    rows = []
+    monkeypatch.setattr(ModuleDecoder, "_run_model", lambda *given: rows.append(len(given[1])) or run_model(*given))
+    assert session.ask("What is this?", max_tokens=24, ignore_eos=True).stats.generated_tokens == 24
+    assert rows.count(1) == 1
+    assert_exact(sampled, Oracle(folder), ("user", "What is this?"))
+
+
 @pytest.mark.parametrize("family", ["gemma4", "deepseek_v3", "qwen3_5"])
 def test_a_lossy_codec_restores_every_kind_of_page(family, start, tmp_path, sampled):
     rig = start(checkpoint(tmp_path, family))

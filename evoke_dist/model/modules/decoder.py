@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
@@ -20,10 +20,12 @@ from evoke_dist.model.modules.latent import LatentAttention
 from evoke_dist.model.modules.linears import replace_linears, replace_norms
 from evoke_dist.model.modules.probe import UnsupportedError, counts_positions, kept_pages, probe_layers
 from evoke_dist.model.modules.quantized import loading_options
+from evoke_dist.model.modules.recording import as_one
 from evoke_dist.model.modules.recurrent import Mixers
+from evoke_dist.model.modules.replays import MOST_ROWS, Replays
 from evoke_dist.model.modules.text_model import text_model_class
 from evoke_dist.model.parallel import Rank
-from evoke_kernels import Kernels, PageTable
+from evoke_kernels import Kernels, NativeKernels, PageTable
 
 _NAME = "evoke"
 _CHECKED_TOKENS = 24
@@ -37,12 +39,12 @@ class _Call:
 
     pools: Sequence[Tensor]
     step: Step
+    positions: Tensor  # the step's, as the model was given them
     layer: int = 0
 
     def get_seq_length(self, *_: Any) -> Tensor:
         """A layer adds each row's index to this."""
-        positions = self.step.positions
-        return positions - torch.arange(len(positions), device=positions.device)
+        return self.positions - torch.arange(len(self.positions), device=self.positions.device)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values
@@ -63,6 +65,9 @@ class ModuleDecoder(BaseDecoder):
     ) -> None:
         super().__init__(shape, kernels, max_positions, rank)
         self._call: _Call | None = None
+        # A recording cannot see into a quantization library's kernels, or the exchanges between ranks.
+        can_replay = isinstance(kernels, NativeKernels) and rank.size == 1 and not shape.stored_bits
+        self._replays = Replays() if can_replay else None
         count, seeded = min(_CHECKED_TOKENS, max_positions), torch.Generator().manual_seed(0)
         tokens = torch.randint(shape.vocabulary // 2, (count,), generator=seeded).to(kernels.device)
         try:
@@ -83,16 +88,19 @@ class ModuleDecoder(BaseDecoder):
 
     @torch.inference_mode()
     def forward(self, pools: Sequence[Tensor], step: Step) -> Tensor | None:
-        tokens, positions = step.tokens.long()[None], step.positions.long()[None]
-        rows = tokens.new_empty(0) if step.logit_rows is None else step.logit_rows.long()
-        self._call = _Call(pools, step)
+        self._call = _Call(pools, step, step.positions)
         self._mixers.runs = step.runs
+        rows = step.positions.new_empty(0) if step.logit_rows is None else step.logit_rows
+        is_decoding = len(step.views) == len(step.tokens) == len(rows)
         try:
-            output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=rows)
+            if self._replays and is_decoding and len(rows) <= MOST_ROWS:
+                (logits,) = self._replays.run("decode", self._run_model, step.tokens, step.positions, rows)
+            else:
+                (logits,) = self._run_model(step.tokens, step.positions, rows)
         finally:
             self._call = None
             self._mixers.runs = ()
-        return None if step.logit_rows is None else cast(Tensor, output.logits[0])
+        return None if step.logit_rows is None else logits
 
     def pack_state(self, state: State) -> Tensor:
         return self._mixers.pack(state)
@@ -100,13 +108,22 @@ class ModuleDecoder(BaseDecoder):
     def unpack_state(self, numbers: Tensor) -> State:
         return self._mixers.unpack(numbers)
 
+    def _run_model(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor) -> list[Tensor]:
+        assert self._call
+        self._call.positions = positions
+        given = {"input_ids": tokens.long()[None], "position_ids": positions.long()[None]}
+        return [self._model(**given, use_cache=False, logits_to_keep=logit_rows.long()).logits[0]]
+
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """From each [1, heads, new, channels], to [1, new, heads, channels]. The layers call it in their order."""
+        queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
+        return as_one(self._attend, queries, keys, values, sinks)[None].contiguous()
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         assert self._call
         call, attention = self._call, self._attentions[self._call.layer]
         call.layer += 1
-        queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))
-        return attention(call.pools[attention.place.pool], call.step, queries, keys, values, sinks)[None].contiguous()
+        return attention(call.pools[attention.place.pool], call.step, queries, keys, values, sinks)
 
     def _load(self, folder: Path, dtype: torch.dtype, bits: int) -> Any:
         """The weights are mapped from their files, and each is copied once, into the kernels' layout."""
@@ -131,7 +148,7 @@ class ModuleDecoder(BaseDecoder):
     def _take_over(self) -> None:
         """Puts the model's attention, recurrent layers and norms under this decoder's control."""
         shape, model = self.shape, self._model
-        self._mixers = Mixers(model)
+        self._mixers = Mixers(model, Replays() if self._replays else None)
         self._layers = probe_layers(model, self._mixers, shape.vocabulary, shape.window_tokens, self.kernels.device)
         if CacheLayout.of(kept_pages(self._layers), self._mixers.state_numbers) != shape.cache:
             raise UnsupportedError("keeps another cache than its config says")

@@ -5,25 +5,29 @@ exchanges than the compact decoder's split, but needs no knowledge of the family
 """
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from evoke_dist.model.modules.recording import as_one
 from evoke_dist.model.parallel import Rank
-from evoke_kernels import Kernels
+from evoke_kernels import Kernels, NativeKernels
+from evoke_kernels.experts import NativeExperts
+from evoke_kernels.native import NativeLinear
 
 
 class KernelLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, kernels: Kernels, bits: int, rank: Rank) -> None:
         super().__init__()
         self._width, self._rank, self._own = len(weight), rank, rank.columns(len(weight), unit=1)
-        self._multiply = kernels.linear(weight[self._own], None if bias is None else bias[self._own], bits)
+        self.multiply = kernels.linear(weight[self._own], None if bias is None else bias[self._own], bits)
+        self._bind = self.multiply.bind if isinstance(self.multiply, NativeLinear) else None
         self.weight = torch.empty(0, dtype=kernels.activation_dtype, device=kernels.device)  # models read its dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         """It skips torch's hooks, as the other classes here do: while decoding, each microsecond counts."""
-        product = self._multiply(x.contiguous())
+        product = as_one(self.multiply, x.contiguous(), bind=self._bind)
         return product if self._rank.size == 1 else self._rank.all_gather(product, self._own, self._width)
 
 
@@ -31,9 +35,10 @@ class KernelNorm(nn.Module):
     def __init__(self, weight: Tensor, epsilon: float, kernels: Kernels) -> None:
         super().__init__()
         self.weight, self._epsilon, self._norm = weight, epsilon, kernels.rms_norm
+        self._bind = kernels.bind_rms_norm if isinstance(kernels, NativeKernels) else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._norm(x, self.weight, self._epsilon)
+        return as_one(self._norm, x.contiguous(), self.weight, self._epsilon, bind=self._bind)
 
 
 class KernelExperts(nn.Module):
@@ -50,6 +55,22 @@ class KernelExperts(nn.Module):
         return mixed
 
 
+class GroupedExperts(nn.Module):
+    """On one rank of the native kernels, a single call multiplies by all the experts that were chosen."""
+
+    def __init__(self, gate_ups: list[KernelLinear], downs: list[KernelLinear], gate: Any) -> None:
+        super().__init__()
+        self._gate_up = NativeExperts([cast(NativeLinear, each.multiply) for each in gate_ups])
+        self._down = NativeExperts([cast(NativeLinear, each.multiply) for each in downs])
+        self._gate = gate
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        choices = top_k_index.long().contiguous()
+        gated = self._gate(as_one(self._gate_up, hidden_states.contiguous(), choices))
+        outputs = as_one(self._down, gated.contiguous(), choices).unflatten(0, choices.shape)
+        return (outputs * top_k_weights[..., None]).sum(dim=1)
+
+
 def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bits: int, rank: Rank) -> None:
     """`stored` is a dtype that holds the weights exactly. What a quantization library has changed is left to it."""
 
@@ -64,6 +85,7 @@ def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bi
         delattr(module, name)  # the module lives on, for its gate
         return list(map(linear, weights.mT if module.is_transposed else weights, biases))
 
+    kind = GroupedExperts if isinstance(kernels, NativeKernels) and rank.size == 1 else KernelExperts
     head = model.get_output_embeddings()
     for name in [name for name, _ in model.named_modules()]:
         if (module := _submodule(model, name)) is None or hasattr(module, "quantization_scheme"):
@@ -75,7 +97,7 @@ def replace_linears(model: Any, kernels: Kernels, stored: torch.dtype | None, bi
         elif _has_plain_experts(module):
             first = "gate_up_proj" if module.has_gate else "up_proj"
             gate = module._apply_gate if module.has_gate else module.act_fn
-            model.set_submodule(name, KernelExperts(experts(module, first), experts(module, "down_proj"), gate))
+            model.set_submodule(name, kind(experts(module, first), experts(module, "down_proj"), gate))
 
 
 def replace_norms(model: Any, kernels: Kernels) -> None:
