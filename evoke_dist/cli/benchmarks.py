@@ -68,8 +68,16 @@ def shipping(
 
 
 @app.command()
-def engine(model: Model = SMALL_MODEL, tokens: Lengths = None, repeats: Count = 3, as_json: Json = False) -> Report:
+def engine(
+    model: Model = SMALL_MODEL,
+    tokens: Lengths = None,
+    repeats: Count = 3,
+    modules: Annotated[bool, Option("--modules", help="Time a random hybrid and a random MoE instead.")] = False,
+    as_json: Json = False,
+) -> Report:
     """Time prefill and decode, compared with transformers."""
+    if modules:
+        return _run("engine:run_modules", as_json, tokens or (512, 2048), repeats)
     return _run("engine:run", as_json, model, tokens or (512, 2048), repeats)
 
 
