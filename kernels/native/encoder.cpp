@@ -48,6 +48,8 @@ void attend_head(const float* queries, int64_t tokens, int64_t width, int64_t di
   float* keys = scratch(buffer, slots * dim + tokens * (2 * channels + slots + 1));
   float *values = keys + slots * dim, *scores = values + tokens * channels;
   float *mixed = scores + tokens * slots, *totals = mixed + tokens * channels;
+  for (int64_t part = 0; part < 3 * tokens; part++)  // they lie far apart, and often in another core's cache
+    for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(queries + part * width + d);
   std::fill(keys, scores, 0.0f);
   for (int64_t t = 0; t < tokens; t++) {
     const float *key = queries + (3 * t + 1) * width, *value = key + width;
