@@ -80,7 +80,7 @@ def without_waiting_for_agents(agent_port: int) -> contextlib.AbstractContextMan
     So the agent for runtime environments is given its port, and starts at a low priority. The dashboard's agent serves
     nothing here, but a raylet must have one: `cat` stands in, and ends when the raylet does.
     """
-    start_raylet = services.start_raylet
+    start_raylet: Callable[..., Any] = services.start_raylet
     start_process = services.start_ray_process
 
     def start_with_ports(*arguments: Any, **named: Any) -> Any:

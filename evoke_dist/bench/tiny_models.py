@@ -9,7 +9,7 @@ import transformers
 from evoke_dist.bench.report import tokenizer_of
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NARROW = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_NARROW: dict[str, Any] = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 # They have the layers of Qwen3.5-0.8B, and the layers and experts of Qwen3-30B-A3B.
 DEEP_MODELS: dict[str, dict[str, Any]] = {
     "hybrid": {

@@ -7,25 +7,31 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import safe_open
 from torch import Tensor
 
-from evoke_dist.model.weights import Weights
 from evoke_kernels import Linear, NativeKernels
 from evoke_kernels.encoder import EncoderLayer, LayerNorm, NativeEncoder
+
+_FILE = "model.safetensors"
 
 
 def is_plain_bert(config: Any, folder: Path) -> bool:
     """Whether `Bert` computes what transformers would, and the checkpoint has the names that transformers writes."""
     if config.model_type != "bert" or config.hidden_act != "gelu" or config.is_decoder:
         return False
-    is_quantized = hasattr(config, "quantization_config")
-    is_divisible = config.hidden_size % config.num_attention_heads == 0
-    return is_divisible and not is_quantized and "embeddings.LayerNorm.weight" in Weights(folder)
+    if config.hidden_size % config.num_attention_heads or hasattr(config, "quantization_config"):
+        return False
+    if hasattr(config, "transformers_weights") or not (folder / _FILE).exists():
+        return False
+    with safe_open(folder / _FILE, "pt") as file:
+        names = file.keys()
+    return "embeddings.LayerNorm.weight" in names
 
 
 class Bert:
     def __init__(self, config: Any, folder: Path, kernels: NativeKernels) -> None:
-        self._weights = Weights(folder)
+        self._path = folder / _FILE
         self._kernels = kernels
         self._hidden = config.hidden_size
         self._words = self._table("word", config.vocab_size)
@@ -59,14 +65,21 @@ class Bert:
         )
 
     def _linear(self, names: list[str], outputs: int, inputs: int) -> Linear:
-        weight = torch.cat([self._weights.read(f"{name}.weight", outputs, inputs) for name in names])
-        bias = torch.cat([self._weights.read(f"{name}.bias", outputs) for name in names])
+        weight = torch.cat([self._read(f"{name}.weight", outputs, inputs) for name in names])
+        bias = torch.cat([self._read(f"{name}.bias", outputs) for name in names])
         return self._kernels.linear(weight, bias)
 
     def _norm(self, name: str) -> LayerNorm:
-        weight = self._weights.read(f"{name}.LayerNorm.weight", self._hidden)
-        bias = self._weights.read(f"{name}.LayerNorm.bias", self._hidden)
-        return weight.float(), bias.float()
+        weight = self._read(f"{name}.LayerNorm.weight", self._hidden)
+        bias = self._read(f"{name}.LayerNorm.bias", self._hidden)
+        return weight, bias
 
     def _table(self, kind: str, rows: int) -> NDArray[np.float32]:
-        return self._weights.read(f"embeddings.{kind}_embeddings.weight", rows, self._hidden).float().numpy()
+        return self._read(f"embeddings.{kind}_embeddings.weight", rows, self._hidden).numpy()
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        with safe_open(self._path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name).to(torch.float32, copy=True)  # the file may be overwritten
+        if tensor.shape != shape:
+            raise ValueError(f"its tensor {name} is {tuple(tensor.shape)}, but its config needs {shape}")
+        return tensor

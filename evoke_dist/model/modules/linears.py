@@ -67,7 +67,7 @@ class GroupedExperts(nn.Module):
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         choices = top_k_index.long().contiguous()
         gated = self._gate(as_one(self._gate_up, hidden_states.contiguous(), choices))
-        outputs = as_one(self._down, gated.contiguous(), choices).unflatten(0, choices.shape)
+        outputs: Tensor = as_one(self._down, gated.contiguous(), choices).unflatten(0, choices.shape)
         return (outputs * top_k_weights[..., None]).sum(dim=1)
 
 

@@ -41,7 +41,7 @@ class Operation:
 
 class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operations = list[Operation]()
         self.is_repeatable = True
         self.is_paused = False
