@@ -83,8 +83,9 @@ def _early_engines(deployment: Deployment) -> Iterator[None]:
     """Engines take longest to start, so they do not wait for the router, which then finds them by their names."""
     settings = deployment.settings
     nodes = [node for node in layout.usable_nodes(ray.nodes(), settings) if node.id == deployment.only_node]
-    has_ranks = settings.tensor_parallel_size > 1  # they need placement groups, which the router keeps
-    places = {} if has_ranks else layout.engines(nodes, settings, running=(), draining=())
+    # Ranks need the router's placement groups. On a program's own Ray, an engine inherits the router's environment.
+    needs_router = settings.tensor_parallel_size > 1 or import_path.actor_environment() is not None
+    places = {} if needs_router else layout.engines(nodes, settings, running=(), draining=())
     engines = [
         start_actor(EngineActor, name, node, deployment, num_gpus=min(node.gpus, 1)) for name, node in places.items()
     ]
