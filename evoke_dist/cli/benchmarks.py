@@ -106,6 +106,21 @@ def turns(
 
 
 @app.command()
+def agents(
+    path: Annotated[Path, Argument(help="A JSON file of agent runs, or a folder that has one.")],
+    peers: PeerFolder = _PEERS,
+    model: Model = ANSWERING_MODEL,
+    agents: Count = 8,
+    steps: Annotated[int, Option(min=1, help="How many steps of each agent to time.")] = 6,
+    budget: Annotated[int, Option(min=512, help="Each agent's KV memory, in tokens.")] = 4096,
+    llama_flags: Annotated[str, Option(metavar="FLAGS", help="More flags for llama.cpp's server.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Replay agents at once, past the end of their KV memory, compared with llama.cpp's server."""
+    _run("peers.agents:run", as_json, path, peers, model, agents, steps, budget, llama_flags.split())
+
+
+@app.command()
 def drafts(model: Model = ANSWERING_MODEL, as_json: Json = False) -> Report:
     """Time quoting, code edits and free text, with drafts and without."""
     return _run("serving.drafts:run", as_json, model)
@@ -313,7 +328,7 @@ def everything(
     output: Annotated[Path, Option(metavar="PAGE")] = Path("build/benchmarks.md"),
     peers: PeerFolder = _PEERS,
 ) -> None:
-    """Run all but `locomo`, `qa` and `context` with their defaults, and write the results into a Markdown page."""
+    """Run all but `agents`, `locomo`, `qa` and `context` with their defaults, and write a Markdown page."""
     standalone: list[Callable[[], Report]] = [engine, sessions, streams, full, restore, latency, chat, schemas]
     standalone += [search, listing, start, read, share, transfer, recall, weights, scale, age, drafts, client]
     known: dict[str, Callable[[], Report]] = {each.__name__: each for each in standalone}

@@ -22,6 +22,7 @@ FLAGS = {
     "engine": "--model MODEL --tokens 64 --repeats 1",
     "llama": f"--peers {PEERS} --tokens 64 --repeats 1 --model {benchmarks.SMALL_MODEL}",
     "turns": f"--peers {PEERS} --sessions 2 --tokens 1200 --model {benchmarks.SMALL_MODEL}",
+    "agents": f"runs.json --peers {PEERS} --agents 2 --steps 2 --budget 512 --model {benchmarks.SMALL_MODEL}",
     "drafts": "--model MODEL",
     "sessions": "--model MODEL --repeats 1",
     "streams": "--model MODEL --repeats 1",
@@ -59,12 +60,23 @@ def model(tmp_path_factory):
         yield model
 
 
+def agent_run(depot):
+    messages = [{"role": "system", "content": "You weigh crates."}, {"role": "user", "content": f"Begin in {depot}."}]
+    for n in range(6):
+        call = {"id": str(n), "function": {"name": "weigh", "arguments": json.dumps({"crate": f"CR{n}X"})}}
+        result = f"{depot} has weighed it. " * 12 + f"The next is CR{n + 1}X."
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": str(n), "content": result})
+    return {"messages": messages, "steps": [{"at": 2 + 2 * n, "needs": [f"CR{n}X"]} for n in range(1, 6)]}
+
+
 def write_inputs():
     turns = [
         {"speaker": "AB"[n % 2], "dia_id": f"D1:{n}", "text": f"Crate {n} weighs {7 * n} kilos."} for n in range(150)
     ]
     asked = [{"question": "Crate 3?", "answer": 21, "evidence": ["D1:3"], "category": 1}]
     Path("locomo.json").write_text(json.dumps([{"conversation": {"session_1": turns}, "qa": asked}]))
+    Path("runs.json").write_text(json.dumps([agent_run("North"), agent_run("South")]))
     Path("trace.jsonl").write_text("\n".join(json.dumps({"hash_ids": [0, 1, 2 + n % 3]}) for n in range(8)))
 
 

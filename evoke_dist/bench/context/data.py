@@ -11,14 +11,14 @@ from evoke_dist.serving.history import tool_call
 
 
 @dataclass(frozen=True)
-class Step:
-    history: list[ChatMessage]
-    needs: list[str]  # the ids that the agent's next call copied
+class Run:
+    messages: list[ChatMessage]
+    needs: dict[int, list[str]]  # by the index of an agent's call: the ids that it copied from its history
 
 
 @dataclass(frozen=True)
 class AgentRuns:
-    runs: list[list[Step]]
+    runs: list[Run]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _read_set(file: Path) -> HistorySet:
     try:
         content = json.loads(file.read_bytes())
         if isinstance(content, list):
-            return AgentRuns([_steps(run) for run in content])
+            return AgentRuns([_run(run) for run in content])
         if "package" in content:
             return CodeQuestions(
                 content["package"], {each["question"]: each["evidence"] for each in content["questions"]}
@@ -72,9 +72,8 @@ def _read_set(file: Path) -> HistorySet:
         raise InputError(f"{file} is not a set of {kinds} ({type(error).__name__}: {error})") from None
 
 
-def _steps(run: dict[str, Any]) -> list[Step]:
-    messages = list(map(_message, run["messages"]))
-    return [Step(messages[: step["at"]], step["needs"]) for step in run["steps"]]
+def _run(fields: dict[str, Any]) -> Run:
+    return Run(list(map(_message, fields["messages"])), {step["at"]: step["needs"] for step in fields["steps"]})
 
 
 def _message(fields: dict[str, Any]) -> ChatMessage:

@@ -93,18 +93,17 @@ class Trials:
 
     def _agent_runs(self, session: SessionOptions, cases: AgentRuns, budget: int) -> Scores:
         """Only the steps whose history is over the budget count."""
-        for number, steps in enumerate(cases.runs):
+        for number, recorded in enumerate(cases.runs):
             self.show(Progress(session.name, number, len(cases.runs)))
             own = replace(session, name=f"{session.name} {number}")
-            for step in steps:
-                history, _ = build_history(
-                    itertools.starmap(Sent, enumerate(step.history)), "messages", Offer(), {}, Owner()
-                )
+            for at, needs in recorded.needs.items():
+                sent = recorded.messages[:at]
+                history, _ = build_history(itertools.starmap(Sent, enumerate(sent)), "messages", Offer(), {}, Owner())
                 counted = self.engine.submit(Chat(own, history, Question("?", 1, echo=True))).result()
                 if counted.prompt_tokens > budget:
                     ours = counted.reply.prompt or ""
-                    theirs = rivals.truncated(step.history, budget, self.count_tokens)
-                    yield all(id in ours for id in step.needs), all(id in theirs for id in step.needs)
+                    theirs = rivals.truncated(sent, budget, self.count_tokens)
+                    yield all(id in ours for id in needs), all(id in theirs for id in needs)
 
     def _follow_ups(self, session: SessionOptions, cases: FollowUps, budget: int) -> Scores:
         """All the conversations take place in one session, one after another."""
