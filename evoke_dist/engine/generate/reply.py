@@ -91,6 +91,8 @@ class ReplyGenerator:
         message = await process_text(
             len(self._question.reply_start) + len(self.text), lambda: to_message(self.text, blocks)
         )
+        for span in message.spans[len(header) + len(self._blocks) :][:1]:
+            await self._close_as(span)
         generated, kept = header + self._blocks, 0
         for part, span in zip(generated, message.spans, strict=False):
             if part.span.tokens.tolist() != span.tokens.tolist():
@@ -200,6 +202,18 @@ class ReplyGenerator:
             self._blocks.append(self._attended.close_block())
             if self._question.remember:
                 await self._kv.save(self._blocks[-1:])
+
+    async def _close_as(self, span: Summary) -> None:
+        """Closes the last block if it is this span. The token at which a reply was cut off has not run yet."""
+        attended = self._attended
+        written = attended.open_tokens
+        wanted = span.tokens.tolist()
+        missing = wanted[len(written) :]
+        if not written or written + missing != wanted or len(missing) > min(attended.room_tokens, 1):
+            return
+        if missing:
+            await attended.decode(missing[0], SamplingParams(), list)
+        await self._close_block()
 
     def _make_room(self, tokens: int) -> bool:
         """Drops what the prompt needs least, then the reply's own oldest blocks, but never the question."""
