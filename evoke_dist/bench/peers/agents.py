@@ -24,7 +24,9 @@ from evoke_dist.model import hub
 from evoke_dist.model.paths import read_architecture
 from evoke_dist.model.template import ChatTemplate
 
-_LLAMA_FLAGS = ("--cache-reuse", 16, "--flash-attn", "off", "--no-kv-unified", "--no-cache-idle-slots")
+_LLAMA_FLAGS: tuple[object, ...] = ("--cache-reuse", 16, "--flash-attn", "on", "--no-kv-unified")
+# Otherwise the server copies idle slots to RAM, and may swap an agent's cache for another's with a longer prefix.
+_LLAMA_FLAGS += ("--no-cache-idle-slots", "--slot-prompt-similarity", 0)
 
 
 @dataclass(frozen=True)
