@@ -91,8 +91,9 @@ class ReplyGenerator:
         message = await process_text(
             len(self._question.reply_start) + len(self.text), lambda: to_message(self.text, blocks)
         )
-        for span in message.spans[len(header) + len(self._blocks) :][:1]:
-            await self._close_as(span)
+        later_spans = message.spans[len(header) + len(self._blocks) :]
+        if later_spans:
+            await self._close_as(later_spans[0])
         generated, kept = header + self._blocks, 0
         for part, span in zip(generated, message.spans, strict=False):
             if part.span.tokens.tolist() != span.tokens.tolist():
