@@ -111,7 +111,7 @@ def agents(
     peers: PeerFolder = _PEERS,
     model: Model = ANSWERING_MODEL,
     agents: Count = 8,
-    steps: Annotated[int, Option(min=1, help="How many steps of each agent to time.")] = 6,
+    steps: Annotated[int, Option(min=1, help="How many steps of each agent to time.")] = 4,
     budget: Annotated[int, Option(min=512, help="Each agent's KV memory, in tokens.")] = 4096,
     llama_flags: Annotated[str, Option(metavar="FLAGS", help="More flags for llama.cpp's server.")] = "",
     as_json: Json = False,
