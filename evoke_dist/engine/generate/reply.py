@@ -213,6 +213,7 @@ class ReplyGenerator:
         if not written or written + missing != wanted or len(missing) > min(attended.room_tokens, 1):
             return
         if missing:
+            attended.discard_draft()  # it was decoded before a lossy codec rounded the question
             await attended.decode(missing[0], SamplingParams(), list)
         await self._close_block()
 
