@@ -20,8 +20,7 @@ def test_each_command_passes_arguments_that_its_benchmark_takes(name, monkeypatc
         return lambda *arguments: Report(str(signature.bind(*arguments)))
 
     monkeypatch.setattr(pkgutil, "resolve_name", checked)
-    result = CliRunner().invoke(
-        benchmarks.app, [name, "--json", *["data.json"] * (name in ("context", "locomo", "prefetch", "qa", "trace"))]
-    )
+    path = ["data.json"] if name in ("agents", "context", "locomo", "prefetch", "qa", "trace") else []
+    result = CliRunner().invoke(benchmarks.app, [name, "--json", *path])
     assert result.exit_code == 0, result.exception
     assert "title" in json.loads(result.stdout)

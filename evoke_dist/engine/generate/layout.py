@@ -32,7 +32,7 @@ class Prompt:
     expendable: list[list[Part]] = field(default_factory=list)  # and then these, the last first
     recalled: list[Part] = field(default_factory=list)  # in the prompt's order
     search: Search | None = None
-    best_matches: list[Summary] = field(default_factory=list)  # those in view, the best first. A step has none
+    best_matches: list[Summary] = field(default_factory=list)  # the documents' blocks in view, the best first
     recalls_before: Part | None = None  # where passages are inserted during the reply; None if that is turned off
     other_tokens: int = 0  # of text that the reply sees indirectly, through a token policy's cache or through notes
     choices: dict[Summary, Choice] = field(default_factory=dict)  # why each block is here

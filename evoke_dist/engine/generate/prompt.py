@@ -180,8 +180,8 @@ class PromptBuilder:
             chosen = self.checked_plan(Turn(room, latest, lambda: search.found, len(queries) > 1, request.is_step))
             prompt = self.layout.from_view(plan_view(request, chosen), opener, question, chosen.refreshed)
             prompt.search = search
-            if not request.is_step:
-                prompt.best_matches = [match.block for match in search.found if match.block in prompt.choices]
+            shown = (match.block for match in search.found if match.block in prompt.choices)
+            prompt.best_matches = [block for block in shown if not request.message_of(block).is_spoken]
             prompt.passed_over = chosen.passed_over
             if not chosen.recalls_again:
                 prompt.recalls_before = None

@@ -15,9 +15,10 @@ from evoke_dist.engine.kv.working_set import working_set
 from evoke_dist.engine.session.transcript import Transcript
 
 _LONG_TOKENS = 1536
-_REFRESHED_SHARE = 0.14  # of the prompt: the beginning gets what the matches leave
+_REFRESHED_SHARE = 0.14  # of the prompt, for the matches and the beginning together
 _MATCHES_SHARE = 0.06
 _MAX_MATCHES_TOKENS = 192
+_BEGINNING_SHARE = 0.125
 _MAX_BEGINNING_TOKENS = 384
 _NEAR_TOKENS = 512  # a match that is this near to the reply is read well as it is
 _MARK_DEPTH_TOKENS = 2048
@@ -31,7 +32,8 @@ async def repair(kv: KVManager, prompt: Prompt) -> None:
     ends = _displaced(prompt, kv.transcript)
     best = set(take_fitting(prompt.best_matches, min(int(_MATCHES_SHARE * tokens), _MAX_MATCHES_TOKENS)))
     matches = [part for part, end in ends.items() if part.span in best and end < tokens - _NEAR_TOKENS]
-    beginning_tokens = min(_REFRESHED_SHARE * tokens - tokens_in(matches), _MAX_BEGINNING_TOKENS)
+    left_tokens = _REFRESHED_SHARE * tokens - tokens_in(matches)
+    beginning_tokens = min(left_tokens, _BEGINNING_SHARE * tokens, _MAX_BEGINNING_TOKENS)
     for part, end in ends.items():
         if part in matches or end <= beginning_tokens:
             prompt.refresh(part)
