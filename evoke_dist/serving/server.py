@@ -111,7 +111,9 @@ def _app(submit: Submit, access: Access, conversations: dict[str, Conversations]
         found = submit(ListStores()).result()
         is_remote = request.client and not ipaddress.ip_address(request.client.host).is_loopback
         if is_remote and any(address.startswith("127.") for address in found.addresses.values()):
-            raise InputError("this service's store listens only on its own host: run vLLM there, or use `evoke deploy`")
+            raise InputError(
+                "this service's store listens only on its own host: run the engine there, or use `evoke deploy`"
+            )
         return vars(found)
 
     @app.get("/metrics")
