@@ -11,6 +11,7 @@ import pytest
 import evoke_client
 from evoke_client import AsyncClient, InputError
 from evoke_client.api import calls
+from evoke_client.api.requests import Question, SessionOptions
 from evoke_dist.serving.running import Defaults
 from tests import tiny
 from tests.rig import until
@@ -130,6 +131,11 @@ def test_a_new_session_gets_the_servers_defaults_and_a_stored_one_keeps_its_own(
     with evoke_client.connect(served.url) as client:
         infos = [client.session(*given).info() for given in (["old"], ["new"], ["own", 400])]
     assert [(each.budget, each.policy) for each in infos] == [(500, "evoke"), (300, "streaming"), (400, "streaming")]
+
+
+def test_a_raw_prompt_that_asks_to_be_remembered_is_refused():
+    with pytest.raises(InputError, match="set remember to false"):
+        calls.Complete(SessionOptions("s"), Question("Once", remember=True))
 
 
 def test_a_wrong_address_fails_at_once(served):

@@ -94,6 +94,8 @@ class Complete(EngineCall[CountedReply]):
     def __post_init__(self) -> None:
         if self.question.reply_start or self.question.sources or self.question.scope != "recall":
             raise InputError("reply_start, sources and scope need a session, and a raw prompt has none")
+        if self.question.remember:
+            raise InputError("a raw prompt has no session to be remembered in: set remember to false")
 
 
 class Release(EngineCall[None]):
