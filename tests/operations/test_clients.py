@@ -158,7 +158,8 @@ def test_a_tenants_key_reaches_nothing_of_anothers(site):
         job.wait(120)
         spec = JobSpec("j", None, options, True, (), (Question("Why?"),))
         values = {"options": options, "tenant": "acme", "name": "private", "id": job.id, "spec": spec}
-        values |= {"addition": Addition("Text."), "question": Question("Why?"), "number": 0, "document": 0}
+        values |= {"addition": Addition("Text."), "question": Question("Why?", remember=False)}
+        values |= {"number": 0, "document": 0}
         values |= dict.fromkeys(("source", "text_or_name", "text"), "notes") | {"policy": "evoke"}
         for name, kind in calls.BY_NAME.items():
             call = kind(
