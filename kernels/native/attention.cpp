@@ -8,8 +8,13 @@ bool within(const int32_t* table, int64_t rows, int64_t stride, int64_t length, 
   return highest < limit;
 }
 
-void attend(const Attention& a, const void* pool, int64_t dtype) {
-  (a.tokens == 1 ? attend_one_token : attend_many_tokens)(a, pool, dtype);
+void attend(const std::vector<Attention>& sequences, const void* pool, int64_t dtype) {
+  std::vector<Attention> decodes;
+  for (const Attention& a : sequences) {
+    if (a.tokens == 1) decodes.push_back(a);
+    else attend_many_tokens(a, pool, dtype);
+  }
+  if (!decodes.empty()) attend_one_token_each(decodes, pool, dtype);
 }
 
 // Returns 0 and does nothing if a page is outside the pool, or a position is outside the RoPE table.
@@ -24,6 +29,6 @@ EXPORT int64_t evoke_attend(const float* queries, const int32_t* query_positions
     return 0;
   Attention a{queries, query_positions, tokens, heads, group, dim, pages, positions, page_stride, position_stride,
               length, 0, turns, window, out, mass, mass_stride, peak != 0, static_cast<float>(soft_cap), sinks};
-  attend(a, pool, dtype);
+  attend({a}, pool, dtype);
   return 1;
 }

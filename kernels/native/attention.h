@@ -42,25 +42,19 @@ struct Attention {
 template <class T> struct Head {
   const T* pool;
   const int32_t *pages, *positions;
-  const float* turns;
-  int64_t dim, last;
+  int64_t dim;
 
   Head(const Attention& a, const T* pool, int64_t head)
       : pool(pool + head * a.head_pages * 2 * a.dim), pages(a.pages + head * a.page_stride),
-        positions(a.positions + head * a.position_stride), turns(a.turns), dim(a.dim), last(a.length - 1) {}
+        positions(a.positions + head * a.position_stride), dim(a.dim) {}
 
-  INLINE void key(int64_t slot, float* to) const {
-    const char* ahead = reinterpret_cast<const char*>(pool + pages[std::min(slot + 12, last)] * 2 * dim);
-    for (size_t line = 0; line < 2 * dim * sizeof(T); line += 64) __builtin_prefetch(ahead + line);
-    rotate(pool + pages[slot] * 2 * dim, turns + positions[slot] * dim, dim, to);
-  }
-  INLINE const T* value(int64_t slot) const { return pool + pages[slot] * 2 * dim + dim; }
+  INLINE const T* page(int64_t slot) const { return pool + pages[slot] * 2 * dim; }
 };
 
 // Whether the first `length` entries of each row are in [0, limit).
 bool within(const int32_t* table, int64_t rows, int64_t stride, int64_t length, int64_t limit);
 
-// These trust their indices.
-void attend(const Attention& a, const void* pool, int64_t dtype);
-void attend_one_token(const Attention& a, const void* pool, int64_t dtype);
+// These trust their indices. The sequences of a call have the same heads.
+void attend(const std::vector<Attention>& sequences, const void* pool, int64_t dtype);
+void attend_one_token_each(const std::vector<Attention>& sequences, const void* pool, int64_t dtype);
 void attend_many_tokens(const Attention& a, const void* pool, int64_t dtype);

@@ -1,7 +1,8 @@
 // Attention for one token (split-KV): each split of the keys gets its own softmax, and then the splits are merged.
 //
-// A key is rotated in registers, once for several of its head's queries. A task is one split of one head. The heads of
-// a split follow each other, so that they find its rows of the RoPE table in the cache.
+// A key is rotated in registers, once for several of its head's queries. A task is one split of one head of one
+// sequence. The tasks for the same slots of all sequences follow each other, so the cache has their rows of the RoPE
+// table, and a prefix that they share is read from memory once.
 #include "attention.h"
 
 namespace {
@@ -40,7 +41,8 @@ NOINLINE void score(const Attention& a, const Slots split, const Slots next, con
                     float* __restrict scores) {
   const int64_t dim = split.dim(), half = dim / 2;
   const float scale = a.scale(), *const turns = a.turns;
-  Floats products[ROWS][LANES] = {};
+  Floats products[ROWS][LANES];
+  if (split.count < LANES) memset(products, 0, sizeof products);  // spare lanes are summed too
   for (int64_t start = 0; start < split.count; start += LANES) {
     const int32_t keys = std::min<int64_t>(LANES, split.count - start);
     _Pragma("GCC unroll 1") for (int64_t lane = 0; lane < keys; lane++) {
@@ -49,12 +51,10 @@ NOINLINE void score(const Attention& a, const Slots split, const Slots next, con
       const float* turn = turns + split.positions[start + lane] * dim;
       Floats sums[ROWS] = {};
       for_vectors(half, [&](int64_t d, int lanes) ALWAYS_INLINE {
-        const Floats x = load(key + d, lanes), y = load(key + half + d, lanes);
-        const Floats cos = load(turn + d, lanes), sin = load(turn + half + d, lanes);
-        const Floats low = x * cos - y * sin, high = y * cos + x * sin;
+        const Rotated turned = rotated(key + d, turn + d, half, lanes);
         UNROLL for (int r = 0; r < ROWS; r++) {
-          sums[r] += low * load(queries + r * dim + d, lanes);
-          sums[r] += high * load(queries + r * dim + half + d, lanes);
+          sums[r] += turned.low * load(queries + r * dim + d, lanes);
+          sums[r] += turned.high * load(queries + r * dim + half + d, lanes);
         }
       });
       UNROLL for (int r = 0; r < ROWS; r++) products[r][lane] = sums[r];
@@ -100,53 +100,78 @@ INLINE void mix(const Slots split, const Slots next, const float* weights, int64
     UNROLL for (int v = 0; v < COUNT; v++) store(outs + r * width + d + v * LANES, sums[r][v]);
 }
 
+// One KV head of one sequence, with the slots that its token sees and the room for its splits' results.
+struct Reader {
+  const Attention& a;
+  int64_t head, first, end;
+  int64_t offset;  // of its first part, in floats
+
+  int64_t splits() const { return (end - first + SPLIT - 1) / SPLIT; }
+  int64_t width() const { return whole_vectors(a.dim); }
+  // A part has room for its weights only if they are measured.
+  int64_t weight_floats() const { return a.mass ? a.group * SPLIT : 0; }
+  int64_t part_floats() const { return whole_vectors(a.group * (width() + 2) + weight_floats()); }
+};
+
+struct Task {
+  const Reader* reader;
+  int64_t split;
+};
+
 template <class T, int DIM> class Decode {
  public:
-  Decode(const Attention& a, const T* pool) : a(a), pool(pool), width(whole_vectors(a.dim)) {
-    for (int64_t head = 0; head < a.heads; head++) {
-      firsts.push_back(a.before(head, a.query_positions[0] - a.window + 1));
-      ends.push_back(a.before(head, a.query_positions[0] + 1));
-      splits = std::max(splits, (ends[head] - firsts[head] + SPLIT - 1) / SPLIT);
-    }
+  Decode(const std::vector<Attention>& sequences, const T* pool) : pool(pool) {
+    int64_t floats = 0, most_splits = 0;
+    for (int64_t head = 0; head < sequences[0].heads; head++)
+      for (const Attention& a : sequences) {
+        const int64_t position = a.query_positions[0];
+        const Reader reader{a, head, a.before(head, position - a.window + 1), a.before(head, position + 1), floats};
+        readers.push_back(reader);
+        floats += reader.splits() * reader.part_floats();
+        most_splits = std::max(most_splits, reader.splits());
+      }
+    for (int64_t split = 0; split < most_splits; split++)
+      for (const Reader& reader : readers)
+        if (split < reader.splits()) tasks.push_back({&reader, split});
     static thread_local std::vector<float> shared;
-    part_floats = whole_vectors(a.group * (width + 2 + (a.mass ? SPLIT : 0)));
-    parts = scratch(shared, splits * a.heads * part_floats);
+    parts = scratch(shared, floats);
   }
 
   void run() const {
-    parallel_for(splits * a.heads, [this](int64_t task) { attend(task); });
-    parallel_for(a.heads, [this](int64_t head) { merge(head); });
+    parallel_for(tasks.size(), [this](size_t at) { attend(tasks[at], tasks[std::min(at + 1, tasks.size() - 1)]); });
+    parallel_for(readers.size(), [this](size_t at) { merge(readers[at]); });
   }
 
  private:
-  const Attention& a;
   const T* const pool;
-  const int64_t width;
-  std::vector<int64_t> firsts, ends;  // the slots of each head that the token sees
-  int64_t splits = 0, part_floats;
+  std::vector<Reader> readers;
+  std::vector<Task> tasks;
   float* parts;
 
-  // A split past its head's last slot is empty.
-  Split<T, DIM> split_of(int64_t task) const {
-    const int64_t head = task % a.heads, first = std::min(firsts[head] + task / a.heads * SPLIT, ends[head]);
-    const Head<T> all(a, pool, head);
-    return {all.pool, all.pages + first, all.positions + first, a.dim, std::min(SPLIT, ends[head] - first)};
+  Split<T, DIM> split_of(Task task) const {
+    const Reader& reader = *task.reader;
+    const int64_t first = reader.first + task.split * SPLIT;
+    const Head<T> all(reader.a, pool, reader.head);
+    return {all.pool, all.pages + first, all.positions + first, all.dim, std::min(SPLIT, reader.end - first)};
   }
 
-  // A part has room for its weights only if they are measured.
-  Part part_of(int64_t task) const {
-    float *outs = parts + task * part_floats, *weights = outs + a.group * width;
-    float* tops = weights + (a.mass ? a.group * SPLIT : 0);
-    return {weights, outs, tops, tops + a.group};
+  Part part_of(const Reader& reader, int64_t split) const {
+    float* outs = parts + reader.offset + split * reader.part_floats();
+    float* weights = outs + reader.a.group * reader.width();
+    float* tops = weights + reader.weight_floats();
+    return {weights, outs, tops, tops + reader.a.group};
   }
 
-  void attend(int64_t task) const {
-    const Split<T, DIM> split = split_of(task), next = split_of(task + 1);
-    const Part part = part_of(task);
+  void attend(Task task, Task next_task) const {
+    const Attention& a = task.reader->a;
+    const int64_t width = task.reader->width();
+    const Split<T, DIM> split = split_of(task), next = split_of(next_task);
+    const Part part = part_of(*task.reader, task.split);
     for_fewest_tiles<QUERIES_AT_ONCE>(0, a.group, [&](int64_t g, auto height) {
       constexpr int ROWS = height;
-      alignas(64) float weights[ROWS * SPLIT];
-      score<ROWS>(a, split, next, a.queries + (task % a.heads * a.group + g) * a.dim, weights);
+      alignas(64) float unmeasured[ROWS * SPLIT];
+      float* weights = a.mass ? part.weights + g * SPLIT : unmeasured;
+      score<ROWS>(a, split, next, a.queries + (task.reader->head * a.group + g) * a.dim, weights);
       for (int r = 0; r < ROWS; r++) {
         const Softmax found = softmax(weights + r * SPLIT, split.count);
         part.tops[g + r] = found.top;
@@ -159,30 +184,31 @@ template <class T, int DIM> class Decode {
       for_vectors(split.dim() - d, [&](int64_t more, int lanes) ALWAYS_INLINE {
         mix<ROWS, 1>(split, next, weights, d + more, lanes, outs, width);
       });
-      if (a.mass) memcpy(part.weights + g * SPLIT, weights, sizeof weights);
     });
   }
 
-  void merge(int64_t head) const {
+  void merge(const Reader& reader) const {
+    const Attention a = reader.a;  // a copy, which no store can change, so that the loops are vectorized
+    const int64_t splits = reader.splits(), dim = DIM ? DIM : a.dim;
     static thread_local std::vector<float> own;
     float* shares = scratch(own, whole_vectors(splits));
     for (int64_t g = 0; g < a.group; g++) {
-      const int64_t query = head * a.group + g;
+      const int64_t query = reader.head * a.group + g;
       std::fill_n(shares, whole_vectors(splits), MASKED);
-      for (int64_t split = 0; split < splits; split++) shares[split] = part_of(split * a.heads + head).tops[g];
+      for (int64_t split = 0; split < splits; split++) shares[split] = part_of(reader, split).tops[g];
       const float top = softmax(shares, splits).top;
       float total = a.sinks ? std::exp(a.sinks[query] - top) : 0.0f;
-      for (int64_t split = 0; split < splits; split++) total += shares[split] * part_of(split * a.heads + head).totals[g];
+      for (int64_t split = 0; split < splits; split++) total += shares[split] * part_of(reader, split).totals[g];
 
-      float* out = a.out + query * a.dim;
-      std::fill_n(out, a.dim, 0.0f);
+      float* out = a.out + query * dim;
+      std::fill_n(out, dim, 0.0f);
       for (int64_t split = 0; split < splits; split++) {
-        const Part part = part_of(split * a.heads + head);
+        const Part part = part_of(reader, split);
         const float share = shares[split] / total;
-        for (int64_t d = 0; d < a.dim; d++) out[d] += share * part.outs[g * width + d];
+        for (int64_t d = 0; d < dim; d++) out[d] += share * part.outs[g * reader.width() + d];
         if (!a.mass) continue;
-        const int64_t first = firsts[head] + split * SPLIT, count = std::min(SPLIT, ends[head] - first);
-        float* mass = a.mass + head * a.mass_stride + first;
+        const int64_t first = reader.first + split * SPLIT, count = std::min(SPLIT, reader.end - first);
+        float* mass = a.mass + reader.head * a.mass_stride + first;
         for (int64_t i = 0; i < count; i++) mass[i] = a.gather(mass[i], share * part.weights[g * SPLIT + i]);
       }
     }
@@ -191,12 +217,13 @@ template <class T, int DIM> class Decode {
 
 }  // namespace
 
-void attend_one_token(const Attention& a, const void* pool, int64_t dtype) {
+void attend_one_token_each(const std::vector<Attention>& sequences, const void* pool, int64_t dtype) {
   // The usual heads get their own code, whose loops are unrolled and whose queries stay in registers.
-  if (dtype == BFLOAT16 && a.dim == 64) return Decode<BFloat16, 64>(a, static_cast<const BFloat16*>(pool)).run();
-  if (dtype == BFLOAT16 && a.dim == 128) return Decode<BFloat16, 128>(a, static_cast<const BFloat16*>(pool)).run();
+  const int64_t dim = sequences[0].dim;
+  if (dtype == BFLOAT16 && dim == 64) return Decode<BFloat16, 64>(sequences, static_cast<const BFloat16*>(pool)).run();
+  if (dtype == BFLOAT16 && dim == 128) return Decode<BFloat16, 128>(sequences, static_cast<const BFloat16*>(pool)).run();
   with_element(dtype, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    Decode<T, 0>(a, static_cast<const T*>(pool)).run();
+    Decode<T, 0>(sequences, static_cast<const T*>(pool)).run();
   });
 }

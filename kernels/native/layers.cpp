@@ -7,8 +7,6 @@
 
 namespace {
 
-constexpr int64_t SHORT_SEQUENCE = 1024;  // slots
-
 // stack.py builds these four structs as int64 tensors, so every field must be 8 bytes.
 struct Weight {
   void* panels;
@@ -66,13 +64,6 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
   int32_t* iota = scratch(indices, longest + kv_heads * rows);
   int32_t* new_pages = iota + longest;
   for (int64_t at = 0; at < longest; at++) iota[at] = at;
-  // In a large batch, a thread takes a whole short sequence: splitting each one up would cost more than it gains.
-  std::vector<int64_t> first_rows, one_task_each, split_up;
-  for (int64_t v = 0, row = 0; v < view_count; row += views[v++].rows) {
-    first_rows.push_back(row);
-    const bool is_small = views[v].rows == 1 && views[v].length <= SHORT_SEQUENCE;
-    (is_small && view_count >= 4 * thread_count() ? one_task_each : split_up).push_back(v);
-  }
 
   for (int64_t index = 0; index < count; index++) {
     const Layer& layer = layers[index];
@@ -95,15 +86,14 @@ EXPORT int64_t evoke_layers(const Shape* shape, const Layer* layers, double epsi
 
     if (!evoke_rope(projected, rows, stride, heads, dim, positions, turns, turn_count, queries)) return 0;
     const char* own_pool = static_cast<char*>(pool) + first_page(0) * 2 * dim * (dtype == FLOAT32 ? 4 : 2);
-    auto attend_view = [&](int64_t v) {
+    std::vector<Attention> sequences;
+    for (int64_t v = 0, row = 0; v < view_count; row += views[v++].rows) {
       const View& view = views[v];
-      const int64_t row = first_rows[v];
-      attend({queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, view.slots, iota, 0, 0,
-              view.length, pool_slots, turns, layer.window, mixed + row * width, view.mass, view.length, false, 0.0f, nullptr},
-             own_pool, dtype);
-    };
-    parallel_for(one_task_each.size(), [&](int64_t task) { attend_view(one_task_each[task]); });
-    for (int64_t v : split_up) attend_view(v);
+      sequences.push_back({queries + row * width, positions + row, view.rows, kv_heads, heads / kv_heads, dim, view.slots,
+                           iota, 0, 0, view.length, pool_slots, turns, layer.window, mixed + row * width, view.mass,
+                           view.length, false, 0.0f, nullptr});
+    }
+    attend(sequences, own_pool, dtype);
     if (last) {  // after the last layer, only the rows that need logits matter
       if (!wanted) return 1;
       for (int64_t v = 0, row = -1, kept = 0; v < view_count; v++) {

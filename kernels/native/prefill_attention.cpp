@@ -6,7 +6,8 @@
 
 namespace {
 
-constexpr int64_t RUN = 128;  // keys
+constexpr int64_t RUN = 128;   // keys
+constexpr int64_t AHEAD = 16;  // slots that are prefetched
 
 template <class Real, class Bits> INLINE Real pair(Real low, Real high) {
   return bit_cast<Real>((bit_cast<Bits>(low) + 0x8000) >> 16 | ((bit_cast<Bits>(high) + 0x8000) & 0xffff0000));
@@ -29,16 +30,29 @@ struct Staged {
   float *keys, *values;  // [slots][dim / PACKING] and [slots / PACKING][dim]
 };
 
-template <int PACKING, class T> void stage(const Head<T>& head, int64_t first, int64_t end, Staged to) {
-  const int64_t dim = head.dim, words = dim / PACKING;
-  static thread_local std::vector<float> own;
-  float* key = scratch(own, dim);
+template <int PACKING, class T>
+void stage(const Attention& a, const Head<T> head, int64_t first, int64_t end, Staged to) {
+  const int64_t dim = head.dim, half = dim / 2, words = dim / PACKING, last = a.length - 1;
+  const float* const turns = a.turns;
   for (int64_t slot = first; slot < end; slot++) {
-    head.key(slot, key);
-    for (int64_t i = 0; i < words; i++) to.keys[slot * words + i] = packed<PACKING>(key[i], key[dim - words + i]);
+    const char* ahead = reinterpret_cast<const char*>(head.page(std::min(slot + AHEAD, last)));
+    for (size_t line = 0; line < 2 * dim * sizeof(T); line += 64) __builtin_prefetch(ahead + line);
+    const T* key = head.page(slot);
+    const float* turn = turns + head.positions[slot] * dim;
+    float* staged = to.keys + slot * words;
+    for_vectors(half, [&](int64_t d, int lanes) ALWAYS_INLINE {
+      const Rotated turned = rotated(key + d, turn + d, half, lanes);
+      if (PACKING == 2) return store(staged + d, pair<Floats, Words>(turned.low, turned.high), lanes);
+      store(staged + d, turned.low, lanes);
+      store(staged + half + d, turned.high, lanes);
+    });
     if (slot % PACKING) continue;
-    const T *value = head.value(slot), *next = head.value(std::min(slot + 1, end - 1));
-    for (int64_t i = 0; i < dim; i++) to.values[slot * words + i] = packed<PACKING>(widen(value[i]), widen(next[i]));
+    const T *value = key + dim, *next = head.page(std::min(slot + 1, end - 1)) + dim;
+    staged = to.values + slot * words;
+    for_vectors(dim, [&](int64_t d, int lanes) ALWAYS_INLINE {
+      const Floats own = load(value + d, lanes);
+      store(staged + d, PACKING == 2 ? pair<Floats, Words>(own, load(next + d, lanes)) : own, lanes);
+    });
   }
 }
 
@@ -205,7 +219,7 @@ template <int PACKING> void prefill(const Attention& a, const void* pool, int64_
     if (end < a.before(h, a.query_positions[0] - a.window + 1)) return;
     with_element(dtype, [&](auto* type) {
       using T = std::remove_pointer_t<decltype(type)>;
-      stage<PACKING>(Head<T>(a, static_cast<const T*>(pool), h), first, end, staged(h));
+      stage<PACKING>(a, Head<T>(a, static_cast<const T*>(pool), h), first, end, staged(h));
     });
   });
   parallel_for(tasks, [&](int64_t task) {

@@ -41,8 +41,16 @@ EXPORT int64_t evoke_rope(const float* x, int64_t rows, int64_t row_stride, int6
                           const int32_t* positions, const float* turns, int64_t turn_count, float* out) {
   if (std::any_of(positions, positions + rows, [=](int32_t at) { return at < 0 || at >= turn_count; })) return 0;
   for_rows(rows, [=](int64_t row) {
-    for (int64_t head = 0; head < heads; head++)
-      rotate(x + row * row_stride + head * dim, turns + positions[row] * dim, dim, out + (row * heads + head) * dim);
+    const float* turn = turns + positions[row] * dim;
+    for (int64_t head = 0; head < heads; head++) {
+      const float* from = x + row * row_stride + head * dim;
+      float* to = out + (row * heads + head) * dim;
+      for_vectors(dim / 2, [&](int64_t d, int lanes) ALWAYS_INLINE {
+        const Rotated turned = rotated(from + d, turn + d, dim / 2, lanes);
+        store(to + d, turned.low, lanes);
+        store(to + dim / 2 + d, turned.high, lanes);
+      });
+    }
   });
   return 1;
 }

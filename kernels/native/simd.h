@@ -57,18 +57,25 @@ INLINE float widen(float value) { return value; }
 INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 INLINE float widen(Float16 value) { return widen_float16<float>(uint32_t{value.bits}); }
 
-INLINE Words load_halves(const void* from) {
-#if defined(__AVX512F__)
-  return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
-#else
-  return __builtin_convertvector(read<Halves>(from), Words);
-#endif
+INLINE Integers lane_numbers() {
+  static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Integers>(NUMBERS);
 }
 
+INLINE Words load_halves(const void* from) { return __builtin_convertvector(read<Halves>(from), Words); }
+
 INLINE Floats load(const float* from) { return read<Floats>(from); }
-INLINE Floats load(const BFloat16* from) { return (Floats)(load_halves(from) << 16); }
+INLINE Floats load(const BFloat16* from) {  // a shuffle puts each number into the high half of its word
+#if defined(__AVX512F__)
+  const __m512i order = (__m512i)(lane_numbers() << 16);
+  return (Floats)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, order, _mm512_castsi256_si512(read<__m256i>(from)));
+#elif defined(__AVX2__)
+  const __m256i order = (__m256i)(lane_numbers() * 0x02020000 + 0x0100ffff);
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), order);
+#else
+  return (Floats)(load_halves(from) << 16);
+#endif
+}
 INLINE Floats load(const Float16* from) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(read<__m256i>(from));
@@ -91,6 +98,9 @@ template <class T> INLINE Floats load(const T* from, int lanes) {
 #endif
   return load(some);
 }
+
+// Stores the first `lanes` elements.
+INLINE void store(float* to, Floats value, int lanes) { memcpy(to, &value, lanes * sizeof(float)); }
 
 // Covers `count` elements with calls of body(first, lanes). Only the last may have less than a whole vector.
 template <class Body> INLINE void for_vectors(int64_t count, Body body) {
@@ -140,11 +150,6 @@ INLINE float highest(Floats value) {
 #endif
 }
 
-INLINE Integers lane_numbers() {
-  static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return read<Integers>(NUMBERS);
-}
-
 // Lane i of the result is the sum of vectors[i]. That takes a third of the instructions of summing each alone.
 template <int COUNT = LANES> INLINE Floats sum_each(const Floats* vectors) {
   if constexpr (COUNT == 1) return vectors[0];
@@ -182,17 +187,13 @@ INLINE float dot(const float* a, const float* b, int64_t count) {
   return total;
 }
 
-// RoPE on one head: rotates each pair (i, i + dim/2). `turn` holds the angles' cosines, then their sines.
-template <class T> INLINE void rotate(const T* from, const float* turn, int64_t dim, float* to) {
-  int64_t half = dim / 2, i = 0;
-  for (; i + LANES <= half; i += LANES) {
-    Floats a = load(from + i), b = load(from + half + i), cos = load(turn + i), sin = load(turn + half + i);
-    store(to + i, a * cos - b * sin);
-    store(to + half + i, b * cos + a * sin);
-  }
-  for (; i < half; i++) {
-    float a = widen(from[i]), b = widen(from[half + i]);
-    to[i] = a * turn[i] - b * turn[half + i];
-    to[half + i] = b * turn[i] + a * turn[half + i];
-  }
+struct Rotated {
+  Floats low, high;
+};
+
+// RoPE on some of a head's pairs (i, i + half). `turn` holds the angles' cosines, and `half` later their sines.
+template <class T> INLINE Rotated rotated(const T* from, const float* turn, int64_t half, int lanes) {
+  const Floats x = load(from, lanes), y = load(from + half, lanes);
+  const Floats cos = load(turn, lanes), sin = load(turn + half, lanes);
+  return {x * cos - y * sin, y * cos + x * sin};
 }
