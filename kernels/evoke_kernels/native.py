@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from evoke_kernels import libraries
-from evoke_kernels.arena import Arena
 from evoke_kernels.interface import Linear, PageTable
 from evoke_kernels.packing import payload_for
 from evoke_kernels.quantization import can_quantize, quantize
@@ -58,7 +57,6 @@ class NativeKernels:
     def __init__(self, build: str, dtype: torch.dtype) -> None:
         self.name = f"native {build}"
         self._dtype = dtype
-        self._arena = Arena()
         self.library = libraries.load(build)
         self.library.evoke_use_threads(torch.get_num_threads())
 
@@ -72,7 +70,7 @@ class NativeKernels:
         if can_quantize(weight, bits):
             words, scales = quantize(functional.pad(weight, (0, 0, 0, -outputs % width)), bits)
             by_panel = (each.unflatten(0, (-1, width)).movedim(1, -1).flatten(2) for each in (scales[..., None], words))
-            panels = self._arena.copy(torch.cat([each.contiguous().view(torch.uint8) for each in by_panel], dim=2))
+            panels = torch.cat([each.contiguous().view(torch.uint8) for each in by_panel], dim=2)
             may_round = self._dtype != torch.float32
             return NativeLinear(self.library, panels, _QUANTIZED_CODES[bits], inputs, outputs, may_round, offset)
         dtype = self.weight_dtype(weight.dtype)
@@ -81,7 +79,7 @@ class NativeKernels:
             weight = weight.float()
         padded = functional.pad(weight, (0, 0, 0, -outputs % width)) if outputs % width else weight.contiguous()
         units = padded.view(torch.int32) if weight.dtype == torch.bfloat16 else padded
-        panels = self._arena.copy(units.unflatten(0, (-1, width)).mT).view(weight.dtype)
+        panels = units.unflatten(0, (-1, width)).mT.clone(memory_format=torch.contiguous_format).view(weight.dtype)
         may_round = self._dtype == torch.bfloat16
         return NativeLinear(self.library, panels, DTYPE_CODES[panels.dtype], inputs, outputs, may_round, offset)
 

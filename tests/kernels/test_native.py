@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evoke_kernels
-from evoke_kernels import NativeKernels, PageTable, ReferenceKernels, arena, libraries
+from evoke_kernels import NativeKernels, PageTable, ReferenceKernels, libraries
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -187,15 +187,6 @@ def test_attention_is_the_same_on_any_number_of_threads(build, tokens, tmp_path)
     mass = torch.zeros(3, 900)
     torch.testing.assert_close(found[0][0], REFERENCE.attend(*given, turns(900, 64), None, mass), atol=0.03, rtol=0)
     torch.testing.assert_close(found[0][1], mass, atol=1e-4, rtol=0.05)
-
-
-def test_weights_stay_whole_across_the_arenas_chunks(native, monkeypatch):
-    monkeypatch.setattr(arena, "_CHUNK_BYTES", 20_000)
-    weights = [torch.randn(outputs, 33) for outputs in (5, 7, 49, 400, 3, 90)]
-    layers = [native.linear(weight, None) for weight in weights]
-    for layer, weight in zip(layers, weights, strict=True):
-        assert layer.panels.data_ptr() % 64 == 0
-        assert torch.equal(layer(torch.eye(33)), weight.T)
 
 
 def test_indices_outside_the_pool_are_refused(native):
