@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from evoke_dist.engine.scheduler.needs import ForwardPass, ModelWork
 from evoke_dist.engine.scheduler.request import Request
 
-_EMBED_TOKENS = 4  # embedding or reranking a text takes about as long as prefilling this many tokens
+_EMBED_TOKENS = 8  # embedding or reranking a text takes about as long as prefilling this many tokens
 _MIN_PART_TOKENS = 16
 
 

@@ -20,7 +20,7 @@ from evoke_dist.engine.scheduler.page_pool import Account, Lease, PageIds, Slots
 T = TypeVar("T")
 
 _INLINE_CHARACTERS = 4096
-_TEXTS_PER_BATCH = 16
+_TEXTS_PER_BATCH = 8
 
 
 class Need(Generic[T]):
