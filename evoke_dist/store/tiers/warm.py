@@ -12,7 +12,7 @@ from evoke_dist.blocks.format import Buffer
 from evoke_dist.blocks.keys import BlockKey
 from evoke_dist.transport.block_file import Extent
 
-_PREFAULT_BYTES = 64 << 20
+_MOST_PREFAULT_BYTES = 64 << 20
 _POPULATE_WRITE = 23  # Linux's MADV_POPULATE_WRITE
 
 
@@ -86,7 +86,8 @@ class WarmTier:
 
     def prefault(self) -> None:
         """Faults in the arena's next pages, since page faults dominate a first write. Any thread may call this."""
-        end = min(self._high_water_bytes + _PREFAULT_BYTES, self.limit_bytes)
+        ahead_bytes = min(self._high_water_bytes, _MOST_PREFAULT_BYTES)
+        end = min(self._high_water_bytes + ahead_bytes, self.limit_bytes)
         with contextlib.suppress(OSError):  # needs Linux 5.14 or later
             while self._descriptor >= 0 and self._prefaulted_bytes < end:
                 self._map.madvise(_POPULATE_WRITE, self._prefaulted_bytes, 1 << 20)
