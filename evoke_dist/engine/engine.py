@@ -43,7 +43,7 @@ from evoke_dist.engine.executor.executor import Executor
 from evoke_dist.engine.generate.prompt import PromptBuilder
 from evoke_dist.engine.generate.raw_prompt import raw_prompt
 from evoke_dist.engine.generate.reply import ReplyOptions
-from evoke_dist.engine.generate.sampling import ReplySampler
+from evoke_dist.engine.generate.sampling import prepared_sampler
 from evoke_dist.engine.generate.turn import run_turn
 from evoke_dist.engine.ingest.progress import ReadProgress
 from evoke_dist.engine.ingest.reader import DocumentReader
@@ -270,12 +270,15 @@ class Engine:
 
     async def _ask(self, call: calls.Ask, request: RequestInfo) -> Reply:
         async with self._session(call.options, request, creates=call.question.remember) as session:
-            return (await session.answer(call.question, request))[0]
+            sampler = await prepared_sampler(self.model, call.question, session.template)
+            return (await session.answer(call.question, sampler, request))[0]
 
     async def _chat(self, call: internal.Chat, request: RequestInfo) -> CountedReply:
         resent = await self._resent(call.history, call.question)
+        # A bad schema or bias is refused before any of the history is prefilled, or any turn is removed.
+        sampler = await prepared_sampler(self.model, call.question, resent.template, call.history)
         async with self._session(call.options, request, True, resent, creates=True) as session:
-            return await history_sync.sync_and_answer(session, resent, self._storage, request)
+            return await history_sync.sync_and_answer(session, resent, sampler, self._storage, request)
 
     async def _count_tokens(self, call: internal.CountTokens, request: RequestInfo) -> int:
         resent = await self._resent(call.history, call.question)
@@ -357,7 +360,7 @@ class Engine:
         model, template, policy = self.model, self.model.template, make_policy(options.policy or DEFAULT_POLICY)
         size = len(raw.token_ids or question.text)
         message = await process_text(size, lambda: self._raw_message(question.text, raw.token_ids))
-        await (sampler := ReplySampler(model, question)).prepare(None)
+        sampler = await prepared_sampler(model, question, None)
         is_scored = raw.echo and question.logprobs is not None
         replying = ReplyOptions(sampler, prompt_tokens=message.tokens, scores_prompt=is_scored)
         max_tokens = message.tokens + question.max_tokens + BLOCK_TOKENS

@@ -8,6 +8,7 @@ from evoke_client.api.results import CountedReply, Matched
 from evoke_client.errors import OtherConversationError
 from evoke_dist.api.history import after_trimming
 from evoke_dist.context.messages import Message
+from evoke_dist.engine.generate.sampling import ReplySampler
 from evoke_dist.engine.ingest.placement import Arrival, batch_length
 from evoke_dist.engine.scheduler.needs import Emit, Lane, Offload, process_text
 from evoke_dist.engine.scheduler.request import RequestInfo
@@ -38,7 +39,7 @@ async def check_guess(session: SessionHandler, resent: ResentHistory, request: R
 
 
 async def sync_and_answer(
-    session: SessionHandler, resent: ResentHistory, storage: Storage, request: RequestInfo
+    session: SessionHandler, resent: ResentHistory, sampler: ReplySampler, storage: Storage, request: RequestInfo
 ) -> CountedReply:
     """Removes the turns that the client has edited away, and prefills only the messages that are new."""
     transcript, prefilled = session.transcript, session.setup_prefilled_tokens
@@ -48,7 +49,7 @@ async def sync_and_answer(
             await session.durable.commit(f"{request.id}/user", Change(labels=labels))
         await _fork_from_parent(session, resent, storage, request)
         prefilled += await _sync(session, resent, request)
-    reply, prompt_tokens = await session.answer(resent.question, request, resent)
+    reply, prompt_tokens = await session.answer(resent.question, sampler, request, resent)
     stats = dataclasses.replace(reply.stats, prefilled_tokens=reply.stats.prefilled_tokens + prefilled)
     reply_id = next(reversed(transcript.messages)) if resent.question.remember else None
     return CountedReply(dataclasses.replace(reply, stats=stats), prompt_tokens, reply_id, session.durable.name)

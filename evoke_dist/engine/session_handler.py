@@ -229,7 +229,7 @@ class SessionHandler:
         return keys
 
     async def answer(
-        self, question: Question, request: RequestInfo, resent: ResentHistory | None = None
+        self, question: Question, sampler: ReplySampler, request: RequestInfo, resent: ResentHistory | None = None
     ) -> tuple[Reply, int]:
         """Returns the reply, and the size of the whole history before it. With `resent`, its last message asks."""
         transcript, template, factory = self.transcript, self.template, self.factory()
@@ -252,7 +252,7 @@ class SessionHandler:
         if question.remember:
             await self.durable.check_room(transcript.tokens + asked.tokens)
         prompt_tokens = transcript.tokens + asked.tokens + len(header)
-        options = await self._reply_options(question, factory, resent, prompt_tokens)
+        options = self._reply_options(question, sampler, factory, resent, prompt_tokens)
         max_tokens = prompt_tokens + question.max_tokens + 2 * BLOCK_TOKENS
         first_tokens = None if sources or transcript.preamble else prompt_tokens + _USUAL_REPLY_TOKENS
         async with self._reserved(request.id, transcript.protected(), max_tokens, None, first_tokens) as (
@@ -291,18 +291,20 @@ class SessionHandler:
             await self.prefetcher.after_turn(prompt.search.found if prompt.search else (), change.messages[1:])
         return reply, prompt_tokens
 
-    async def _reply_options(
-        self, question: Question, factory: MessageFactory, resent: ResentHistory | None, prompt_tokens: int
+    def _reply_options(
+        self,
+        question: Question,
+        sampler: ReplySampler,
+        factory: MessageFactory,
+        resent: ResentHistory | None,
+        prompt_tokens: int,
     ) -> ReplyOptions:
         def to_message(text: str, blocks: Sequence[Tokens]) -> Message:
             return factory.message("assistant", question.reply_start + text, first_blocks=blocks)
 
-        sampler, template = ReplySampler(self._model, question), self.template
         if not resent:
-            await sampler.prepare(template)
             return ReplyOptions(sampler, to_message)
-        await sampler.prepare(template, resent.history)
-        first_piece = THINK * (template.opens_reasoning and not question.reply_start)
+        first_piece = THINK if self.template.opens_reasoning and not question.reply_start else ""
         return ReplyOptions(sampler, functools.partial(resent.build_reply, factory), first_piece, prompt_tokens)
 
     async def _preamble_blocks(self, asked: Message, resent: ResentHistory | None, budget_tokens: int) -> list[Summary]:

@@ -50,6 +50,11 @@ class Direct:
         }[type(call)]()
 
 
+def openai_client(url):
+    """It loads no certificates, which would take longer than most tests."""
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=httpx2.Client(verify=False))
+
+
 @pytest.fixture
 def serve(start):
     """Starts a server, after closing the last."""
@@ -60,14 +65,14 @@ def serve(start):
             servers[-1].close()
         backend = Direct(start(*model, hot_bytes=hot_bytes))
         servers.append(HttpServer(backend.submit, access or Access(), Listening(port=0, **listening)))
-        client = openai.OpenAI(base_url=f"{servers[-1].url}/v1", api_key="unused", max_retries=0)
+        client = openai_client(servers[-1].url)
 
         def chat(messages, max_tokens=6, extra=None, **named):
             return client.chat.completions.create(
                 model="any", messages=messages, max_tokens=max_tokens, extra_body=extra, **named
             )
 
-        http = httpx2.Client(base_url=servers[-1].url, timeout=60, trust_env=False)
+        http = httpx2.Client(base_url=servers[-1].url, timeout=60, trust_env=False, verify=False)
         return SimpleNamespace(
             rig=backend.rig, url=servers[-1].url, client=client, chat=chat, sessions=backend.sessions, http=http
         )

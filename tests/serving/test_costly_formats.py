@@ -30,6 +30,19 @@ def test_a_schema_that_crashes_the_compiler_is_refused_as_an_answer_or_a_tool(se
     assert served.chat(said("Go."), response_format=as_format({"const": 7})).choices[0].message.content == "7"
 
 
+@pytest.mark.parametrize("bad", [{"response_format": as_format({"not": {}})}, {"logit_bias": {"9999999": 1}}])
+def test_a_refused_request_prefills_nothing_and_removes_no_turn(serve, steps, bad):
+    served = serve()
+    named = {"X-Evoke-Session": "s"}
+    served.chat(said("One.", "Yes.", "Two."), extra_headers=named)
+    before = served.rig.session("s").info()
+    steps.clear()
+    edited = {"messages": said("Another.", "No.", "Three."), **bad}
+    assert served.http.post("/v1/chat/completions", json=edited, headers=named).status_code == 400
+    assert not steps
+    assert served.rig.session("s").info() == before
+
+
 def test_a_slow_regex_is_refused_at_the_limit(rig, monkeypatch):
     monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.1)
     with pytest.raises(TooLargeError, match=r"compiling the regex takes longer than the limit of 0\.1 s"):

@@ -2,14 +2,13 @@
 
 import itertools
 
-import openai
 import pytest
 
 from evoke_dist.serving.access import Access
 from evoke_dist.serving.server import HttpServer, Listening
 from tests import tiny
 from tests.rig import Rig
-from tests.serving.conftest import Direct
+from tests.serving.conftest import Direct, openai_client
 from tests.serving.test_openai import noted, prefilled, said
 
 OPENING = [tiny.text(150), "Welcome.", tiny.text(150, 1), "Go ahead.", tiny.text(150, 2), "I am listening."]
@@ -40,7 +39,7 @@ def check_alone(tmp_path, tiny_model, tiny_embedder):
         rig = Rig(tmp_path / f"unused-{next(numbers)}", tiny_model, tiny_embedder)
         server = HttpServer(Direct(rig).submit, Access(), Listening(port=0))
         try:
-            alone = probe(openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused"), messages, extra)
+            alone = probe(openai_client(server.url), messages, extra)
         finally:
             server.close()
             rig.close()

@@ -117,3 +117,12 @@ class ReplySampler:
     def describe(self, token: int, logprob: float | None, top: Ranked = ()) -> Logprob:
         utf8 = self._model.grammars.tokenizer.decode_bytes([token])
         return Logprob(token, utf8.decode(errors="replace"), list(utf8), logprob, [self.describe(*it) for it in top])
+
+
+async def prepared_sampler(
+    model: Model, question: Question, template: ChatTemplate | None, history: History | None = None
+) -> ReplySampler:
+    """Raises InputError if the model cannot sample as the question asks."""
+    sampler = ReplySampler(model, question)
+    await sampler.prepare(template, history)
+    return sampler
