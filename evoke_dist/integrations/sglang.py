@@ -6,7 +6,7 @@ from its own background threads.
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,17 +110,16 @@ class EvokeStorage(HiCacheStorage):
         return self._pages[PoolName.KV].write(self._keys(PoolName.KV, keys), host_indices)
 
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
-        results: dict[str, list[bool]] = {transfer.name: [] for transfer in transfers}
-        for each in transfers:
-            if each.keys:
-                results[each.name] += self._pages[each.name].read(self._keys(each.name, each.keys), each.host_indices)
-        return results
+        return self._transfer(transfers, HostPages.read)
 
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._transfer(transfers, HostPages.write)
+
+    def _transfer(self, transfers: list[Any], move: Callable[..., list[bool]]) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {transfer.name: [] for transfer in transfers}
         for each in transfers:
             if each.keys:
-                results[each.name] += self._pages[each.name].write(self._keys(each.name, each.keys), each.host_indices)
+                results[each.name] += move(self._pages[each.name], self._keys(each.name, each.keys), each.host_indices)
         return results
 
     # Pages as tensors
