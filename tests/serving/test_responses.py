@@ -117,7 +117,7 @@ def test_a_response_is_created_before_its_turn_begins_and_events_come_while_it_w
     monkeypatch.setattr(responses, "_PROGRESS_SECONDS", 0.02)
     served = serve(hot_bytes=1 << 20)
     whole_tier = served.rig.info().hot_capacity_tokens
-    for fields, last in (({}, "response.incomplete"), ({"logit_bias": {10**7: 1}}, "response.failed")):
+    for fields, last in (({}, "response.incomplete"), ({"sources": ["absent.txt"]}, "response.failed")):
         holder = served.rig.session(budget=whole_tier).start_asking("Go on.", 10**7, remember=False, ignore_eos=True)
         until(lambda: served.rig.info().leases)
         headers = {"X-Evoke-Session": "s"} if fields else {}
