@@ -51,6 +51,16 @@ def test_a_later_statement_with_the_same_punctuation_is_not_taken_for_another_ro
     assert "19:45" in prompt_for(session, "When is the choir rehearsal?")
 
 
+def test_the_statement_before_a_question_is_searched_for(rig):
+    session = rig.session(budget=500)
+    faults = [
+        f"## Fault F{code}\n\nThe display shows F{code}. Replace fuse number {code + 300}." for code in range(10, 70)
+    ]
+    session.add("\n\n".join(faults), name="oven.md")
+    say(session, "Tell me of kites.", reply="Begin with a small one, in a steady wind.")
+    assert "fuse number 343" in prompt_for(session, "The oven shows F43. What should I do?")
+
+
 def test_a_prompt_does_not_depend_on_the_day_or_the_time_zone(rig, monkeypatch):
     session = rig.session(budget=500)
     say(session, "Hello.", "The vet gave the parrot its vaccine today.")
