@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from evoke_client.errors import DamagedError, EvokeError, FencedError
 from evoke_dist.blocks.keys import BlockKey
@@ -17,6 +18,7 @@ from evoke_dist.transport import store_pb2 as pb
 
 _KEYS_PER_ROUND = 1024
 _BLOCKS_PER_WRITE = 8
+_LOGS_AT_ONCE = 8  # a move mostly waits, for several round trips and syncs
 _repair_lock = threading.Lock()  # two concurrent repairs would keep taking each log over from each other
 _log = logging.getLogger(__name__)
 
@@ -66,7 +68,8 @@ def repair_logs(members: Members) -> bool:
         if unreachable != len(roster.absent) or not roster.serving:
             return False
         openable = [id for id in logs if not roster.hides_log(id, roster.addresses)]
-        repaired = [_repair_log(members, id, logs[id]) for id in openable]
+        with ThreadPoolExecutor(_LOGS_AT_ONCE, "evoke-repair") as threads:
+            repaired = list(threads.map(lambda id: _repair_log(members, id, logs[id]), openable))
         return all(repaired) and not roster.hides_logs(roster.addresses)
 
 
@@ -103,12 +106,16 @@ def repair_damaged_logs(members: Members, damaged: Iterable[pb.LogHeader]) -> bo
 
     A log with a damaged header has no name, so it is skipped here. `repair_logs` treats that copy as missing.
     """
-    done = True
-    for log in [header.log for header in damaged if header.log.name]:
-        try:
-            with _repair_lock:
-                ReplicatedLog(members, log)
-        except EvokeError as error:
-            _log.warning("the damaged log of %r was not repaired: %s", log.name, error)
-            done = done and isinstance(error, DamagedError)
-    return done
+    logs = {header.id: header.log for header in damaged if header.log.name}  # a log may be damaged on several stores
+    with _repair_lock, ThreadPoolExecutor(_LOGS_AT_ONCE, "evoke-repair") as threads:
+        settled = list(threads.map(lambda log: _repair_damaged_log(members, log), logs.values()))
+    return all(settled)
+
+
+def _repair_damaged_log(members: Members, log: pb.LogName) -> bool:
+    try:
+        ReplicatedLog(members, log)
+    except EvokeError as error:
+        _log.warning("the damaged log of %r was not repaired: %s", log.name, error)
+        return isinstance(error, DamagedError)
+    return True

@@ -7,6 +7,7 @@ import pytest
 from evoke_client.errors import FencedError
 from evoke_dist.store import collection, upkeep
 from evoke_dist.telemetry.counters import Counters
+from evoke_dist.transport import store_pb2 as pb
 from tests.store.pools import BLOCKS, KEYS, holders, homes, log_holders, pool, read
 
 
@@ -33,6 +34,18 @@ def test_a_log_outlives_a_replica_and_the_old_writer_stays_fenced(stores):
     client.open_log("t", "s").append("two", b"2", {})
     assert list(pool(*stores).open_log("t", "s").read()) == [("one", b"1"), ("two", b"2")]
     assert len(log_holders(stores)) == 2
+
+
+def test_a_repair_gives_each_of_many_logs_its_replicas_again(stores):
+    names = [f"session {number}" for number in range(50)]
+    writer = pool(*stores)
+    for name in names:
+        writer.open_log("t", name).append("one", name.encode(), {})
+    lost, *others = stores
+    assert upkeep.repair_logs(pool(*others, absent=frozenset({lost.folder.store_id})).members)
+    for name in names:
+        copies = [store.logs.entries(pb.LogName(tenant="t", name=name)) for store in others]
+        assert [entry.payload for copy in copies for entry in copy] == [name.encode()] * 2
 
 
 def test_a_deleted_log_does_not_come_back_with_a_store_that_missed_it(stores):
